@@ -1,0 +1,88 @@
+"""Reading text and JSON, with errors that say where the trouble is."""
+
+import json
+import math
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from jax_slowfast.errors import InputError
+
+ENCODING = "utf-8-sig"
+MAX_DOCUMENT = 256 * 2**20
+"""Characters in a file that must be parsed whole."""
+MAX_NESTING = 64
+
+
+@contextmanager
+def reading(name: object) -> Iterator[None]:
+    try:
+        yield
+    except UnicodeDecodeError:
+        raise not_utf8(name) from None
+    except OSError as error:
+        raise InputError(f"cannot read {name}: {error.strerror or error}") from None
+
+
+def not_utf8(name: object) -> InputError:
+    return InputError(f"{name} is not UTF-8 text: save it as UTF-8")
+
+
+def read_json(path: Path) -> Any:
+    with reading(path), path.open(encoding=ENCODING) as file:
+        text = file.read(MAX_DOCUMENT + 1)
+    if len(text) > MAX_DOCUMENT:
+        raise InputError(f"{path} is over the limit of {MAX_DOCUMENT:,} characters for a JSON file")
+    return parse_json(text, path)
+
+
+def read_json_object(path: Path) -> dict[str, Any]:
+    value = read_json(path)
+    if not isinstance(value, dict):
+        raise InputError(f"{path} must hold one JSON object")
+    return value
+
+
+def parse_json(text: str, name: object, line: int = 1) -> Any:
+    """Parses the JSON that starts on `line` of the file `name`."""
+    if "\0" in text:
+        raise not_utf8(name)
+    too_deep = InputError(f"{name}, line {line}: nested more than {MAX_NESTING} deep")
+    try:
+        value = json.loads(
+            text, object_pairs_hook=_without_repeats, parse_float=_finite, parse_constant=_finite
+        )
+    except json.JSONDecodeError as error:
+        where = f"line {line + error.lineno - 1}, column {error.colno}"
+        raise InputError(f"{name}, {where}: not valid JSON ({error.msg})") from None
+    except ValueError as error:
+        raise InputError(f"{name}, line {line}: {error}") from None
+    except RecursionError:
+        raise too_deep from None
+    if _nests_deeper(value, MAX_NESTING):
+        raise too_deep
+    return value
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    entries = dict(pairs)
+    if len(entries) < len(pairs):
+        ((key, _),) = Counter(key for key, _ in pairs).most_common(1)
+        raise ValueError(f"the key {key!r} is given twice")
+    return entries
+
+
+def _finite(number: str) -> float:
+    """NaN and the infinities could not be written back as JSON."""
+    if not math.isfinite(value := float(number)):
+        raise ValueError(f"{number[:40]} is not a finite number: write null")
+    return value
+
+
+def _nests_deeper(value: Any, levels: int) -> bool:
+    if not isinstance(value, dict | list):
+        return False
+    items = value.values() if isinstance(value, dict) else value
+    return levels == 0 or any(_nests_deeper(item, levels - 1) for item in items)
