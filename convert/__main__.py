@@ -1,0 +1,5 @@
+from jax_slowfast.convert import main
+
+from jax_slowfast.commands import shell
+
+shell.leave(main())

@@ -1,0 +1,56 @@
+"""Where a checkpoint's files come from: a folder, the shipped demo, or the Hugging Face hub."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from jax_slowfast.errors import InputError
+
+MANIFEST = "slowfast.json"
+"""The file that marks a converted checkpoint, and gives its format version."""
+DEMO = "demo"
+DEMO_FOLDER = Path(__file__).parents[1] / "demo" / "model"
+
+
+@dataclass(frozen=True)
+class Source:
+    """A folder, which for a hub model is one revision's snapshot, filled as files are needed."""
+
+    folder: Path
+    hub_id: str | None = None
+
+    @classmethod
+    def find(cls, name: str) -> "Source":
+        path = Path(name).expanduser()
+        if name == DEMO:
+            return cls(DEMO_FOLDER)
+        if name and path.is_dir():
+            return cls(path)
+        if path.is_file():
+            raise InputError(f"{name} is a file: name the checkpoint's folder")
+        if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name):
+            raise InputError(f"the model {name!r} is neither a folder, a hub id nor {DEMO}")
+        return cls(_download(name, ["config.json", MANIFEST], revision=None), name)
+
+    def fetch(self, names: list[str]) -> None:
+        """Downloads those of the named files that the hub model has."""
+        if self.hub_id:
+            _download(self.hub_id, names, revision=self.folder.name)
+
+
+def _download(hub_id: str, names: list[str], revision: str | None) -> Path:
+    from huggingface_hub import errors, snapshot_download
+
+    try:
+        return Path(snapshot_download(hub_id, revision=revision, allow_patterns=names))
+    except errors.GatedRepoError:
+        raise InputError(
+            f"{hub_id} is gated: accept its terms on huggingface.co, then run `hf auth login`"
+        ) from None
+    except errors.RepositoryNotFoundError:
+        raise InputError(
+            f"{hub_id} is not a folder, and the hub has no such model that you may read"
+        ) from None
+    except Exception as error:  # The client also passes on its HTTP library's own errors.
+        reason = " ".join(str(error).split())
+        raise InputError(f"{hub_id} is not a folder, and downloading it failed: {reason}") from None

@@ -1,0 +1,93 @@
+"""Stored tensors, and how they map onto a model's parameters."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+from typing import TYPE_CHECKING, NamedTuple, Protocol
+
+import jax
+import numpy as np
+from flax import nnx
+
+from jax_slowfast.errors import InputError
+from jax_slowfast.models.transformer import Transformer
+
+if TYPE_CHECKING:
+    from collections.abc import Iterable, Mapping
+
+    from jax_slowfast.models.architecture import Architecture
+
+Shape = tuple[int, ...]
+
+
+class Tensors(Protocol):
+    """Tensors under their published names, read one at a time."""
+
+    @property
+    def shapes(self) -> Mapping[str, Shape]: ...
+
+    def read(self, name: str) -> np.ndarray: ...
+
+    def fingerprint(self) -> str:
+        """Tells these weights from others, without reading them all."""
+
+
+class Placement(NamedTuple):
+    """A published tensor's shape, and the parameters among which its rows are shared."""
+
+    shape: Shape
+    parameters: tuple[str, ...]
+
+
+def abstract_model(architecture: Architecture) -> Transformer:
+    """A model of shapes alone, which takes no memory."""
+    return jax.eval_shape(lambda: Transformer(architecture, nnx.Rngs(0)))
+
+
+def parameters(model: Transformer) -> dict[str, nnx.Param]:
+    """The model's own parameters, by names such as `layers.0.query.weight`."""
+    nodes = nnx.iter_graph(model)
+    return {".".join(map(str, path)): node for path, node in nodes if isinstance(node, nnx.Param)}
+
+
+def place(model: Transformer, tensor_names: Mapping[str, str]) -> dict[str, Placement]:
+    """The tensors that a checkpoint of this model must hold."""
+    templates = list(tensor_names)
+    by_name = parameters(model)
+    placements: dict[str, Placement] = {}
+    for path in sorted(by_name, key=lambda path: templates.index(_template(path))):
+        name = tensor_names[_template(path)].format(*re.findall(r"\d+", path))
+        paths = (*placements[name].parameters, path) if name in placements else (path,)
+        rows, *rest = by_name[path].shape
+        placements[name] = Placement((rows * len(paths), *rest), paths)
+    return placements
+
+
+def check_shapes(found: Mapping[str, Shape], placements: Mapping[str, Placement]) -> None:
+    if missing := placements.keys() - found.keys():
+        raise InputError(f"the checkpoint lacks the tensor {some(missing)}")
+    if surplus := found.keys() - placements.keys():
+        raise InputError(f"config.json has no use for the checkpoint's tensor {some(surplus)}")
+    for name, (shape, _) in placements.items():
+        if found[name] != shape:
+            raise InputError(
+                f"the tensor {name} has shape {found[name]}; config.json needs {shape}"
+            )
+
+
+def fingerprint_of(samples: Iterable[np.ndarray]) -> str:
+    digest = hashlib.sha256()
+    for sample in samples:
+        digest.update(sample.astype(np.float32).tobytes())
+    return digest.hexdigest()
+
+
+def some(names: Iterable[str]) -> str:
+    """A few of the names, for a message."""
+    ordered = sorted(names)
+    return ", ".join(ordered[:3]) + (f" and {len(ordered) - 3} more" if len(ordered) > 3 else "")
+
+
+def _template(path: str) -> str:
+    return re.sub(r"\d+", "{}", path)

@@ -1,0 +1,94 @@
+"""Text to tokens and back, by each family's habits and with no remote code."""
+
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from jax_slowfast.errors import InputError
+from jax_slowfast.models.family import Description
+
+TOKENIZER_FILES = [
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+    "chat_template.jinja",
+]
+
+
+class Tokenizer:
+    def __init__(self, folder: Path, description: Description, turn_ends: Sequence[str]) -> None:
+        self.backend = _load(folder)
+        self.opening_ids, self.closing_ids = description.opening_ids, description.closing_ids
+        added = self.backend.get_added_vocab()
+
+        # LLaDA-8B-Base carries the chat template, but not the tokens that it writes.
+        template = str(self.backend.chat_template or "")
+        self.chats = bool(template) and all(
+            marker in added
+            for marker in turn_ends
+            if marker in template and re.match(r"<\|", marker)
+        )
+        self.end_ids = tuple(
+            dict.fromkeys(
+                [*description.end_ids, *(added[end] for end in turn_ends if end in added)]
+            )
+        )
+        self.end_texts = tuple(end for end in turn_ends if self.chats and end not in added)
+        """Ends of a reply that are not single tokens, and so must be stop strings."""
+
+        mask_id = self.backend.mask_token_id if description.mask_id is None else description.mask_id
+        if mask_id is None or mask_id >= description.architecture.vocab_size:
+            raise InputError(f"{folder} names no mask token within the model's vocabulary")
+        self.mask_id: int = mask_id
+        self._mask_text: str | None = self.backend.convert_ids_to_tokens(mask_id)
+
+    def encode(self, text: str) -> list[int]:
+        """The text's own tokens. Where it spells the mask token, that stays ordinary text."""
+        first, *rest = text.split(self._mask_text) if self._mask_text else [text]
+        ids = self.backend.encode(first, add_special_tokens=False, verbose=False)
+        for piece in rest:
+            ids += self.backend.encode(
+                self._mask_text, add_special_tokens=False, split_special_tokens=True
+            )
+            ids += self.backend.encode(piece, add_special_tokens=False, verbose=False)
+        return ids
+
+    def encode_prompt(self, text: str) -> list[int]:
+        ids, opening = self.encode(text), list(self.opening_ids)
+        return ids if ids[: len(opening)] == opening else opening + ids
+
+    def render_chat(self, messages: Sequence[Mapping[str, Any]]) -> str:
+        if not self.chats:
+            raise InputError("this model has no chat template: give a prompt in place of messages")
+        try:
+            return self.backend.apply_chat_template(
+                list(messages), add_generation_prompt=True, tokenize=False
+            )
+        except Exception as error:  # A template can raise anything.
+            raise InputError(f"the chat template refused the messages: {error}") from None
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self.backend.decode(
+            ids, skip_special_tokens=True, clean_up_tokenization_spaces=False
+        )
+
+
+def _load(folder: Path) -> Any:
+    """Names the class, since `AutoTokenizer` would ask to run the checkpoint's own code."""
+    import transformers
+
+    loader: Any
+    if (folder / "tokenizer.json").is_file():
+        loader = transformers.PreTrainedTokenizerFast
+    elif (folder / "vocab.json").is_file() and (folder / "merges.txt").is_file():
+        loader = transformers.Qwen2Tokenizer
+    else:
+        raise InputError(f"{folder} lacks tokenizer.json, or vocab.json with merges.txt")
+    try:
+        return loader.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
+    except Exception as error:  # The tokenizers library raises plain Exception.
+        raise InputError(f"the tokenizer files in {folder} cannot be read: {error}") from None

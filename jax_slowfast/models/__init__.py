@@ -1,0 +1,1 @@
+"""One transformer, and the families of checkpoints that configure it."""

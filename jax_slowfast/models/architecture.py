@@ -1,0 +1,47 @@
+"""The sizes and switches that tell one bidirectional transformer from another."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from jax_slowfast.errors import InputError
+
+
+@dataclass(frozen=True)
+class Reach:
+    """How one layer's attention treats distance."""
+
+    rope_theta: float
+    window: int | None = None
+    """The farthest distance that a query sees, inclusive. None sees everything."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Architecture:
+    """Everything that fixes a model's maths. The defaults are LLaDA's."""
+
+    vocab_size: int
+    width: int
+    mlp_width: int
+    heads: int
+    kv_heads: int
+    layers: tuple[Reach, ...]
+    norm_eps: float
+    norm: Literal["rms", "layer"] = "rms"
+    activation: Literal["silu", "gelu"] = "silu"
+    qkv_bias: bool = False
+    rope_in_float32: bool = True
+    tied_head: bool = False
+    embedding_norm: bool = False
+    """Norms the embeddings, in place of the first layer's attention norm."""
+    head_transform: bool = False
+    """Puts a dense layer, the activation and a norm before the head, and a bias after it."""
+
+    def __post_init__(self) -> None:
+        if self.width % (2 * self.heads):
+            raise InputError(f"width {self.width} does not make {self.heads} heads of even size")
+        if self.heads % self.kv_heads:
+            raise InputError(f"{self.heads} heads cannot share {self.kv_heads} key heads evenly")
+
+    @property
+    def head_size(self) -> int:
+        return self.width // self.heads

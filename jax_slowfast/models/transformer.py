@@ -1,0 +1,171 @@
+"""The one bidirectional transformer, which every model family configures."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import TYPE_CHECKING
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from jax_slowfast.models.attention import attend, precision_for, rotate
+
+if TYPE_CHECKING:
+    from jaxtyping import Array, Bool, Float, Int
+
+    from jax_slowfast.models.architecture import Architecture, Reach
+
+ACTIVATIONS = {"silu": jax.nn.silu, "gelu": partial(jax.nn.gelu, approximate=False)}
+
+
+def project(x: Float[Array, "*rows I"], weight: Float[Array, "O I"]) -> Float[Array, "*rows O"]:
+    return jnp.einsum("...i,oi->...o", x, weight, precision=precision_for(x.dtype))
+
+
+class Linear(nnx.Module):
+    """A dense layer whose weight is [out, in] as published, so that loading transposes nothing."""
+
+    def __init__(self, inputs: int, outputs: int, rngs: nnx.Rngs, *, bias: bool = False) -> None:
+        self.weight = nnx.Param(jax.random.normal(rngs.params(), (outputs, inputs)) / inputs**0.5)
+        self.bias = nnx.Param(jnp.zeros(outputs)) if bias else None
+
+    def __call__(self, x: Float[Array, "*rows I"]) -> Float[Array, "*rows O"]:
+        y = project(x, self.weight[...])
+        return y if self.bias is None else y + self.bias[...]
+
+
+class Norm(nnx.Module):
+    """RMS or layer norm in float32, cast back before the weight, as the original models do."""
+
+    def __init__(self, architecture: Architecture) -> None:
+        self.weight = nnx.Param(jnp.ones(architecture.width))
+        self.eps = architecture.norm_eps
+        self.centred = architecture.norm == "layer"
+
+    def __call__(self, x: Float[Array, "*rows D"]) -> Float[Array, "*rows D"]:
+        y = x.astype(jnp.float32)
+        if self.centred:
+            y -= y.mean(-1, keepdims=True)
+        y *= jax.lax.rsqrt(jnp.square(y).mean(-1, keepdims=True) + self.eps)
+        return y.astype(x.dtype) * self.weight[...]
+
+
+class Layer(nnx.Module):
+    """Attention and a gated MLP, in parts, so that a cache can stand between keys and queries.
+
+    The parts are jitted only so that Python traces one layer and not all of them.
+    """
+
+    def __init__(
+        self, architecture: Architecture, reach: Reach, rngs: nnx.Rngs, *, input_is_normed: bool
+    ) -> None:
+        width, mlp_width, bias = architecture.width, architecture.mlp_width, architecture.qkv_bias
+        kv_width = architecture.kv_heads * architecture.head_size
+        self.architecture = architecture
+        self.reach = reach
+        self.attention_norm = None if input_is_normed else Norm(architecture)
+        self.query = Linear(width, width, rngs, bias=bias)
+        self.key = Linear(width, kv_width, rngs, bias=bias)
+        self.value = Linear(width, kv_width, rngs, bias=bias)
+        self.out = Linear(width, width, rngs)
+        self.mlp_norm = Norm(architecture)
+        self.gate = Linear(width, mlp_width, rngs)
+        self.up = Linear(width, mlp_width, rngs)
+        self.down = Linear(mlp_width, width, rngs)
+
+    @jax.jit
+    def keys(
+        self, x: Float[Array, "B W D"], positions: Int[Array, "B W"]
+    ) -> Float[Array, "B K W E"]:
+        return self._rotated(self._heads(self.key, x), positions).swapaxes(1, 2)
+
+    @jax.jit
+    def values(self, x: Float[Array, "B W D"]) -> Float[Array, "B K W E"]:
+        return self._heads(self.value, x).swapaxes(1, 2)
+
+    @jax.jit
+    def __call__(
+        self,
+        x: Float[Array, "B W D"],
+        positions: Int[Array, "B W"],
+        keys: Float[Array, "B K S E"],
+        values: Float[Array, "B K S E"],
+        key_positions: Int[Array, "B S"],
+        visible: Bool[Array, "B S"],
+    ) -> Float[Array, "B W D"]:
+        """The layer's output for the rows `x`, which attend to the visible keys."""
+        allowed = visible[:, None]
+        if self.reach.window is not None:
+            allowed &= abs(positions[:, :, None] - key_positions[:, None]) <= self.reach.window
+        queries = self._rotated(self._heads(self.query, x), positions)
+        x += self.out(attend(queries, keys, values, allowed).reshape(x.shape))
+        h = self.mlp_norm(x)
+        return x + self.down(ACTIVATIONS[self.architecture.activation](self.gate(h)) * self.up(h))
+
+    def _heads(self, linear: Linear, x: Float[Array, "B W D"]) -> Float[Array, "B W H E"]:
+        h = x if self.attention_norm is None else self.attention_norm(x)
+        return linear(h).reshape(*x.shape[:2], -1, self.architecture.head_size)
+
+    def _rotated(
+        self, x: Float[Array, "B W H E"], positions: Int[Array, "B W"]
+    ) -> Float[Array, "B W H E"]:
+        dtype = jnp.float32 if self.architecture.rope_in_float32 else x.dtype
+        return rotate(x, positions, self.reach.rope_theta, dtype)
+
+
+class HeadTransform(nnx.Module):
+    """What a BERT-style head adds around the projection to the vocabulary."""
+
+    def __init__(self, architecture: Architecture, rngs: nnx.Rngs) -> None:
+        self.dense = Linear(architecture.width, architecture.width, rngs)
+        self.norm = Norm(architecture)
+        self.bias = nnx.Param(jnp.zeros(architecture.vocab_size))
+
+
+class Transformer(nnx.Module):
+    """A mask predictor. It computes in the dtype of its weights.
+
+    The layers are separate arrays and not a scanned stack, because XLA copies each layer's weights
+    out of a stack, which costs a narrow pass as much as its arithmetic.
+    """
+
+    def __init__(self, architecture: Architecture, rngs: nnx.Rngs) -> None:
+        width, vocab_size = architecture.width, architecture.vocab_size
+        normed = architecture.embedding_norm
+        self.architecture = architecture
+        self.embedding = nnx.Param(jax.random.normal(rngs.params(), (vocab_size, width)))
+        self.embedding_norm = Norm(architecture) if normed else None
+        self.layers = nnx.List(
+            Layer(architecture, reach, rngs, input_is_normed=normed and index == 0)
+            for index, reach in enumerate(architecture.layers)
+        )
+        self.final_norm = Norm(architecture)
+        self.transform = HeadTransform(architecture, rngs) if architecture.head_transform else None
+        self.head = None if architecture.tied_head else Linear(width, vocab_size, rngs)
+
+    def embed(self, tokens: Int[Array, "*rows"]) -> Float[Array, "*rows D"]:
+        x = self.embedding[...][tokens]
+        return x if self.embedding_norm is None else self.embedding_norm(x)
+
+    def features(
+        self, tokens: Int[Array, "B W"], positions: Int[Array, "B W"], visible: Bool[Array, "B W"]
+    ) -> Float[Array, "B W D"]:
+        """The last layer's output, where every row attends to the visible rows."""
+        x = self.embed(tokens)
+        for layer in self.layers:
+            x = layer(x, positions, layer.keys(x, positions), layer.values(x), positions, visible)
+        return x
+
+    def logits(self, features: Float[Array, "*rows D"]) -> Float[Array, "*rows V"]:
+        x = self.final_norm(features)
+        weight = (self.embedding if self.head is None else self.head.weight)[...]
+        if self.transform is None:
+            return project(x, weight)
+        x = ACTIVATIONS[self.architecture.activation](self.transform.dense(x))
+        return project(self.transform.norm(x), weight) + self.transform.bias[...]
+
+    def __call__(self, tokens: Int[Array, "B S"]) -> Float[Array, "B S V"]:
+        """The logits of unpadded sequences, row for row: Dream's are not shifted."""
+        positions = jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape)
+        return self.logits(self.features(tokens, positions, jnp.ones(tokens.shape, bool)))
