@@ -1,0 +1,151 @@
+"""Which rows each step recomputes. A rule is written for one row, which has its own clock."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, ClassVar, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+
+if TYPE_CHECKING:
+    from jax.typing import ArrayLike
+    from jaxtyping import Array, Int
+
+    from jax_slowfast.samplers.base import Block
+
+
+class Refresh(NamedTuple):
+    """The rows of one pass: the context or not, and the response positions [lo, hi)."""
+
+    context: ArrayLike
+    lo: ArrayLike
+    hi: ArrayLike
+    verify: ArrayLike = False
+    """V-verify picks, in each layer, which of those positions are fresh. Otherwise all are."""
+    picks: ArrayLike = 0
+
+
+class PassShape(NamedTuple):
+    """A pass that is compiled."""
+
+    width: int
+    """The rows that go through the layers."""
+    picks: int | None = None
+    """Under V-verify, the most of them that can be fresh in one layer."""
+
+
+class Extent(NamedTuple):
+    """The sizes from which a rule works out the passes that it needs."""
+
+    context: int
+    response: int
+    block: int
+    shortens_view: bool
+
+
+class CacheRule(struct.PyTreeNode):
+    """Names a step's fresh rows. Step 0 must name them all."""
+
+    stores: ClassVar[bool] = True
+
+    @property
+    def verifies(self) -> bool:
+        return False
+
+    def refresh(self, block: Block, view: Int[Array, ""]) -> Refresh:
+        raise NotImplementedError
+
+    def shapes(self, extent: Extent) -> list[PassShape]:
+        """The passes to compile, narrowest first. Each costs compile time, and saves padding."""
+        raise NotImplementedError
+
+
+class NoCache(CacheRule):
+    """Every row in view is fresh."""
+
+    stores: ClassVar[bool] = False
+
+    def refresh(self, block: Block, view: Int[Array, ""]) -> Refresh:
+        return Refresh(True, 0, view)
+
+    def shapes(self, extent: Extent) -> list[PassShape]:
+        context, response = extent.context, extent.response
+        widths = [context * eighths // 8 + response for eighths in (5, 6, 7)]
+        if extent.shortens_view:
+            widths += [context * 3 // 4 + response // part for part in (2, 8)]
+        return _ladder(widths, context + response)
+
+
+class DllmCache(CacheRule):
+    """dLLM-Cache (Liu et al., arXiv 2506.06295): each part is refreshed at its own interval.
+
+    Between the response's refreshes, V-verify recomputes the share of it whose values moved most.
+    """
+
+    prompt_interval: int  # K_p
+    response_interval: int  # K_r
+    refresh_ratio: float = struct.field(pytree_node=False)  # ρ, which sets a compiled width
+
+    @property
+    def verifies(self) -> bool:
+        return self.refresh_ratio > 0
+
+    def refresh(self, block: Block, view: Int[Array, ""]) -> Refresh:
+        context_due = block.step % self.prompt_interval == 0
+        response_due = block.step % self.response_interval == 0
+        if not self.verifies:
+            return Refresh(context_due, 0, jnp.where(response_due, view, 0))
+        # ⌊view · ρ⌋ comes from a table, since float32 can round it to another number.
+        picks = (np.arange(len(block.masked) + 1) * self.refresh_ratio).astype(np.int32)
+        return Refresh(context_due, 0, view, ~response_due, jnp.asarray(picks)[view])
+
+    def shapes(self, extent: Extent) -> list[PassShape]:
+        context, response = extent.context, extent.response
+        views = [response // 4] if extent.shortens_view else []
+        shapes = _with_plain_passes([*views, response], extent)
+        if self.verifies:
+            for width, _ in _ladder(views, response):
+                shapes.append(PassShape(width, max(1, int(width * self.refresh_ratio))))
+            picks = context + max(1, int(response * self.refresh_ratio))
+            shapes.append(PassShape(context + response, picks))
+        return shapes
+
+
+class PrefixCache(CacheRule):
+    """Fast-dLLM's prefix cache: after a block's first step, all before the block is stale."""
+
+    def refresh(self, block: Block, view: Int[Array, ""]) -> Refresh:
+        return Refresh(block.untouched, jnp.where(block.untouched, 0, block.lo), view)
+
+    def shapes(self, extent: Extent) -> list[PassShape]:
+        return _with_plain_passes([extent.response * part // 4 for part in (1, 2, 3, 4)], extent)
+
+
+class DualCache(CacheRule):
+    """Fast-dLLM's dual cache: after a block's first step, only the block is fresh."""
+
+    def refresh(self, block: Block, view: Int[Array, ""]) -> Refresh:
+        first = block.untouched
+        hi = jnp.where(first, view, jnp.minimum(block.hi, view))
+        return Refresh(first, jnp.where(first, 0, block.lo), hi)
+
+    def shapes(self, extent: Extent) -> list[PassShape]:
+        views = [extent.block // 4] if extent.shortens_view else []
+        return _with_plain_passes([*views, extent.block], extent)
+
+
+def _with_plain_passes(narrow: list[int], extent: Extent) -> list[PassShape]:
+    """A cache's own widths, and two for its plain passes, which are rare."""
+    widest = extent.context + extent.response
+    plain = _ladder([widest - extent.context // 4], widest)
+    return sorted({*_ladder(narrow, min(max(narrow), widest)), *plain})
+
+
+def _ladder(widths: list[int], widest: int) -> list[PassShape]:
+    """`widest` and those of `widths`, rounded up to whole tiles, that each save enough."""
+    kept = [widest]
+    for width in sorted((width + -width % 32 for width in widths), reverse=True):
+        if 0 < width <= 0.92 * kept[-1]:
+            kept.append(width)
+    return [PassShape(width) for width in reversed(kept)]

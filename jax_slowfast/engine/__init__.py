@@ -1,0 +1,1 @@
+"""The host's side: requests in, slots kept full, results out."""

@@ -1,0 +1,150 @@
+"""Text in, text out."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import struct
+from functools import cached_property
+from itertools import islice
+from typing import TYPE_CHECKING, Any
+
+from jax_slowfast.engine.answers import AnswerReader
+from jax_slowfast.engine.request import Request, Result
+from jax_slowfast.engine.slots import Engine, Job
+from jax_slowfast.errors import InputError
+from jax_slowfast.recipe import Recipe
+from jax_slowfast.settings import LONGEST, Settings, Values
+
+if TYPE_CHECKING:
+    from collections.abc import Iterable, Iterator
+
+    from jax_slowfast.checkpoint.reader import Checkpoint
+
+DEFAULT_BATCH_SIZE = 8
+READ_AHEAD = 256
+"""Requests sorted into buckets at a time, for each slot. It bounds memory on an endless input."""
+
+
+class Generator:
+    """A checkpoint, ready to answer. The weights load when they are first needed."""
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        *,
+        dtype: str | None = None,
+        batch_size: int | None = None,
+        context_length: int | None = None,
+    ) -> None:
+        count = Values(int, 1, LONGEST)
+        self.checkpoint = checkpoint
+        self.dtype = dtype or checkpoint.default_dtype()
+        self.batch_size = (
+            DEFAULT_BATCH_SIZE if batch_size is None else count.check("batch_size", batch_size)
+        )
+        self.context_length = (
+            checkpoint.description.context_length
+            if context_length is None
+            else count.check("context_length", context_length)
+        )
+
+    @cached_property
+    def engine(self) -> Engine:
+        return Engine(self.checkpoint.load_model(self.dtype))
+
+    def generate(self, prompt: str | Request, *, raw: bool = False, **settings: Any) -> Result:
+        """Answers one prompt. `settings` are the fields of `Settings`."""
+        (result,) = self.generate_many([prompt], Settings().override(settings), raw=raw)
+        if result.error:
+            raise InputError(result.error)
+        return result
+
+    def generate_many(
+        self,
+        prompts: Iterable[str | Request],
+        settings: Settings | None = None,
+        *,
+        raw: bool = False,
+    ) -> Iterator[Result]:
+        """Yields each result as it is ready, which is not the input's order: see `Result.index`.
+
+        A request that cannot be answered gives a result with an `error`, and the others go on.
+        """
+        settings = settings or Settings()
+        self.check(settings)
+        recipe = Recipe.build(settings, self.checkpoint.conventions)
+        numbered = enumerate(Request(each) if isinstance(each, str) else each for each in prompts)
+        slots = 0
+        while window := list(islice(numbered, READ_AHEAD * self.batch_size)):
+            # A short input gets fewer slots, in few sizes, so that its program is likely on disk.
+            slots = slots or min(self.batch_size, 1 << (len(window) - 1).bit_length())
+            jobs, readers = [], {}
+            for index, request in window:
+                reader = readers[index] = self._reader(index, request, settings)
+                try:
+                    jobs.append(self._job(request, reader, settings, raw))
+                except InputError as error:
+                    yield Result(index=index, id=reader.id, finish_reason="error", error=str(error))
+            for job, row in (
+                self.engine.run(jobs, recipe, settings.gen_length, slots) if jobs else ()
+            ):
+                yield readers[job.index].result(row)
+
+    def check(self, settings: Settings) -> None:
+        """Refuses settings under which no request could be answered."""
+        description = self.checkpoint.description
+        shortest = max(1, len(description.opening_ids)) + len(description.closing_ids)
+        if shortest + settings.gen_length > self.context_length:
+            raise InputError(
+                f"gen_length {settings.gen_length} leaves no room for a prompt in the model's "
+                f"context of {self.context_length} tokens"
+            )
+
+    def encode(self, request: Request, *, raw: bool = False) -> list[int]:
+        """The prompt's tokens. Text goes through the chat template, if any, unless `raw`."""
+        tokenizer = self.checkpoint.tokenizer
+        if request.prompt_ids is not None:
+            return list(request.prompt_ids)
+        if request.prompt is not None and (raw or not tokenizer.chats):
+            return tokenizer.encode_prompt(request.prompt)
+        if raw:
+            raise InputError("messages need the chat template, which raw turns off")
+        messages = request.messages or [{"role": "user", "content": request.prompt}]
+        return tokenizer.encode_prompt(tokenizer.render_chat(messages))
+
+    def _reader(self, index: int, request: Request, settings: Settings) -> AnswerReader:
+        tokenizer = self.checkpoint.tokenizer
+        return AnswerReader(
+            index=index,
+            id=index if request.id is None else request.id,
+            stops=request.stops + tokenizer.end_texts,
+            end_ids=tokenizer.end_ids,
+            early_stop=settings.early_stop,
+            decode=tokenizer.decode,
+        )
+
+    def _job(self, request: Request, reader: AnswerReader, settings: Settings, raw: bool) -> Job:
+        tokenizer = self.checkpoint.tokenizer
+        prompt = self.encode(request, raw=raw)
+        suffix = [*tokenizer.encode(request.suffix), *tokenizer.closing_ids]
+        given = len(prompt) + len(suffix)
+        if given + settings.gen_length > self.context_length:
+            raise InputError(
+                f"the prompt is too long: its {given} tokens and gen_length {settings.gen_length} "
+                f"exceed the model's context of {self.context_length}"
+            )
+        if not prompt and self.checkpoint.family.shifted:
+            raise InputError("the prompt is empty, and this model predicts from the token before")
+        vocab_size = self.checkpoint.description.architecture.vocab_size
+        for token in prompt + suffix:
+            if not 0 <= token < vocab_size:
+                raise InputError(f"token {token} is outside the model's vocabulary of {vocab_size}")
+        watch = reader.has_stopped if reader.stops and settings.early_stop else None
+        return Job(reader.index, prompt, suffix, row_key(settings.seed, reader.id), watch)
+
+
+def row_key(seed: int, row_id: str | int) -> tuple[int, int]:
+    """A row's random key, which depends on the seed and its id alone."""
+    digest = hashlib.sha256(json.dumps([seed, row_id]).encode()).digest()
+    return struct.unpack_from("<2I", digest)

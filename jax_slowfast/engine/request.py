@@ -1,0 +1,88 @@
+"""What goes into a generation, and what comes out."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from jax_slowfast.errors import InputError
+
+PROMPT_FIELDS = ("prompt", "messages", "prompt_ids")
+FinishReason = Literal["eos", "stop", "length", "error"]
+
+
+@dataclass(frozen=True)
+class Request:
+    """One thing to answer: exactly one of `prompt`, `messages` and `prompt_ids`."""
+
+    prompt: str | None = None
+    messages: Sequence[Mapping[str, Any]] | None = None
+    prompt_ids: Sequence[int] | None = None
+    """Used exactly as given, with no template and no opening token."""
+    id: str | int | None = None
+    """With the seed, fixes the row's random draws. The default is its index."""
+    stop: str | Sequence[str] = ()
+    suffix: str = ""
+    """Text that must follow the answer."""
+
+    def __post_init__(self) -> None:
+        given = [name for name in PROMPT_FIELDS if getattr(self, name) is not None]
+        if len(given) != 1:
+            has = " and ".join(given) or "none"
+            raise InputError(f"give one of {', '.join(PROMPT_FIELDS)}; this has {has}")
+        _check("prompt", self.prompt is None or _is_text(self.prompt), "text")
+        _check("suffix", _is_text(self.suffix), "text")
+        _check("id", type(self.id) in (str, int, type(None)), "text or a whole number")
+        _check("stop", _is_text(self.stop) or _all(_is_text, self.stop), "text or a list of texts")
+        if self.messages is not None:
+            valid = _all(_is_message, self.messages) and len(self.messages) > 0
+            _check("messages", valid, "a list of objects that each have text as role and content")
+        if self.prompt_ids is not None:
+            valid = _all(lambda token: type(token) is int, self.prompt_ids)
+            _check("prompt_ids", valid, "a list of whole numbers")
+
+    @property
+    def stops(self) -> tuple[str, ...]:
+        return tuple(filter(None, [self.stop] if isinstance(self.stop, str) else self.stop))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    """An answer and the evidence of how it came about.
+
+    The lists have an entry for each response position, up to and with the end token or stop string.
+    Without early stop they go on to the end of the canvas.
+    """
+
+    index: int
+    """The request's place in the input."""
+    id: str | int
+    text: str = ""
+    finish_reason: FinishReason
+    error: str | None = None
+    token_ids: list[int] = field(default_factory=list)
+    unmask_step: list[int] = field(default_factory=list)
+    confidence: list[float] = field(default_factory=list)
+    tokens: int = 0
+    """How many positions belong to the answer, with whatever ends it."""
+    steps: int = 0
+    passes: int = 0
+    rows_computed: int = 0
+    """The rows that went through a layer, summed over the steps: the work, on any hardware."""
+
+
+def _check(name: str, valid: bool, expected: str) -> None:
+    if not valid:
+        raise InputError(f"{name} must be {expected}")
+
+
+def _is_text(value: Any) -> bool:
+    """Half of a surrogate pair can be written in JSON, but no tokenizer takes it."""
+    return isinstance(value, str) and value.encode(errors="ignore").decode() == value
+
+
+def _is_message(value: Any) -> bool:
+    return isinstance(value, Mapping) and all(_is_text(value.get(k)) for k in ("role", "content"))
+
+
+def _all(test: Any, values: Any) -> bool:
+    return isinstance(values, list | tuple) and all(map(test, values))

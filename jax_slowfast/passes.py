@@ -1,0 +1,128 @@
+"""Runs one step's forward passes, each row's in the narrowest compiled shape that holds it.
+
+A mask would save no work, since XLA computes masked rows too. So the rows that a cache rule names
+are gathered, and the lanes that need the same shape take turns in it.
+"""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import TYPE_CHECKING, NamedTuple, TypeVar, cast
+
+import jax
+import jax.numpy as jnp
+
+from jax_slowfast.caches.cached_pass import Rows, cached_pass
+from jax_slowfast.caches.rules import Extent, PassShape
+from jax_slowfast.caches.store import Store, wipe, write_rows
+from jax_slowfast.groups import for_groups
+
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from jaxtyping import Array, Bool, Float, Int
+
+    from jax_slowfast.canvas import Canvas
+    from jax_slowfast.models.interface import MaskPredictor
+    from jax_slowfast.models.transformer import Transformer
+    from jax_slowfast.recipe import Recipe
+    from jax_slowfast.samplers.base import Block
+
+Carry = TypeVar("Carry")
+
+
+class Demand(NamedTuple):
+    """What each lane needs from this step."""
+
+    canvas: Canvas
+    visible: Bool[Array, "N S"]
+    rows: Bool[Array, "N S"]
+    verify: Bool[Array, " N"]
+    fresh_count: Int[Array, " N"]
+    starting: Bool[Array, " N"]
+
+
+def plan(
+    recipe: Recipe, canvas: Canvas, block: Block, view: Int[Array, ""], running: Bool[Array, ""]
+) -> Demand:
+    """One row's demand, by the cache's rule."""
+    refresh = recipe.cache.refresh(block, view)
+    offsets = jnp.arange(len(canvas.tokens)) - canvas.context_width
+    context = running & canvas.real & (offsets < 0) & refresh.context
+    response = running & (refresh.lo <= offsets) & (offsets < refresh.hi)
+    fresh_count = context.sum() + jnp.where(running & refresh.verify, refresh.picks, response.sum())
+    return Demand(
+        canvas=canvas,
+        visible=canvas.real & (offsets < view),
+        rows=context | response,
+        verify=jnp.asarray(refresh.verify),
+        fresh_count=fresh_count,
+        starting=running & (block.step == 0),
+    )
+
+
+def forward(
+    model: MaskPredictor, recipe: Recipe, demand: Demand, store: Store | None
+) -> tuple[Float[Array, "N G D"], Store | None]:
+    """The features that predict each response position, and the updated store.
+
+    Under guidance the batch's lanes are followed by as many whose prompt is masked.
+    """
+    if recipe.cfg_scale is not None:
+        demand = _with_unconditional_lanes(demand, recipe.predictor.mask_id)
+    canvas, shift = demand.canvas, int(recipe.shifted)
+
+    if store is None:
+
+        def plain(rows: Rows, _: PassShape, kept: Float[Array, "N G D"]) -> Float[Array, "N G D"]:
+            features = model.features(rows.tokens, rows.positions, rows.real)
+            return write_rows(kept, rows.lanes, rows.offsets + shift, features)
+
+        like = jax.eval_shape(model.features, canvas.tokens, canvas.positions, canvas.real)
+        blank = jnp.zeros((like.shape[0], canvas.gen_length, like.shape[2]), like.dtype)
+        return _in_turns(recipe, demand, plain, blank), None
+
+    transformer = cast("Transformer", model)
+
+    def cached(rows: Rows, shape: PassShape, store: Store) -> Store:
+        return cached_pass(transformer, store, rows, shape.picks, shift)
+
+    store = _in_turns(recipe, demand, cached, wipe(store, demand.starting))
+    first = canvas.context_width - shift
+    embedded = transformer.embed(canvas.tokens[:, first : first + canvas.gen_length])
+    return (embedded.astype(jnp.float32) + store.drift).astype(embedded.dtype), store
+
+
+def _in_turns(
+    recipe: Recipe, demand: Demand, run: Callable[[Rows, PassShape, Carry], Carry], carry: Carry
+) -> Carry:
+    """Gives every lane that has rows to `run` once. Wide passes go alone, narrow ones together."""
+
+    def turn(shape: PassShape, lanes: Int[Array, " B"], carry: Carry) -> Carry:
+        group = jax.tree.map(lambda array: array[lanes], demand)
+        gather = partial(jnp.flatnonzero, size=shape.width, fill_value=group.rows.shape[1])
+        columns = jax.vmap(gather)(group.rows)
+        rows = Rows(lanes, group.canvas, group.visible, columns, group.fresh_count)
+        return run(rows, shape, carry)
+
+    canvas, counts = demand.canvas, demand.rows.sum(1)
+    extent = Extent(
+        canvas.context_width, canvas.gen_length, recipe.block_length, recipe.sampler.shortens_view
+    )
+    waiting = counts > 0
+    for shape in recipe.cache.shapes(extent):
+        if shape.picks is None:
+            fits = ~demand.verify
+        else:
+            fits = demand.verify & (demand.fresh_count <= shape.picks)
+        served = waiting & fits & (counts <= shape.width)
+        lanes_at_once = max(1, recipe.turn_rows // (shape.picks or shape.width))
+        carry = for_groups(served, lanes_at_once, partial(turn, shape), carry)
+        waiting &= ~served
+    return carry
+
+
+def _with_unconditional_lanes(demand: Demand, mask_id: int) -> Demand:
+    canvas = demand.canvas
+    blind = canvas.replace(tokens=jnp.where(canvas.is_prompt, mask_id, canvas.tokens))
+    return jax.tree.map(lambda a, b: jnp.concatenate([a, b]), demand, demand._replace(canvas=blind))

@@ -1,0 +1,93 @@
+"""Turns settings into the parts that the loop runs."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, Any
+
+import jax
+from flax import struct
+
+from jax_slowfast.caches.rules import CacheRule, DllmCache, DualCache, NoCache, PrefixCache
+from jax_slowfast.prediction import Predictor
+from jax_slowfast.samplers.fixed import Fixed, step_counts
+from jax_slowfast.samplers.slowfast import SlowFast
+from jax_slowfast.samplers.threshold import Threshold
+
+if TYPE_CHECKING:
+    from jax_slowfast.models.interface import Conventions
+    from jax_slowfast.samplers.base import Sampler
+    from jax_slowfast.settings import Settings
+
+
+class Recipe(struct.PyTreeNode):
+    """How to sample. Its numbers are traced, except for those that fix a shape."""
+
+    sampler: Sampler
+    cache: CacheRule
+    predictor: Predictor
+    cfg_scale: float | None
+    early_stop: bool
+    end_ids: tuple[int, ...] = struct.field(pytree_node=False)
+    block_length: int = struct.field(pytree_node=False)
+    shifted: bool = struct.field(pytree_node=False)
+    turn_rows: int = struct.field(pytree_node=False)
+    """About how many rows keep the device busy. Narrower work is grouped up to this size."""
+
+    @property
+    def lanes_per_row(self) -> int:
+        return 1 if self.cfg_scale is None else 2
+
+    @classmethod
+    def build(cls, settings: Settings, conventions: Conventions) -> Recipe:
+        values = settings.in_force(conventions.rules)
+        predictor = Predictor(
+            mask_id=conventions.mask_id,
+            temperature=settings.temperature or None,
+            top_k=settings.top_k,
+            top_p=None if settings.top_p == 1 else settings.top_p,
+            tempered_confidence=conventions.tempered_confidence,
+        )
+        return cls(
+            sampler=_sampler(values),
+            cache=_cache(values),
+            predictor=predictor,
+            cfg_scale=settings.cfg_scale or None,
+            early_stop=settings.early_stop,
+            end_ids=conventions.end_ids,
+            block_length=values["block_length"],
+            shifted=conventions.shifted,
+            turn_rows=128 if jax.default_backend() == "cpu" else 512,
+        )
+
+
+def _sampler(values: dict[str, Any]) -> Sampler:
+    match values["sampler"]:
+        case "threshold":
+            return Threshold(values["threshold"])
+        case "fixed":
+            counts = step_counts(
+                values["gen_length"], values["block_length"], values["steps"], values["schedule"]
+            )
+            return Fixed(counts, values["confidence"])
+    return SlowFast(
+        min_confidence=values["min_confidence"],
+        high_confidence=values["high_confidence"],
+        slow_steps=values["slow_steps"],
+        slow_threshold=math.inf if values["slow_threshold"] == "none" else values["slow_threshold"],
+        slow_tokens=values["slow_tokens"],
+        fast_tokens=values["fast_tokens"],
+        max_variance=values["max_variance"],
+        window=values["window"],
+        leaves_when_stable=values["rules"] == "paper",
+        ends_at_last_horizon=values["rules"] != "paper",
+        rounds_to_nearest=values["rules"] == "dream",
+    )
+
+
+def _cache(values: dict[str, Any]) -> CacheRule:
+    if values["cache"] == "dllm":
+        return DllmCache(
+            values["prompt_interval"], values["response_interval"], values["refresh_ratio"]
+        )
+    return {"none": NoCache, "prefix": PrefixCache, "dual": DualCache}[values["cache"]]()

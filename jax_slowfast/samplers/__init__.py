@@ -1,0 +1,1 @@
+"""Samplers: which positions a step may commit, and which it does."""

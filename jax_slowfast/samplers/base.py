@@ -1,0 +1,79 @@
+"""What a sampler is. It is written for one row, and positions count from the response's start."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+
+import jax.numpy as jnp
+from flax import struct
+
+if TYPE_CHECKING:
+    from jax.typing import ArrayLike
+    from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+
+    from jax_slowfast.prediction import Belief
+
+
+class Block(NamedTuple):
+    """Where a row stands before a step: in the block [lo, hi), which is not yet finished."""
+
+    lo: Int[Array, ""]
+    hi: Int[Array, ""]
+    masked: Bool[Array, " G"]
+    """The masked positions of this block alone."""
+    step: Int[Array, ""]
+    """The steps taken so far, over all blocks."""
+
+    @property
+    def untouched(self) -> Bool[Array, ""]:
+        return self.masked.sum() == self.hi - self.lo
+
+
+class Focus(NamedTuple):
+    """What a step asks of the model."""
+
+    view: Int[Array, ""]
+    """How many response positions the pass sees."""
+    candidates: Bool[Array, " G"]
+    """The masked positions to predict, at least one, all of them in view."""
+
+
+class Sampler(struct.PyTreeNode):
+    """A rule for committing tokens. Its fields are traced, so changing one does not recompile.
+
+    A sampler need only define `select`. One that remembers things between steps returns them as
+    its `memory`, a pytree of fixed shapes that `begin` makes anew for each block.
+    """
+
+    shortens_view: ClassVar[bool] = False
+    """Whether `focus` may give a view below G, for which narrower passes are then compiled."""
+
+    def begin(self, block: Block) -> Any:
+        return ()
+
+    def focus(self, memory: Any, block: Block) -> Focus:
+        return Focus(jnp.int32(len(block.masked)), block.masked)
+
+    def score(self, belief: Belief, key: PRNGKeyArray) -> Float[Array, ""]:
+        """The figure that `select` gets for one candidate."""
+        return belief.confidence
+
+    def select(
+        self, memory: Any, block: Block, scores: Float[Array, " G"]
+    ) -> tuple[Bool[Array, " G"], Any]:
+        """The positions to commit, and the next memory. Scores are -inf but for the candidates."""
+        raise NotImplementedError
+
+
+def surest(scores: Float[Array, " G"], count: ArrayLike) -> Bool[Array, " G"]:
+    """The `count` best candidates, or all if there are fewer. Ties go to the lowest position."""
+    order = jnp.argsort(-scores, stable=True)
+    chosen = jnp.zeros(len(scores), bool).at[order].set(jnp.arange(len(scores)) < count)
+    return chosen & (scores > -jnp.inf)
+
+
+def confident(
+    scores: Float[Array, " G"], threshold: ArrayLike, at_least: ArrayLike = 1
+) -> Bool[Array, " G"]:
+    """The candidates that reach `threshold`, or the `at_least` surest where fewer do."""
+    return (scores >= threshold) | surest(scores, at_least)

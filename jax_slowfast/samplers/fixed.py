@@ -1,0 +1,70 @@
+"""LLaDA's and Dream's own samplers, which commit a set number of tokens in each step."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+
+from jax_slowfast.samplers.base import Block, Sampler, surest
+
+if TYPE_CHECKING:
+    from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+
+    from jax_slowfast.prediction import Belief
+
+
+class Fixed(Sampler):
+    """Commits the `counts[n]` best positions of the block in step n."""
+
+    counts: Int[Array, " G"]
+    measure: str = struct.field(pytree_node=False, default="probability")
+
+    def score(self, belief: Belief, key: PRNGKeyArray) -> Float[Array, ""]:
+        p = belief.probabilities
+        match self.measure:
+            case "margin":
+                p = jnp.where(belief.allowed, p, 0)
+                return p.max() - jnp.where(jnp.arange(len(p)) == p.argmax(), 0, p).max()
+            case "entropy":
+                return (p * jnp.log(p + 1e-10)).sum()
+            case "random":
+                return jax.random.uniform(key)
+        return belief.confidence
+
+    def select(
+        self, memory: tuple[()], block: Block, scores: Float[Array, " G"]
+    ) -> tuple[Bool[Array, " G"], tuple[()]]:
+        return surest(scores, jnp.asarray(self.counts)[block.step]), memory
+
+
+def step_counts(
+    gen_length: int, block_length: int, steps: int, schedule: str
+) -> Int[np.ndarray, " G"]:
+    """How many tokens each step commits, leaving out the steps that would commit none.
+
+    The table is made on the host because the original counts are those of float64 arithmetic. It
+    always has G entries, so that another number of steps does not recompile.
+    """
+    share = {"even": _even_counts, "dream": _dream_counts}[schedule]
+    counts: list[int] = []
+    for lo in range(0, gen_length, block_length):
+        size = min(block_length, gen_length - lo)
+        counts += filter(None, share(size, max(1, steps * size // gen_length)))
+    return np.pad(np.array(counts, np.int32), (0, gen_length - len(counts)))
+
+
+def _even_counts(size: int, steps: int) -> list[int]:
+    return [size // steps + (step < size % steps) for step in range(steps)]
+
+
+def _dream_counts(size: int, steps: int) -> list[int]:
+    times = np.linspace(1, 0.001, steps + 1)
+    counts, masked = [], size
+    for step in range(steps - 1):
+        counts.append(int(masked * (1 - times[step + 1] / times[step])))
+        masked -= counts[-1]
+    return [*counts, masked]

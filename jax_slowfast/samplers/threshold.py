@@ -1,0 +1,21 @@
+"""Fast-dLLM's parallel decoding (Wu et al., arXiv 2505.22618)."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from jax_slowfast.samplers.base import Block, Sampler, confident
+
+if TYPE_CHECKING:
+    from jaxtyping import Array, Bool, Float
+
+
+class Threshold(Sampler):
+    """Commits every masked position of the block whose confidence reaches the threshold."""
+
+    threshold: float
+
+    def select(
+        self, memory: tuple[()], block: Block, scores: Float[Array, " G"]
+    ) -> tuple[Bool[Array, " G"], tuple[()]]:
+        return confident(scores, self.threshold), memory
