@@ -1,0 +1,161 @@
+"""Answers many rows into a sink, leaving out those that an earlier run finished."""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+import json
+import time
+from collections import Counter
+from typing import TYPE_CHECKING, Any
+
+from tqdm import tqdm
+
+from jax_slowfast.commands.runtime import environment
+from jax_slowfast.errors import InputError
+
+if TYPE_CHECKING:
+    from collections.abc import Iterable, Iterator
+
+    from jax_slowfast.commands.inputs import InputRow
+    from jax_slowfast.commands.outputs import ResultFile, Sink
+    from jax_slowfast.engine.generator import Generator
+    from jax_slowfast.engine.request import Request, Result
+    from jax_slowfast.settings import Settings
+
+FORMAT_VERSION = 1
+"""Of result rows, where it leads the fingerprint, and of the stats."""
+
+
+class BatchRun:
+    """One model under one set of settings, over rows that can be gone through more than once."""
+
+    def __init__(
+        self, generator: Generator, settings: Settings, rows: Iterable[InputRow], *, raw: bool
+    ) -> None:
+        generator.check(settings)
+        self.generator, self.settings, self.rows, self.raw = generator, settings, rows, raw
+        self.in_force = settings.in_force(generator.checkpoint.conventions.rules)
+        self._model_print = _digest([generator.checkpoint.fingerprint(), generator.dtype])
+        self._settings_print = _digest([self.in_force, raw, generator.context_length])
+        self._finished: set[int] = set()
+        self._totals: Counter[str] = Counter()
+        self._figures: dict[str, Any] = {}
+        self.errors = 0
+
+    def resume(self, output: ResultFile) -> None:
+        """Keeps the rows that `output` holds, if all are of this model, input and settings."""
+        earlier: dict[str, tuple[int, str]] = {}
+        for offset, row in output.earlier_rows():
+            earlier[repr(row["id"])] = offset, str(row["fingerprint"])
+            self.errors += row["finish_reason"] == "error"
+        for index, input_row in enumerate(self.rows):
+            if found := earlier.pop(repr(input_row.request.id), None):
+                offset, fingerprint = found
+                parts = ("release", "model or dtype", "choice of settings", "input")
+                pairs = zip(
+                    fingerprint.split("-"), self._fingerprint(input_row).split("-"), strict=False
+                )
+                for part, (theirs, ours) in zip(parts, pairs, strict=False):
+                    if theirs != ours:
+                        raise _mismatch(output, repr(input_row.request.id), part)
+                output.keep(index, offset)
+                self._finished.add(index)
+        for row_id in earlier:
+            raise _mismatch(output, row_id, "input")
+
+    def run(self, sink: Sink, total: int) -> None:
+        began = time.perf_counter()
+        engine = self.generator.engine
+        loaded, usage = time.perf_counter(), dataclasses.replace(engine.usage)
+        in_flight: dict[int, tuple[int, InputRow]] = {}
+
+        def requests() -> Iterator[Request]:
+            pending = (pair for pair in enumerate(self.rows) if pair[0] not in self._finished)
+            for number, (index, row) in enumerate(pending):
+                in_flight[number] = index, row
+                yield row.request
+
+        complete = False
+        try:
+            bar = tqdm(
+                total=total, initial=len(self._finished), unit="row", disable=total < 2 or None
+            )
+            with bar:
+                for result in self.generator.generate_many(requests(), self.settings, raw=self.raw):
+                    index, row = in_flight.pop(result.index)
+                    sink.add(index, self._result_row(result, row))
+                    self._count(result)
+                    bar.update()
+            complete = True
+        finally:
+            sink.close(complete=complete)
+
+        used = {name: value - getattr(usage, name) for name, value in vars(engine.usage).items()}
+        seconds = time.perf_counter() - loaded - used["compile_seconds"]
+        self._figures = {
+            "load_seconds": loaded - began,
+            "compile_seconds": used["compile_seconds"],
+            "generate_seconds": seconds,
+            "tokens_per_second": self._totals["tokens"] / seconds,
+            "slot_occupancy": used["live_steps"] / used["slot_steps"]
+            if used["slot_steps"]
+            else None,
+        }
+
+    def stats(self) -> dict[str, Any]:
+        """The figures of the rows that this run computed, and all that is needed to repeat it."""
+        counts = ("rows", "errors", "empty_answers", "tokens", "steps", "passes", "rows_computed")
+        return {
+            "format_version": FORMAT_VERSION,
+            **{name: self._totals[name] for name in counts},
+            "canvas_tokens": self._totals["rows"] * self.settings.gen_length,
+            "resumed_rows": len(self._finished),
+            **self._figures,
+            **environment(),
+            "model": self.generator.checkpoint.name,
+            "dtype": self.generator.dtype,
+            "batch_size": self.generator.batch_size,
+            "context_length": self.generator.context_length,
+            "chat_template": self.generator.checkpoint.tokenizer.chats and not self.raw,
+            "settings": self.in_force,
+        }
+
+    def _count(self, result: Result) -> None:
+        failed = result.error is not None
+        self.errors += failed
+        self._totals.update(
+            rows=1,
+            errors=int(failed),
+            empty_answers=int(not failed and not result.text.strip()),
+            tokens=result.tokens,
+            steps=result.steps,
+            passes=result.passes,
+            rows_computed=result.rows_computed,
+        )
+
+    def _result_row(self, result: Result, source: InputRow) -> dict[str, Any]:
+        row = {**vars(result), "fingerprint": self._fingerprint(source)}
+        del row["index"]
+        for name, value in source.extras.items():
+            while name in row:
+                name = f"input_{name}"
+            row[name] = value
+        if result.error is None:
+            del row["error"]
+        return row
+
+    def _fingerprint(self, row: InputRow) -> str:
+        source = _digest([vars(row.request), row.extras])
+        return f"v{FORMAT_VERSION}-{self._model_print}-{self._settings_print}-{source}"
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:10]
+
+
+def _mismatch(output: ResultFile, row_id: str, part: str) -> InputError:
+    return InputError(
+        f"cannot resume: the row with id {row_id} in {output.path} came from another {part}; "
+        "restore that, or use --overwrite or another output"
+    )

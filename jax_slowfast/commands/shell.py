@@ -1,0 +1,64 @@
+"""A command's dealings with its caller: flags, notices and the exit status."""
+
+import argparse
+import os
+import re
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+from jax_slowfast.errors import InputError, suggestion
+
+SOME_ROWS_FAILED, NOTHING_RAN, INTERRUPTED, BROKEN_PIPE = 1, 2, 130, 141
+
+
+class Parser(argparse.ArgumentParser):
+    """Reports a mistake in one line, with a suggestion for a misspelt flag."""
+
+    def __init__(self, command: str, description: str | None) -> None:
+        super().__init__(f"slowfast {command}", description=description, allow_abbrev=False)
+
+    def parse(self, argv: Sequence[str] | None) -> argparse.Namespace:
+        arguments, unknown = self.parse_known_args(argv)
+        if unknown:
+            hint = suggestion(unknown[0].partition("=")[0], self._option_string_actions)
+            self.error(f"unknown argument {unknown[0]}{hint}")
+        return arguments
+
+    def error(self, message: str) -> NoReturn:
+        raise InputError(message)
+
+
+def printable(text: str) -> str:
+    """Spells out control characters, so that a terminal shows them and does not obey them."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], text)
+
+
+def notice(message: str) -> None:
+    print(printable(message), file=sys.stderr, flush=True)
+
+
+def exit_status(command: Callable[..., int], *arguments: Any) -> int:
+    """Runs a command, and turns a user's mistake or interruption into one line and a status."""
+    # transformers would warn that PyTorch is missing, and that it does not know these models.
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    try:
+        return command(*arguments)
+    except InputError as error:
+        notice(f"error: {error}")
+        return NOTHING_RAN
+    except BrokenPipeError:
+        return BROKEN_PIPE
+    except OSError as error:
+        notice(f"error: {error}")
+        return NOTHING_RAN
+    except KeyboardInterrupt:
+        notice("interrupted")
+        return INTERRUPTED
+
+
+def leave(status: int) -> NoReturn:
+    """Ends the process, without waiting for a compiled loop or a write that was interrupted."""
+    if status in (INTERRUPTED, BROKEN_PIPE):
+        os._exit(status)
+    sys.exit(status)
