@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from flax import struct
@@ -62,4 +62,5 @@ def lay_out(
         positions[row, first:] = np.roll(np.arange(shape[1] - first), len(suffix))
         real[row, first:] = True
         is_prompt[row, start - len(prompt) : start] = True
-    return Canvas(tokens, positions, real, is_prompt, gen_length)
+    arrays: tuple[Any, Any, Any, Any] = tokens, positions, real, is_prompt
+    return Canvas(*arrays, gen_length)

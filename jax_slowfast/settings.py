@@ -13,7 +13,7 @@ LONGEST = 2**20
 """The limit on every count of positions or steps."""
 
 _RULE_COLUMNS = ("min_confidence", "high_confidence", "slow_steps", "slow_threshold")
-RULES = {
+RULES: dict[str, dict[str, Any]] = {
     "paper": dict(zip(_RULE_COLUMNS, (0.1, 0.85, 8, "none"), strict=True)),
     "llada": dict(zip(_RULE_COLUMNS, (0.3, 0.9, 6, 0.9), strict=True)),
     "dream": dict(zip(_RULE_COLUMNS, (0.1, 0.9, 6, 0.8), strict=True)),
@@ -45,7 +45,7 @@ class Values:
         elif self.kind is None or self.kind is bool or isinstance(value, bool):
             valid = type(value) is self.kind
         else:
-            number = numbers.Integral if self.kind is int else numbers.Real
+            number: type = numbers.Integral if self.kind is int else numbers.Real
             valid = isinstance(value, number) and self.least <= value <= min(self.most, 1e30)
         if not valid:
             raise InputError(f"{name} must be {self}, not {value!r}")

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 import orbax.checkpoint as ocp
 
@@ -64,7 +65,10 @@ def write_tensors(
     folder: Path, names: Sequence[str], read: Callable[[str], np.ndarray], fingerprint: str
 ) -> None:
     """Writes one Orbax checkpoint, reading each tensor only when its turn comes."""
-    registry = ocp.type_handlers.create_type_handler_registry((_Pending, _OneAtATime(read)))
+    registry = ocp.type_handlers.create_type_handler_registry(
+        (_Pending, _OneAtATime(read)),
+        (jax.Array, ocp.type_handlers.ArrayHandler()),  # Unused, but Orbax warns without it.
+    )
     handler = ocp.PyTreeCheckpointHandler(type_handler_registry=registry, use_zarr3=True)
     arguments = ocp.args.PyTreeSave(
         item={name: _Pending(name) for name in names},

@@ -88,7 +88,7 @@ class Checkpoint:
         return hashlib.sha256(identity.encode()).hexdigest()
 
     def default_dtype(self) -> str:
-        """bfloat16 on accelerators. A CPU is faster in float32, if that leaves it memory to work."""
+        """bfloat16 on accelerators. A CPU is faster in float32, where that fits in its memory."""
         import psutil
 
         fits = 4 * self.parameter_count <= 0.7 * psutil.virtual_memory().total

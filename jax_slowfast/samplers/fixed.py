@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 class Fixed(Sampler):
     """Commits the `counts[n]` best positions of the block in step n."""
 
-    counts: Int[Array, " G"]
+    counts: Int[Array | np.ndarray, " G"]
     measure: str = struct.field(pytree_node=False, default="probability")
 
     def score(self, belief: Belief, key: PRNGKeyArray) -> Float[Array, ""]:

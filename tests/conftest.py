@@ -1,0 +1,43 @@
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+# Set before JAX loads. The tests' models are tiny, so compiling costs more than running.
+os.environ["JAX_PLATFORMS"] = "cpu"
+os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=1"
+os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.5"
+os.environ["TRANSFORMERS_VERBOSITY"] = "error"
+
+REFERENCE = Path(__file__).parent / "reference"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def program_cache(tmp_path_factory, worker_id):
+    """One folder of compiled programs for all workers and subprocesses, and not the user's own."""
+    import jax
+
+    base = tmp_path_factory.getbasetemp()
+    folder = str((base if worker_id == "master" else base.parent) / "programs")
+    os.environ["JAX_COMPILATION_CACHE_DIR"] = folder
+    jax.config.update("jax_compilation_cache_dir", folder)
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """The folder that holds `published/` and `data/`, which may not be redistributed."""
+    folder = os.environ.get("SLOWFAST_TEST_FILES")
+    if folder is None:
+        pytest.skip("SLOWFAST_TEST_FILES does not name the published files and benchmark data")
+    return Path(folder)
+
+
+@pytest.fixture
+def llada_copy(tmp_path):
+    return Path(shutil.copytree(REFERENCE / "llada-tiny", tmp_path / "llada"))
+
+
+@pytest.fixture
+def dream_copy(tmp_path):
+    return Path(shutil.copytree(REFERENCE / "dream-tiny", tmp_path / "dream"))

@@ -1,0 +1,205 @@
+"""The samplers and caches in plain sequential NumPy, one row at a time, in float64.
+
+It shares no logic with the product, and is itself checked against every recorded trace.
+"""
+
+import math
+
+import numpy as np
+from scipy.special import erf, softmax
+
+from jax_slowfast.checkpoint.tensors import parameters
+
+
+class Network:
+    """A transformer with a store of keys, values and deltas for every layer and position."""
+
+    def __init__(self, model):
+        self.a = model.architecture
+        self.w = {name: np.asarray(p[...], np.float64) for name, p in parameters(model).items()}
+        self.store = {}
+
+    def norm(self, name, x):
+        if f"{name}.weight" not in self.w:
+            return x
+        x = x - x.mean(-1, keepdims=True) if self.a.norm == "layer" else x
+        return (
+            x / np.sqrt((x**2).mean(-1, keepdims=True) + self.a.norm_eps) * self.w[f"{name}.weight"]
+        )
+
+    def linear(self, name, x):
+        return x @ self.w[f"{name}.weight"].T + self.w.get(f"{name}.bias", 0)
+
+    def act(self, x):
+        return (
+            x * (1 + erf(x / 2**0.5)) / 2 if self.a.activation == "gelu" else x / (1 + np.exp(-x))
+        )
+
+    def rope(self, x, theta):
+        size = self.a.head_size
+        u, v = np.split(x.reshape(len(x), -1, size), 2, -1)
+        angle = np.arange(len(x))[:, None, None] * theta ** (-np.arange(0, size, 2) / size)
+        return np.concatenate(
+            [u * np.cos(angle) - v * np.sin(angle), v * np.cos(angle) + u * np.sin(angle)], -1
+        )
+
+    def __call__(self, tokens, visible, due, verified, picks):
+        x = self.norm("embedding_norm", self.w["embedding"][tokens])
+        for index, reach in enumerate(self.a.layers):
+            name = f"layers.{index}"
+            h = self.norm(f"{name}.attention_norm", x)
+            q, k = (
+                self.rope(self.linear(f"{name}.{part}", h), reach.rope_theta)
+                for part in ("query", "key")
+            )
+            v = self.linear(f"{name}.value", h)
+            keys, values, deltas = self.store.setdefault(index, (0 * k, 0 * v, 0 * x))
+            fresh = due.copy()
+            if len(verified):
+                new, old = v[verified], values[verified]
+                cosine = (
+                    (new * old).sum(1) / np.linalg.norm(new, axis=1) / np.linalg.norm(old, axis=1)
+                )
+                order = np.argsort(np.where(cosine >= 0.9999, 1, cosine), kind="stable")
+                fresh[verified[order[:picks]]] = True
+                values[verified] = new
+            keys[fresh], values[fresh] = k[fresh], v[fresh]
+
+            share = self.a.heads // self.a.kv_heads
+            distance = abs(np.arange(len(x))[:, None] - np.arange(len(x)))
+            scores = np.einsum("qhe,khe->hqk", q, keys.repeat(share, 1)) / self.a.head_size**0.5
+            weights = softmax(
+                np.where(visible & (distance <= (reach.window or math.inf)), scores, -1e30), -1
+            )
+            mixed = np.einsum("hqk,khe->qhe", weights, values.reshape(k.shape).repeat(share, 1))
+            attention = self.linear(f"{name}.out", mixed.reshape(x.shape))
+            h = self.norm(f"{name}.mlp_norm", x + attention)
+            gated = self.act(self.linear(f"{name}.gate", h)) * self.linear(f"{name}.up", h)
+            deltas[fresh] = (attention + self.linear(f"{name}.down", gated))[fresh]
+            x = x + deltas
+        x = self.norm("final_norm", x)
+        if self.a.head_transform:
+            x = self.norm("transform.norm", self.act(self.linear("transform.dense", x)))
+        return x @ self.w.get("head.weight", self.w["embedding"]).T + self.w.get(
+            "transform.bias", 0
+        )
+
+
+def script_network(model):
+    table = np.asarray(model.table, np.float64)
+    return lambda tokens, visible, *_: table[
+        (tokens[visible] + 1).sum() % len(table), : len(tokens)
+    ]
+
+
+class Run:
+    def __init__(self, make_network, conventions, prompt, suffix, options):
+        self.o, self.conventions, self.P, self.G = (
+            options,
+            conventions,
+            len(prompt),
+            options["gen_length"],
+        )
+        self.networks = [make_network(), make_network()]
+        self.tokens = np.array([*prompt, *[conventions.mask_id] * self.G, *suffix])
+        self.unmask_step, self.confidence = np.full(self.G, -1), np.zeros(self.G)
+        self.views, self.fresh_rows = [], []
+
+    def masked(self, lo, hi):
+        return [i for i in range(lo, hi) if self.unmask_step[i] < 0]
+
+    def predict(self, lo, hi, view):
+        """One pass in the block [lo, hi): the probabilities, and the predictions' own."""
+        o, n = self.o, len(self.views)
+        offset = np.arange(len(self.tokens)) - self.P
+        given, in_view = (offset < 0) | (offset >= self.G), (offset >= 0) & (offset < view)
+        due, verified, picks = given | in_view, [], 0
+        if o["cache"] == "dllm":
+            response_due = n % o["response_interval"] == 0
+            due = (given & (n % o["prompt_interval"] == 0)) | (in_view & response_due)
+            if not response_due and o["refresh_ratio"] > 0:
+                verified, picks = np.flatnonzero(in_view), math.floor(view * o["refresh_ratio"])
+        elif o["cache"] != "none" and len(self.masked(lo, hi)) < hi - lo:
+            due = in_view & (offset >= lo) & (offset < (hi if o["cache"] == "dual" else view))
+        logits = self.networks[0](self.tokens, given | in_view, due, verified, picks)
+        if o["cfg_scale"]:
+            blind = np.where(offset < 0, self.conventions.mask_id, self.tokens)
+            unconditional = self.networks[1](blind, given | in_view, due, verified, picks)
+            logits = logits + o["cfg_scale"] * (logits - unconditional)
+        self.views.append(view)
+        self.fresh_rows.append((int(due.sum()) + picks) * (2 if o["cfg_scale"] else 1))
+        self.p = softmax(logits[self.P - self.conventions.shifted :][: self.G], -1)
+        self.choices = np.where(np.arange(self.p.shape[1]) == self.conventions.mask_id, -1, self.p)
+        return self.choices.max(1)
+
+    def commit(self, candidates, scores, threshold, at_least):
+        chosen = [i for i in candidates if threshold != "none" and scores[i] >= threshold]
+        if len(chosen) < at_least:
+            chosen = sorted(candidates, key=lambda i: -scores[i])[:at_least]
+        for i in chosen:
+            self.tokens[self.P + i] = self.choices[i].argmax()
+            self.unmask_step[i], self.confidence[i] = len(self.views) - 1, self.choices[i].max()
+
+    def threshold(self, lo, hi):
+        while candidates := self.masked(lo, hi):
+            self.commit(candidates, self.predict(lo, hi, self.G), self.o["threshold"], 1)
+
+    def fixed(self, lo, hi):
+        m = hi - lo
+        n = max(1, self.o["steps"] * m // self.G)
+        t = np.linspace(1, 0.001, n + 1)
+        for j in range(n):
+            candidates = self.masked(lo, hi)
+            count = m // n + (j < m % n)
+            if self.o["schedule"] == "dream":
+                count = (
+                    len(candidates) if j == n - 1 else int(len(candidates) * (1 - t[j + 1] / t[j]))
+                )
+            if count:
+                scores = self.predict(lo, hi, self.G)
+                if self.o["confidence"] == "margin":
+                    scores = scores - np.sort(self.choices, 1)[:, -2]
+                if self.o["confidence"] == "entropy":
+                    scores = (self.p * np.log(self.p + 1e-10)).sum(1)
+                self.commit(candidates, scores, "none", count)
+
+    def slowfast(self, lo, hi):
+        o, start = self.o, lo
+        while self.masked(lo, hi):
+            horizons, stable, end = [], False, start
+            for _ in range(o["slow_steps"]):
+                if not (candidates := self.masked(start, hi)):
+                    break
+                confidence = self.predict(lo, hi, self.G)
+                if not stable:
+                    sure = [i for i in candidates if confidence[i] >= o["min_confidence"]]
+                    horizons = [*horizons, max(sure, default=start) + 1][-o["window"] :]
+                    stable = len(horizons) == o["window"] and np.var(horizons) < o["max_variance"]
+                    end = (round if o["rules"] == "dream" else math.floor)(np.mean(horizons))
+                    end = horizons[-1] if stable and o["rules"] != "paper" else end
+                self.commit(candidates, confidence, o["slow_threshold"], o["slow_tokens"])
+                if stable and o["rules"] == "paper":
+                    break
+            view = self.G
+            while candidates := self.masked(start, end):
+                self.commit(
+                    candidates, self.predict(lo, hi, view), o["high_confidence"], o["fast_tokens"]
+                )
+                view = end
+            start = end
+
+
+def generate(make_network, conventions, prompt, settings, suffix=()):
+    """A record in the form of a trace."""
+    options = settings.in_force(conventions.rules)
+    run = Run(make_network, conventions, prompt, suffix, options)
+    for lo in range(0, run.G, options["block_length"]):
+        getattr(run, options["sampler"])(lo, min(lo + options["block_length"], run.G))
+    return {
+        "token_ids": run.tokens[run.P : run.P + run.G].tolist(),
+        "unmask_step": run.unmask_step.tolist(),
+        "confidence": run.confidence,
+        "steps": len(run.views),
+        "view": run.views,
+        "fresh_rows": run.fresh_rows,
+    }

@@ -1,0 +1,35 @@
+"""Real pretrained weights, from the hub."""
+
+import numpy as np
+import pytest
+
+from jax_slowfast import generate
+from jax_slowfast.checkpoint.reader import Checkpoint
+
+pytestmark = pytest.mark.external
+
+
+def test_logits_match_transformers():
+    torch = pytest.importorskip("torch")
+    from transformers import AutoModelForMaskedLM
+
+    checkpoint = Checkpoint("answerdotai/ModernBERT-base")
+    tokenizer = checkpoint.tokenizer
+    # Long enough for the local layers' window to matter.
+    text = " ".join(
+        f"The farmer sold {count} eggs at the market on that day." for count in range(14)
+    )
+    ids = np.array(
+        [[*tokenizer.encode_prompt(text), *[tokenizer.mask_id] * 8, *tokenizer.closing_ids]]
+    )
+    assert ids.shape[1] > 140
+    with torch.no_grad():
+        expected = AutoModelForMaskedLM.from_pretrained(checkpoint.source.folder)(torch.tensor(ids))
+    logits = checkpoint.load_model("float32")(ids)
+    np.testing.assert_allclose(logits, expected.logits.numpy(), atol=2e-3, rtol=0)
+
+
+def test_the_large_model_knows_what_water_is_made_of(capsys):
+    flags = ["--model", "answerdotai/ModernBERT-large", "--gen-length", "8"]
+    assert generate.main([*flags, "--prompt", "Water is made of hydrogen and"]) == 0
+    assert capsys.readouterr().out.startswith(" oxygen.")

@@ -1,0 +1,58 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jax_slowfast.prediction import Predictor
+
+PLAIN = np.array([0.5, 0.05, 0.2, 0.15, 0.1])  # Token 0 is the mask.
+DRAWS = 20_000
+
+
+def draw(logits=None, **options):
+    predictor = Predictor(mask_id=0, **options)
+    logits = jnp.log(PLAIN).astype(jnp.float32) if logits is None else logits
+    keys = jax.random.split(jax.random.key(0), DRAWS)
+    return jax.device_get(jax.vmap(lambda key: predictor(logits, key))(keys))
+
+
+@pytest.mark.parametrize(
+    ("options", "kept"),
+    [
+        ({"temperature": 1.0}, [1, 2, 3, 4]),
+        ({"temperature": 0.5}, [1, 2, 3, 4]),
+        ({"temperature": 2.0, "top_k": 2}, [2, 3]),
+        ({"temperature": 1.0, "top_k": 1}, [2]),
+        ({"temperature": 1.0, "top_k": 99}, [1, 2, 3, 4]),
+        ({"temperature": 1.0, "top_p": 0.75}, [2, 3, 4]),
+        ({"temperature": 1.0, "top_p": 0.65}, [2, 3]),
+        ({"temperature": 1.0, "top_p": 0.0}, [2]),
+        ({"temperature": 1.0, "top_p": 0.65, "top_k": 3}, [2, 3]),
+    ],
+    ids=str,
+)
+def test_frequencies_follow_the_tempered_filtered_softmax(options, kept):
+    expected = np.where(np.isin(range(5), kept), PLAIN ** (1 / options["temperature"]), 0)
+    counts = np.bincount(draw(**options).token, minlength=5)
+    assert np.flatnonzero(counts).tolist() == kept
+    np.testing.assert_allclose(counts / DRAWS, expected / expected.sum(), atol=0.012)
+
+
+def test_llada_takes_confidence_from_the_plain_logits():
+    belief = draw(temperature=0.5, top_k=2)
+    np.testing.assert_allclose(belief.confidence, PLAIN[belief.token], rtol=1e-5)
+
+
+def test_dream_takes_confidence_after_temperature_and_filters():
+    belief = draw(temperature=0.5, top_k=2, tempered_confidence=True)
+    tempered = np.where([1, 0, 1, 1, 0], PLAIN**2, 0)
+    np.testing.assert_allclose(
+        belief.confidence, (tempered / tempered.sum())[belief.token], rtol=1e-5
+    )
+
+
+@pytest.mark.parametrize("temperature", [1e-30, 1e-300])
+def test_a_tiny_temperature_is_greedy(temperature):
+    belief = draw(jnp.log(PLAIN) * 1e9, temperature=temperature, tempered_confidence=True)
+    assert set(belief.token.tolist()) == {2}
+    assert np.isfinite(belief.confidence).all()
