@@ -1,7 +1,6 @@
 """Writes a checkpoint as a self-contained Orbax folder, with its config and tokenizer."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 from jax_slowfast.commands import shell
 
@@ -13,13 +12,14 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _convert(argv: Sequence[str] | None) -> int:
     parser = shell.Parser("convert", __doc__)
     add = parser.add_argument
-    add("source", help="a hub id, a published folder, a converted checkpoint, or demo")
-    add("output", type=Path, help="the folder to make")
+    add("source", help="a hub id, a folder or gs:// path (published or converted), or demo")
+    add("output", help="the folder to make, which may be a gs:// path")
     add("--dtype", choices=["float32", "bfloat16"], help="(default: as the source stores them)")
+    add("--quantize", choices=["int8"], help="store the layers' matrices in half the bytes")
     arguments = parser.parse(argv)
 
     from jax_slowfast.checkpoint.writer import convert
 
-    convert(arguments.source, arguments.output, dtype=arguments.dtype)
+    convert(arguments.source, arguments.output, dtype=arguments.dtype, quantize=arguments.quantize)
     shell.notice(f"wrote {arguments.output}")
     return 0

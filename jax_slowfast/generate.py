@@ -3,19 +3,25 @@
 import argparse
 import dataclasses
 import json
-import shutil
 import sys
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from jax_slowfast.commands import flags, shell
+from jax_slowfast.commands.files import OutputFile, readable
 from jax_slowfast.commands.inputs import InputFile, InputRow
-from jax_slowfast.commands.outputs import ResultFile, Sink, StandardOutput, check_writable
+from jax_slowfast.commands.launch import launch
+from jax_slowfast.commands.outputs import ResultFile, Sink, StandardOutput
 from jax_slowfast.engine.request import Request
 from jax_slowfast.errors import InputError
+from jax_slowfast.settings import Settings
+
+if TYPE_CHECKING:
+    from jax_slowfast.engine.generator import Generator
 
 SAMPLE_QUESTION = (
     "Mia has 7 apples. First she buys 5 more. Then she gives away 3. "
@@ -40,8 +46,8 @@ def build_parser() -> shell.Parser:
 
     group = parser.add_argument_group("results")
     add = group.add_argument
-    add("--output", type=Path, metavar="FILE", help="rows as JSON Lines (default: standard output)")
-    add("--stats", type=Path, metavar="FILE", help="the run's figures and settings, as JSON")
+    add("--output", metavar="FILE", help="rows as JSON Lines (default: standard output)")
+    add("--stats", metavar="FILE", help="the run's figures and settings, as JSON")
     add = group.add_mutually_exclusive_group().add_argument
     add("--resume", action="store_true", help="compute only the rows that the output lacks")
     add("--overwrite", action="store_true", help="replace an output that exists")
@@ -52,72 +58,79 @@ def build_parser() -> shell.Parser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    return shell.exit_status(_generate, argv)
+    return shell.exit_status(_start, argv)
 
 
-def _generate(argv: Sequence[str] | None) -> int:
+def _start(argv: Sequence[str] | None) -> int:
     arguments = build_parser().parse(argv)
     settings = flags.settings_from(arguments)
-    _check_files(arguments)
+    if arguments.prompt_field and arguments.input is None:
+        raise InputError("--prompt-field needs --input")
+    if (arguments.resume or arguments.overwrite) and not arguments.output:
+        raise InputError("--resume and --overwrite need --output")
     with tempfile.TemporaryDirectory() as scratch:
-        rows = _WithStops(_rows(arguments, Path(scratch)), arguments.stop)
-        total = sum(1 for _ in rows)
-        if not total:
-            raise InputError(f"{arguments.input} holds no prompts")
+        return launch(arguments, partial(_generate, arguments, settings, Path(scratch)))
 
-        from jax_slowfast.commands.batch import BatchRun
 
-        run = BatchRun(flags.generator_from(arguments), settings, rows, raw=arguments.raw)
-        sink: Sink = StandardOutput()
-        if arguments.output:
-            sink = ResultFile(arguments.output)
-            if arguments.resume and arguments.output.exists():
-                run.resume(sink)
-        if arguments.input is None:
-            sink = _AnswerAlone(sink if arguments.output else None)
-            if arguments.prompt is None:
-                shell.notice(f"question: {SAMPLE_QUESTION}")
-        run.run(sink, total)
+def _generate(
+    arguments: argparse.Namespace,
+    settings: Settings,
+    scratch: Path,
+    open_model: Callable[[], "Generator"],
+) -> int:
+    output, stats = _outputs(arguments, scratch)
+    rows = _WithStops(_rows(arguments, scratch), arguments.stop)
+    # Every row is checked before any is run.
+    if not (total := sum(1 for _ in rows)):
+        raise InputError(f"{arguments.input} holds no prompts")
 
-    if arguments.stats:
-        stats = {**run.stats(), "stop": arguments.stop}
-        arguments.stats.write_text(json.dumps(stats, indent=2) + "\n")
+    from jax_slowfast.commands.batch import BatchRun
+
+    run = BatchRun(open_model(), settings, rows, raw=arguments.raw)
+    sink: Sink = StandardOutput()
+    if output:
+        sink = ResultFile(output)
+        if arguments.resume and output.path.exists():
+            run.resume(sink)
+    if arguments.input is None:
+        sink = _AnswerAlone(sink if output else None)
+        if arguments.prompt is None:
+            shell.notice(f"question: {SAMPLE_QUESTION}")
+    run.run(sink, total)
+
+    if stats:
+        stats.write(json.dumps({**run.stats(), "stop": arguments.stop}, indent=2) + "\n")
     if run.errors and arguments.input:
         shell.notice(f"{run.errors} of {total} rows failed: see their error field")
     return shell.SOME_ROWS_FAILED if run.errors else 0
 
 
-def _check_files(arguments: argparse.Namespace) -> None:
-    output, stats = arguments.output, arguments.stats
-    if arguments.prompt_field and arguments.input is None:
-        raise InputError("--prompt-field needs --input")
-    if (arguments.resume or arguments.overwrite) and not output:
-        raise InputError("--resume and --overwrite need --output")
-    read = {role: Path(name) for role in ("input", "config") if (name := getattr(arguments, role))}
+def _outputs(arguments: argparse.Namespace, scratch: Path) -> list[OutputFile | None]:
+    """The files for the rows and for the stats, where they are asked for."""
+    output, stats = (
+        None if name is None else OutputFile(name, scratch)
+        for name in (arguments.output, arguments.stats)
+    )
+    read = {"input": arguments.input, "config": arguments.config}
     if stats:
-        check_writable(stats, "--stats", {**read, "output": output})
+        stats.check("--stats", {**read, "output": arguments.output})
     if output:
-        check_writable(output, "--output", {**read})
-        if output.exists() and not (arguments.resume or arguments.overwrite):
+        output.check("--output", read)
+        if output.path.exists() and not (arguments.resume or arguments.overwrite):
             raise InputError(
-                f"{output} exists: add --resume to finish it, or --overwrite to replace it"
+                f"{output.name} exists: add --resume to finish it, or --overwrite to replace it"
             )
+    return [output, stats]
 
 
 def _rows(arguments: argparse.Namespace, scratch: Path) -> Iterable[InputRow]:
-    if arguments.input is None:
-        if arguments.prompt is None and arguments.model != "demo":
-            raise InputError("give --prompt or --input")
-        prompt = SAMPLE_QUESTION if arguments.prompt is None else arguments.prompt
-        return [InputRow(Request(prompt, id=0), {})]
-    name, path = arguments.input, Path(arguments.input)
-    if name == "-" or path.is_fifo():
-        # Every row is checked before any is run, and a pipe can be read only once.
-        copy = scratch / f"input{path.suffix}"
-        with copy.open("wb") as file, sys.stdin.buffer if name == "-" else path.open("rb") as pipe:
-            shutil.copyfileobj(pipe, file)
-        name, path = "standard input" if name == "-" else name, copy
-    return InputFile(path, name, arguments.prompt_field)
+    if arguments.input is not None:
+        name = "standard input" if arguments.input == "-" else arguments.input
+        return InputFile(readable(arguments.input, scratch), name, arguments.prompt_field)
+    if arguments.prompt is None and arguments.model != "demo":
+        raise InputError("give --prompt or --input")
+    prompt = SAMPLE_QUESTION if arguments.prompt is None else arguments.prompt
+    return [InputRow(Request(prompt, id=0), {})]
 
 
 @dataclass(frozen=True)

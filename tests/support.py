@@ -11,7 +11,8 @@ from flax import nnx, struct
 
 from jax_slowfast.checkpoint.reader import Checkpoint
 from jax_slowfast.engine.generator import Generator
-from jax_slowfast.engine.slots import Engine, Job
+from jax_slowfast.engine.scheduler import Engine
+from jax_slowfast.engine.slots import Job
 from jax_slowfast.models.config import Config
 from jax_slowfast.models.interface import Conventions
 from jax_slowfast.models.modernbert import MODERNBERT
@@ -34,7 +35,7 @@ def generator(name, batch_size=2):
 def tiny(name):
     """A model and its conventions. ModernBERT's is random, with a window shorter than a canvas."""
     if name != "modernbert":
-        return generator(name).engine.model, generator(name).checkpoint.conventions
+        return generator(name).engine.replicas[0].model, generator(name).checkpoint.conventions
     sizes = {"vocab_size": 200, "hidden_size": 32, "intermediate_size": 48, "local_attention": 16}
     config = Config({**sizes, "num_attention_heads": 2, "num_hidden_layers": 3})
     model = Transformer(MODERNBERT.describe(config).architecture, nnx.Rngs(0))

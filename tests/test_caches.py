@@ -13,7 +13,8 @@ from jax_slowfast.caches.cached_pass import Rows, _by_movement
 from jax_slowfast.caches.rules import DllmCache, DualCache, Extent, NoCache, PrefixCache
 from jax_slowfast.caches.store import LayerStore
 from jax_slowfast.canvas import lay_out
-from jax_slowfast.engine.slots import Engine, Job
+from jax_slowfast.engine.scheduler import Engine
+from jax_slowfast.engine.slots import Job
 from jax_slowfast.errors import InputError
 from jax_slowfast.loop import Status
 from jax_slowfast.models.architecture import Architecture, Reach
@@ -169,7 +170,7 @@ def test_an_engine_reuses_its_store_from_batch_to_batch():
     engine, seen = Engine(model), []
     for prompt in PROMPTS[:2]:
         list(engine.run([Job(0, prompt)], Recipe.build(settings, conventions), 48, 1))
-        seen.append((engine._spare_store, buffers(engine._spare_store)))
+        seen.append((engine.replicas[0].spare_store[0], buffers(engine.replicas[0].spare_store[0])))
     assert seen[0][0].drift.is_deleted()
     assert seen[0][1] == seen[1][1]
 

@@ -7,7 +7,7 @@ import pytest
 from support import SCRIPT, TRACES, edit_json, generator, random_script
 
 from jax_slowfast.checkpoint.reader import Checkpoint
-from jax_slowfast.engine import slots
+from jax_slowfast.engine import scheduler, slots
 from jax_slowfast.engine.generator import Generator
 from jax_slowfast.engine.request import Request
 from jax_slowfast.errors import InputError
@@ -111,7 +111,7 @@ def test_results_come_as_they_are_ready_from_an_endless_input():
 
 
 def test_the_loop_returns_only_when_a_row_ends_and_slots_stay_busy():
-    engine = slots.Engine(random_script(0))
+    engine = scheduler.Engine(random_script(0))
     jobs = [slots.Job(index, [2 + index % 4] * (1 + index % 9)) for index in range(64)]
     rows = [
         row for _, row in engine.run(jobs, Recipe.build(Settings(gen_length=24), SCRIPT), 24, 4)
@@ -123,8 +123,8 @@ def test_the_loop_returns_only_when_a_row_ends_and_slots_stay_busy():
 
 
 def test_prompts_up_to_2000_tokens_need_six_programs():
-    assert len({slots.bucket_for(length) for length in range(10, 2001)}) == 6
-    assert all(length <= slots.bucket_for(length) for length in range(9000))
+    assert len({scheduler.bucket_for(length) for length in range(10, 2001)}) == 6
+    assert all(length <= scheduler.bucket_for(length) for length in range(9000))
 
 
 def test_text_that_spells_the_mask_stays_text():

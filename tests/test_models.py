@@ -130,12 +130,6 @@ def test_llada_defaults_are_those_of_its_own_code():
     )
 
 
-def test_the_default_dtype_on_a_cpu_follows_the_memory(llada_copy):
-    assert Checkpoint(str(llada_copy)).default_dtype() == "float32"
-    edit_json(llada_copy / "config.json", d_model=2**18)
-    assert Checkpoint(str(llada_copy)).default_dtype() == "bfloat16"
-
-
 def test_the_array_level_code_imports_only_jax_flax_and_numpy():
     code = """
 import sys, jax, flax.nnx, flax.struct

@@ -9,10 +9,11 @@ import tokenizers
 
 from jax_slowfast.checkpoint.published import INDEX, read_index
 from jax_slowfast.checkpoint.reader import Checkpoint
-from jax_slowfast.checkpoint.tensors import abstract_model, parameters
+from jax_slowfast.checkpoint.tensors import parameters
 from jax_slowfast.commands.inputs import InputFile
 from jax_slowfast.engine.generator import Generator
 from jax_slowfast.engine.request import Request
+from jax_slowfast.models.transformer import abstract_model
 
 pytestmark = pytest.mark.external
 DREAM = "Dream-v0-Instruct-7B"

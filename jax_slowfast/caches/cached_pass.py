@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_slowfast.caches.store import LayerStore, Store, read_lanes, write_heads, write_rows
+from jax_slowfast.models.attention import Keys
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Bool, Float, Int
@@ -95,7 +96,7 @@ def _recompute(
         keys=write_heads(stored.keys, lanes, rows.columns, layer.keys(x, positions))
     )
     keys, values = read_lanes(stored.keys, lanes), read_lanes(stored.values, lanes)
-    outputs = layer(x, positions, keys, values, rows.canvas.positions, rows.visible)
+    outputs = layer(x, positions, Keys(keys, values, rows.canvas.positions, rows.visible))
     if stored.deltas is not None:
         stored = stored._replace(deltas=write_rows(stored.deltas, lanes, rows.offsets, outputs - x))
     return outputs, stored

@@ -4,7 +4,6 @@ Tensors keep their published names and shapes, so that the format outlives chang
 """
 
 import asyncio
-import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,25 +13,18 @@ import jax
 import numpy as np
 import orbax.checkpoint as ocp
 
-from jax_slowfast.checkpoint.source import MANIFEST, Source
+from jax_slowfast.checkpoint.manifest import Manifest
+from jax_slowfast.checkpoint.source import Source
 from jax_slowfast.checkpoint.tensors import Shape
 from jax_slowfast.errors import InputError
-from jax_slowfast.textfiles import read_json_object
 
-FORMAT_VERSION = 1
 WEIGHTS = "weights"
 CHUNK_BYTES = 64 * 2**20
 
 
 class ConvertedTensors:
-    def __init__(self, source: Source) -> None:
-        self._manifest = read_json_object(source.folder / MANIFEST)
-        version = self._manifest.get("format_version")
-        if version != FORMAT_VERSION:
-            raise InputError(
-                f"{source.folder} has format version {version}, and this release reads "
-                f"{FORMAT_VERSION}: upgrade jax_slowfast"
-            )
+    def __init__(self, source: Source, manifest: Manifest) -> None:
+        self._manifest = manifest
         source.fetch([f"{WEIGHTS}/*"])
         self._path = (source.folder / WEIGHTS).absolute()
         self._checkpointer = ocp.PyTreeCheckpointer()
@@ -54,16 +46,14 @@ class ConvertedTensors:
             raise self._damaged(f"the tensor {name}", error) from None
 
     def fingerprint(self) -> str:
-        return str(self._manifest.get("fingerprint"))
+        return self._manifest.fingerprint
 
     def _damaged(self, part: str, error: Exception) -> InputError:
         reason = " ".join(str(error).split())[:200]
         return InputError(f"{self._path} is truncated or damaged: cannot read {part} ({reason})")
 
 
-def write_tensors(
-    folder: Path, names: Sequence[str], read: Callable[[str], np.ndarray], fingerprint: str
-) -> None:
+def write_tensors(folder: Path, names: Sequence[str], read: Callable[[str], np.ndarray]) -> None:
     """Writes one Orbax checkpoint, reading each tensor only when its turn comes."""
     registry = ocp.type_handlers.create_type_handler_registry(
         (_Pending, _OneAtATime(read)),
@@ -76,8 +66,6 @@ def write_tensors(
     )
     with ocp.Checkpointer(handler) as checkpointer:
         checkpointer.save((folder / WEIGHTS).absolute(), args=arguments)
-    manifest = {"format_version": FORMAT_VERSION, "fingerprint": fingerprint}
-    (folder / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
 
 
 @dataclass(frozen=True)

@@ -5,24 +5,24 @@ from __future__ import annotations
 import hashlib
 import json
 import math
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-import jax
-import jax.numpy as jnp
-import numpy as np
-from tqdm import tqdm
-
+from jax_slowfast.checkpoint.manifest import Manifest
 from jax_slowfast.checkpoint.published import PublishedTensors
-from jax_slowfast.checkpoint.source import MANIFEST, Source
-from jax_slowfast.checkpoint.tensors import Tensors, abstract_model, check_shapes, parameters, place
+from jax_slowfast.checkpoint.quantized import QuantizedTensors
+from jax_slowfast.checkpoint.source import Source
+from jax_slowfast.checkpoint.tensors import Tensors, check_shapes, load, place
 from jax_slowfast.checkpoint.tokenizer import TOKENIZER_FILES, Tokenizer
+from jax_slowfast.devices.plan import Plan
 from jax_slowfast.errors import InputError
 from jax_slowfast.models.config import Config
 from jax_slowfast.models.dream import DREAM
 from jax_slowfast.models.interface import Conventions
 from jax_slowfast.models.llada import LLADA
 from jax_slowfast.models.modernbert import MODERNBERT
+from jax_slowfast.models.transformer import abstract_model
 from jax_slowfast.textfiles import read_json_object
 
 if TYPE_CHECKING:
@@ -30,23 +30,27 @@ if TYPE_CHECKING:
     from jax_slowfast.models.transformer import Transformer
 
 FAMILIES = {"llada": LLADA, "Dream": DREAM, "modernbert": MODERNBERT}
-DTYPES = ("float32", "bfloat16")
 
 
 class Checkpoint:
     """A hub id, a published folder, a converted checkpoint or `demo`. None of it is ever run."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, *, quantize: str | None = None) -> None:
+        if quantize not in ("int8", None):
+            raise InputError(f"quantize must be int8, not {quantize!r}")
         self.name = name
         self.source = Source.find(name)
         if not (self.source.folder / "config.json").is_file():
             raise InputError(f"{name} is not a checkpoint: it has no config.json")
         self.config = Config(read_json_object(self.source.folder / "config.json"))
         self.family = _family(self.config)
-        self.description = self.family.describe(self.config)
-        self.placements = place(
-            abstract_model(self.description.architecture), self.family.tensor_names
-        )
+        self._manifest = Manifest.read(self.source.folder)
+        self._stored_quantize = self._manifest.quantize if self._manifest else None
+        self.quantize = quantize or self._stored_quantize
+        description = self.family.describe(self.config)
+        architecture = replace(description.architecture, int8=self.quantize is not None)
+        self.description = replace(description, architecture=architecture)
+        self.placements = place(abstract_model(architecture), self.family.tensor_names)
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
@@ -57,14 +61,15 @@ class Checkpoint:
     def tensors(self) -> Tensors:
         """The stored tensors, checked to be just those that the config calls for."""
         tensors: Tensors
-        if (self.source.folder / MANIFEST).exists():
-            from jax_slowfast.checkpoint.converted import (
-                ConvertedTensors,
-            )  # Orbax is slow to import
+        if self._manifest:
+            # Orbax is slow to import.
+            from jax_slowfast.checkpoint.converted import ConvertedTensors
 
-            tensors = ConvertedTensors(self.source)
+            tensors = ConvertedTensors(self.source, self._manifest)
         else:
             tensors = PublishedTensors(self.source)
+        if self.quantize != self._stored_quantize:
+            tensors = QuantizedTensors(tensors, self.placements)
         check_shapes(tensors.shapes, self.placements)
         return tensors
 
@@ -84,29 +89,17 @@ class Checkpoint:
 
     def fingerprint(self) -> str:
         """The same for a checkpoint and its conversion, and different for other weights."""
-        identity = json.dumps([self.config.entries, self.tensors.fingerprint()], sort_keys=True)
-        return hashlib.sha256(identity.encode()).hexdigest()
+        identity = [self.config.entries, self.tensors.fingerprint(), self.quantize]
+        return hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()
 
-    def default_dtype(self) -> str:
-        """bfloat16 on accelerators. A CPU is faster in float32, where that fits in its memory."""
-        import psutil
+    def load(self, plan: Plan) -> list[Transformer]:
+        """One model for each of the plan's replicas."""
+        return load(self.tensors, self.placements, plan.models)
 
-        fits = 4 * self.parameter_count <= 0.7 * psutil.virtual_memory().total
-        return "float32" if jax.default_backend() == "cpu" and fits else "bfloat16"
-
-    def load_model(self, dtype: str | None = None) -> Transformer:
-        """Puts the weights on the device, holding one tensor at a time on the host."""
-        dtype = dtype or self.default_dtype()
-        if dtype not in DTYPES:
-            raise InputError(f"dtype must be one of {', '.join(DTYPES)}, not {dtype!r}")
-        tensors, model = self.tensors, abstract_model(self.description.architecture)
-        by_name = parameters(model)
-        placements = self.placements.items()
-        for name, (_, paths) in tqdm(placements, "loading", disable=None, leave=False, delay=1):
-            tensor = tensors.read(name).astype(jnp.dtype(dtype), copy=False)
-            for path, part in zip(paths, np.split(tensor, len(paths)), strict=True):
-                by_name[path].set_raw_value(jax.device_put(part).block_until_ready())
-        return model
+    def load_model(self, dtype: str | None = None, *, mesh: str = "data=1") -> Transformer:
+        """The model on one device, or spread over several by a `mesh` such as `model=4`."""
+        plan = Plan.choose(self.description.architecture, dtype=dtype, mesh=mesh)
+        return load(self.tensors, self.placements, plan.models[:1])[0]
 
 
 def _family(config: Config) -> Family:

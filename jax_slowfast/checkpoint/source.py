@@ -1,29 +1,32 @@
-"""Where a checkpoint's files come from: a folder, the shipped demo, or the Hugging Face hub."""
+"""Where a checkpoint's files come from: a folder, the demo, the Hugging Face hub or a bucket."""
 
 import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from jax_slowfast import buckets
+from jax_slowfast.checkpoint.manifest import MANIFEST
 from jax_slowfast.errors import InputError
 
-MANIFEST = "slowfast.json"
-"""The file that marks a converted checkpoint, and gives its format version."""
 DEMO = "demo"
 DEMO_FOLDER = Path(__file__).parents[1] / "demo" / "model"
 
 
 @dataclass(frozen=True)
 class Source:
-    """A folder, which for a hub model is one revision's snapshot, filled as files are needed."""
+    """A folder, which for a remote model is a local copy that is filled as files are needed."""
 
     folder: Path
     hub_id: str | None = None
+    bucket_path: str | None = None
 
     @classmethod
     def find(cls, name: str) -> "Source":
         path = Path(name).expanduser()
         if name == DEMO:
             return cls(DEMO_FOLDER)
+        if buckets.is_remote(name):
+            return cls(buckets.mirror(name, ["config.json", MANIFEST]), bucket_path=name)
         if name and path.is_dir():
             return cls(path)
         if path.is_file():
@@ -33,9 +36,11 @@ class Source:
         return cls(_download(name, ["config.json", MANIFEST], revision=None), name)
 
     def fetch(self, names: list[str]) -> None:
-        """Downloads those of the named files that the hub model has."""
+        """Downloads those of the named files that a remote model has."""
         if self.hub_id:
             _download(self.hub_id, names, revision=self.folder.name)
+        if self.bucket_path:
+            buckets.mirror(self.bucket_path, names)
 
 
 def _download(hub_id: str, names: list[str], revision: str | None) -> Path:

@@ -9,16 +9,18 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 import jax
 import numpy as np
 from flax import nnx
+from tqdm import tqdm
 
 from jax_slowfast.errors import InputError
-from jax_slowfast.models.transformer import Transformer
 
 if TYPE_CHECKING:
-    from collections.abc import Iterable, Mapping
+    from collections.abc import Iterable, Mapping, Sequence
 
-    from jax_slowfast.models.architecture import Architecture
+    from jax_slowfast.models.transformer import Transformer
 
 Shape = tuple[int, ...]
+SCALE = "_scale"
+"""Added to an int8 tensor's name, it names the scales of its rows."""
 
 
 class Tensors(Protocol):
@@ -40,11 +42,6 @@ class Placement(NamedTuple):
     parameters: tuple[str, ...]
 
 
-def abstract_model(architecture: Architecture) -> Transformer:
-    """A model of shapes alone, which takes no memory."""
-    return jax.eval_shape(lambda: Transformer(architecture, nnx.Rngs(0)))
-
-
 def parameters(model: Transformer) -> dict[str, nnx.Param]:
     """The model's own parameters, by names such as `layers.0.query.weight`."""
     nodes = nnx.iter_graph(model)
@@ -53,6 +50,12 @@ def parameters(model: Transformer) -> dict[str, nnx.Param]:
 
 def place(model: Transformer, tensor_names: Mapping[str, str]) -> dict[str, Placement]:
     """The tensors that a checkpoint of this model must hold."""
+    scales = {
+        path.replace(".weight", ".scale"): name + SCALE
+        for path, name in tensor_names.items()
+        if path.endswith(".weight")
+    }
+    tensor_names = {**tensor_names, **scales}
     templates = list(tensor_names)
     by_name = parameters(model)
     placements: dict[str, Placement] = {}
@@ -62,6 +65,21 @@ def place(model: Transformer, tensor_names: Mapping[str, str]) -> dict[str, Plac
         rows, *rest = by_name[path].shape
         placements[name] = Placement((rows * len(paths), *rest), paths)
     return placements
+
+
+def load(
+    tensors: Tensors, placements: Mapping[str, Placement], shapes: Sequence[Transformer]
+) -> list[Transformer]:
+    """Fills models of sharded shapes with weights, holding one tensor at a time on the host."""
+    models = [nnx.clone(model) for model in shapes]
+    replicas = [parameters(model) for model in models]
+    for name, (_, paths) in tqdm(placements.items(), "loading", disable=None, leave=False, delay=1):
+        tensor = tensors.read(name).astype(replicas[0][paths[0]].dtype, copy=False)
+        for path, part in zip(paths, np.split(tensor, len(paths)), strict=True):
+            for weight in (replica[path] for replica in replicas):
+                sharding = weight.get_raw_value().sharding
+                weight.set_raw_value(jax.device_put(part, sharding).block_until_ready())
+    return models
 
 
 def check_shapes(found: Mapping[str, Shape], placements: Mapping[str, Placement]) -> None:

@@ -8,37 +8,52 @@ import jax.numpy as jnp
 import numpy as np
 from tqdm import tqdm
 
+from jax_slowfast import buckets
 from jax_slowfast.checkpoint.converted import write_tensors
+from jax_slowfast.checkpoint.manifest import Manifest
 from jax_slowfast.checkpoint.reader import Checkpoint
 from jax_slowfast.checkpoint.tokenizer import TOKENIZER_FILES
 from jax_slowfast.errors import InputError
 
 
-def convert(source: str, output: Path, *, dtype: str | None = None) -> None:
-    if output.exists() and (not output.is_dir() or any(output.iterdir())):
+def convert(
+    source: str, output: str | Path, *, dtype: str | None = None, quantize: str | None = None
+) -> None:
+    remote, path = buckets.is_remote(str(output)), Path(output).expanduser().resolve()
+    taken = path.exists() and (not path.is_dir() or any(path.iterdir()))
+    if buckets.exists(str(output)) if remote else taken:
         raise InputError(f"{output} exists: name a new or empty folder")
-    output = output.resolve()
-    checkpoint = Checkpoint(source)
-    _ = checkpoint.tokenizer  # A folder that cannot tokenize would not be self-contained.
-    tensors = checkpoint.tensors
+    checkpoint = Checkpoint(source, quantize=quantize)
+    # Both are checked before anything is written.
+    _ = checkpoint.tokenizer, checkpoint.tensors
 
-    output.parent.mkdir(parents=True, exist_ok=True)
-    with (
-        tempfile.TemporaryDirectory(
-            dir=output.parent, prefix=f".{output.name}.partial-"
-        ) as scratch,
-        tqdm(total=len(tensors.shapes), desc="converting", unit="tensor", disable=None) as bar,
-    ):
+    if remote:
+        buckets.check_writable(str(output).rstrip("/"))
+    else:
+        path.parent.mkdir(parents=True, exist_ok=True)
+    beside = None if remote else path.parent
+    with tempfile.TemporaryDirectory(dir=beside, prefix=f".{path.name}.partial-") as scratch:
         folder = Path(scratch, "checkpoint")
-        folder.mkdir()
-        for name in ("config.json", *TOKENIZER_FILES):
-            if (checkpoint.source.folder / name).is_file():
-                shutil.copyfile(checkpoint.source.folder / name, folder / name)
+        _write(checkpoint, folder, dtype)
+        if remote:
+            # A bucket cannot rename a folder, but without its config this is no checkpoint.
+            buckets.upload_folder(folder, str(output), last="config.json")
+        else:
+            folder.rename(path)
+
+
+def _write(checkpoint: Checkpoint, folder: Path, dtype: str | None) -> None:
+    folder.mkdir()
+    for name in ("config.json", *TOKENIZER_FILES):
+        if (checkpoint.source.folder / name).is_file():
+            shutil.copyfile(checkpoint.source.folder / name, folder / name)
+    with tqdm(total=len(checkpoint.placements), desc="converting", disable=None) as bar:
 
         def read(name: str) -> np.ndarray:
             bar.update()
-            tensor = tensors.read(name)
-            return tensor.astype(jnp.dtype(dtype or tensor.dtype), copy=False)
+            tensor = checkpoint.tensors.read(name)
+            unchanged = dtype is None or tensor.dtype == np.int8
+            return tensor if unchanged else tensor.astype(jnp.dtype(dtype), copy=False)
 
-        write_tensors(folder, list(checkpoint.placements), read, tensors.fingerprint())
-        folder.rename(output)
+        write_tensors(folder, list(checkpoint.placements), read)
+    Manifest(checkpoint.tensors.fingerprint(), checkpoint.quantize).write(folder)

@@ -65,9 +65,7 @@ class BatchRun:
             raise _mismatch(output, row_id, "input")
 
     def run(self, sink: Sink, total: int) -> None:
-        began = time.perf_counter()
-        engine = self.generator.engine
-        loaded, usage = time.perf_counter(), dataclasses.replace(engine.usage)
+        began, before = time.perf_counter(), dataclasses.replace(self.generator.usage)
         in_flight: dict[int, tuple[int, InputRow]] = {}
 
         def requests() -> Iterator[Request]:
@@ -91,10 +89,13 @@ class BatchRun:
         finally:
             sink.close(complete=complete)
 
-        used = {name: value - getattr(usage, name) for name, value in vars(engine.usage).items()}
-        seconds = time.perf_counter() - loaded - used["compile_seconds"]
+        used = {
+            name: value - getattr(before, name)
+            for name, value in vars(self.generator.usage).items()
+        }
+        seconds = time.perf_counter() - began - used["load_seconds"] - used["compile_seconds"]
         self._figures = {
-            "load_seconds": loaded - began,
+            "load_seconds": used["load_seconds"],
             "compile_seconds": used["compile_seconds"],
             "generate_seconds": seconds,
             "tokens_per_second": self._totals["tokens"] / seconds,
@@ -115,7 +116,9 @@ class BatchRun:
             **environment(),
             "model": self.generator.checkpoint.name,
             "dtype": self.generator.dtype,
-            "batch_size": self.generator.batch_size,
+            "quantize": self.generator.checkpoint.quantize,
+            "mesh": self.generator.plan.mesh,
+            "batch_size": max(self.generator.slots_used, default=None),
             "context_length": self.generator.context_length,
             "chat_template": self.generator.checkpoint.tokenizer.chats and not self.raw,
             "settings": self.in_force,
@@ -156,6 +159,6 @@ def _digest(value: Any) -> str:
 
 def _mismatch(output: ResultFile, row_id: str, part: str) -> InputError:
     return InputError(
-        f"cannot resume: the row with id {row_id} in {output.path} came from another {part}; "
+        f"cannot resume: the row with id {row_id} in {output.file.name} came from another {part}; "
         "restore that, or use --overwrite or another output"
     )

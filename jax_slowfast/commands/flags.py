@@ -4,19 +4,10 @@ from __future__ import annotations
 
 import argparse
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from jax_slowfast.commands.shell import notice
 from jax_slowfast.presets import load_settings, presets
 from jax_slowfast.settings import OPTIONS, Settings, Values
-
-if TYPE_CHECKING:
-    from jax_slowfast.engine.generator import Generator
-
-DEMO_NOTICE = (
-    "note: the demo model is a toy that only does small word problems; "
-    "name a real one with --model GSAI-ML/LLaDA-8B-Instruct"
-)
 
 
 def add_model_flags(parser: argparse.ArgumentParser) -> None:
@@ -24,20 +15,37 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
     add(
         "--model",
         default="demo",
-        help="a hub id, a published folder, a converted checkpoint, or demo (default: demo)",
+        help="a hub id, a folder or gs:// path (published or converted), or demo (default: demo)",
     )
     add(
         "--dtype",
         choices=["float32", "bfloat16"],
         help="(default: bfloat16 on accelerators; on a CPU, float32 where it fits)",
     )
-    add("--batch-size", type=int, metavar="N", help="rows on the device at once (default: 8)")
+    add("--quantize", choices=["int8"], help="keep the layers' matrices in half the bytes")
     add(
         "--context-length",
         type=int,
         metavar="N",
         help="most tokens in a prompt with its response (default: the model's own)",
     )
+
+    add = parser.add_argument_group("devices").add_argument
+    add(
+        "--batch-size",
+        type=int,
+        metavar="N",
+        help="rows in each replica (default: as many as fit, up to 32, or 8 on a CPU)",
+    )
+    add(
+        "--mesh",
+        metavar="data=N,model=M",
+        help="N replicas of M devices each (default: as many replicas as fit)",
+    )
+    add("--distributed", action="store_true", help="run on many hosts, with this command on each")
+    add("--coordinator", metavar="ADDRESS:PORT", help="host 0 (default: ask the cluster)")
+    add("--hosts", type=int, metavar="N", help="how many hosts there are, with --coordinator")
+    add("--host-index", type=int, metavar="I", help="which host this is, with --coordinator")
 
 
 def add_settings_flags(parser: argparse.ArgumentParser) -> None:
@@ -66,23 +74,6 @@ def add_settings_flags(parser: argparse.ArgumentParser) -> None:
 def settings_from(arguments: argparse.Namespace) -> Settings:
     given = {name: value for name in OPTIONS if (value := getattr(arguments, name)) is not None}
     return (load_settings(arguments.config) if arguments.config else Settings()).override(given)
-
-
-def generator_from(arguments: argparse.Namespace) -> Generator:
-    """Opens the model, but loads no weights. JAX is imported here, after the cheap checks."""
-    from jax_slowfast.checkpoint.reader import Checkpoint
-    from jax_slowfast.commands.runtime import prepare_jax
-    from jax_slowfast.engine.generator import Generator
-
-    prepare_jax()
-    if arguments.model == "demo":
-        notice(DEMO_NOTICE)
-    return Generator(
-        Checkpoint(arguments.model),
-        dtype=arguments.dtype,
-        batch_size=arguments.batch_size,
-        context_length=arguments.context_length,
-    )
 
 
 def _parse(values: Values, text: str) -> Any:

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Protocol
 
+from jax_slowfast.commands.files import OutputFile
 from jax_slowfast.errors import InputError
 
 
@@ -40,14 +41,11 @@ class StandardOutput:
 class ResultFile:
     """Appends rows as they finish, so that a killed run loses none, and sorts them at the end."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, file: OutputFile) -> None:
+        self.file, self.path = file, file.path
         self._offsets: dict[int, int] = {}
         """Where the line of each finished input row starts."""
         self._end = 0
-
-    def __contains__(self, index: int) -> bool:
-        return index in self._offsets
 
     def earlier_rows(self) -> Iterator[tuple[int, dict[str, Any]]]:
         """The rows of an earlier run, each with its offset, up to a last line that was torn."""
@@ -63,7 +61,7 @@ class ResultFile:
                     yield self._end, row
                 elif line.strip():
                     raise InputError(
-                        f"cannot resume: {self.path}, line {number} is not a result row"
+                        f"cannot resume: {self.file.name}, line {number} is not a result row"
                     )
                 self._end += len(line)
 
@@ -78,10 +76,14 @@ class ResultFile:
             file.write(line)
         self._offsets[index] = self._end
         self._end += len(line)
+        self.file.publish(only_if_due=True)
 
     def close(self, *, complete: bool) -> None:
-        if not complete:
-            return
+        if complete:
+            self._sort()
+        self.file.publish()
+
+    def _sort(self) -> None:
         target = self.path.resolve()
         with tempfile.TemporaryDirectory(dir=target.parent, prefix=f".{target.name}.") as folder:
             ordered = Path(folder, "ordered")
@@ -93,26 +95,6 @@ class ResultFile:
                 os.fsync(file.fileno())
             shutil.copymode(target, ordered)
             ordered.replace(target)
-
-
-def check_writable(path: Path, flag: str, others: dict[str, Path | None]) -> None:
-    """Refuses, before any work, a file that cannot be written or that the run needs otherwise."""
-    for role, other in others.items():
-        if other and _same_file(path, other):
-            raise InputError(f"{flag} {path} is also the {role}")
-    folder = path.resolve().parent
-    if path.exists() and not path.is_file():
-        raise InputError(f"cannot write {flag} {path}: it is not a regular file")
-    if path.exists() and not os.access(path, os.W_OK):
-        raise InputError(f"cannot write {flag} {path}: it is read-only")
-    try:
-        tempfile.TemporaryFile(dir=folder).close()
-    except OSError as error:
-        raise InputError(f"cannot write {flag} {path}: {error.strerror}") from None
-
-
-def _same_file(a: Path, b: Path) -> bool:
-    return a.samefile(b) if a.exists() and b.exists() else a.resolve() == b.resolve()
 
 
 def _line(row: dict[str, Any]) -> bytes:

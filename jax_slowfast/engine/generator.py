@@ -5,13 +5,16 @@ from __future__ import annotations
 import hashlib
 import json
 import struct
-from functools import cached_property
+import time
+from functools import cache, cached_property, partial
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
+from jax_slowfast.devices.plan import Plan
 from jax_slowfast.engine.answers import AnswerReader
 from jax_slowfast.engine.request import Request, Result
-from jax_slowfast.engine.slots import Engine, Job
+from jax_slowfast.engine.scheduler import BUCKETS, Engine, Usage, width_for
+from jax_slowfast.engine.slots import Job
 from jax_slowfast.errors import InputError
 from jax_slowfast.recipe import Recipe
 from jax_slowfast.settings import LONGEST, Settings, Values
@@ -21,7 +24,6 @@ if TYPE_CHECKING:
 
     from jax_slowfast.checkpoint.reader import Checkpoint
 
-DEFAULT_BATCH_SIZE = 8
 READ_AHEAD = 256
 """Requests sorted into buckets at a time, for each slot. It bounds memory on an endless input."""
 
@@ -34,15 +36,18 @@ class Generator:
         checkpoint: Checkpoint,
         *,
         dtype: str | None = None,
+        mesh: str | None = None,
         batch_size: int | None = None,
         context_length: int | None = None,
     ) -> None:
         count = Values(int, 1, LONGEST)
         self.checkpoint = checkpoint
-        self.dtype = dtype or checkpoint.default_dtype()
-        self.batch_size = (
-            DEFAULT_BATCH_SIZE if batch_size is None else count.check("batch_size", batch_size)
-        )
+        self.plan = Plan.choose(checkpoint.description.architecture, dtype=dtype, mesh=mesh)
+        self.dtype = self.plan.dtype
+        self.batch_size = None if batch_size is None else count.check("batch_size", batch_size)
+        self.most_slots = self.batch_size or (8 if self.plan.platform == "cpu" else 32)
+        self.slots_used: set[int] = set()
+        self.usage = Usage()
         self.context_length = (
             checkpoint.description.context_length
             if context_length is None
@@ -51,7 +56,10 @@ class Generator:
 
     @cached_property
     def engine(self) -> Engine:
-        return Engine(self.checkpoint.load_model(self.dtype))
+        began = time.perf_counter()
+        models = self.checkpoint.load(self.plan)
+        self.usage.load_seconds += time.perf_counter() - began
+        return Engine(*models, usage=self.usage)
 
     def generate(self, prompt: str | Request, *, raw: bool = False, **settings: Any) -> Result:
         """Answers one prompt. `settings` are the fields of `Settings`."""
@@ -75,17 +83,28 @@ class Generator:
         self.check(settings)
         recipe = Recipe.build(settings, self.checkpoint.conventions)
         numbered = enumerate(Request(each) if isinstance(each, str) else each for each in prompts)
-        slots = 0
-        while window := list(islice(numbered, READ_AHEAD * self.batch_size)):
+        replicas, most = len(self.plan.replicas), 0
+        room = cache(partial(self.plan.largest_batch, recipe, gen_length=settings.gen_length))
+        while window := list(islice(numbered, READ_AHEAD * self.most_slots * replicas)):
             # A short input gets fewer slots, in few sizes, so that its program is likely on disk.
-            slots = slots or min(self.batch_size, 1 << (len(window) - 1).bit_length())
-            jobs, readers = [], {}
+            most = most or min(self.most_slots, 1 << ((len(window) - 1) // replicas).bit_length())
+            jobs, readers, failed = [], {}, []
             for index, request in window:
                 reader = readers[index] = self._reader(index, request, settings)
                 try:
-                    jobs.append(self._job(request, reader, settings, raw))
+                    job = self._job(request, reader, settings, raw)
+                    if not room(width := width_for(job)):
+                        raise self.plan.shortage(recipe, width, settings.gen_length, 1)
+                    jobs.append(job)
                 except InputError as error:
-                    yield Result(index=index, id=reader.id, finish_reason="error", error=str(error))
+                    failed.append(
+                        Result(index=index, id=reader.id, finish_reason="error", error=str(error))
+                    )
+            slots = {width: min(most, room(width)) for width in map(width_for, jobs)}
+            if self.batch_size and min(slots.values(), default=most) < most:
+                raise self.plan.shortage(recipe, max(slots), settings.gen_length, most)
+            self.slots_used.update(slots.values())
+            yield from failed
             for job, row in (
                 self.engine.run(jobs, recipe, settings.gen_length, slots) if jobs else ()
             ):
@@ -100,6 +119,13 @@ class Generator:
                 f"gen_length {settings.gen_length} leaves no room for a prompt in the model's "
                 f"context of {self.context_length} tokens"
             )
+        smallest = (
+            Recipe.build(settings, self.checkpoint.conventions),
+            BUCKETS[0],
+            settings.gen_length,
+        )
+        if not self.plan.largest_batch(*smallest):
+            raise self.plan.shortage(*smallest, slots=1)
 
     def encode(self, request: Request, *, raw: bool = False) -> list[int]:
         """The prompt's tokens. Text goes through the chat template, if any, unless `raw`."""

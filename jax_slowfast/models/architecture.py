@@ -35,6 +35,8 @@ class Architecture:
     """Norms the embeddings, in place of the first layer's attention norm."""
     head_transform: bool = False
     """Puts a dense layer, the activation and a norm before the head, and a bias after it."""
+    int8: bool = False
+    """The layers' matrices are whole numbers, with a scale for each row."""
 
     def __post_init__(self) -> None:
         if self.width % (2 * self.heads):

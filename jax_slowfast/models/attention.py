@@ -1,16 +1,50 @@
-"""Rotary positions and bidirectional attention."""
+"""Bidirectional attention, by the best kernel for the device. None holds all the scores at once."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 if TYPE_CHECKING:
+    from jax.sharding import AbstractMesh, Mesh
     from jax.typing import DTypeLike
     from jaxtyping import Array, Bool, Float, Int
+
+CHUNK_ROWS = 256
+"""The most queries whose scores the portable kernel holds."""
+TPU_TILE = 128
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """What attention must know about the devices that it is compiled for."""
+
+    kernel: Literal["portable", "cudnn", "splash"] = "portable"
+    mesh: AbstractMesh | None = None
+
+    @classmethod
+    def of(cls, mesh: Mesh) -> Hardware:
+        device = mesh.devices.flat[0]
+        if device.platform == "tpu":
+            return cls("splash", mesh.abstract_mesh)
+        # cuDNN's kernel needs NVIDIA Ampere or later. AMD's GPUs have names such as gfx942 here.
+        generation = str(getattr(device, "compute_capability", "")).partition(".")[0]
+        if generation.isdigit() and int(generation) >= 8:
+            return cls("cudnn", mesh.abstract_mesh)
+        return cls()
+
+
+class Keys(NamedTuple):
+    """All that a pass's queries can attend to."""
+
+    keys: Float[Array, "B K S E"]
+    values: Float[Array, "B K S E"]
+    positions: Int[Array, "B S"]
+    visible: Bool[Array, "B S"]
 
 
 def precision_for(dtype: DTypeLike) -> jax.lax.Precision | None:
@@ -18,33 +52,109 @@ def precision_for(dtype: DTypeLike) -> jax.lax.Precision | None:
     return jax.lax.Precision.HIGHEST if dtype == jnp.float32 else None
 
 
-def rotate(
-    x: Float[Array, "B W H E"], positions: Int[Array, "B W"], theta: float, dtype: DTypeLike
-) -> Float[Array, "B W H E"]:
-    """RoPE: turns channels j and j + E/2 by position · theta^(-2j/E), working in `dtype`."""
-    size = x.shape[-1]
-    frequencies = 1 / theta ** (np.arange(0, size, 2, dtype=np.float32) / size)
-    angles = positions.astype(jnp.float32)[:, :, None, None] * frequencies[None, None, None]
-    cos, sin = jnp.cos(angles).astype(dtype), jnp.sin(angles).astype(dtype)
-    u, v = jnp.split(x.astype(dtype), 2, axis=-1)
-    return jnp.concatenate([u * cos - v * sin, v * cos + u * sin], axis=-1).astype(x.dtype)
-
-
 def attend(
+    queries: Float[Array, "B W H E"],
+    positions: Int[Array, "B W"],
+    seen: Keys,
+    window: int | None,
+    hardware: Hardware,
+) -> Float[Array, "B W H E"]:
+    """softmax(q·k / √E) v over the visible keys in the window. H/K query heads share a key head."""
+    fusable = window is None and queries.dtype == jnp.bfloat16 and queries.shape[-1] in (64, 128)
+    if hardware.kernel == "portable" or not fusable:
+        return portable(queries, positions, seen, window)
+    kernel: Any = {"cudnn": cudnn, "splash": splash}[hardware.kernel]
+    if hardware.mesh is not None and hardware.mesh.size > 1:
+        # XLA cannot split a kernel, so each device is given its own heads.
+        own_queries, own_keys = jax.P(None, None, "model"), jax.P(None, "model")
+        specs = (own_queries, own_keys, own_keys, jax.P())
+        kernel = jax.shard_map(
+            kernel, mesh=hardware.mesh, in_specs=specs, out_specs=own_queries, check_vma=False
+        )
+    return kernel(queries, seen.keys, seen.values, seen.visible)
+
+
+def portable(
+    queries: Float[Array, "B W H E"], positions: Int[Array, "B W"], seen: Keys, window: int | None
+) -> Float[Array, "B W H E"]:
+    """Plain attention on a chunk of the queries at a time, for any device and dtype."""
+    batch, rows, _, size = queries.shape
+    product = partial(jnp.einsum, precision=precision_for(queries.dtype))
+
+    def attend_chunk(
+        chunk: tuple[Float[Array, "B C H E"], Int[Array, "B C"]],
+    ) -> Float[Array, "B C H E"]:
+        queries, positions = chunk
+        allowed = seen.visible[:, None]
+        if window is not None:
+            allowed &= abs(positions[:, :, None] - seen.positions[:, None]) <= window
+        grouped = queries.reshape(*queries.shape[:2], seen.keys.shape[1], -1, size) * size**-0.5
+        scores = product("bwkge,bkse->bkgws", grouped, seen.keys, preferred_element_type="float32")
+        # A finite floor, so that a padding query with no key in reach stays finite.
+        scores = jnp.where(allowed[:, None, None], scores, jnp.finfo(jnp.float32).min)
+        weights = jax.nn.softmax(scores).astype(queries.dtype)
+        return product("bkgws,bkse->bwkge", weights, seen.values).reshape(queries.shape)
+
+    chunks = -(-rows // CHUNK_ROWS)
+    if chunks == 1:
+        return attend_chunk((queries, positions))
+
+    def split(x: Array) -> Array:
+        return _padded(x, 1, chunks).reshape(batch, chunks, -1, *x.shape[2:]).swapaxes(0, 1)
+
+    mixed = jax.lax.map(attend_chunk, (split(queries), split(positions)))
+    return mixed.swapaxes(0, 1).reshape(batch, -1, *queries.shape[2:])[:, :rows]
+
+
+def cudnn(
     queries: Float[Array, "B W H E"],
     keys: Float[Array, "B K S E"],
     values: Float[Array, "B K S E"],
-    allowed: Bool[Array, "B #W S"],
+    visible: Bool[Array, "B S"],
+    implementation: Literal["cudnn", "xla"] = "cudnn",
 ) -> Float[Array, "B W H E"]:
-    """softmax(q·k / √E) v over the allowed keys. Runs of H/K query heads share a key head."""
-    batch, rows, _, size = queries.shape
-    precision = precision_for(queries.dtype)
-    grouped = queries.reshape(batch, rows, keys.shape[1], -1, size)
-    scores = jnp.einsum(
-        "bwkge,bkse->bkgws", grouped, keys, precision=precision, preferred_element_type=jnp.float32
+    """cuDNN takes a mask only as W × S numbers, so the visible keys go first, with their count."""
+    visible_first = jax.vmap(partial(jnp.flatnonzero, size=visible.shape[1]))(visible)
+    gather = jax.vmap(lambda heads, order: heads[:, order].swapaxes(0, 1))
+    return jax.nn.dot_product_attention(
+        queries,
+        gather(keys, visible_first),
+        gather(values, visible_first),
+        key_value_seq_lengths=jnp.maximum(visible.sum(1, dtype=jnp.int32), 1),
+        implementation=implementation,
     )
-    # A finite floor, so that a padding query with no key in reach stays finite.
-    scores = jnp.where(allowed[:, None, None], scores * size**-0.5, jnp.finfo(jnp.float32).min)
-    weights = jax.nn.softmax(scores).astype(values.dtype)
-    mixed = jnp.einsum("bkgws,bkse->bwkge", weights, values, precision=precision)
-    return mixed.reshape(queries.shape)
+
+
+def splash(
+    queries: Float[Array, "B W H E"],
+    keys: Float[Array, "B K S E"],
+    values: Float[Array, "B K S E"],
+    visible: Bool[Array, "B S"],
+    interpret: bool = False,
+) -> Float[Array, "B W H E"]:
+    """The TPU's Pallas kernel. It works in whole tiles, and hides keys by their segment."""
+    from jax.experimental.pallas.ops.tpu import splash_attention as pallas
+
+    _, rows, heads, size = queries.shape
+    queries = _padded(queries.swapaxes(1, 2) * size**-0.5, 2, TPU_TILE)
+    keys, values = _padded(keys, 2, TPU_TILE), _padded(values, 2, TPU_TILE)
+    lengths = queries.shape[2], keys.shape[2]
+    query_block, key_block = (
+        max(block for block in range(TPU_TILE, 1025, TPU_TILE) if length % block == 0)
+        for length in lengths
+    )
+    kernel = pallas.make_splash_mha_single_device(
+        pallas.MultiHeadMask([pallas.FullMask(lengths)] * heads),
+        block_sizes=pallas.BlockSizes(query_block, key_block),
+        interpret=interpret,
+    )
+    segments = pallas.SegmentIds(
+        q=jnp.ones((len(queries), lengths[0]), jnp.int32),
+        kv=_padded(visible, 1, TPU_TILE).astype(jnp.int32),
+    )
+    return jax.vmap(kernel)(queries, keys, values, segments)[:, :, :rows].swapaxes(1, 2)
+
+
+def _padded(x: Array, axis: int, multiple: int) -> Array:
+    ends = [(0, -length % multiple if each == axis else 0) for each, length in enumerate(x.shape)]
+    return jnp.pad(x, ends)

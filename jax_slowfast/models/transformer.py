@@ -7,13 +7,15 @@ from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 
-from jax_slowfast.models.attention import attend, precision_for, rotate
+from jax_slowfast.models.attention import Hardware, Keys, attend, precision_for
 
 if TYPE_CHECKING:
     from collections.abc import Callable
 
+    from jax.typing import DTypeLike
     from jaxtyping import Array, Bool, Float, Int
 
     from jax_slowfast.models.architecture import Architecture, Reach
@@ -28,15 +30,32 @@ def project(x: Float[Array, "*rows I"], weight: Float[Array, "O I"]) -> Float[Ar
     return jnp.einsum("...i,oi->...o", x, weight, precision=precision_for(x.dtype))
 
 
+def rotate(
+    x: Float[Array, "B W H E"], positions: Int[Array, "B W"], theta: float, dtype: DTypeLike
+) -> Float[Array, "B W H E"]:
+    """RoPE: turns channels j and j + E/2 by position · theta^(-2j/E), working in `dtype`."""
+    size = x.shape[-1]
+    frequencies = 1 / theta ** (np.arange(0, size, 2, dtype=np.float32) / size)
+    angles = positions.astype(jnp.float32)[:, :, None, None] * frequencies[None, None, None]
+    cos, sin = jnp.cos(angles).astype(dtype), jnp.sin(angles).astype(dtype)
+    u, v = jnp.split(x.astype(dtype), 2, axis=-1)
+    return jnp.concatenate([u * cos - v * sin, v * cos + u * sin], axis=-1).astype(x.dtype)
+
+
 class Linear(nnx.Module):
     """A dense layer whose weight is [out, in] as published, so that loading transposes nothing."""
 
-    def __init__(self, inputs: int, outputs: int, rngs: nnx.Rngs, *, bias: bool = False) -> None:
-        self.weight = nnx.Param(jax.random.normal(rngs.params(), (outputs, inputs)) / inputs**0.5)
+    def __init__(
+        self, inputs: int, outputs: int, rngs: nnx.Rngs, *, bias: bool = False, int8: bool = False
+    ) -> None:
+        weight = jax.random.normal(rngs.params(), (outputs, inputs))
+        self.weight = nnx.Param((weight * 32).astype(jnp.int8) if int8 else weight / inputs**0.5)
+        self.scale = nnx.Param(jnp.full(outputs, inputs**-0.5 / 32)) if int8 else None
         self.bias = nnx.Param(jnp.zeros(outputs)) if bias else None
 
     def __call__(self, x: Float[Array, "*rows I"]) -> Float[Array, "*rows O"]:
-        y = project(x, self.weight[...])
+        y = project(x, self.weight[...].astype(x.dtype))
+        y = y if self.scale is None else y * self.scale[...]
         return y if self.bias is None else y + self.bias[...]
 
 
@@ -63,21 +82,29 @@ class Layer(nnx.Module):
     """
 
     def __init__(
-        self, architecture: Architecture, reach: Reach, rngs: nnx.Rngs, *, input_is_normed: bool
+        self,
+        architecture: Architecture,
+        reach: Reach,
+        rngs: nnx.Rngs,
+        hardware: Hardware,
+        *,
+        input_is_normed: bool,
     ) -> None:
         width, mlp_width, bias = architecture.width, architecture.mlp_width, architecture.qkv_bias
         kv_width = architecture.kv_heads * architecture.head_size
+        linear = partial(Linear, rngs=rngs, int8=architecture.int8)
         self.architecture = architecture
         self.reach = reach
+        self.hardware = hardware
         self.attention_norm = None if input_is_normed else Norm(architecture)
-        self.query = Linear(width, width, rngs, bias=bias)
-        self.key = Linear(width, kv_width, rngs, bias=bias)
-        self.value = Linear(width, kv_width, rngs, bias=bias)
-        self.out = Linear(width, width, rngs)
+        self.query = linear(width, width, bias=bias)
+        self.key = linear(width, kv_width, bias=bias)
+        self.value = linear(width, kv_width, bias=bias)
+        self.out = linear(width, width)
         self.mlp_norm = Norm(architecture)
-        self.gate = Linear(width, mlp_width, rngs)
-        self.up = Linear(width, mlp_width, rngs)
-        self.down = Linear(mlp_width, width, rngs)
+        self.gate = linear(width, mlp_width)
+        self.up = linear(width, mlp_width)
+        self.down = linear(mlp_width, width)
 
     @jax.jit
     def keys(
@@ -91,20 +118,12 @@ class Layer(nnx.Module):
 
     @jax.jit
     def __call__(
-        self,
-        x: Float[Array, "B W D"],
-        positions: Int[Array, "B W"],
-        keys: Float[Array, "B K S E"],
-        values: Float[Array, "B K S E"],
-        key_positions: Int[Array, "B S"],
-        visible: Bool[Array, "B S"],
+        self, x: Float[Array, "B W D"], positions: Int[Array, "B W"], seen: Keys
     ) -> Float[Array, "B W D"]:
         """The layer's output for the rows `x`, which attend to the visible keys."""
-        allowed = visible[:, None]
-        if self.reach.window is not None:
-            allowed &= abs(positions[:, :, None] - key_positions[:, None]) <= self.reach.window
         queries = self._rotated(self._heads(self.query, x), positions)
-        x += self.out(attend(queries, keys, values, allowed).reshape(x.shape))
+        mixed = attend(queries, positions, seen, self.reach.window, self.hardware)
+        x += self.out(mixed.reshape(x.shape))
         h = self.mlp_norm(x)
         return x + self.down(ACTIVATIONS[self.architecture.activation](self.gate(h)) * self.up(h))
 
@@ -135,14 +154,17 @@ class Transformer(nnx.Module):
     out of a stack, which costs a narrow pass as much as its arithmetic.
     """
 
-    def __init__(self, architecture: Architecture, rngs: nnx.Rngs) -> None:
+    def __init__(
+        self, architecture: Architecture, rngs: nnx.Rngs, hardware: Hardware | None = None
+    ) -> None:
+        hardware = hardware or Hardware()
         width, vocab_size = architecture.width, architecture.vocab_size
         normed = architecture.embedding_norm
         self.architecture = architecture
         self.embedding = nnx.Param(jax.random.normal(rngs.params(), (vocab_size, width)))
         self.embedding_norm = Norm(architecture) if normed else None
         self.layers = nnx.List(
-            Layer(architecture, reach, rngs, input_is_normed=normed and index == 0)
+            Layer(architecture, reach, rngs, hardware, input_is_normed=normed and index == 0)
             for index, reach in enumerate(architecture.layers)
         )
         self.final_norm = Norm(architecture)
@@ -159,7 +181,8 @@ class Transformer(nnx.Module):
         """The last layer's output, where every row attends to the visible rows."""
         x = self.embed(tokens)
         for layer in self.layers:
-            x = layer(x, positions, layer.keys(x, positions), layer.values(x), positions, visible)
+            seen = Keys(layer.keys(x, positions), layer.values(x), positions, visible)
+            x = layer(x, positions, seen)
         return x
 
     def logits(self, features: Float[Array, "*rows D"]) -> Float[Array, "*rows V"]:
@@ -174,3 +197,13 @@ class Transformer(nnx.Module):
         """The logits of unpadded sequences, row for row: Dream's are not shifted."""
         positions = jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape)
         return self.logits(self.features(tokens, positions, jnp.ones(tokens.shape, bool)))
+
+
+def abstract_model(
+    architecture: Architecture, dtype: DTypeLike = jnp.float32, hardware: Hardware | None = None
+) -> Transformer:
+    """A model of shapes alone, which takes no memory."""
+    model = jax.eval_shape(lambda: Transformer(architecture, nnx.Rngs(0), hardware))
+    return jax.tree.map(
+        lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype if a.dtype == jnp.int8 else dtype), model
+    )

@@ -1,0 +1,94 @@
+"""The mesh, and the one table that says how each array lies on it.
+
+Rows are shared among `data` replicas, which run their own loops and never wait for each other.
+Each replica spreads its heads, MLP and vocabulary over `model` devices of one host.
+"""
+
+from __future__ import annotations
+
+import re
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+
+import jax
+import numpy as np
+from jax.sharding import AxisType, Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from jax_slowfast.errors import InputError
+
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+
+    from jax_slowfast.models.architecture import Architecture
+
+Tree = TypeVar("Tree")
+
+RULES = {
+    r"\.(embedding|head\.weight|transform\.bias)$": P("model"),  # vocabulary
+    r"\.(query|key|value)\.": P("model"),  # heads
+    r"\.(gate|up)\.": P("model"),  # MLP
+    r"\.(out|down)\.weight$": P(None, "model"),  # heads and MLP, summed over
+    r"\.(keys|values)$": P(None, "model"),  # the store's heads
+}
+"""By the array's name. One that matches no rule is whole on every device."""
+
+
+class MeshShape(NamedTuple):
+    data: int
+    """Replicas on this host."""
+    model: int
+
+    @classmethod
+    def parse(cls, text: str, hosts: int = 1) -> MeshShape:
+        """Reads `data=N,model=M`, in which N counts the replicas of all hosts."""
+        parts = [
+            re.fullmatch(r"\s*(data|model)\s*=\s*0*([1-9]\d{0,5})\s*", part)
+            for part in text.split(",")
+        ]
+        sizes = {part[1]: int(part[2]) for part in parts if part}
+        if len(sizes) != len(parts):
+            raise InputError(f"mesh must look like data=2,model=4, not {text!r}")
+        data = sizes.get("data", hosts)
+        if data % hosts:
+            raise InputError(f"mesh data={data} cannot be shared evenly among {hosts} hosts")
+        return cls(data // hosts, sizes.get("model", 1))
+
+    def replicas(self, devices: Sequence[Any]) -> list[Mesh]:
+        count = self.data * self.model
+        if count > len(devices):
+            raise InputError(
+                f"the mesh needs {self.data} × {self.model} = {count} devices on this host, "
+                f"which has {len(devices)}"
+            )
+        rows = np.array(devices[:count]).reshape(self)
+        return [Mesh(row, ("model",), axis_types=(AxisType.Auto,)) for row in rows]
+
+
+def undivided(architecture: Architecture, shards: int) -> list[str]:
+    """The model's sizes that `shards` devices cannot share evenly."""
+    sizes = {
+        "heads": architecture.heads,
+        "key heads": architecture.kv_heads,
+        "MLP units": architecture.mlp_width,
+        "vocabulary rows": architecture.vocab_size,
+    }
+    return [f"{size} {name}" for name, size in sizes.items() if size % shards]
+
+
+def sharded(tree: Tree, mesh: Mesh) -> Tree:
+    """The shapes of a model or a store, each with its place on one replica's devices."""
+
+    def place(path: Any, array: Any) -> jax.ShapeDtypeStruct:
+        name = "." + jax.tree_util.keystr(path, simple=True, separator=".")
+        name = name.removesuffix(".value")  # the field of an nnx.Param
+        spec = next((spec for rule, spec in RULES.items() if re.search(rule, name)), P())
+        return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=NamedSharding(mesh, spec))
+
+    return jax.tree.map_with_path(place, tree)
+
+
+def mesh_of(model: Any) -> Mesh | None:
+    """The mesh that a model's weights lie on, if they were put on one."""
+    shardings = (getattr(leaf, "sharding", None) for leaf in jax.tree.leaves(model))
+    meshes = (getattr(sharding, "mesh", None) for sharding in shardings)
+    return next((mesh for mesh in meshes if mesh and "model" in mesh.axis_names), None)

@@ -1,0 +1,176 @@
+"""Many hosts. Host 0 deals out the requests and collects the results, and the others serve it.
+
+They talk through `jax.distributed`'s key-value store, so they share no disk and no program.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import json
+import os
+import time
+from typing import TYPE_CHECKING, Any
+
+import jax
+
+from jax_slowfast.engine.generator import READ_AHEAD, Generator
+from jax_slowfast.engine.request import Request, Result
+from jax_slowfast.errors import InputError
+from jax_slowfast.settings import Settings
+
+if TYPE_CHECKING:
+    from collections.abc import Callable, Iterable, Iterator
+
+    from jax_slowfast.checkpoint.reader import Checkpoint
+
+SILENCE_SECONDS = 30
+"""Once a host has been silent for this long, JAX ends all the others."""
+POLL_SECONDS = 0.02
+
+
+class Hosts:
+    """This process's place in the job, and its mail. Join before anything touches a device."""
+
+    def __init__(self, coordinator: str | None, count: int | None, index: int | None) -> None:
+        """With no coordinator, JAX asks the cluster, which on a cloud is its metadata server."""
+        # No program spans hosts, and each of these would wait for, or listen to, the others.
+        jax.config.update("jax_cpu_collectives_implementation", None)
+        os.environ["XLA_FLAGS"] = f"--xla_gpu_shard_autotuning=false {os.getenv('XLA_FLAGS', '')}"
+        # Otherwise JAX swallows SIGTERM, for a training loop to save itself.
+        jax.config.update("jax_enable_preemption_service", False)
+        try:
+            jax.distributed.initialize(
+                coordinator,
+                count,
+                index,
+                cluster_detection_method="deactivate" if coordinator else None,
+                coordinator_bind_address=os.getenv("JAX_COORDINATOR_BIND_ADDRESS", coordinator),
+                heartbeat_timeout_seconds=SILENCE_SECONDS,
+                shutdown_timeout_seconds=4 * SILENCE_SECONDS,
+            )
+        except (ValueError, RuntimeError) as error:
+            raise InputError(
+                f"cannot join the other hosts ({error}): "
+                "outside a known cluster, give --coordinator, --hosts and --host-index"
+            ) from None
+        # JAX has no public name for its store; Orbax takes it from here too.
+        from jax._src.distributed import global_state
+
+        self._store: Any = global_state.client
+        self.index, self.count = global_state.process_id, global_state.num_processes
+        self._sent = itertools.count()
+        jax.local_devices()  # Finding the devices waits for every host, so all do it now.
+
+    @property
+    def followers(self) -> range:
+        return range(1, self.count)
+
+    def send(self, host: int, **message: Any) -> None:
+        key = f"slowfast/{host}/{self.index}-{next(self._sent):012}"
+        self._store.key_value_set(key, json.dumps(message))
+
+    def receive(self, *, wait: bool) -> list[dict[str, Any]]:
+        """The messages that have come, each sender's in order."""
+        while not (found := self._store.key_value_dir_get(f"slowfast/{self.index}/")) and wait:
+            time.sleep(POLL_SECONDS)
+        for key, _ in found:
+            self._store.key_value_delete(key)
+        return [json.loads(text) for _, text in sorted(found)]
+
+    def dismiss(self, status: int) -> None:
+        for host in self.followers:
+            self.send(host, status=status)
+
+
+class Leader(Generator):
+    """Host 0's generator, which answers with the help of all hosts."""
+
+    def __init__(self, checkpoint: Checkpoint, hosts: Hosts, **options: Any) -> None:
+        super().__init__(checkpoint, **options)
+        self.hosts = hosts
+        waiting, identity = set(hosts.followers), _identity(self)
+        while waiting:
+            for message in self._mail(wait=True):
+                waiting.remove(message["host"])
+                if message["identity"] != identity:
+                    raise InputError(f"host {message['host']} has another model, dtype or release")
+
+    def generate_many(
+        self,
+        prompts: Iterable[str | Request],
+        settings: Settings | None = None,
+        *,
+        raw: bool = False,
+    ) -> Iterator[Result]:
+        settings, hosts = settings or Settings(), self.hosts
+        self.check(settings)
+        numbered = (
+            (index, _with_id(Request(each) if isinstance(each, str) else each, index))
+            for index, each in enumerate(prompts)
+        )
+        size = READ_AHEAD * self.most_slots * len(self.plan.replicas) * hosts.count
+        while window := list(itertools.islice(numbered, size)):
+            for host in hosts.followers:
+                share = [(index, vars(request)) for index, request in window[host :: hosts.count]]
+                hosts.send(host, share=share, settings=vars(settings), raw=raw)
+            own = window[:: hosts.count]
+            owed = len(window) - len(own)
+            ours = _answer(super().generate_many, own, settings, raw)
+            while (result := next(ours, None)) or owed:
+                theirs = [Result(**message["result"]) for message in self._mail(wait=not result)]
+                owed -= len(theirs)
+                yield from filter(None, [result, *theirs])
+
+    def _mail(self, *, wait: bool) -> Iterator[dict[str, Any]]:
+        for message in self.hosts.receive(wait=wait):
+            if "error" in message:
+                raise InputError(f"host {message['host']}: {message['error']}")
+            yield message
+
+
+def follow(hosts: Hosts, open_generator: Callable[[], Generator]) -> int:
+    """Answers host 0's requests until it dismisses this host, and gives its exit status."""
+    mail: list[dict[str, Any]] = []
+    try:
+        generator = open_generator()
+        hosts.send(0, host=hosts.index, identity=_identity(generator))
+        while "status" not in (mail := mail or hosts.receive(wait=True))[-1]:
+            order = mail.pop(0)
+            share = [(index, Request(**fields)) for index, fields in order["share"]]
+            settings = Settings(**order["settings"])
+            for result in _answer(generator.generate_many, share, settings, order["raw"]):
+                hosts.send(0, result=vars(result))
+                mail += hosts.receive(wait=False)
+                if mail and "status" in mail[-1]:
+                    break
+    except Exception as error:
+        hosts.send(0, host=hosts.index, error=str(error))
+        if not isinstance(error, InputError):
+            raise
+        while not mail or "status" not in mail[-1]:
+            mail = hosts.receive(wait=True)
+    return mail[-1]["status"]
+
+
+def _answer(
+    generate_many: Callable[..., Iterator[Result]],
+    share: list[tuple[int, Request]],
+    settings: Settings,
+    raw: bool,
+) -> Iterator[Result]:
+    """A share's results, each under its index in the whole input."""
+    for result in generate_many([request for _, request in share], settings, raw=raw):
+        yield dataclasses.replace(result, index=share[result.index][0])
+
+
+def _with_id(request: Request, index: int) -> Request:
+    """The default id fixes a row's draws, so it must count over the whole input."""
+    return dataclasses.replace(request, id=index) if request.id is None else request
+
+
+def _identity(generator: Generator) -> list[Any]:
+    from jax_slowfast import __version__
+
+    checkpoint = generator.checkpoint
+    return [checkpoint.fingerprint(), generator.dtype, generator.context_length, __version__]
