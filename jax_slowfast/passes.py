@@ -1,7 +1,7 @@
 """Runs one step's forward passes, each row's in the narrowest compiled shape that holds it.
 
-A mask would save no work, since XLA computes masked rows too. So the rows that a cache rule names
-are gathered, and the lanes that need the same shape take turns in it.
+A mask would save no work, since XLA computes masked rows too. So a window is cut around the rows
+that a cache rule names, and the lanes that need the same shape take turns in it.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ import jax.numpy as jnp
 
 from jax_slowfast.caches.cached_pass import Rows, cached_pass
 from jax_slowfast.caches.rules import Extent, PassShape
-from jax_slowfast.caches.store import Store, wipe, write_rows
+from jax_slowfast.caches.store import Store, take_rows, wipe
 from jax_slowfast.groups import for_groups
 
 if TYPE_CHECKING:
@@ -76,7 +76,7 @@ def forward(
 
         def plain(rows: Rows, _: PassShape, kept: Float[Array, "N G D"]) -> Float[Array, "N G D"]:
             features = model.features(rows.tokens, rows.positions, rows.real)
-            return write_rows(kept, rows.lanes, rows.offsets + shift, features)
+            return rows.write_response(kept, features, shift)
 
         like = jax.eval_shape(model.features, canvas.tokens, canvas.positions, canvas.real)
         blank = jnp.zeros((like.shape[0], canvas.gen_length, like.shape[2]), like.dtype)
@@ -100,9 +100,10 @@ def _in_turns(
 
     def turn(shape: PassShape, lanes: Int[Array, " B"], carry: Carry) -> Carry:
         group = jax.tree.map(lambda array: array[lanes], demand)
-        gather = partial(jnp.flatnonzero, size=shape.width, fill_value=group.rows.shape[1])
-        columns = jax.vmap(gather)(group.rows)
-        rows = Rows(lanes, group.canvas, group.visible, columns, group.fresh_count)
+        starts = jnp.minimum(group.rows.argmax(1), group.rows.shape[1] - shape.width)
+        columns = starts[:, None] + jnp.arange(shape.width)[None]
+        real = take_rows(group.rows, columns)
+        rows = Rows(lanes, group.canvas, group.visible, columns, real, group.fresh_count)
         return run(rows, shape, carry)
 
     canvas, counts = demand.canvas, demand.rows.sum(1)

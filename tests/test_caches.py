@@ -9,9 +9,8 @@ from flax import nnx
 from support import SCRIPT, TRACES, assert_matches, random_script, sample, tiny
 
 from jax_slowfast import loop
-from jax_slowfast.caches.cached_pass import Rows, _by_movement
+from jax_slowfast.caches.cached_pass import Rows, _movement
 from jax_slowfast.caches.rules import DllmCache, DualCache, Extent, NoCache, PrefixCache
-from jax_slowfast.caches.store import LayerStore
 from jax_slowfast.canvas import lay_out
 from jax_slowfast.engine.scheduler import Engine
 from jax_slowfast.engine.slots import Job
@@ -19,6 +18,7 @@ from jax_slowfast.errors import InputError
 from jax_slowfast.loop import Status
 from jax_slowfast.models.architecture import Architecture, Reach
 from jax_slowfast.models.transformer import Transformer
+from jax_slowfast.ranking import ranks
 from jax_slowfast.recipe import Recipe
 from jax_slowfast.samplers.base import Block
 from jax_slowfast.settings import Settings
@@ -87,8 +87,9 @@ def test_cosines_from_the_cut_off_up_tie_and_go_by_position():
     new = jnp.asarray(np.stack([np.cos(angles), np.sin(angles)], -1)[None, None], jnp.float32)
     old = jnp.zeros_like(new).at[..., 0].set(2)
     canvas = lay_out([[]], 4, 0)
-    rows = Rows(jnp.array([0]), canvas, canvas.real, jnp.arange(4)[None], jnp.array([4]))
-    assert _by_movement(LayerStore(old, old, None), new, rows).tolist() == [[3, 2, 0, 1]]
+    lanes, columns = jnp.array([0]), jnp.arange(4)[None]
+    rows = Rows(lanes, canvas, canvas.real, columns, canvas.real, jnp.array([4]))
+    assert ranks(_movement(old, new, rows)).tolist() == [[2, 3, 1, 0]]
 
 
 @pytest.mark.parametrize(

@@ -8,8 +8,17 @@ from typing import TYPE_CHECKING, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jax_slowfast.caches.store import LayerStore, Store, read_lanes, write_heads, write_rows
+from jax_slowfast.caches.store import (
+    LayerStore,
+    Store,
+    read_lanes,
+    read_window,
+    take_rows,
+    write_response,
+    write_window,
+)
 from jax_slowfast.models.attention import Keys
+from jax_slowfast.ranking import ranks
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Bool, Float, Int
@@ -22,32 +31,40 @@ UNCHANGED = 0.9999
 
 
 class Rows(NamedTuple):
-    """The rows of one pass, gathered from a group of lanes."""
+    """The rows of one pass: a window on each canvas of a group of lanes."""
 
     lanes: Int[Array, " B"]
     canvas: Canvas
     visible: Bool[Array, "B S"]
     columns: Int[Array, "B W"]
-    """Where each row lies on the canvas, in order. Padding has column S."""
+    """The window's columns, which are consecutive."""
+    real: Bool[Array, "B W"]
+    """False where the window is wider than the rows that the pass is for."""
     fresh_count: Int[Array, " B"]
     """How many of the rows each layer recomputes."""
 
     @property
-    def real(self) -> Bool[Array, "B W"]:
-        return self.columns < self.visible.shape[1]
-
-    @property
     def tokens(self) -> Int[Array, "B W"]:
-        return jnp.take_along_axis(self.canvas.tokens, self.columns, 1, mode="clip")
+        return take_rows(self.canvas.tokens, self.columns)
 
     @property
     def positions(self) -> Int[Array, "B W"]:
-        return jnp.take_along_axis(self.canvas.positions, self.columns, 1, mode="clip")
+        return take_rows(self.canvas.positions, self.columns)
 
     @property
     def offsets(self) -> Int[Array, "B W"]:
-        """Columns counted from the response's start: negative in the context, G on padding."""
+        """Columns counted from the response's start, so negative in the context."""
         return self.columns - self.canvas.context_width
+
+    def write_heads(
+        self, stored: Float[Array, "N K S E"], new: Float[Array, "B K W E"]
+    ) -> Float[Array, "N K S E"]:
+        return write_window(stored, self.lanes, self.columns[:, 0], new, self.real)
+
+    def write_response(
+        self, stored: Float[Array, "N G D"], new: Float[Array, "B W D"], shift: int = 0
+    ) -> Float[Array, "N G D"]:
+        return write_response(stored, self.lanes, self.offsets[:, 0] + shift, new, self.real)
 
 
 def cached_pass(
@@ -55,62 +72,73 @@ def cached_pass(
 ) -> Store:
     """Recomputes `rows` in every layer or, with `picks`, those that V-verify picks in each."""
     x = embedded = model.embed(rows.tokens)
-    layers = []
+    positions, layers = rows.positions, []
     for layer, stored in zip(model.layers, store.layers, strict=True):
-        x, stored = _cached_layer(layer, stored, x, rows, picks)
+        if picks is None:
+            x, stored = _fresh_layer(layer, stored, x, positions, rows)
+        else:
+            x, stored = _verified_layer(layer, stored, x, positions, rows, picks)
         layers.append(stored)
     drift = x.astype(jnp.float32) - embedded.astype(jnp.float32)
-    return Store(tuple(layers), write_rows(store.drift, rows.lanes, rows.offsets + shift, drift))
+    return Store(tuple(layers), rows.write_response(store.drift, drift, shift))
+
+
+@jax.jit
+def _fresh_layer(
+    layer: Layer,
+    stored: LayerStore,
+    x: Float[Array, "B W D"],
+    positions: Int[Array, "B W"],
+    rows: Rows,
+) -> tuple[Float[Array, "B W D"], LayerStore]:
+    keys = rows.write_heads(stored.keys, layer.keys(x, positions))
+    values = rows.write_heads(stored.values, layer.values(x))
+    outputs = layer(x, positions, _seen(keys, values, rows))
+    deltas = None if stored.deltas is None else rows.write_response(stored.deltas, outputs - x)
+    return outputs, LayerStore(keys, values, deltas)
 
 
 @partial(jax.jit, static_argnames="picks")
-def _cached_layer(
-    layer: Layer, stored: LayerStore, x: Float[Array, "B W D"], rows: Rows, picks: int | None
+def _verified_layer(
+    layer: Layer,
+    stored: LayerStore,
+    x: Float[Array, "B W D"],
+    positions: Int[Array, "B W"],
+    rows: Rows,
+    picks: int,
 ) -> tuple[Float[Array, "B W D"], LayerStore]:
-    values = layer.values(x)
-    if picks is None:
-        stored = stored._replace(
-            values=write_heads(stored.values, rows.lanes, rows.columns, values)
-        )
-        return _recompute(layer, stored, x, rows)
-
-    order = _by_movement(stored, values, rows)[:, :picks]
-    # Without this, XLA may copy the store to keep the old values while it writes the new ones.
-    order, values = jax.lax.optimization_barrier((order, values))
-    stored = stored._replace(values=write_heads(stored.values, rows.lanes, rows.columns, values))
-    lane = jnp.arange(len(order))[:, None]
-    fresh = jnp.arange(picks)[None] < rows.fresh_count[:, None]
-    columns = jnp.where(fresh, rows.columns[lane, order], rows.visible.shape[1])
-    outputs, stored = _recompute(layer, stored, x[lane, order], rows._replace(columns=columns))
+    """Renews every row's values, and the rest only where those moved most."""
     assert stored.deltas is not None
-    x += stored.deltas[rows.lanes[:, None], jnp.maximum(rows.offsets, 0)]
-    return x.at[lane, jnp.where(fresh, order, x.shape[1])].set(outputs, mode="drop"), stored
+    new_values = layer.values(x)
+    rank = ranks(_movement(stored.values, new_values, rows))
+    # Without this, XLA may copy the store to keep the old values while it writes the new ones.
+    rank, new_values = jax.lax.optimization_barrier((rank, new_values))
+    values = rows.write_heads(stored.values, new_values)
+
+    order = (rank[:, None] == jnp.arange(picks)[None, :, None]).argmax(2)
+    picked, positions = take_rows(x, order), take_rows(positions, order)
+    fresh = rows._replace(real=rank < rows.fresh_count[:, None])
+    new_keys = take_rows(layer.keys(picked, positions).swapaxes(1, 2), rank).swapaxes(1, 2)
+    keys = fresh.write_heads(stored.keys, new_keys)
+    outputs = take_rows(layer(picked, positions, _seen(keys, values, rows)), rank)
+    deltas = fresh.write_response(stored.deltas, outputs - x)
+    stale = x + deltas[rows.lanes[:, None], jnp.maximum(rows.offsets, 0)]
+    return jnp.where(fresh.real[..., None], outputs, stale), LayerStore(keys, values, deltas)
 
 
-def _recompute(
-    layer: Layer, stored: LayerStore, x: Float[Array, "B W D"], rows: Rows
-) -> tuple[Float[Array, "B W D"], LayerStore]:
-    """Runs the layer on fresh rows, whose values are stored already."""
-    lanes, positions = rows.lanes, rows.positions
-    stored = stored._replace(
-        keys=write_heads(stored.keys, lanes, rows.columns, layer.keys(x, positions))
-    )
-    keys, values = read_lanes(stored.keys, lanes), read_lanes(stored.values, lanes)
-    outputs = layer(x, positions, Keys(keys, values, rows.canvas.positions, rows.visible))
-    if stored.deltas is not None:
-        stored = stored._replace(deltas=write_rows(stored.deltas, lanes, rows.offsets, outputs - x))
-    return outputs, stored
+def _seen(keys: Float[Array, "N K S E"], values: Float[Array, "N K S E"], rows: Rows) -> Keys:
+    keys, values = read_lanes(keys, rows.lanes), read_lanes(values, rows.lanes)
+    return Keys(keys, values, rows.canvas.positions, rows.visible)
 
 
-def _by_movement(
-    stored: LayerStore, values: Float[Array, "B K W E"], rows: Rows
-) -> Int[Array, "B W"]:
-    """V-verify's order: any context first, then the response by rising cosine with the stored."""
-    heads = jnp.arange(values.shape[1])[None, :, None]
-    old = stored.values[rows.lanes[:, None, None], heads, rows.columns[:, None]]
+def _movement(
+    stored: Float[Array, "N K S E"], values: Float[Array, "B K W E"], rows: Rows
+) -> Float[Array, "B W"]:
+    """Minus the cosine between a row's values and the stored. Any context comes first."""
+    old = read_window(stored, rows.lanes, rows.columns[:, 0], values.shape[2])
     old, new = old.astype(jnp.float32), values.astype(jnp.float32)
     norms = jnp.sqrt(jnp.square(old).sum((1, 3)) * jnp.square(new).sum((1, 3)))
     cosine = (old * new).sum((1, 3)) / jnp.maximum(norms, jnp.finfo(jnp.float32).tiny)
-    cosine = jnp.where(cosine >= UNCHANGED, 1, cosine)
-    rank = jnp.select([rows.offsets < 0, rows.real], [-jnp.inf, cosine], jnp.inf)
-    return jnp.argsort(rank, stable=True)
+    # A NaN is picked, so that it shows in the logits.
+    cosine = jnp.select([cosine >= UNCHANGED, jnp.isnan(cosine)], [1, -1], cosine)
+    return jnp.select([~rows.real, rows.offsets < 0], [-jnp.inf, jnp.inf], -cosine)

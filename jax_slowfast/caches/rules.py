@@ -16,7 +16,10 @@ if TYPE_CHECKING:
 
 
 class Refresh(NamedTuple):
-    """The rows of one pass: the context or not, and the response positions [lo, hi)."""
+    """The rows of one pass: the context or not, and the response positions [lo, hi).
+
+    They are consecutive on the canvas, so with the context `lo` is 0.
+    """
 
     context: ArrayLike
     lo: ArrayLike

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 import jax
@@ -11,7 +12,7 @@ from jax.experimental.layout import Layout, with_layout_constraint
 from jax_slowfast.groups import for_groups
 
 if TYPE_CHECKING:
-    from jaxtyping import Array, Bool, Float, Int
+    from jaxtyping import Array, Bool, Float, Int, Shaped
 
     from jax_slowfast.models.transformer import Transformer
 
@@ -62,26 +63,55 @@ def read_lanes(array: Float[Array, "N K S E"], lanes: Int[Array, " B"]) -> Float
     return array if len(lanes) == len(array) else array[lanes]
 
 
-def write_heads(
-    array: Float[Array, "N K S E"],
+def read_window(
+    array: Float[Array, "N *K S E"], lanes: Int[Array, " B"], starts: Int[Array, " B"], size: int
+) -> Float[Array, "B *K size E"]:
+    def read(lane: Int[Array, ""], start: Int[Array, ""]) -> Float[Array, "*K size E"]:
+        corner = (lane, *[0] * (array.ndim - 3), start, 0)
+        return jax.lax.dynamic_slice(array, corner, (1, *array.shape[1:-2], size, array.shape[-1]))
+
+    return jax.vmap(read)(lanes, starts)[:, 0]
+
+
+def write_window(
+    array: Float[Array, "N *K S E"],
     lanes: Int[Array, " B"],
-    columns: Int[Array, "B W"],
-    new: Float[Array, "B K W E"],
-) -> Float[Array, "N K S E"]:
-    """Writes keys or values, and drops those whose lane or column is past the end."""
-    heads = jnp.arange(array.shape[1])[None, :, None]
-    return _pinned(array.at[lanes[:, None, None], heads, columns[:, None]].set(new, mode="drop"))
+    starts: Int[Array, " B"],
+    new: Float[Array, "B *K W E"],
+    wanted: Bool[Array, "B W"],
+) -> Float[Array, "N *K S E"]:
+    """Writes the wanted rows of windows that lie within S. A lane past the end is dropped.
+
+    Each lane's window goes in whole: a scatter of single rows is slow to compile for a TPU.
+    """
+    axis, inner = array.ndim - 2, tuple(range(1, array.ndim))
+    wanted = jnp.expand_dims(wanted, [each for each in inner if each != axis])
+    merged = jnp.where(wanted, new, read_window(array, lanes, starts, new.shape[axis]))
+    layout = jax.lax.ScatterDimensionNumbers(inner, (0,), (0, axis))
+    return _pinned(
+        jax.lax.scatter(array, jnp.stack([lanes, starts], 1), merged, layout, mode="drop")
+    )
 
 
-def write_rows(
+def write_response(
     array: Float[Array, "N G D"],
     lanes: Int[Array, " B"],
-    positions: Int[Array, "B W"],
+    starts: Int[Array, " B"],
     new: Float[Array, "B W D"],
+    wanted: Bool[Array, "B W"],
 ) -> Float[Array, "N G D"]:
-    """Writes the rows whose position is within the response, and drops the others."""
-    target = array.at[lanes[:, None], positions]
-    return _pinned(target.set(new, mode="drop", wrap_negative_indices=False))
+    """The same for windows that may reach past either end of the response."""
+    length, width = array.shape[1], new.shape[1]
+    size = min(length, width)
+    inside = jnp.clip(starts, 0, length - size)
+    sources = (inside - starts)[:, None] + jnp.arange(size)[None]
+    wanted = take_rows(wanted, sources) & (sources >= 0) & (sources < width)
+    return write_window(array, lanes, inside, take_rows(new, sources), wanted)
+
+
+def take_rows(array: Shaped[Array, "B W ..."], rows: Int[Array, "B R"]) -> Shaped[Array, "B R ..."]:
+    """Each lane's own rows. An index out of range gives the nearest."""
+    return jax.vmap(partial(jnp.take, axis=0, mode="clip"))(array, rows)
 
 
 def _pinned(array: Float[Array, "..."]) -> Float[Array, "..."]:

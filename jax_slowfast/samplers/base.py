@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 import jax.numpy as jnp
 from flax import struct
 
+from jax_slowfast.ranking import ranks
+
 if TYPE_CHECKING:
     from jax.typing import ArrayLike
     from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
@@ -67,9 +69,7 @@ class Sampler(struct.PyTreeNode):
 
 def surest(scores: Float[Array, " G"], count: ArrayLike) -> Bool[Array, " G"]:
     """The `count` best candidates, or all if there are fewer. Ties go to the lowest position."""
-    order = jnp.argsort(-scores, stable=True)
-    chosen = jnp.zeros(len(scores), bool).at[order].set(jnp.arange(len(scores)) < count)
-    return chosen & (scores > -jnp.inf)
+    return (ranks(scores) < count) & (scores > -jnp.inf)
 
 
 def confident(

@@ -1,0 +1,17 @@
+"""Puts scores in order without a sort, which takes a TPU's compiler seconds for each use."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import jax.numpy as jnp
+
+if TYPE_CHECKING:
+    from jaxtyping import Array, Float, Int
+
+
+def ranks(scores: Float[Array, "*B N"]) -> Int[Array, "*B N"]:
+    """How many others come before each score: the higher, and the equal at a lower index."""
+    own, other = scores[..., :, None], scores[..., None, :]
+    earlier = jnp.tri(scores.shape[-1], k=-1, dtype=bool)
+    return jnp.where(earlier, other >= own, other > own).sum(-1)

@@ -1,0 +1,165 @@
+"""Compiles the engine's loop at full size for a device that is not here, and prints its memory.
+
+It needs the `tpu` or the `cuda` extra. Run it with no network, since the TPU library would look
+for a cloud's metadata server:
+
+    unshare -rn python scripts/check_fit.py v6e
+"""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import itertools
+import math
+import os
+import re
+import sys
+import time
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import jax
+from jax.experimental import topologies
+from shapes import SHAPES
+
+from jax_slowfast.commands.runtime import GPU_SHARE
+from jax_slowfast.devices.plan import GIB, Plan, bytes_on_a_device
+from jax_slowfast.engine.slots import Slots
+from jax_slowfast.models.interface import Conventions
+from jax_slowfast.recipe import Recipe
+from jax_slowfast.settings import Settings
+
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+
+PROMPT, RESPONSE = 1536, 1024
+CACHES = {
+    "none": Settings(),
+    "dllm": Settings(cache="dllm"),
+    "prefix": Settings(cache="prefix", block_length=32),
+    "dual": Settings(cache="dual", block_length=32),
+}
+RTX_4090 = """
+platform_name: "CUDA"
+device_description_str: "NVIDIA GeForce RTX 4090"
+dnn_version_info { major: 9 minor: 10 }
+gpu_device_info {
+  cuda_compute_capability { major: 8 minor: 9 }
+  device_memory_size: 25769803776
+  memory_bandwidth: 1008000000000
+  l2_cache_size: 75497472
+  clock_rate_ghz: 2.52
+  core_count: 128
+  fpus_per_core: 128
+  threads_per_warp: 32
+  threads_per_block_limit: 1024
+  threads_per_core_limit: 1536
+  registers_per_block_limit: 65536
+  registers_per_core_limit: 65536
+  shared_memory_per_block: 49152
+  shared_memory_per_block_optin: 101376
+  shared_memory_per_core: 102400
+  block_dim_limit_x: 2147483647
+  block_dim_limit_y: 65535
+  block_dim_limit_z: 65535
+}
+"""
+
+
+class Target(NamedTuple):
+    gib: float
+    """What a program may use of each device."""
+    chips: int = 1
+    accelerator_type: str = ""
+    topology: str = ""
+
+    def devices(self) -> list[Any]:
+        if not self.topology:
+            found = topologies.get_topology_desc(
+                "4090", "cuda", target_config=RTX_4090, topology="1x1x1"
+            )
+            return found.devices
+        os.environ.update(
+            TPU_SKIP_MDS_QUERY="1",
+            TPU_ACCELERATOR_TYPE=self.accelerator_type,
+            TPU_WORKER_HOSTNAMES="localhost",
+            TPU_WORKER_ID="0",
+            TPU_LOG_DIR="disabled",
+        )
+        return topologies.get_topology_desc(self.topology, "tpu").devices[: self.chips]
+
+
+TARGETS = {
+    "4090": Target(23.5 * GPU_SHARE),
+    "v6e": Target(31.25, 1, "v6e-4", "v6e:2x2"),
+    "v5p": Target(95, 1, "v5p-8", "v5p:2x2x1"),
+    "v5e": Target(15.75, 1, "v5litepod-4", "v5e:2x2"),
+    "v5e-4": Target(15.75, 4, "v5litepod-4", "v5e:2x2"),
+}
+
+
+def measure(plan: Plan, settings: Settings, shifted: bool, batch: int | None) -> dict[str, Any]:
+    """One row of the table. By default the batch is the largest that the product would run."""
+    recipe = Recipe.build(settings, Conventions(mask_id=1, end_ids=(0,), shifted=shifted))
+    recipe = recipe.replace(turn_rows=512)
+    batch = batch or max(1, plan.largest_batch(recipe, PROMPT, RESPONSE))
+    slots = Slots(plan.models[0], recipe, PROMPT, RESPONSE, batch)
+    began = time.perf_counter()
+    program = slots.compile()
+    memory: Any = program.memory_analysis()
+    results = memory.output_size_in_bytes - memory.alias_size_in_bytes
+    total = memory.argument_size_in_bytes + results + memory.temp_size_in_bytes
+    planned = plan.bytes_needed(recipe, PROMPT, RESPONSE, batch)
+    store = bytes_on_a_device(slots.store)
+    faults = {
+        "too large": total > plan.capacity,
+        "over the plan": total > planned,
+        "store not donated": memory.alias_size_in_bytes < store,
+    }
+    return {
+        "batch": batch,
+        "weights": plan.weight_bytes / GIB,
+        "store": store / GIB,
+        "temporary": memory.temp_size_in_bytes / GIB,
+        "total": total / GIB,
+        "planned": planned / GIB,
+        "compile s": round(time.perf_counter() - began),
+        "check": ", ".join(fault for fault, found in faults.items() if found) or "ok",
+    }
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("target", choices=TARGETS)
+    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=["llada-8b", "dream-7b"])
+    parser.add_argument("--caches", nargs="+", choices=CACHES, default=list(CACHES))
+    parser.add_argument("--quantize", choices=["int8"])
+    parser.add_argument("--batch-size", type=int, help="(default: the largest)")
+    parser.add_argument("--layers", type=int)
+    arguments = parser.parse_args()
+
+    jax.config.update("jax_platforms", "cpu")
+    target = TARGETS[arguments.target]
+    for shape, cache in itertools.product(arguments.shapes, arguments.caches):
+        plan = Plan.choose(
+            dataclasses.replace(
+                SHAPES[shape],
+                int8=bool(arguments.quantize),
+                layers=SHAPES[shape].layers[: arguments.layers],
+            ),
+            mesh=f"model={target.chips}",
+            devices=target.devices(),
+            capacity=int(target.gib * GIB),
+        )
+        settings = CACHES[cache].override({"gen_length": RESPONSE})
+        print(
+            shape,
+            cache,
+            measure(plan, settings, shape == "dream-7b", arguments.batch_size),
+            flush=True,
+        )
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
