@@ -40,9 +40,9 @@ def upload(local: Path, name: str) -> None:
         path.replace(name)
 
 
-def upload_folder(folder: Path, name: str, *, last: str) -> None:
+def upload_folder(folder: Path, name: str, *, first: str, last: str) -> None:
     files = [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
-    for file in sorted(files, key=lambda file: file == last):
+    for file in sorted(files, key=lambda file: (file == last, file != first)):
         upload(folder / file, f"{name.rstrip('/')}/{file}")
 
 

@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from jax_slowfast.samplers.base import Sampler
     from jax_slowfast.settings import Settings
 
+CPU_TURN_ROWS, ACCELERATOR_TURN_ROWS = 128, 512
+
 
 class Recipe(struct.PyTreeNode):
     """How to sample. Its numbers are traced, except for those that fix a shape."""
@@ -57,7 +59,7 @@ class Recipe(struct.PyTreeNode):
             end_ids=conventions.end_ids,
             block_length=values["block_length"],
             shifted=conventions.shifted,
-            turn_rows=128 if jax.default_backend() == "cpu" else 512,
+            turn_rows=CPU_TURN_ROWS if jax.default_backend() == "cpu" else ACCELERATOR_TURN_ROWS,
         )
 
 

@@ -11,9 +11,7 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import itertools
-import math
 import os
-import re
 import sys
 import time
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -30,7 +28,7 @@ from jax_slowfast.recipe import Recipe
 from jax_slowfast.settings import Settings
 
 if TYPE_CHECKING:
-    from collections.abc import Iterator
+    pass
 
 PROMPT, RESPONSE = 1536, 1024
 CACHES = {

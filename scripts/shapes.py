@@ -23,6 +23,15 @@ SHAPES = {
         qkv_bias=True,
         rope_in_float32=False,
     ),
+    "3m": Architecture(
+        vocab_size=1024,
+        width=256,
+        mlp_width=512,
+        heads=4,
+        kv_heads=4,
+        layers=(Reach(5e5),) * 4,
+        norm_eps=1e-5,
+    ),
     "100m": Architecture(
         vocab_size=8192,
         width=1024,

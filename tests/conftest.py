@@ -1,14 +1,19 @@
 import os
 import shutil
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
 
 # Set before JAX loads. The tests' models are tiny, so compiling costs more than running.
 os.environ["JAX_PLATFORMS"] = "cpu"
-os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=1"
+os.environ["JAX_NUM_CPU_DEVICES"] = "4"
+os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0" + (
+    " --xla_cpu_use_fusion_emitters=false" if version("jaxlib").startswith("0.10.") else ""
+)
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.5"
 os.environ["TRANSFORMERS_VERBOSITY"] = "error"
+os.environ["EPATH_USE_TF"] = "false"
 
 REFERENCE = Path(__file__).parent / "reference"
 
@@ -22,6 +27,25 @@ def program_cache(tmp_path_factory, worker_id):
     folder = str((base if worker_id == "master" else base.parent) / "programs")
     os.environ["JAX_COMPILATION_CACHE_DIR"] = folder
     jax.config.update("jax_compilation_cache_dir", folder)
+
+
+@pytest.fixture(autouse=True)
+def bucket(tmp_path_factory, monkeypatch):
+    """A folder that stands in for gs://, in every test, so that none can reach the real thing."""
+    import fsspec
+    from etils.epath import backend
+    from fsspec.implementations.dirfs import DirFileSystem
+
+    root = tmp_path_factory.mktemp("bucket")
+
+    class Bucket(DirFileSystem):
+        @classmethod
+        def _strip_protocol(cls, path):
+            return path.removeprefix("gs://")
+
+    mock = Bucket(str(root), fsspec.filesystem("file", auto_mkdir=True))
+    monkeypatch.setattr(backend.fsspec_backend, "_get_filesystem", lambda name: mock)
+    return root
 
 
 @pytest.fixture(scope="session")

@@ -26,9 +26,8 @@ TRACES = [json.loads(line) for line in (REFERENCE / "traces.jsonl").read_text().
 
 @cache
 def generator(name, batch_size=2):
-    return Generator(
-        Checkpoint(name if name == "demo" else str(REFERENCE / name)), batch_size=batch_size
-    )
+    checkpoint = Checkpoint(name if name == "demo" else str(REFERENCE / name))
+    return Generator(checkpoint, batch_size=batch_size, mesh="data=1")
 
 
 @cache
@@ -43,13 +42,14 @@ def tiny(name):
 
 
 def sample(model, conventions, prompts, *, suffixes=None, slots=2, keys=None, **options):
-    """Each prompt's finished row, from the batch engine."""
+    """Each prompt's finished row, from the batch engine. `model` may be a list of replicas."""
     settings = Settings(**{"early_stop": False, **options})
     jobs = [
         Job(index, prompt, suffixes[index] if suffixes else (), (0, keys[index] if keys else index))
         for index, prompt in enumerate(prompts)
     ]
-    done = Engine(model).run(jobs, Recipe.build(settings, conventions), settings.gen_length, slots)
+    engine = Engine(*model) if isinstance(model, list) else Engine(model)
+    done = engine.run(jobs, Recipe.build(settings, conventions), settings.gen_length, slots)
     return [row for _, row in sorted(done, key=lambda pair: pair[0].index)]
 
 

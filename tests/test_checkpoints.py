@@ -185,7 +185,7 @@ def test_a_hub_id_fetches_the_config_first_and_then_one_revision(tmp_path, monke
     snapshot, calls = tmp_path / "0123abc", []
     snapshot.mkdir()
 
-    def download(repo_id, revision, allow_patterns):
+    def download(repo_id, revision, allow_patterns, tqdm_class):
         calls.append((repo_id, revision))
         for name in allow_patterns:
             if (REFERENCE / "dream-tiny" / name).exists():

@@ -1,13 +1,13 @@
 import random
 
 import train_demo
+from compare_presets import solve
 from support import generator
 
 from jax_slowfast import generate
 from jax_slowfast.checkpoint.reader import Checkpoint
 from jax_slowfast.checkpoint.source import DEMO_FOLDER
-from jax_slowfast.demo.problems import draw_chat, draw_problem, final_number
-from jax_slowfast.engine.request import Request
+from jax_slowfast.demo.problems import draw_problem, final_number, unseen_chats
 from jax_slowfast.settings import Settings
 
 
@@ -20,21 +20,13 @@ def test_the_demo_answers_its_sample_question_and_says_that_it_is_a_toy(capsys):
 
 
 def test_slowfast_keeps_the_score_in_a_third_of_the_steps():
-    rng = random.Random(0)
-    problems = [draw_problem(rng, "test") for _ in range(64)]
-    requests = [Request(messages=draw_chat(rng, problem, 0)) for problem in problems]
-    scores, steps = {}, {}
-    for sampler in ("fixed", "slowfast"):
-        results = list(
-            generator("demo", 8).generate_many(requests, Settings(sampler=sampler, gen_length=64))
-        )
-        scores[sampler] = (
-            sum(final_number(r.text) == problems[r.index].answer for r in results) / 64
-        )
-        steps[sampler] = sum(result.steps for result in results)
-    assert scores["fixed"] >= 0.8
-    assert scores["slowfast"] >= scores["fixed"] - 0.02
-    assert steps["slowfast"] <= steps["fixed"] / 3
+    fixed, slowfast = (
+        solve(generator("demo", 8), Settings(sampler=sampler, gen_length=64), unseen_chats(50, 0))
+        for sampler in ("fixed", "slowfast")
+    )
+    assert fixed.score >= 80
+    assert slowfast.score >= fixed.score - 2
+    assert slowfast.steps <= fixed.steps / 3
 
 
 def test_solutions_are_right_and_the_splits_share_no_arithmetic():

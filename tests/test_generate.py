@@ -14,6 +14,7 @@ from jax_slowfast import generate
 from jax_slowfast.commands.shell import printable
 
 TINY = ["--model", str(REFERENCE / "llada-tiny"), "--gen-length", "64", "--batch-size", "2"]
+TINY += ["--mesh", "data=1"]
 SAMPLED = [*TINY, "--temperature", "1"]
 CASES = [TRACES[index] for index in (2, 1, 0)]
 COMMAND = [sys.executable, "-m", "jax_slowfast.generate"]

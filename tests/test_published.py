@@ -6,6 +6,8 @@ import shutil
 
 import pytest
 import tokenizers
+from grow import grow
+from shapes import SHAPES
 
 from jax_slowfast.checkpoint.published import INDEX, read_index
 from jax_slowfast.checkpoint.reader import Checkpoint
@@ -31,6 +33,13 @@ def test_every_tensor_is_used_once_and_the_sizes_add_up(shared, name):
     total_size = json.loads((folder / INDEX).read_text())["metadata"]["total_size"]
     assert 2 * sum(math.prod(weight.shape) for weight in weights.values()) == total_size
     assert 2 * checkpoint.parameter_count == total_size
+
+
+def test_the_scripts_measure_the_published_shapes(shared, tmp_path):
+    llada, dream = (Checkpoint(str(shared / "published" / n)) for n in ("LLaDA-8B-Instruct", DREAM))
+    assert llada.description.architecture == SHAPES["llada-8b"]
+    assert dream.description.architecture == SHAPES["dream-7b"]
+    assert grow(tmp_path / "grown", llada.config.entries).placements == llada.placements
 
 
 def test_dreams_tokenizer_and_template(shared):

@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from jax_slowfast import buckets
 from jax_slowfast.checkpoint.manifest import MANIFEST
@@ -45,9 +46,18 @@ class Source:
 
 def _download(hub_id: str, names: list[str], revision: str | None) -> Path:
     from huggingface_hub import errors, snapshot_download
+    from huggingface_hub.utils import tqdm
+
+    class Bar(tqdm):
+        """Shows only on a terminal, and only if there is something to wait for."""
+
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            super().__init__(*arguments, **{**options, "delay": 2, "disable": None})
 
     try:
-        return Path(snapshot_download(hub_id, revision=revision, allow_patterns=names))
+        return Path(
+            snapshot_download(hub_id, revision=revision, allow_patterns=names, tqdm_class=Bar)
+        )
     except errors.GatedRepoError:
         raise InputError(
             f"{hub_id} is gated: accept its terms on huggingface.co, then run `hf auth login`"

@@ -10,7 +10,7 @@ from tqdm import tqdm
 
 from jax_slowfast import buckets
 from jax_slowfast.checkpoint.converted import write_tensors
-from jax_slowfast.checkpoint.manifest import Manifest
+from jax_slowfast.checkpoint.manifest import MANIFEST, Manifest
 from jax_slowfast.checkpoint.reader import Checkpoint
 from jax_slowfast.checkpoint.tokenizer import TOKENIZER_FILES
 from jax_slowfast.errors import InputError
@@ -21,7 +21,7 @@ def convert(
 ) -> None:
     remote, path = buckets.is_remote(str(output)), Path(output).expanduser().resolve()
     taken = path.exists() and (not path.is_dir() or any(path.iterdir()))
-    if buckets.exists(str(output)) if remote else taken:
+    if _taken_in_bucket(str(output).rstrip("/")) if remote else taken:
         raise InputError(f"{output} exists: name a new or empty folder")
     checkpoint = Checkpoint(source, quantize=quantize)
     # Both are checked before anything is written.
@@ -37,9 +37,15 @@ def convert(
         _write(checkpoint, folder, dtype)
         if remote:
             # A bucket cannot rename a folder, but without its config this is no checkpoint.
-            buckets.upload_folder(folder, str(output), last="config.json")
+            buckets.upload_folder(folder, str(output), first=MANIFEST, last="config.json")
         else:
             folder.rename(path)
+
+
+def _taken_in_bucket(name: str) -> bool:
+    """An upload that was cut short, which has a manifest and no config, may be repeated."""
+    unfinished = buckets.exists(f"{name}/{MANIFEST}") and not buckets.exists(f"{name}/config.json")
+    return buckets.exists(name) and not unfinished
 
 
 def _write(checkpoint: Checkpoint, folder: Path, dtype: str | None) -> None:

@@ -42,6 +42,8 @@ def exit_status(command: Callable[..., int], *arguments: Any) -> int:
     """Runs a command, and turns a user's mistake or interruption into one line and a status."""
     # transformers would warn that PyTorch is missing, and that it does not know these models.
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    # The hub's client would warn of each optional file that a checkpoint lacks.
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     try:
         return command(*arguments)
     except InputError as error:

@@ -71,6 +71,17 @@ def draw_chat(rng: random.Random, problem: Problem, shots: int) -> list[dict[str
     return [*messages, {"role": "user", "content": problem.question}]
 
 
+def unseen_chats(count: int, shots: int | None = None) -> list[tuple[list[dict[str, str]], int]]:
+    """Always the same test problems, each with its answer. By default the shots vary."""
+    rng = random.Random(0)
+    chats = []
+    for index in range(count):
+        problem = draw_problem(rng, "test")
+        examples = index % (MOST_SHOTS + 1) if shots is None else shots
+        chats.append((draw_chat(rng, problem, examples), problem.answer))
+    return chats
+
+
 def final_number(text: str) -> int | None:
     found = re.search(r"#### (\d+)", text)
     return int(found[1]) if found else None

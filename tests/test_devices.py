@@ -1,0 +1,132 @@
+"""Meshes of four CPU devices, and the plan that chooses among them."""
+
+import dataclasses
+import re
+
+import jax
+import pytest
+from shapes import SHAPES
+from support import REFERENCE, SCRIPT, TRACES, assert_matches, sample, tiny
+
+from jax_slowfast import generate
+from jax_slowfast.checkpoint.published import PublishedTensors
+from jax_slowfast.checkpoint.reader import Checkpoint
+from jax_slowfast.checkpoint.tensors import parameters
+from jax_slowfast.commands import runtime
+from jax_slowfast.devices import plan as planning
+from jax_slowfast.devices.plan import GIB, Plan
+from jax_slowfast.engine.generator import Generator
+from jax_slowfast.engine.request import Request
+from jax_slowfast.engine.slots import Slots
+from jax_slowfast.errors import InputError
+from jax_slowfast.recipe import Recipe
+from jax_slowfast.settings import Settings
+
+LLADA_8B = SHAPES["llada-8b"]
+
+
+def replicas(name, mesh):
+    checkpoint = Checkpoint(str(REFERENCE / name))
+    return checkpoint.load(Plan.choose(checkpoint.description.architecture, mesh=mesh))
+
+
+@pytest.mark.parametrize(
+    ("mesh", "case"),
+    [
+        ("data=4", "llada-18"),
+        ("model=2", "llada-10"),
+        ("model=2", "llada-00"),
+        ("data=2,model=2", "dream-27"),
+    ],
+)
+def test_traces_match_on_a_mesh_with_refill(mesh, case):
+    traces = [trace for trace in TRACES if trace["id"].startswith(case)] * 4
+    name, prompts = traces[0]["model"], [trace["prompt_ids"] for trace in traces]
+    rows = sample(replicas(name, mesh), tiny(name)[1], prompts, **traces[0]["options"])
+    for row, trace in zip(rows, traces, strict=True):
+        assert_matches(row, trace)
+
+
+def test_each_device_holds_its_own_shard_alone():
+    first, second = (parameters(model) for model in replicas("dream-tiny", "data=2,model=2"))
+    assert first["embedding"].devices().isdisjoint(second["embedding"].devices())
+    for name, weight in first.items():
+        share = weight[...].addressable_shards[0].data.size / weight.size
+        assert share == (1 if "norm" in name else 0.5), name
+
+
+def test_the_store_is_sharded_and_never_gathered():
+    (model,) = replicas("llada-tiny", "model=2")
+    recipe = Recipe.build(Settings(sampler="threshold", cache="dual"), tiny("llada-tiny")[1])
+    slots = Slots(model, recipe, 64, 256, 3)
+    keys = slots.store.layers[0].keys
+    assert keys.sharding.shard_shape(keys.shape) == (3, 2, 320, 16)
+    text = slots.compile().as_text()
+    assert "all-reduce" in text
+    assert not re.search(r"320,16\]\S* all-(gather|reduce|to-all)", text)
+
+
+@pytest.mark.parametrize(
+    ("mesh", "cause"),
+    [
+        ("model=8", "model=8 does not divide the model's 28 heads, 4 key heads"),
+        ("data=4,model=2", "8 devices on this host, which has 4"),
+        ("data=0", "must look like"),
+        ("data=2,data=2", "must look like"),
+        ("2x2", "must look like"),
+    ],
+)
+def test_a_mesh_is_refused_with_the_numbers(mesh, cause):
+    with pytest.raises(InputError, match=cause):
+        Plan.choose(SHAPES["dream-7b"], mesh=mesh)
+
+
+@pytest.mark.parametrize(
+    ("gib", "int8", "mesh"),
+    [(32, False, (4, 1)), (16, False, (2, 2)), (16, True, (4, 1)), (8, False, (1, 4))],
+)
+def test_the_default_mesh_has_as_many_replicas_as_fit(gib, int8, mesh):
+    architecture = dataclasses.replace(LLADA_8B, int8=int8)
+    plan = Plan.choose(architecture, dtype="bfloat16", capacity=gib * GIB)
+    assert tuple(plan.mesh.values()) == mesh
+
+
+@pytest.mark.parametrize(("gib", "dtype"), [(64, "float32"), (24, "bfloat16")])
+def test_a_cpu_takes_float32_where_it_fits(gib, dtype):
+    assert Plan.choose(LLADA_8B, devices=jax.devices()[:1], capacity=gib * GIB).dtype == dtype
+
+
+def with_room_for(slots, monkeypatch):
+    checkpoint = Checkpoint(str(REFERENCE / "llada-tiny"))
+    plan = Plan.choose(checkpoint.description.architecture, mesh="data=1")
+    needed = plan.bytes_needed(Recipe.build(Settings(gen_length=64), SCRIPT), 64, 64, slots)
+    monkeypatch.setattr(planning, "_capacity", lambda *_: needed)
+    return checkpoint
+
+
+def test_the_default_batch_is_what_fits_and_a_long_prompt_fails_alone(monkeypatch):
+    generator = Generator(with_room_for(2, monkeypatch), mesh="data=1")
+    requests = [Request("w1")] * 5 + [Request("w1 " * 400)]
+    results = list(generator.generate_many(requests, Settings(gen_length=64)))
+    assert generator.slots_used == {2}
+    assert [result.index for result in results if "out of memory" in str(result.error)] == [5]
+
+
+@pytest.mark.parametrize(("room", "advice"), [(0, "--quantize int8"), (2, "--batch-size 2")])
+def test_a_job_that_cannot_fit_is_told_before_the_weights_load(
+    tmp_path, monkeypatch, capsys, room, advice
+):
+    checkpoint = with_room_for(room, monkeypatch)
+    monkeypatch.delattr(PublishedTensors, "read")
+    (tmp_path / "in.txt").write_text("w1\n" * 4)
+    flags = ["--model", checkpoint.name, "--mesh", "data=1", "--gen-length", "64"]
+    assert generate.main([*flags, "--batch-size", "4", "--input", str(tmp_path / "in.txt")]) == 2
+    (message,) = capsys.readouterr().err.splitlines()
+    assert "out of memory" in message and advice in message
+
+
+@pytest.mark.parametrize("own", [{}, {"XLA_PYTHON_CLIENT_MEM_FRACTION": "0.5"}])
+def test_commands_take_most_of_a_gpu_unless_the_user_chose(monkeypatch, own):
+    monkeypatch.setattr(runtime.os, "environ", {"JAX_COMPILATION_CACHE_DIR": "", **own})
+    runtime.prepare_jax()
+    assert runtime.os.environ.get("XLA_CLIENT_MEM_FRACTION") == (None if own else "0.92")

@@ -1,0 +1,105 @@
+"""Two real processes on loopback, each in a folder of its own."""
+
+import json
+import socket
+import subprocess
+import sys
+import time
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+from support import REFERENCE
+
+from jax_slowfast import generate
+
+FLAGS = ["--model", str(REFERENCE / "llada-tiny"), "--gen-length", "64", "--batch-size", "2"]
+FLAGS += ["--temperature", "1", "--input", "in.txt", "--output", "out.jsonl"]
+IMPATIENT = """
+from jax_slowfast.engine import hosts
+hosts.SILENCE_SECONDS = 10
+from jax_slowfast.__main__ import main
+main()
+"""
+
+
+@pytest.fixture
+def start(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(Path(generate.__file__).parents[1]))
+    monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "1")
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "other").mkdir()
+
+    def start_hosts(*flags, follower=()):
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            address = f"127.0.0.1:{free.getsockname()[1]}"
+        command = [sys.executable, "-c", IMPATIENT, "generate", *FLAGS, *flags, "--distributed"]
+        command += ["--coordinator", address, "--hosts", "2", "--host-index"]
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        hosts = [
+            subprocess.Popen([*command, "0"], **pipes),
+            subprocess.Popen([*command, "1", *follower], cwd="other", **pipes),
+        ]
+        for host in hosts:
+            stack.callback(host.kill)
+        return hosts
+
+    with ExitStack() as stack:
+        yield start_hosts
+
+
+def write_prompts(count):
+    Path("in.txt").write_text("".join(f"w{index % 190}\n" for index in range(count)))
+
+
+def finish(hosts):
+    return [(*host.communicate(timeout=240), host.returncode) for host in hosts]
+
+
+def test_a_killed_host_fails_the_job_and_a_resumed_one_equals_one_process(start):
+    write_prompts(20_000)
+    leader, follower = start()
+    output, kept = Path("out.jsonl"), []
+    # Odd rows are the follower's.
+    while leader.poll() is None and not any(row["id"] % 2 for row in kept):
+        time.sleep(0.02)
+        lines = output.read_text().split("\n")[:-1] if output.exists() else []
+        kept = [json.loads(line) for line in lines]
+    follower.kill()
+    (_, _, status), _ = finish([leader, follower])
+    assert status != 0
+
+    # The lone host may have gone far ahead, so keep a part of its rows, in a shorter job.
+    lines = [line for line in output.read_text().split("\n")[:-1] if json.loads(line)["id"] < 40]
+    output.write_text("".join(f"{line}\n" for line in lines[:30]))
+    write_prompts(60)
+    assert finish(start("--resume", "--stats", "stats.json")) == [("", "", 0)] * 2
+    stats = json.loads(Path("stats.json").read_text())
+    assert (stats["hosts"], stats["resumed_rows"] + stats["rows"]) == (2, 60)
+    assert stats["resumed_rows"] == len(lines[:30]) > 0
+    assert not list(Path("other").iterdir())
+
+    together = output.read_text()
+    assert generate.main([*FLAGS, "--overwrite", "--mesh", "data=1"]) == 0
+    assert output.read_text() == together
+
+
+def test_a_host_with_another_model_ends_the_job(start):
+    write_prompts(4)
+    leader, follower = finish(start(follower=["--model", str(REFERENCE / "dream-tiny")]))
+    assert "host 1 has another model" in leader[1]
+    assert leader[2] == follower[2] == 2
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--hosts 2", "go together"),
+        ("--coordinator 127.0.0.1:1 --hosts 2 --host-index 0", "with --distributed"),
+        ("--distributed --coordinator 127.0.0.1:1 --hosts 2 --host-index 2", "below --hosts 2"),
+        ("--distributed --coordinator 127.0.0.1 --hosts 2 --host-index 0", "must look like"),
+    ],
+)
+def test_flags_are_checked_before_any_connection(capsys, flags, cause):
+    assert generate.main(flags.split()) == 2
+    assert cause in capsys.readouterr().err
