@@ -30,6 +30,9 @@ if TYPE_CHECKING:
 
 Carry = TypeVar("Carry")
 
+MOST_LANES = 8
+"""The most lanes in one turn. With more, their keys and values outweigh the weights they share."""
+
 
 class Demand(NamedTuple):
     """What each lane needs from this step."""
@@ -117,7 +120,7 @@ def _in_turns(
         else:
             fits = demand.verify & (demand.fresh_count <= shape.picks)
         served = waiting & fits & (counts <= shape.width)
-        lanes_at_once = max(1, recipe.turn_rows // (shape.picks or shape.width))
+        lanes_at_once = min(MOST_LANES, max(1, recipe.turn_rows // (shape.picks or shape.width)))
         carry = for_groups(served, lanes_at_once, partial(turn, shape), carry)
         waiting &= ~served
     return carry

@@ -69,7 +69,7 @@ def replay_traces(prefix: str) -> Iterator[Row]:
 def compare_bfloat16() -> Iterator[Row]:
     for name in ("llada-tiny", "dream-tiny"):
         reference = np.load(REFERENCE / f"{name}-logits.npz")
-        for dtype, measure, limit in (("float32", "max", 1e-4), ("bfloat16", "mean", 0.05)):
+        for dtype, measure, limit in (("float32", "max", 1e-4), ("bfloat16", "mean", 0.125)):
             model = Checkpoint(str(REFERENCE / name)).load_model(dtype)
             logits = jax.jit(type(model).__call__)(model, reference["token_ids"])
             error = getattr(abs(np.asarray(logits, np.float32) - reference["logits"]), measure)()

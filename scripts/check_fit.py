@@ -12,25 +12,28 @@ import argparse
 import dataclasses
 import itertools
 import os
+import re
 import sys
-import time
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 from jax.experimental import topologies
 from shapes import SHAPES
+from tables import line, markdown
 
 from jax_slowfast.commands.runtime import GPU_SHARE
 from jax_slowfast.devices.plan import GIB, Plan, bytes_on_a_device
 from jax_slowfast.engine.slots import Slots
 from jax_slowfast.models.interface import Conventions
-from jax_slowfast.recipe import Recipe
+from jax_slowfast.passes import MOST_LANES
+from jax_slowfast.recipe import ACCELERATOR_TURN_ROWS, Recipe
 from jax_slowfast.settings import Settings
 
 if TYPE_CHECKING:
     pass
 
 PROMPT, RESPONSE = 1536, 1024
+MOST_ROWS = 256
 CACHES = {
     "none": Settings(),
     "dllm": Settings(cache="dllm"),
@@ -96,23 +99,38 @@ TARGETS = {
 }
 
 
+def whole_copies(program: str, arrays: Any) -> int:
+    """Counts the program's copies, in main memory, of anything shaped like one of the arrays."""
+    shapes = {
+        ",".join(map(str, array.sharding.shard_shape(array.shape)))
+        for array in jax.tree.leaves(arrays)
+        if array.size > 2**22
+    }
+    # Inside a fusion a copy is only a way of reading, and S(1) is a TPU's on-chip memory.
+    unfused = re.sub(r"(?ms)^%?\S*(fus|wrapped).*?^}", "", program)
+    copies = re.findall(r"= \w+\[([\d,]+)\](\S*) (?:copy|transpose)\(", unfused)
+    return sum(shape in shapes and "S(1)" not in layout for shape, layout in copies)
+
+
 def measure(plan: Plan, settings: Settings, shifted: bool, batch: int | None) -> dict[str, Any]:
     """One row of the table. By default the batch is the largest that the product would run."""
     recipe = Recipe.build(settings, Conventions(mask_id=1, end_ids=(0,), shifted=shifted))
-    recipe = recipe.replace(turn_rows=512)
-    batch = batch or max(1, plan.largest_batch(recipe, PROMPT, RESPONSE))
+    recipe = recipe.replace(turn_rows=ACCELERATOR_TURN_ROWS)
+    batch = batch or max(1, min(MOST_ROWS, plan.largest_batch(recipe, PROMPT, RESPONSE)))
     slots = Slots(plan.models[0], recipe, PROMPT, RESPONSE, batch)
-    began = time.perf_counter()
     program = slots.compile()
     memory: Any = program.memory_analysis()
     results = memory.output_size_in_bytes - memory.alias_size_in_bytes
     total = memory.argument_size_in_bytes + results + memory.temp_size_in_bytes
-    planned = plan.bytes_needed(recipe, PROMPT, RESPONSE, batch)
+    planned = plan.bytes_needed(recipe, PROMPT, RESPONSE)(batch)
     store = bytes_on_a_device(slots.store)
+    # A part of the store with few lanes looks just like a turn's own keys.
+    parts = [part for part in jax.tree.leaves(slots.store) if part.shape[0] > MOST_LANES]
     faults = {
         "too large": total > plan.capacity,
         "over the plan": total > planned,
         "store not donated": memory.alias_size_in_bytes < store,
+        "copies": whole_copies(program.as_text() or "", [plan.models[0], parts]),
     }
     return {
         "batch": batch,
@@ -121,42 +139,45 @@ def measure(plan: Plan, settings: Settings, shifted: bool, batch: int | None) ->
         "temporary": memory.temp_size_in_bytes / GIB,
         "total": total / GIB,
         "planned": planned / GIB,
-        "compile s": round(time.perf_counter() - began),
         "check": ", ".join(fault for fault, found in faults.items() if found) or "ok",
     }
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("target", choices=TARGETS)
-    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=["llada-8b", "dream-7b"])
-    parser.add_argument("--caches", nargs="+", choices=CACHES, default=list(CACHES))
-    parser.add_argument("--quantize", choices=["int8"])
-    parser.add_argument("--batch-size", type=int, help="(default: the largest)")
-    parser.add_argument("--layers", type=int)
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    add = parser.add_argument
+    add("target", choices=TARGETS)
+    add("--shapes", nargs="+", choices=SHAPES, default=["llada-8b", "dream-7b"])
+    add("--caches", nargs="+", choices=CACHES, default=list(CACHES))
+    add("--quantize", choices=["int8"])
+    add("--batch-size", type=int, help=f"(default: the largest, up to {MOST_ROWS})")
+    add("--quick", action="store_true", help="have the TPU's compiler spend less effort on speed")
     arguments = parser.parse_args()
 
     jax.config.update("jax_platforms", "cpu")
-    target = TARGETS[arguments.target]
+    if arguments.quick:
+        jax.config.update("jax_exec_time_optimization_effort", -1.0)
+    target, rows = TARGETS[arguments.target], []
     for shape, cache in itertools.product(arguments.shapes, arguments.caches):
         plan = Plan.choose(
-            dataclasses.replace(
-                SHAPES[shape],
-                int8=bool(arguments.quantize),
-                layers=SHAPES[shape].layers[: arguments.layers],
-            ),
+            dataclasses.replace(SHAPES[shape], int8=bool(arguments.quantize)),
             mesh=f"model={target.chips}",
             devices=target.devices(),
             capacity=int(target.gib * GIB),
         )
         settings = CACHES[cache].override({"gen_length": RESPONSE})
-        print(
-            shape,
-            cache,
-            measure(plan, settings, shape == "dream-7b", arguments.batch_size),
-            flush=True,
-        )
-    return 0
+        row = {
+            "target": arguments.target,
+            "model": shape,
+            "dtype": arguments.quantize or "bfloat16",
+        }
+        row |= {
+            "cache": cache,
+            **measure(plan, settings, shape == "dream-7b", arguments.batch_size),
+        }
+        print(line(row.values()) if rows else markdown([row]), flush=True)
+        rows.append(row)
+    return int(any(row["check"] != "ok" for row in rows))
 
 
 if __name__ == "__main__":

@@ -19,6 +19,7 @@ from jax_slowfast.engine.generator import Generator
 from jax_slowfast.engine.request import Request
 from jax_slowfast.engine.slots import Slots
 from jax_slowfast.errors import InputError
+from jax_slowfast.models.attention import Hardware
 from jax_slowfast.recipe import Recipe
 from jax_slowfast.settings import Settings
 
@@ -43,6 +44,23 @@ def test_traces_match_on_a_mesh_with_refill(mesh, case):
     traces = [trace for trace in TRACES if trace["id"].startswith(case)] * 4
     name, prompts = traces[0]["model"], [trace["prompt_ids"] for trace in traces]
     rows = sample(replicas(name, mesh), tiny(name)[1], prompts, **traces[0]["options"])
+    for row, trace in zip(rows, traces, strict=True):
+        assert_matches(row, trace)
+
+
+@pytest.mark.parametrize(("mesh", "case"), [("model=2", "dream-27"), ("data=1", "llada-16")])
+def test_traces_match_with_the_layers_stacked_as_on_a_tpu(monkeypatch, mesh, case):
+    traces = [trace for trace in TRACES if trace["id"].startswith(case)]
+    name, prompts = traces[0]["model"], [trace["prompt_ids"] for trace in traces]
+    conventions = tiny(name)[1]
+    monkeypatch.setattr(Hardware, "of", lambda _: Hardware(stacks_layers=True))
+    (model,) = replicas(name, mesh)
+    (stack,) = model.layers
+    assert (
+        stack.up.weight[...].addressable_shards[0].data.size * len(stack.up.weight.devices())
+        == stack.up.weight.size
+    )
+    rows = sample(model, conventions, prompts, **traces[0]["options"])
     for row, trace in zip(rows, traces, strict=True):
         assert_matches(row, trace)
 
@@ -99,7 +117,7 @@ def test_a_cpu_takes_float32_where_it_fits(gib, dtype):
 def with_room_for(slots, monkeypatch):
     checkpoint = Checkpoint(str(REFERENCE / "llada-tiny"))
     plan = Plan.choose(checkpoint.description.architecture, mesh="data=1")
-    needed = plan.bytes_needed(Recipe.build(Settings(gen_length=64), SCRIPT), 64, 64, slots)
+    needed = plan.bytes_needed(Recipe.build(Settings(gen_length=64), SCRIPT), 64, 64)(slots)
     monkeypatch.setattr(planning, "_capacity", lambda *_: needed)
     return checkpoint
 

@@ -17,7 +17,13 @@ TINY = ["--model", str(REFERENCE / "llada-tiny"), "--gen-length", "64", "--batch
 TINY += ["--mesh", "data=1"]
 SAMPLED = [*TINY, "--temperature", "1"]
 CASES = [TRACES[index] for index in (2, 1, 0)]
-COMMAND = [sys.executable, "-m", "jax_slowfast.generate"]
+# A test runner in the background passes on that SIGINT is to be ignored.
+AS_IN_A_TERMINAL = """
+import runpy, signal
+signal.signal(signal.SIGINT, signal.default_int_handler)
+runpy.run_module("jax_slowfast.generate", run_name="__main__")
+"""
+COMMAND = [sys.executable, "-c", AS_IN_A_TERMINAL]
 
 
 @pytest.fixture(autouse=True)
@@ -184,9 +190,7 @@ def test_an_interrupted_run_keeps_its_rows(sent, status):
     write_rows("in.jsonl", [{"prompt": f"w{index % 190}"} for index in range(20_000)])
     output = Path("out.jsonl")
     with subprocess.Popen(
-        [*COMMAND, *SAMPLED, "--input", "in.jsonl", "--output", output],
-        stderr=subprocess.PIPE,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        [*COMMAND, *SAMPLED, "--input", "in.jsonl", "--output", output], stderr=subprocess.PIPE
     ) as process:
         while process.poll() is None and not (
             output.exists() and output.read_text().count("\n") > 3

@@ -21,10 +21,13 @@ from jax_slowfast.models.attention import Keys
 from jax_slowfast.ranking import ranks
 
 if TYPE_CHECKING:
+    from jax.typing import ArrayLike
     from jaxtyping import Array, Bool, Float, Int
 
     from jax_slowfast.canvas import Canvas
     from jax_slowfast.models.transformer import Layer, Transformer
+
+    Passing = tuple[Float[Array, "B W D"], LayerStore]
 
 UNCHANGED = 0.9999
 """V-verify counts a cosine from here up as 1, so that rounding noise does not pick the rows."""
@@ -73,11 +76,16 @@ def cached_pass(
     """Recomputes `rows` in every layer or, with `picks`, those that V-verify picks in each."""
     x = embedded = model.embed(rows.tokens)
     positions, layers = rows.positions, []
+    run = _fresh_layer if picks is None else partial(_verified_layer, picks=picks)
+
+    def visit(layer: Layer, index: ArrayLike, carry: Passing) -> Passing:
+        x, stored = carry
+        return run(
+            layer, stored, x, positions, rows._replace(lanes=rows.lanes * layer.depth + index)
+        )
+
     for layer, stored in zip(model.layers, store.layers, strict=True):
-        if picks is None:
-            x, stored = _fresh_layer(layer, stored, x, positions, rows)
-        else:
-            x, stored = _verified_layer(layer, stored, x, positions, rows, picks)
+        x, stored = layer.each(visit, (x, stored))
         layers.append(stored)
     drift = x.astype(jnp.float32) - embedded.astype(jnp.float32)
     return Store(tuple(layers), rows.write_response(store.drift, drift, shift))
@@ -90,7 +98,7 @@ def _fresh_layer(
     x: Float[Array, "B W D"],
     positions: Int[Array, "B W"],
     rows: Rows,
-) -> tuple[Float[Array, "B W D"], LayerStore]:
+) -> Passing:
     keys = rows.write_heads(stored.keys, layer.keys(x, positions))
     values = rows.write_heads(stored.values, layer.values(x))
     outputs = layer(x, positions, _seen(keys, values, rows))
@@ -106,14 +114,15 @@ def _verified_layer(
     positions: Int[Array, "B W"],
     rows: Rows,
     picks: int,
-) -> tuple[Float[Array, "B W D"], LayerStore]:
+) -> Passing:
     """Renews every row's values, and the rest only where those moved most."""
     assert stored.deltas is not None
     new_values = layer.values(x)
     rank = ranks(_movement(stored.values, new_values, rows))
-    # Without this, XLA may copy the store to keep the old values while it writes the new ones.
-    rank, new_values = jax.lax.optimization_barrier((rank, new_values))
-    values = rows.write_heads(stored.values, new_values)
+    # Real rows rank first. Going by rank makes the write wait until the old values are read;
+    # otherwise XLA copies the store to keep them.
+    real = rank < rows.real.sum(1, keepdims=True)
+    values = rows._replace(real=real).write_heads(stored.values, new_values)
 
     order = (rank[:, None] == jnp.arange(picks)[None, :, None]).argmax(2)
     picked, positions = take_rows(x, order), take_rows(positions, order)

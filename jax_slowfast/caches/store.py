@@ -18,7 +18,10 @@ if TYPE_CHECKING:
 
 
 class LayerStore(NamedTuple):
-    """One layer's part. N counts lanes: a lane is a row, or one side of a row under guidance."""
+    """One layer's part. N counts lanes: a lane is a row, or one side of a row under guidance.
+
+    A stack of layers has one part, in which each lane takes up one entry for each layer.
+    """
 
     keys: Float[Array, "N K S E"]
     values: Float[Array, "N K S E"]
@@ -36,41 +39,47 @@ def empty_store(
     model: Transformer, lanes: int, canvas_width: int, gen_length: int, *, deltas: bool
 ) -> Store:
     architecture, dtype = model.architecture, model.embedding.dtype
-    heads = (lanes, architecture.kv_heads, canvas_width, architecture.head_size)
-    rows = (lanes, gen_length, architecture.width)
+    heads = (architecture.kv_heads, canvas_width, architecture.head_size)
+    rows = (gen_length, architecture.width)
     layers = tuple(
         LayerStore(
-            jnp.zeros(heads, dtype),
-            jnp.zeros(heads, dtype),
-            jnp.zeros(rows, dtype) if deltas else None,
+            jnp.zeros((entries, *heads), dtype),
+            jnp.zeros((entries, *heads), dtype),
+            jnp.zeros((entries, *rows), dtype) if deltas else None,
         )
-        for _ in architecture.layers
+        for entries in (lanes * layer.depth for layer in model.layers)
     )
     # In float32, so that an embedding plus its drift gives back a bfloat16 output exactly.
-    return Store(layers, jnp.zeros(rows, jnp.float32))
+    return Store(layers, jnp.zeros((lanes, *rows), jnp.float32))
 
 
 def wipe(store: Store, lanes: Bool[Array, " N"]) -> Store:
     """Zeroes lanes for a new request. Hiding the old keys would not do, as 0 * NaN is NaN."""
 
     def wipe_lane(lane: Int[Array, " 1"], store: Store) -> Store:
-        return jax.tree.map(lambda array: _pinned(array.at[lane[0]].set(0)), store)
+        def zeroed(array: Float[Array, "N ..."]) -> Float[Array, "N ..."]:
+            depth = len(array) // len(lanes)
+            zeros = jnp.zeros_like(array[:depth])
+            return _pinned(jax.lax.dynamic_update_slice_in_dim(array, zeros, lane[0] * depth, 0))
+
+        return jax.tree.map(zeroed, store)
 
     return for_groups(lanes, 1, wipe_lane, store)
 
 
 def read_lanes(array: Float[Array, "N K S E"], lanes: Int[Array, " B"]) -> Float[Array, "B K S E"]:
-    return array if len(lanes) == len(array) else array[lanes]
+    if len(lanes) == len(array):
+        return array
+    return read_window(array, lanes, jnp.zeros_like(lanes), array.shape[2])
 
 
 def read_window(
     array: Float[Array, "N *K S E"], lanes: Int[Array, " B"], starts: Int[Array, " B"], size: int
 ) -> Float[Array, "B *K size E"]:
-    def read(lane: Int[Array, ""], start: Int[Array, ""]) -> Float[Array, "*K size E"]:
-        corner = (lane, *[0] * (array.ndim - 3), start, 0)
-        return jax.lax.dynamic_slice(array, corner, (1, *array.shape[1:-2], size, array.shape[-1]))
-
-    return jax.vmap(read)(lanes, starts)[:, 0]
+    """A slice for each lane. For one gather of them all, a TPU would copy the whole array."""
+    heads, shape = [0] * (array.ndim - 3), (1, *array.shape[1:-2], size, array.shape[-1])
+    read = partial(jax.lax.dynamic_slice, array, slice_sizes=shape, allow_negative_indices=False)
+    return jnp.concatenate([read((lanes[i], *heads, starts[i], 0)) for i in range(len(lanes))])
 
 
 def write_window(
@@ -116,4 +125,10 @@ def take_rows(array: Shaped[Array, "B W ..."], rows: Int[Array, "B R"]) -> Shape
 
 def _pinned(array: Float[Array, "..."]) -> Float[Array, "..."]:
     """Keeps XLA from choosing another layout inside the loop, which would take a copy."""
-    return with_layout_constraint(array, Layout(major_to_minor=tuple(range(array.ndim))))
+    pin = partial(with_layout_constraint, layouts=Layout(tuple(range(array.ndim))))
+    mesh = jax.typeof(array).sharding.mesh
+    if array.ndim == 4 and mesh.shape.get("model", 1) > 1:
+        # XLA cannot split the constraint, and would gather every device's heads for it.
+        heads = jax.P(None, "model")
+        pin = jax.shard_map(pin, mesh=mesh, in_specs=heads, out_specs=heads, check_vma=False)
+    return pin(array)

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import hashlib
 import re
+from functools import partial
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from tqdm import tqdm
@@ -74,12 +76,29 @@ def load(
     models = [nnx.clone(model) for model in shapes]
     replicas = [parameters(model) for model in models]
     for name, (_, paths) in tqdm(placements.items(), "loading", disable=None, leave=False, delay=1):
-        tensor = tensors.read(name).astype(replicas[0][paths[0]].dtype, copy=False)
-        for path, part in zip(paths, np.split(tensor, len(paths)), strict=True):
-            for weight in (replica[path] for replica in replicas):
-                sharding = weight.get_raw_value().sharding
-                weight.set_raw_value(jax.device_put(part, sharding).block_until_ready())
+        for path, part in zip(paths, np.split(tensors.read(name), len(paths)), strict=True):
+            for weights in replicas:
+                _fill(weights, path, part)
     return models
+
+
+def _fill(weights: Mapping[str, nnx.Param], path: str, part: np.ndarray) -> None:
+    """Sends each device its own shard of one parameter, which may be a layer's in a stack."""
+    weight = weights[path if path in weights else _template(path).format(0)]
+    old, part = weight.get_raw_value(), part.astype(weight.dtype, copy=False)
+    if old.ndim == part.ndim:
+        new = jax.device_put(part, old.sharding)
+    else:
+        if isinstance(old, jax.ShapeDtypeStruct):
+            old = jnp.zeros(old.shape, old.dtype, device=old.sharding)
+        (layer,) = map(int, re.findall(r"\d+", path))
+        new = _with_layer(old, jax.device_put(part[None], old.sharding), layer)
+    weight.set_raw_value(new.block_until_ready())
+
+
+@partial(jax.jit, donate_argnames="stack")
+def _with_layer(stack: jax.Array, weight: jax.Array, layer: int) -> jax.Array:
+    return jax.lax.dynamic_update_slice_in_dim(stack, weight, layer, 0)
 
 
 def check_shapes(found: Mapping[str, Shape], placements: Mapping[str, Placement]) -> None:

@@ -37,7 +37,9 @@ class Tokenizer:
                 [*description.end_ids, *(added[end] for end in turn_ends if end in added)]
             )
         )
-        self.end_texts = tuple(end for end in turn_ends if self.chats and end not in added)
+        self.end_texts = tuple(
+            end for end in turn_ends if self.chats and end in template and end not in added
+        )
         """Ends of a reply that are not single tokens, and so must be stop strings."""
 
         mask_id = self.backend.mask_token_id if description.mask_id is None else description.mask_id

@@ -51,13 +51,17 @@ class ResultFile:
         """The rows of an earlier run, each with its offset, up to a last line that was torn."""
         with self.path.open("rb") as file:
             for number, line in enumerate(file, 1):
-                if not line.endswith(b"\n") and line.startswith(b'{"id": '[: len(line)]):
-                    return
                 try:
                     row = json.loads(line)
                 except (ValueError, RecursionError):
                     row = None
-                if isinstance(row, dict) and {"id", "finish_reason", "fingerprint"} <= row.keys():
+                ours = (
+                    isinstance(row, dict) and {"id", "finish_reason", "fingerprint"} <= row.keys()
+                )
+                begun = row is None and line.startswith(b'{"id": '[: len(line)])
+                if not line.endswith(b"\n") and (ours or begun):
+                    return
+                if ours:
                     yield self._end, row
                 elif line.strip():
                     raise InputError(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from bisect import bisect_right
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -15,9 +16,11 @@ from jax_slowfast.devices.sharding import MeshShape, sharded, undivided
 from jax_slowfast.errors import InputError
 from jax_slowfast.models.attention import CHUNK_ROWS, Hardware
 from jax_slowfast.models.transformer import abstract_model
+from jax_slowfast.passes import MOST_LANES
+from jax_slowfast.settings import LONGEST
 
 if TYPE_CHECKING:
-    from collections.abc import Sequence
+    from collections.abc import Callable, Sequence
 
     from jax.sharding import Mesh
 
@@ -90,8 +93,8 @@ class Plan:
     def platform(self) -> str:
         return self.replicas[0].devices[0].platform
 
-    def bytes_needed(self, recipe: Recipe, width: int, gen_length: int, slots: int) -> int:
-        """A device's share of the weights and the store, and a bound on the loop's temporaries."""
+    def bytes_needed(self, recipe: Recipe, width: int, gen_length: int) -> Callable[[int], int]:
+        """By batch size: a device's weights and store, and a bound on the loop's temporaries."""
         sizes, mesh = self.architecture, self.replicas[0]
         canvas = lay_out([[]], gen_length, 0, context_width=width)
         store = sharded(jax.eval_shape(loop.init_store, self.models[0], recipe, canvas), mesh)
@@ -101,17 +104,21 @@ class Plan:
         layer = max(length, recipe.turn_rows) * (8 * sizes.width + 3 * sizes.mlp_width // mesh.size)
         scores = 2 * CHUNK_ROWS * length * sizes.heads // mesh.size
         logits = 2 * recipe.lanes_per_row * recipe.turn_rows * sizes.vocab_size // mesh.size
-        row = bytes_on_a_device(store) + 4 * features
-        return self.weight_bytes + slots * row + 4 * (layer + scores + logits)
+        lanes = recipe.lanes_per_row * recipe.cache.stores
+        keys = 2 * length * sizes.kv_heads * sizes.head_size // mesh.size
+        fixed, row = 4 * (layer + scores + logits), bytes_on_a_device(store) + 4 * features
+        return lambda slots: (
+            self.weight_bytes + fixed + slots * row + 4 * keys * min(MOST_LANES, slots * lanes)
+        )
 
     def largest_batch(self, recipe: Recipe, width: int, gen_length: int) -> int:
         """How many rows a replica has room for, which may be none."""
-        empty, one = (self.bytes_needed(recipe, width, gen_length, slots) for slots in (0, 1))
-        return max(0, (self.capacity - empty) // (one - empty))
+        needed = self.bytes_needed(recipe, width, gen_length)
+        return bisect_right(range(1, LONGEST + 1), self.capacity, key=needed)
 
     def shortage(self, recipe: Recipe, width: int, gen_length: int, slots: int) -> InputError:
         """Says why a batch does not fit, and what would help."""
-        needed = self.bytes_needed(recipe, width, gen_length, slots)
+        needed = self.bytes_needed(recipe, width, gen_length)(slots)
         largest = self.largest_batch(recipe, width, gen_length)
         weights_fit = self.weight_bytes < self.capacity
         remedies = {

@@ -24,13 +24,14 @@ if TYPE_CHECKING:
 Tree = TypeVar("Tree")
 
 RULES = {
-    r"\.(embedding|head\.weight|transform\.bias)$": P("model"),  # vocabulary
-    r"\.(query|key|value)\.": P("model"),  # heads
-    r"\.(gate|up)\.": P("model"),  # MLP
-    r"\.(out|down)\.weight$": P(None, "model"),  # heads and MLP, summed over
-    r"\.(keys|values)$": P(None, "model"),  # the store's heads
+    r"\.(embedding|head\.weight)$": ("model", None),  # vocabulary
+    r"\.transform\.bias$": ("model",),
+    r"\.(query|key|value|gate|up)\.weight$": ("model", None),  # heads and MLP
+    r"\.(query|key|value|gate|up)\.(bias|scale)$": ("model",),
+    r"\.(out|down)\.weight$": (None, "model"),  # the same, summed over
+    r"\.(keys|values)$": ("model", None, None),  # the store's heads
 }
-"""By the array's name. One that matches no rule is whole on every device."""
+"""An array's last axes, by its name. One that matches no rule is whole on every device."""
 
 
 class MeshShape(NamedTuple):
@@ -81,7 +82,8 @@ def sharded(tree: Tree, mesh: Mesh) -> Tree:
     def place(path: Any, array: Any) -> jax.ShapeDtypeStruct:
         name = "." + jax.tree_util.keystr(path, simple=True, separator=".")
         name = name.removesuffix(".value")  # the field of an nnx.Param
-        spec = next((spec for rule, spec in RULES.items() if re.search(rule, name)), P())
+        last = next((axes for rule, axes in RULES.items() if re.search(rule, name)), ())
+        spec = P(*[None] * (array.ndim - len(last)), *last)
         return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=NamedSharding(mesh, spec))
 
     return jax.tree.map_with_path(place, tree)

@@ -66,7 +66,7 @@ class Hosts:
     def followers(self) -> range:
         return range(1, self.count)
 
-    def send(self, host: int, **message: Any) -> None:
+    def send(self, host: int, /, **message: Any) -> None:
         key = f"slowfast/{host}/{self.index}-{next(self._sent):012}"
         self._store.key_value_set(key, json.dumps(message))
 

@@ -21,16 +21,19 @@ TPU_TILE = 128
 
 @dataclass(frozen=True)
 class Hardware:
-    """What attention must know about the devices that it is compiled for."""
+    """What a model must know about the devices that it is compiled for."""
 
     kernel: Literal["portable", "cudnn", "splash"] = "portable"
     mesh: AbstractMesh | None = None
+    stacks_layers: bool = False
+    """Loops over like layers in one stack, which compiles many times sooner. That is free on a TPU;
+    elsewhere XLA copies each layer's weights out of the stack, which doubles a narrow pass."""
 
     @classmethod
     def of(cls, mesh: Mesh) -> Hardware:
         device = mesh.devices.flat[0]
         if device.platform == "tpu":
-            return cls("splash", mesh.abstract_mesh)
+            return cls("splash", mesh.abstract_mesh, stacks_layers=True)
         # cuDNN's kernel needs NVIDIA Ampere or later. AMD's GPUs have names such as gfx942 here.
         generation = str(getattr(device, "compute_capability", "")).partition(".")[0]
         if generation.isdigit() and int(generation) >= 8:

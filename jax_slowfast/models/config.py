@@ -32,7 +32,7 @@ class Config:
         value = self.entries.get(key)
         if value is None:
             return default
-        ids = value if isinstance(value, list) else [value]
+        ids = value if isinstance(value, list) and value else [value]
         return tuple(Values(int).check(f"{key} in config.json", each) for each in ids)
 
     def section(self, key: str) -> "Config":

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -15,10 +15,12 @@ from jax_slowfast.models.attention import Hardware, Keys, attend, precision_for
 if TYPE_CHECKING:
     from collections.abc import Callable
 
-    from jax.typing import DTypeLike
+    from jax.typing import ArrayLike, DTypeLike
     from jaxtyping import Array, Bool, Float, Int
 
     from jax_slowfast.models.architecture import Architecture, Reach
+
+Carry = TypeVar("Carry")
 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "silu": jax.nn.silu,
@@ -96,6 +98,8 @@ class Layer(nnx.Module):
         self.architecture = architecture
         self.reach = reach
         self.hardware = hardware
+        self.depth = 1
+        """Above 1, this is a stack of layers, and each weight has a leading axis for them."""
         self.attention_norm = None if input_is_normed else Norm(architecture)
         self.query = linear(width, width, bias=bias)
         self.key = linear(width, kv_width, bias=bias)
@@ -105,6 +109,16 @@ class Layer(nnx.Module):
         self.gate = linear(width, mlp_width)
         self.up = linear(width, mlp_width)
         self.down = linear(mlp_width, width)
+
+    def each(self, visit: Callable[[Layer, ArrayLike, Carry], Carry], carry: Carry) -> Carry:
+        """Passes `carry` through each layer of the stack, with its index there."""
+        if self.depth == 1:
+            return visit(self, 0, carry)
+
+        def turn(carry: Carry, entry: tuple[Layer, Int[Array, ""]]) -> tuple[Carry, None]:
+            return visit(*entry, carry), None
+
+        return jax.lax.scan(turn, carry, (self, jnp.arange(self.depth)))[0]
 
     @jax.jit
     def keys(
@@ -129,7 +143,9 @@ class Layer(nnx.Module):
 
     def _heads(self, linear: Linear, x: Float[Array, "B W D"]) -> Float[Array, "B W H E"]:
         h = x if self.attention_norm is None else self.attention_norm(x)
-        return linear(h).reshape(*x.shape[:2], -1, self.architecture.head_size)
+        # Otherwise a TPU moves the reshape to the weight, which it then copies out of its stack.
+        y = jax.lax.optimization_barrier(linear(h)) if self.depth > 1 else linear(h)
+        return y.reshape(*x.shape[:2], -1, self.architecture.head_size)
 
     def _rotated(
         self, x: Float[Array, "B W H E"], positions: Int[Array, "B W"]
@@ -148,11 +164,7 @@ class HeadTransform(nnx.Module):
 
 
 class Transformer(nnx.Module):
-    """A mask predictor. It computes in the dtype of its weights.
-
-    The layers are separate arrays and not a scanned stack, because XLA copies each layer's weights
-    out of a stack, which costs a narrow pass as much as its arithmetic.
-    """
+    """A mask predictor. It computes in the dtype of its weights."""
 
     def __init__(
         self, architecture: Architecture, rngs: nnx.Rngs, hardware: Hardware | None = None
@@ -163,10 +175,15 @@ class Transformer(nnx.Module):
         self.architecture = architecture
         self.embedding = nnx.Param(jax.random.normal(rngs.params(), (vocab_size, width)))
         self.embedding_norm = Norm(architecture) if normed else None
-        self.layers = nnx.List(
+        layers = [
             Layer(architecture, reach, rngs, hardware, input_is_normed=normed and index == 0)
             for index, reach in enumerate(architecture.layers)
-        )
+        ]
+        alike = len({jax.tree.structure(layer) for layer in layers}) == 1
+        if hardware.stacks_layers and alike and len(layers) > 1:
+            layers = [jax.tree.map(lambda *weights: jnp.stack(weights), *layers)]
+            layers[0].depth = len(architecture.layers)
+        self.layers = nnx.List(layers)
         self.final_norm = Norm(architecture)
         self.transform = HeadTransform(architecture, rngs) if architecture.head_transform else None
         self.head = None if architecture.tied_head else Linear(width, vocab_size, rngs)
@@ -179,10 +196,14 @@ class Transformer(nnx.Module):
         self, tokens: Int[Array, "B W"], positions: Int[Array, "B W"], visible: Bool[Array, "B W"]
     ) -> Float[Array, "B W D"]:
         """The last layer's output, where every row attends to the visible rows."""
+
+        def visit(layer: Layer, _: ArrayLike, x: Float[Array, "B W D"]) -> Float[Array, "B W D"]:
+            seen = Keys(layer.keys(x, positions), layer.values(x), positions, visible)
+            return layer(x, positions, seen)
+
         x = self.embed(tokens)
         for layer in self.layers:
-            seen = Keys(layer.keys(x, positions), layer.values(x), positions, visible)
-            x = layer(x, positions, seen)
+            x = layer.each(visit, x)
         return x
 
     def logits(self, features: Float[Array, "*rows D"]) -> Float[Array, "*rows V"]:
