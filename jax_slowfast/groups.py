@@ -27,7 +27,9 @@ def for_groups(
     N items has each at its own index, so that `work` can skip the gather.
 
     This is also the loop's only way to branch: unlike `lax.cond` and `lax.switch`, a loop of zero
-    or more turns updates a large carry in place on every backend.
+    or more turns updates a large carry in place on every backend. But XLA moves work that is the
+    same in each turn out of the loop, where it always runs. So even a lone group is made to depend
+    on the turn, and `work` must make all that is costly depend on its indices.
     """
     total = len(wanted)
     if size >= total:
@@ -36,4 +38,8 @@ def for_groups(
         (queue,) = jnp.nonzero(wanted, size=total + -total % size, fill_value=total)
     groups = queue.reshape(-1, size)
     turns = (wanted.sum() + size - 1) // size
-    return jax.lax.fori_loop(0, turns, lambda turn, carry: work(groups[turn], carry), carry)
+
+    def take_turn(turn: Int[Array, ""], carry: Carry) -> Carry:
+        return work(jnp.where(turn < turns, groups[turn], total), carry)
+
+    return jax.lax.fori_loop(0, turns, take_turn, carry)

@@ -103,7 +103,9 @@ def _in_turns(
 
     def turn(shape: PassShape, lanes: Int[Array, " B"], carry: Carry) -> Carry:
         group = jax.tree.map(lambda array: array[lanes], demand)
-        starts = jnp.minimum(group.rows.argmax(1), group.rows.shape[1] - shape.width)
+        count, length = demand.rows.shape
+        starts = jnp.minimum(group.rows.argmax(1), length - shape.width)
+        starts = jnp.where(lanes < count, starts, length)  # Ties even a lone lane to its turn.
         columns = starts[:, None] + jnp.arange(shape.width)[None]
         real = take_rows(group.rows, columns)
         rows = Rows(lanes, group.canvas, group.visible, columns, real, group.fresh_count)

@@ -127,9 +127,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         peak = (jax.local_devices()[0].memory_stats() or {}).get("peak_bytes_in_use")
         parts = [
             f"# Device report\n\n`{json.dumps(environment())}`",
-            checks and markdown(checks),
+            "\n".join(markdown(checks)),
             f"Shape {shape}, batch 1, {arguments.problems} four-shot problems:",
-            timings and markdown(timings),
+            "\n".join(markdown(timings)),
             peak and f"Peak device memory: {peak / 2**30:.1f} GiB.",
             ending,
         ]

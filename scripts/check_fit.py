@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import jax
 from jax.experimental import topologies
 from shapes import SHAPES
-from tables import line, markdown
+from tables import print_table
 
 from jax_slowfast.commands.runtime import GPU_SHARE
 from jax_slowfast.devices.plan import GIB, Plan, bytes_on_a_device
@@ -157,8 +157,9 @@ def main() -> int:
     jax.config.update("jax_platforms", "cpu")
     if arguments.quick:
         jax.config.update("jax_exec_time_optimization_effort", -1.0)
-    target, rows = TARGETS[arguments.target], []
-    for shape, cache in itertools.product(arguments.shapes, arguments.caches):
+    target, verdicts = TARGETS[arguments.target], set()
+
+    def row(shape: str, cache: str) -> dict[str, Any]:
         plan = Plan.choose(
             dataclasses.replace(SHAPES[shape], int8=bool(arguments.quantize)),
             mesh=f"model={target.chips}",
@@ -166,18 +167,12 @@ def main() -> int:
             capacity=int(target.gib * GIB),
         )
         settings = CACHES[cache].override({"gen_length": RESPONSE})
-        row = {
-            "target": arguments.target,
-            "model": shape,
-            "dtype": arguments.quantize or "bfloat16",
-        }
-        row |= {
-            "cache": cache,
-            **measure(plan, settings, shape == "dream-7b", arguments.batch_size),
-        }
-        print(line(row.values()) if rows else markdown([row]), flush=True)
-        rows.append(row)
-    return int(any(row["check"] != "ok" for row in rows))
+        figures = measure(plan, settings, shape == "dream-7b", arguments.batch_size)
+        verdicts.add(figures["check"])
+        return {"model": shape, "cache": cache, **figures}
+
+    print_table(itertools.starmap(row, itertools.product(arguments.shapes, arguments.caches)))
+    return int(verdicts != {"ok"})
 
 
 if __name__ == "__main__":

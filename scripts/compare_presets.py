@@ -8,7 +8,7 @@ from itertools import groupby
 from statistics import fmean
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from tables import markdown
+from tables import print_table
 
 from jax_slowfast.checkpoint.reader import Checkpoint
 from jax_slowfast.commands.runtime import prepare_jax
@@ -40,6 +40,7 @@ class Outcome(NamedTuple):
 
 def solve(generator: Generator, settings: Settings, *batches: Sequence[Chat]) -> Outcome:
     """Answers each batch of problems to its end before the next begins."""
+    generator.check(settings)  # This loads the tokenizer, and the next line the weights.
     usage = generator.engine.usage
     before, began = vars(usage).copy(), time.perf_counter()
     results = [
@@ -76,7 +77,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("configs", nargs="*", default=list(presets()), help="presets or files")
     parser.add_argument("--model", default="demo", help="the demo, or a grown one")
-    parser.add_argument("--problems", type=int, default=500)
+    parser.add_argument("--problems", type=int, default=256)
     parser.add_argument("--batch-size", type=int, default=8)
     parser.add_argument("--quantize", choices=["int8"])
     parser.add_argument("--fixed-batches", action="store_true", help="also run without refill")
@@ -88,12 +89,11 @@ def main() -> None:
     ways: dict[str, Any] = {"": [chats]}
     if arguments.fixed_batches:
         ways[", fixed batches"] = fixed_batches(generator, chats)
-    rows = [
+    print_table(
         {"config": name + way, **solve(generator, load_settings(name), *batches)._asdict()}
         for name in arguments.configs
         for way, batches in ways.items()
-    ]
-    print(markdown(rows))
+    )
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from flax import nnx
 from shapes import SHAPES
-from tables import markdown
+from tables import print_table
 
 from jax_slowfast import loop
 from jax_slowfast.canvas import lay_out
@@ -84,7 +84,7 @@ def main() -> None:
             spread = f"{min(shares):.3f}–{max(shares):.3f}"
             row[f"batch {batch}, per row"] = f"{statistics.median(shares):.3f} ({spread})"
         rows.append(row)
-    print(markdown(rows))
+    print_table(rows)
     print(f"\nA plain step took {statistics.median(times[unit][0] for times in rounds):.2f} s.")
 
 

@@ -1,5 +1,7 @@
 """The caches where no trace covers them, and the store's life in memory."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -148,6 +150,19 @@ def test_temporaries_hold_no_second_store(cache):
     assert memory.alias_size_in_bytes == sum(array.nbytes for array in jax.tree.leaves(store))
     # Less than the keys of a single layer, so not even a part of the store is copied whole.
     assert memory.temp_size_in_bytes < store.layers[0].keys.nbytes
+
+
+@pytest.mark.parametrize("cache", ["none", "prefix"])
+def test_a_lone_row_runs_one_width_and_not_all(cache):
+    """XLA moves a pass out of its loop, and so always runs it, unless it depends on the turn."""
+    arguments = start(
+        *tiny("llada-tiny"), [[2] * 256], gen_length=128, sampler="threshold", cache=cache
+    )
+    bodies = loop.run.lower(*arguments).compile().as_text().split("\n}\n")
+    # Results of the layers' matrix products, by their rows.
+    widths = [set(re.findall(r"= f32\[(\d{3}),(?:64|176)\].*dot_general", body)) for body in bodies]
+    assert len(set().union(*widths)) > 2
+    assert max(map(len, widths)) == 1
 
 
 @pytest.mark.parametrize("cache", ["none", "dllm", "dual"])

@@ -81,8 +81,13 @@ def portable(
     queries: Float[Array, "B W H E"], positions: Int[Array, "B W"], seen: Keys, window: int | None
 ) -> Float[Array, "B W H E"]:
     """Plain attention on a chunk of the queries at a time, for any device and dtype."""
-    batch, rows, _, size = queries.shape
-    product = partial(jnp.einsum, precision=precision_for(queries.dtype))
+    batch, rows, heads, size = queries.shape
+    kv_heads, by_head = seen.keys.shape[1], ((0, 1), (0, 1))
+    product = partial(
+        jax.lax.dot_general,
+        precision=precision_for(queries.dtype),
+        preferred_element_type=jnp.float32,
+    )
 
     def attend_chunk(
         chunk: tuple[Float[Array, "B C H E"], Int[Array, "B C"]],
@@ -91,12 +96,16 @@ def portable(
         allowed = seen.visible[:, None]
         if window is not None:
             allowed &= abs(positions[:, :, None] - seen.positions[:, None]) <= window
-        grouped = queries.reshape(*queries.shape[:2], seen.keys.shape[1], -1, size) * size**-0.5
-        scores = product("bwkge,bkse->bkgws", grouped, seen.keys, preferred_element_type="float32")
+            allowed = jnp.tile(allowed, (1, heads // kv_heads, 1))
+        # With a key head's queries as the rows of one matrix, XLA need not transpose the scores.
+        grouped = queries.swapaxes(1, 2).reshape(batch, kv_heads, -1, size) * size**-0.5
+        scores = product(grouped, seen.keys, (((3,), (3,)), by_head))
         # A finite floor, so that a padding query with no key in reach stays finite.
-        scores = jnp.where(allowed[:, None, None], scores, jnp.finfo(jnp.float32).min)
-        weights = jax.nn.softmax(scores).astype(queries.dtype)
-        return product("bkgws,bkse->bwkge", weights, seen.values).reshape(queries.shape)
+        scores = jnp.where(allowed[:, None], scores, jnp.finfo(jnp.float32).min)
+        weights = jnp.exp(scores - scores.max(-1, keepdims=True))
+        mixed = product(weights.astype(queries.dtype), seen.values, (((3,), (2,)), by_head))
+        mixed = (mixed / weights.sum(-1, keepdims=True)).astype(queries.dtype)
+        return mixed.reshape(batch, heads, -1, size).swapaxes(1, 2)
 
     chunks = -(-rows // CHUNK_ROWS)
     if chunks == 1:
