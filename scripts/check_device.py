@@ -66,14 +66,20 @@ def replay_traces(prefix: str) -> Iterator[Row]:
         yield check(f"traces that differ, of {len(chosen)}", sum(pool.map(differing, cases)), 0)
 
 
-def compare_bfloat16() -> Iterator[Row]:
+def compare_logits() -> Iterator[Row]:
+    """Against those that the original code gave in float32."""
+    limits = [
+        ("float32", None, "max", 1e-4),
+        ("bfloat16", None, "mean", 0.125),
+        ("float32", "int8", "mean", 0.05),
+    ]
     for name in ("llada-tiny", "dream-tiny"):
         reference = np.load(REFERENCE / f"{name}-logits.npz")
-        for dtype, measure, limit in (("float32", "max", 1e-4), ("bfloat16", "mean", 0.125)):
-            model = Checkpoint(str(REFERENCE / name)).load_model(dtype)
+        for dtype, quantize, measure, limit in limits:
+            model = Checkpoint(str(REFERENCE / name), quantize=quantize).load_model(dtype)
             logits = jax.jit(type(model).__call__)(model, reference["token_ids"])
             error = getattr(abs(np.asarray(logits, np.float32) - reference["logits"]), measure)()
-            yield check(f"{name} in {dtype}: {measure} logit error", error, limit)
+            yield check(f"{name} in {quantize or dtype}: {measure} logit error", error, limit)
 
 
 def compare_kernel(hardware: Hardware) -> Iterator[Row]:
@@ -147,7 +153,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         with tempfile.TemporaryDirectory() as scratch:
             checkpoint = grow(Path(scratch, "grown"), sizes_of(SHAPES[shape]), arguments.quantize)
             grown = Generator(checkpoint, batch_size=1)
-            checks.extend(compare_bfloat16())
+            checks.extend(compare_logits())
             checks.extend(compare_kernel(Hardware.of(grown.plan.replicas[0])))
             checks.extend(replay_traces(arguments.traces))
             timings.extend(time_presets(grown, arguments.presets, arguments.problems))

@@ -4,6 +4,8 @@ It needs the `tpu` or the `cuda` extra. Run it with no network, since the TPU li
 for a cloud's metadata server:
 
     unshare -rn python scripts/check_fit.py v6e
+
+With --estimate it compiles nothing and needs no extra: it prints what the product plans for.
 """
 
 from __future__ import annotations
@@ -14,7 +16,7 @@ import itertools
 import os
 import re
 import sys
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 from jax.experimental import topologies
@@ -28,9 +30,6 @@ from jax_slowfast.models.interface import Conventions
 from jax_slowfast.passes import MOST_LANES
 from jax_slowfast.recipe import ACCELERATOR_TURN_ROWS, Recipe
 from jax_slowfast.settings import Settings
-
-if TYPE_CHECKING:
-    pass
 
 PROMPT, RESPONSE = 1536, 1024
 MOST_ROWS = 256
@@ -112,33 +111,46 @@ def whole_copies(program: str, arrays: Any) -> int:
     return sum(shape in shapes and "S(1)" not in layout for shape, layout in copies)
 
 
-def measure(plan: Plan, settings: Settings, shifted: bool, batch: int | None) -> dict[str, Any]:
-    """One row of the table. By default the batch is the largest that the product would run."""
+def full_size(plan: Plan, cache: str, shifted: bool, batch: int | None = None) -> Slots:
+    """By default the batch is the largest that the product would run."""
+    settings = CACHES[cache].override({"gen_length": RESPONSE})
     recipe = Recipe.build(settings, Conventions(mask_id=1, end_ids=(0,), shifted=shifted))
     recipe = recipe.replace(turn_rows=ACCELERATOR_TURN_ROWS)
     batch = batch or max(1, min(MOST_ROWS, plan.largest_batch(recipe, PROMPT, RESPONSE)))
-    slots = Slots(plan.models[0], recipe, PROMPT, RESPONSE, batch)
+    return Slots(plan.models[0], recipe, PROMPT, RESPONSE, batch)
+
+
+def estimate(plan: Plan, slots: Slots) -> dict[str, Any]:
+    planned = plan.bytes_needed(slots.recipe, PROMPT, RESPONSE)(slots.count)
+    return {
+        "batch": slots.count,
+        "weights": plan.weight_bytes / GIB,
+        "store": bytes_on_a_device(slots.store) / GIB,
+        "planned": planned / GIB,
+        "check": "too large" if planned > plan.capacity else "ok",
+    }
+
+
+def measure(plan: Plan, slots: Slots) -> dict[str, Any]:
+    """The estimate, with the compiler's figures beside it."""
     program = slots.compile()
     memory: Any = program.memory_analysis()
     results = memory.output_size_in_bytes - memory.alias_size_in_bytes
     total = memory.argument_size_in_bytes + results + memory.temp_size_in_bytes
-    planned = plan.bytes_needed(recipe, PROMPT, RESPONSE)(batch)
-    store = bytes_on_a_device(slots.store)
+    planned = estimate(plan, slots)
+    del planned["check"]
     # A part of the store with few lanes looks just like a turn's own keys.
     parts = [part for part in jax.tree.leaves(slots.store) if part.shape[0] > MOST_LANES]
     faults = {
         "too large": total > plan.capacity,
-        "over the plan": total > planned,
-        "store not donated": memory.alias_size_in_bytes < store,
+        "over the plan": total / GIB > planned["planned"],
+        "store not donated": memory.alias_size_in_bytes < bytes_on_a_device(slots.store),
         "copies": whole_copies(program.as_text() or "", [plan.models[0], parts]),
     }
     return {
-        "batch": batch,
-        "weights": plan.weight_bytes / GIB,
-        "store": store / GIB,
+        **planned,
         "temporary": memory.temp_size_in_bytes / GIB,
         "total": total / GIB,
-        "planned": planned / GIB,
         "check": ", ".join(fault for fault, found in faults.items() if found) or "ok",
     }
 
@@ -152,22 +164,25 @@ def main() -> int:
     add("--quantize", choices=["int8"])
     add("--batch-size", type=int, help=f"(default: the largest, up to {MOST_ROWS})")
     add("--quick", action="store_true", help="have the TPU's compiler spend less effort on speed")
+    add("--estimate", action="store_true", help="print the plan alone, and compile nothing")
     arguments = parser.parse_args()
 
     jax.config.update("jax_platforms", "cpu")
     if arguments.quick:
         jax.config.update("jax_exec_time_optimization_effort", -1.0)
     target, verdicts = TARGETS[arguments.target], set()
+    jax.config.update("jax_num_cpu_devices", target.chips)
 
     def row(shape: str, cache: str) -> dict[str, Any]:
         plan = Plan.choose(
             dataclasses.replace(SHAPES[shape], int8=bool(arguments.quantize)),
+            dtype="bfloat16",
             mesh=f"model={target.chips}",
-            devices=target.devices(),
+            devices=jax.devices() if arguments.estimate else target.devices(),
             capacity=int(target.gib * GIB),
         )
-        settings = CACHES[cache].override({"gen_length": RESPONSE})
-        figures = measure(plan, settings, shape == "dream-7b", arguments.batch_size)
+        slots = full_size(plan, cache, shape == "dream-7b", arguments.batch_size)
+        figures = (estimate if arguments.estimate else measure)(plan, slots)
         verdicts.add(figures["check"])
         return {"model": shape, "cache": cache, **figures}
 

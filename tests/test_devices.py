@@ -5,6 +5,7 @@ import re
 
 import jax
 import pytest
+from check_fit import full_size
 from shapes import SHAPES
 from support import REFERENCE, SCRIPT, TRACES, assert_matches, sample, tiny
 
@@ -63,6 +64,21 @@ def test_traces_match_with_the_layers_stacked_as_on_a_tpu(monkeypatch, mesh, cas
     rows = sample(model, conventions, prompts, **traces[0]["options"])
     for row, trace in zip(rows, traces, strict=True):
         assert_matches(row, trace)
+
+
+@pytest.mark.parametrize(
+    ("shape", "cache", "chips", "int8"),
+    [("llada-8b", "dllm", 1, True), ("llada-8b", "none", 1, False), ("dream-7b", "dual", 4, False)],
+)
+def test_the_full_size_loop_lowers_for_a_tpu(monkeypatch, shape, cache, chips, int8):
+    """This goes as far as the program and kernels that a TPU's compiler is given."""
+    monkeypatch.setattr(
+        Hardware, "of", lambda mesh: Hardware("splash", mesh.abstract_mesh, stacks_layers=True)
+    )
+    architecture = dataclasses.replace(SHAPES[shape], int8=int8)
+    plan = Plan.choose(architecture, dtype="bfloat16", mesh=f"model={chips}")
+    traced = full_size(plan, cache, shape == "dream-7b", batch=2).trace()
+    assert "tpu_custom_call" in traced.lower(lowering_platforms=("tpu",)).as_text()
 
 
 def test_each_device_holds_its_own_shard_alone():

@@ -78,9 +78,12 @@ class Slots:
         store = jax.eval_shape(loop.init_store, model, recipe, like.canvas)
         self.store: Store | None = sharded(store, mesh) if (mesh := mesh_of(model)) else store
 
-    def compile(self) -> jax.stages.Compiled:
+    def trace(self) -> jax.stages.Traced:
         arguments = self.model, self.recipe, self._state, self.store, self._arrivals, 0
-        self._program = admit_and_run.lower(*arguments).compile()
+        return admit_and_run.trace(*arguments)
+
+    def compile(self) -> jax.stages.Compiled:
+        self._program = self.trace().lower().compile()
         return self._program
 
     def allocate(self, spare: list[Store | None]) -> None:
