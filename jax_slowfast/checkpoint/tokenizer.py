@@ -63,12 +63,21 @@ class Tokenizer:
         ids, opening = self.encode(text), list(self.opening_ids)
         return ids if ids[: len(opening)] == opening else opening + ids
 
-    def render_chat(self, messages: Sequence[Mapping[str, Any]]) -> str:
+    def with_bos(self, text: str) -> str:
+        if not (bos := self.backend.bos_token):
+            raise InputError("this model's tokenizer has no BOS token")
+        return bos + text.removeprefix(bos)
+
+    def render_chat(self, messages: Sequence[Mapping[str, Any]], *, new_turn: bool = True) -> str:
+        """The text up to where the model's reply starts or, without `new_turn`, goes on."""
         if not self.chats:
             raise InputError("this model has no chat template: give a prompt in place of messages")
         try:
             return self.backend.apply_chat_template(
-                list(messages), add_generation_prompt=True, tokenize=False
+                list(messages),
+                add_generation_prompt=new_turn,
+                continue_final_message=not new_turn,
+                tokenize=False,
             )
         except Exception as error:  # A template can raise anything.
             raise InputError(f"the chat template refused the messages: {error}") from None

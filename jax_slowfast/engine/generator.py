@@ -12,8 +12,9 @@ from typing import TYPE_CHECKING, Any
 
 from jax_slowfast.devices.plan import Plan
 from jax_slowfast.engine.answers import AnswerReader
-from jax_slowfast.engine.request import Request, Result
+from jax_slowfast.engine.request import Continuation, Likelihood, Request, Result
 from jax_slowfast.engine.scheduler import BUCKETS, Engine, Usage, width_for
+from jax_slowfast.engine.scorer import Pair, Scorer
 from jax_slowfast.engine.slots import Job
 from jax_slowfast.errors import InputError
 from jax_slowfast.recipe import Recipe
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 
 READ_AHEAD = 256
 """Requests sorted into buckets at a time, for each slot. It bounds memory on an endless input."""
+TOO_LONG = "the prompt is too long"
 
 
 class Generator:
@@ -60,6 +62,10 @@ class Generator:
         models = self.checkpoint.load(self.plan)
         self.usage.load_seconds += time.perf_counter() - began
         return Engine(*models, usage=self.usage)
+
+    @cached_property
+    def scorer(self) -> Scorer:
+        return Scorer(self.engine)
 
     def generate(self, prompt: str | Request, *, raw: bool = False, **settings: Any) -> Result:
         """Answers one prompt. `settings` are the fields of `Settings`."""
@@ -110,6 +116,28 @@ class Generator:
             ):
                 yield readers[job.index].result(row)
 
+    def score_many(
+        self, requests: Iterable[Continuation], settings: Settings
+    ) -> Iterator[Likelihood]:
+        """The same for likelihoods. Of the settings, only the seed and guidance matter."""
+        failed = []
+
+        def pairs() -> Iterator[Pair]:
+            for index, request in enumerate(requests):
+                row_id = index if request.id is None else request.id
+                try:
+                    parts = self._parts(request)
+                except InputError as error:
+                    failed.append(
+                        Likelihood(index=index, id=row_id, finish_reason="error", error=str(error))
+                    )
+                    continue
+                key = row_key(settings.seed, row_id)
+                yield Pair(index, row_id, parts, self.checkpoint.conventions, request.draws, key)
+
+        yield from self.scorer.run(pairs(), settings.cfg_scale or None)
+        yield from failed
+
     def check(self, settings: Settings) -> None:
         """Refuses settings under which no request could be answered."""
         description = self.checkpoint.description
@@ -154,20 +182,34 @@ class Generator:
         tokenizer = self.checkpoint.tokenizer
         prompt = self.encode(request, raw=raw)
         suffix = [*tokenizer.encode(request.suffix), *tokenizer.closing_ids]
-        given = len(prompt) + len(suffix)
-        if given + settings.gen_length > self.context_length:
-            raise InputError(
-                f"the prompt is too long: its {given} tokens and gen_length {settings.gen_length} "
-                f"exceed the model's context of {self.context_length}"
-            )
+        self._check_tokens(prompt + suffix, settings.gen_length)
         if not prompt and self.checkpoint.family.shifted:
             raise InputError("the prompt is empty, and this model predicts from the token before")
-        vocab_size = self.checkpoint.description.architecture.vocab_size
-        for token in prompt + suffix:
-            if not 0 <= token < vocab_size:
-                raise InputError(f"token {token} is outside the model's vocabulary of {vocab_size}")
         watch = reader.has_stopped if reader.stops and settings.early_stop else None
         return Job(reader.index, prompt, suffix, row_key(settings.seed, reader.id), watch)
+
+    def _parts(self, request: Continuation) -> list[list[int]]:
+        """The prompt, continuation and closing tokens, split as the models' own code does."""
+        tokenizer, prompt = self.checkpoint.tokenizer, request.prompt or ""
+        closing = list(tokenizer.closing_ids)
+        if self.checkpoint.family.shifted:
+            prompt, closing = tokenizer.with_bos(prompt), [tokenizer.end_ids[0]]
+        whole = tokenizer.encode_prompt(prompt + request.text)
+        split = len(tokenizer.encode_prompt(prompt.rstrip())) if request.text else len(whole)
+        self._check_tokens(whole + closing)
+        return [whole[:split], whole[split:], closing]
+
+    def _check_tokens(self, given: list[int], gen_length: int = 0) -> None:
+        if len(given) + gen_length > self.context_length:
+            response = f" and gen_length {gen_length}" if gen_length else ""
+            raise InputError(
+                f"{TOO_LONG}: its {len(given)} tokens{response} "
+                f"exceed the model's context of {self.context_length}"
+            )
+        vocab_size = self.checkpoint.description.architecture.vocab_size
+        for token in given:
+            if not 0 <= token < vocab_size:
+                raise InputError(f"token {token} is outside the model's vocabulary of {vocab_size}")
 
 
 def row_key(seed: int, row_id: str | int) -> tuple[int, int]:

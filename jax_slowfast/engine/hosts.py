@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 import jax
 
 from jax_slowfast.engine.generator import READ_AHEAD, Generator
-from jax_slowfast.engine.request import Request, Result
+from jax_slowfast.engine.request import Continuation, Likelihood, Request, Result
 from jax_slowfast.errors import InputError
 from jax_slowfast.settings import Settings
 
@@ -27,6 +27,8 @@ if TYPE_CHECKING:
 SILENCE_SECONDS = 30
 """Once a host has been silent for this long, JAX ends all the others."""
 POLL_SECONDS = 0.02
+MAIL = {"generate_many": (Request, Result), "score_many": (Continuation, Likelihood)}
+"""The generator's methods that hosts share, with what each takes and gives."""
 
 
 class Hosts:
@@ -103,22 +105,35 @@ class Leader(Generator):
         *,
         raw: bool = False,
     ) -> Iterator[Result]:
-        settings, hosts = settings or Settings(), self.hosts
+        settings = settings or Settings()
         self.check(settings)
-        numbered = (
-            (index, _with_id(Request(each) if isinstance(each, str) else each, index))
-            for index, each in enumerate(prompts)
-        )
+        requests = (Request(each) if isinstance(each, str) else each for each in prompts)
+        yield from self._deal("generate_many", requests, settings, raw=raw)
+
+    def score_many(
+        self, requests: Iterable[Continuation], settings: Settings
+    ) -> Iterator[Likelihood]:
+        return self._deal("score_many", requests, settings)
+
+    def _deal(
+        self, method: str, requests: Iterable[Request], settings: Settings, **options: Any
+    ) -> Iterator[Any]:
+        hosts, (_, result_type) = self.hosts, MAIL[method]
+        numbered = ((index, _with_id(request, index)) for index, request in enumerate(requests))
         size = READ_AHEAD * self.most_slots * len(self.plan.replicas) * hosts.count
         while window := list(itertools.islice(numbered, size)):
             for host in hosts.followers:
                 share = [(index, vars(request)) for index, request in window[host :: hosts.count]]
-                hosts.send(host, share=share, settings=vars(settings), raw=raw)
+                hosts.send(
+                    host, method=method, share=share, settings=vars(settings), options=options
+                )
             own = window[:: hosts.count]
             owed = len(window) - len(own)
-            ours = _answer(super().generate_many, own, settings, raw)
+            ours = _answer(getattr(super(), method), own, settings, options)
             while (result := next(ours, None)) or owed:
-                theirs = [Result(**message["result"]) for message in self._mail(wait=not result)]
+                theirs = [
+                    result_type(**message["result"]) for message in self._mail(wait=not result)
+                ]
                 owed -= len(theirs)
                 yield from filter(None, [result, *theirs])
 
@@ -137,9 +152,10 @@ def follow(hosts: Hosts, open_generator: Callable[[], Generator]) -> int:
         hosts.send(0, host=hosts.index, identity=_identity(generator))
         while "status" not in (mail := mail or hosts.receive(wait=True))[-1]:
             order = mail.pop(0)
-            share = [(index, Request(**fields)) for index, fields in order["share"]]
+            method, (request_type, _) = getattr(generator, order["method"]), MAIL[order["method"]]
+            share = [(index, request_type(**fields)) for index, fields in order["share"]]
             settings = Settings(**order["settings"])
-            for result in _answer(generator.generate_many, share, settings, order["raw"]):
+            for result in _answer(method, share, settings, order["options"]):
                 hosts.send(0, result=vars(result))
                 mail += hosts.receive(wait=False)
                 if mail and "status" in mail[-1]:
@@ -154,13 +170,13 @@ def follow(hosts: Hosts, open_generator: Callable[[], Generator]) -> int:
 
 
 def _answer(
-    generate_many: Callable[..., Iterator[Result]],
+    method: Callable[..., Iterator[Result]],
     share: list[tuple[int, Request]],
     settings: Settings,
-    raw: bool,
+    options: dict[str, Any],
 ) -> Iterator[Result]:
     """A share's results, each under its index in the whole input."""
-    for result in generate_many([request for _, request in share], settings, raw=raw):
+    for result in method([request for _, request in share], settings, **options):
         yield dataclasses.replace(result, index=share[result.index][0])
 
 

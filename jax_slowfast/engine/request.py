@@ -70,6 +70,22 @@ class Result:
     """The rows that went through a layer, summed over the steps: the work, on any hardware."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class Continuation(Request):
+    """Asks how likely `text` is to follow the prompt, which is taken raw."""
+
+    text: str
+    draws: int
+    """How many masked copies of the text the estimate takes."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Likelihood(Result):
+    log_likelihood: float | None = None
+    """An estimate of a lower bound, for the whole continuation."""
+    is_greedy: bool = False
+
+
 def _check(name: str, valid: bool, expected: str) -> None:
     if not valid:
         raise InputError(f"{name} must be {expected}")
