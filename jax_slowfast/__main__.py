@@ -10,6 +10,7 @@ from jax_slowfast.errors import InputError, suggestion
 
 COMMANDS = {
     "generate": "answer a prompt, or a file of prompts",
+    "evaluate": "score benchmarks, and compare settings on them",
     "convert": "write a checkpoint as a self-contained Orbax folder",
 }
 

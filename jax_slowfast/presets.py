@@ -1,7 +1,10 @@
 """Config files, and the presets that ship as such files."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.resources import files
 from pathlib import Path
+from typing import Any
 
 from jax_slowfast.errors import InputError, suggestion
 from jax_slowfast.settings import Settings
@@ -10,18 +13,19 @@ from jax_slowfast.textfiles import read_json_object
 FORMAT_VERSION = 1
 
 
-def presets() -> dict[str, Path]:
-    folder = Path(str(files("jax_slowfast.configs")))
-    return {path.stem: path for path in sorted(folder.glob("*.json"))}
+def presets(subfolder: str = "") -> dict[str, Path]:
+    folder = Path(str(files("jax_slowfast.configs")), subfolder)
+    return {Path(subfolder, path.stem).as_posix(): path for path in sorted(folder.glob("*.json"))}
 
 
-def load_settings(name: str) -> Settings:
-    """The settings of a shipped preset, or of a JSON file that holds fields of `Settings`."""
-    known = presets()
+@contextmanager
+def open_config(name: str) -> Iterator[dict[str, Any]]:
+    """The entries of a shipped config or a JSON file. An error in using them names the file."""
+    known = presets() | presets("authors")
     path = known.get(name, Path(name).expanduser())
     if not path.exists():
         raise InputError(
-            f"the config {name!r} is neither a file nor a preset ({', '.join(known)})"
+            f"the config {name!r} is neither a file nor a preset ({', '.join(presets())})"
             + suggestion(name, known)
         )
     entries = read_json_object(path)
@@ -32,6 +36,14 @@ def load_settings(name: str) -> Settings:
             raise InputError(
                 f"format_version is {version!r}, and this release reads {FORMAT_VERSION}"
             )
-        return Settings().override(entries)
+        yield entries
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
+
+
+def load_settings(name: str) -> Settings:
+    """The settings of a config that holds fields of `Settings`."""
+    with open_config(name) as entries:
+        if "benchmarks" in entries:
+            raise InputError("it holds settings for each benchmark, which only evaluate reads")
+        return Settings().override(entries)

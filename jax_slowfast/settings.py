@@ -45,7 +45,7 @@ class Values:
         elif self.kind is None or self.kind is bool or isinstance(value, bool):
             valid = type(value) is self.kind
         else:
-            number: type = numbers.Integral if self.kind is int else numbers.Real
+            number: Any = numbers.Integral if self.kind is int else numbers.Real
             valid = isinstance(value, number) and self.least <= value <= min(self.most, 1e30)
         if not valid:
             raise InputError(f"{name} must be {self}, not {value!r}")

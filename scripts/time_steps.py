@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import statistics
 import time
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 PROMPT, RESPONSE, SPAN = 768, 256, 32
 PLAIN = Settings(sampler="fixed", gen_length=RESPONSE)
 RESPONSE_FRESH = {"cache": "dllm", "prompt_interval": LONGEST, "response_interval": 1}
-STEPS = {
+STEPS: dict[str, dict[str, Any]] = {
     "plain": {},
     "`dllm`, response fresh and prompt stale": RESPONSE_FRESH,
     "`dllm`, V-verify at 0.25": RESPONSE_FRESH | {"response_interval": LONGEST},
@@ -42,7 +42,7 @@ def second_steps(model: Transformer, settings: Settings, batch: int) -> Iterator
     recipe = Recipe.build(settings, Conventions(mask_id=0))
     prompts = np.random.default_rng(0).integers(1, model.architecture.vocab_size, (batch, PROMPT))
     canvas = lay_out(prompts.tolist(), RESPONSE, mask_id=0)
-    state = loop.init(recipe, canvas, np.zeros((batch, 2), np.uint32))
+    state = loop.init(recipe, canvas, jax.numpy.zeros((batch, 2), np.uint32))
     state, store = loop.run(
         model, recipe, state, loop.init_store(model, recipe, canvas), max_steps=1
     )

@@ -13,6 +13,7 @@ os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0" + (
 )
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.5"
 os.environ["TRANSFORMERS_VERBOSITY"] = "error"
+os.environ["HF_DATASETS_OFFLINE"] = "1"
 os.environ["EPATH_USE_TF"] = "false"
 
 REFERENCE = Path(__file__).parent / "reference"

@@ -9,6 +9,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
+from evaluating import ROWS, TINY, read_rows, results, write_rows
 from support import REFERENCE
 
 from jax_slowfast import generate
@@ -30,10 +31,10 @@ def start(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "other").mkdir()
 
-    def start_hosts(*flags, follower=()):
+    def start_hosts(*flags, follower=(), job=("generate", *FLAGS)):
         with socket.create_server(("127.0.0.1", 0)) as free:
             address = f"127.0.0.1:{free.getsockname()[1]}"
-        command = [sys.executable, "-c", IMPATIENT, "generate", *FLAGS, *flags, "--distributed"]
+        command = [sys.executable, "-c", IMPATIENT, *job, *flags, "--distributed"]
         command += ["--coordinator", address, "--hosts", "2", "--host-index"]
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
         hosts = [
@@ -82,6 +83,20 @@ def test_a_killed_host_fails_the_job_and_a_resumed_one_equals_one_process(start)
     together = output.read_text()
     assert generate.main([*FLAGS, "--overwrite", "--mesh", "data=1"]) == 0
     assert output.read_text() == together
+
+
+def test_two_hosts_evaluate_answers_and_likelihoods_as_one_does(start):
+    questions = [{"question": f"w{n}", "choices": ["w1", "w2 w3", "w4", "w5"]} for n in range(3)]
+    write_rows("a.jsonl", ROWS["gsm8k"])
+    write_rows("b.jsonl", [{**row, "answer": 0} for row in questions])
+    flags = [*TINY[:4], "--tasks", "gsm8k,mmlu_anatomy", "--shots", "0", "--gen-length", "8"]
+    flags += ["--data", "gsm8k=a.jsonl", "--data", "mmlu_anatomy=b.jsonl", "--batch-size", "1"]
+    ended = finish(start("--output", "two", job=("evaluate", *flags)))
+    assert [status for *_, status in ended] == [0, 0]
+    assert json.loads(Path("two/results.json").read_text())["tasks"]["gsm8k"]["hosts"] == 2
+    results(Path("one"), *flags, "--mesh", "data=1")
+    for name in ("gsm8k.default.samples.jsonl", "mmlu_anatomy.default.samples.jsonl"):
+        assert read_rows(Path("two", name)) == read_rows(Path("one", name))
 
 
 def test_a_host_with_another_model_ends_the_job(start):

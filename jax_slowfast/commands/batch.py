@@ -7,6 +7,7 @@ import hashlib
 import json
 import time
 from collections import Counter
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from tqdm import tqdm
@@ -28,12 +29,24 @@ FORMAT_VERSION = 1
 
 
 class BatchRun:
-    """One model under one set of settings, over rows that can be gone through more than once."""
+    """One model under one set of settings, over rows that can be gone through more than once.
+
+    With `scores`, the rows hold continuations, and their likelihoods are the results.
+    """
 
     def __init__(
-        self, generator: Generator, settings: Settings, rows: Iterable[InputRow], *, raw: bool
+        self,
+        generator: Generator,
+        settings: Settings,
+        rows: Iterable[InputRow],
+        *,
+        raw: bool,
+        scores: bool = False,
     ) -> None:
         generator.check(settings)
+        self._answer: Any = (
+            generator.score_many if scores else partial(generator.generate_many, raw=raw)
+        )
         self.generator, self.settings, self.rows, self.raw = generator, settings, rows, raw
         self.in_force = settings.in_force(generator.checkpoint.conventions.rules)
         self._model_print = _digest([generator.checkpoint.fingerprint(), generator.dtype])
@@ -64,7 +77,7 @@ class BatchRun:
         for row_id in earlier:
             raise _mismatch(output, row_id, "input")
 
-    def run(self, sink: Sink, total: int) -> None:
+    def run(self, sink: Sink, total: int, title: str | None = None) -> None:
         began, before = time.perf_counter(), dataclasses.replace(self.generator.usage)
         in_flight: dict[int, tuple[int, InputRow]] = {}
 
@@ -77,10 +90,14 @@ class BatchRun:
         complete = False
         try:
             bar = tqdm(
-                total=total, initial=len(self._finished), unit="row", disable=total < 2 or None
+                desc=title,
+                total=total,
+                initial=len(self._finished),
+                unit="row",
+                disable=total < 2 or None,
             )
             with bar:
-                for result in self.generator.generate_many(requests(), self.settings, raw=self.raw):
+                for result in self._answer(requests(), self.settings):
                     index, row = in_flight.pop(result.index)
                     sink.add(index, self._result_row(result, row))
                     self._count(result)

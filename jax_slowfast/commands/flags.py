@@ -48,11 +48,14 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
     add("--host-index", type=int, metavar="I", help="which host this is, with --coordinator")
 
 
-def add_settings_flags(parser: argparse.ArgumentParser) -> None:
+def add_settings_flags(parser: argparse.ArgumentParser, *, many_configs: bool = False) -> None:
     """One flag for each field of `Settings`, grouped by the sampler or cache that it belongs to."""
     groups = {None: parser.add_argument_group("sampling")}
     groups[None].add_argument(
-        "--config", help=f"a JSON file of settings, or {', '.join(presets())}; flags override it"
+        "--config",
+        action="append" if many_configs else "store",
+        help=f"a JSON file of settings, or {', '.join(presets())}; flags override it"
+        + "; repeat it to compare" * many_configs,
     )
     for name, option in OPTIONS.items():
         needs: Any = option.needs
@@ -71,9 +74,13 @@ def add_settings_flags(parser: argparse.ArgumentParser) -> None:
         groups[needs].add_argument(flag, help=option.help + default, **how)
 
 
+def given_settings(arguments: argparse.Namespace) -> dict[str, Any]:
+    return {name: value for name in OPTIONS if (value := getattr(arguments, name)) is not None}
+
+
 def settings_from(arguments: argparse.Namespace) -> Settings:
-    given = {name: value for name in OPTIONS if (value := getattr(arguments, name)) is not None}
-    return (load_settings(arguments.config) if arguments.config else Settings()).override(given)
+    settings = load_settings(arguments.config) if arguments.config else Settings()
+    return settings.override(given_settings(arguments))
 
 
 def _parse(values: Values, text: str) -> Any:

@@ -1,0 +1,1 @@
+"""Benchmarks, on lm-evaluation-harness."""

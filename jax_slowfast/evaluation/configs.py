@@ -1,0 +1,129 @@
+"""What the configs of a comparison say about one benchmark."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, fields
+from pathlib import PurePath
+from typing import TYPE_CHECKING, Any
+
+from jax_slowfast.errors import InputError, suggestion
+from jax_slowfast.presets import open_config
+from jax_slowfast.settings import LONGEST, OPTIONS, Settings, Values
+
+if TYPE_CHECKING:
+    from collections.abc import Mapping, Sequence
+
+
+@dataclass(frozen=True)
+class Prompting:
+    """How a benchmark is put to the model, alike under every config. None means the default."""
+
+    task: str | None = None
+    shots: int | None = None
+    bos: bool | None = None
+    raw: bool | None = None
+    draws: int | None = None
+
+    def __post_init__(self) -> None:
+        allowed = {"shots": Values(int, 0, 1024), "draws": Values(int, 1, LONGEST)}
+        for name, value in vars(self).items():
+            if value is not None and not (name == "task" and isinstance(value, str)):
+                if name == "task":
+                    raise InputError(f"task must be text, not {value!r}")
+                allowed.get(name, Values(bool)).check(name, value)
+
+    def given(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if value is not None}
+
+
+PROMPTING = [field.name for field in fields(Prompting)]
+
+
+@dataclass(frozen=True)
+class Published:
+    """A paper's figures. The score is in percent, and the speed counts the whole canvas."""
+
+    model: str
+    score: float
+    tokens_per_second: float
+
+
+@dataclass(frozen=True)
+class Contender:
+    """One config on one benchmark."""
+
+    label: str
+    settings: Settings
+    released: bool | None
+    """Whether the authors released these settings, if the config says."""
+    published: Published | None
+    """Only where no flag has changed what the config says."""
+
+
+def contenders(
+    configs: Sequence[str | None], task: str, flags: Mapping[str, Any], prompt_flags: Prompting
+) -> tuple[Prompting, list[Contender]]:
+    read = [_read(config, task) for config in configs]
+    agreed = prompt_flags.given()
+    for _, prompting in read:
+        for name, value in prompting.given().items():
+            if agreed.setdefault(name, value) != value and name not in prompt_flags.given():
+                raise InputError(
+                    f"the configs differ in {name} for {task} ({agreed[name]} and {value}), "
+                    "but a comparison needs the same prompts"
+                )
+
+    found: dict[str, Contender] = {}
+    used: set[str] = set()
+    for own, prompting in read:
+        # A flag such as --threshold goes to the configs that it means something to.
+        merged = {**vars(own.settings), **flags}
+        mine = {name: value for name, value in flags.items() if _applies(name, merged)}
+        used |= mine.keys()
+        settings = own.settings.override(mine)
+        intact = settings == own.settings and prompting.given().items() <= agreed.items()
+        label = own.label
+        while label.lower() in found:
+            label += "_"
+        found[label.lower()] = Contender(
+            label, settings, own.released if intact else None, own.published if intact else None
+        )
+    if flags.keys() - used:
+        read[0][0].settings.override(flags)  # This refuses the flag, and says why.
+    return Prompting(**agreed), list(found.values())
+
+
+def _applies(name: str, values: Mapping[str, Any]) -> bool:
+    needs = OPTIONS[name].needs
+    return needs is None or values[needs[0]] == needs[1]
+
+
+def _read(config: str | None, task: str) -> tuple[Contender, Prompting]:
+    if config is None:
+        return Contender("default", Settings(), None, None), Prompting()
+    label = re.sub(r"[^\w.-]", "-", PurePath(config).name.removesuffix(".json"), flags=re.ASCII)
+    with open_config(config) as entries:
+        sections = entries.pop("benchmarks", {task: {}})
+        if not (isinstance(sections, dict) and isinstance(sections.get(task, {}), dict)):
+            raise InputError("benchmarks must hold an object for each task")
+        if task not in sections:
+            raise InputError(f"it has settings for {', '.join(sections)}, and none for {task}")
+        entries = {**entries, **sections[task]}
+        for name in entries.keys() - (known := {*OPTIONS, *PROMPTING, "released", "published"}):
+            raise InputError(f"unknown setting {name!r}{suggestion(name, known)}")
+        prompting = Prompting(**{name: entries.pop(name, None) for name in PROMPTING})
+        released = entries.pop("released", None)
+        published = _published(entries.pop("published", None))
+        if released is not None:
+            Values(bool).check("released", released)
+        return Contender(label[:64], Settings().override(entries), released, published), prompting
+
+
+def _published(entry: Any) -> Published | None:
+    if entry is None:
+        return None
+    if not (isinstance(entry, dict) and entry.keys() == {each.name for each in fields(Published)}):
+        raise InputError("published must hold model, score and tokens_per_second")
+    numbers = (Values(float).check(name, entry[name]) for name in ("score", "tokens_per_second"))
+    return Published(str(entry["model"]), *numbers)

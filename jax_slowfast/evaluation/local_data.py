@@ -1,0 +1,148 @@
+"""A benchmark's rows from the user's files, in place of the hub's."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+import tempfile
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import datasets
+
+from jax_slowfast.commands.files import readable
+from jax_slowfast.commands.inputs import records
+from jax_slowfast.commands.shell import notice
+from jax_slowfast.errors import InputError, suggestion
+
+if TYPE_CHECKING:
+    from collections.abc import Collection, Mapping, Sequence
+
+SUBJECT_FIELDS = ("subject", "category", "type", "task")
+KINDS = {str: "text", list: "a list", int: "a whole number"}
+
+Config = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class LocalData:
+    name: str
+    files: Sequence[str]
+    example_files: Sequence[str]
+    scratch: Path
+
+    def overrides(
+        self, configs: Mapping[str, Config], fields: Mapping[str, type], shots: int | None
+    ) -> tuple[dict[str, Config], dict[str, str]]:
+        """What each subtask with rows must change in its config, and each file's SHA-256."""
+        subjects = {_plain(_subject_of(config)): task for task, config in configs.items()}
+        digests: dict[str, str] = {}
+        tests, examples = (
+            self._read(files, fields, subjects.keys(), digests)
+            for files in (self.files, self.example_files)
+        )
+        changes = {
+            task: self._changes(configs[task], tests[subject], examples[subject], shots)
+            for subject, task in subjects.items()
+            if tests[subject]
+        }
+        return changes, digests
+
+    def _changes(
+        self, config: Config, tests: list[Config], examples: list[Config], shots: int | None
+    ) -> Config:
+        fewshot = config.get("fewshot_config") or {}
+        names = [config.get(f"{role}_split") for role in ("fewshot", "training", "validation")]
+        tested = config.get("test_split") or config["validation_split"]
+        source = next(filter(None, [fewshot.get("split"), *names, tested]))
+        shots = config.get("num_fewshot") or 0 if shots is None else shots
+        splits = dict.fromkeys(filter(None, [source, tested, *names]), self._stored(tests))
+        changes: Config = {"custom_dataset": lambda **_: splits}
+        if "samples" in fewshot and not (fewshot.get("split") or names[0]):
+            if examples:
+                notice(f"note: {config['task']} has fixed examples, so {self.name}.train is unused")
+        elif examples:
+            splits["examples"] = self._stored(examples)
+            changes["fewshot_config"] = {**fewshot, "split": "examples"}
+        elif shots and source != tested:
+            raise InputError(
+                f"{config['task']} needs {shots} solved examples: "
+                f"give them with --data {self.name}.train=FILE, or use --shots 0"
+            )
+        return changes
+
+    def _read(
+        self,
+        files: Sequence[str],
+        fields: Mapping[str, type],
+        subjects: Collection[str],
+        digests: dict[str, str],
+    ) -> dict[str, list[Config]]:
+        rows = defaultdict(list)
+        for file in files:
+            path, count = readable(file, self.scratch), 0
+            for place, row in records(path, file):
+                try:
+                    _check(row, fields)
+                    rows[_subject(row, path.stem, subjects)].append(row)
+                except InputError as error:
+                    raise InputError(f"{file}, {place}: {error}") from None
+                count += 1
+            if not count:
+                raise InputError(f"{file} holds no rows")
+            digests[file] = hashlib.sha256(path.read_bytes()).hexdigest()
+        return rows
+
+    def _stored(self, rows: list[Config]) -> datasets.Dataset:
+        """On disk, so that a task's processing is cached, as it is for the hub's data.
+
+        Otherwise GPQA shuffles its choices anew for the examples, and shows a question its answer.
+        """
+        columns = {}
+        for name in dict.fromkeys(name for row in rows for name in row):
+            columns[name] = [row.get(name) for row in rows]
+            try:
+                datasets.Dataset.from_dict({name: columns[name]})
+            except (ValueError, TypeError, OverflowError):
+                raise InputError(
+                    f"the field {name!r} in the data for {self.name} holds values of mixed kinds"
+                ) from None
+        folder = tempfile.mkdtemp(dir=self.scratch)
+        datasets.Dataset.from_dict(columns).save_to_disk(folder)
+        return datasets.load_from_disk(folder, keep_in_memory=False)
+
+
+def _check(row: Any, fields: Mapping[str, type]) -> None:
+    if not isinstance(row, dict):
+        raise InputError("a row must be a JSON object")
+    for name, kind in fields.items():
+        if row.get(name) is None:
+            raise InputError(f"no {name} in a row that has {', '.join(row) or 'no fields'}")
+        if type(row[name]) is not kind:
+            raise InputError(f"{name} must be {KINDS[kind]}")
+
+
+def _subject(row: Config, file_stem: str, subjects: Collection[str]) -> str:
+    """The subtask that a row names, or else its file's name does."""
+    if len(subjects) == 1:
+        return next(iter(subjects))
+    given = [_plain(str(row[name])) for name in SUBJECT_FIELDS if row.get(name) is not None]
+    in_name = [subject for subject in subjects if f"_{subject}_" in f"_{_plain(file_stem)}_"]
+    for subject in given or sorted(in_name, key=len, reverse=True):
+        if subject in subjects:
+            return subject
+    cause = f"unknown subject {given[0]!r}" if given else "no subject"
+    raise InputError(
+        f"{cause}: name one, such as {min(subjects)}, in the row's subject field or in the file's "
+        f"name{suggestion(given[0], subjects) if given else ''}"
+    )
+
+
+def _subject_of(config: Config) -> str:
+    return config.get("dataset_name") or config.get("task_alias") or config["task"]
+
+
+def _plain(name: str) -> str:
+    return "_".join(re.findall(r"[^\W_]+", name.lower().replace("&", " and ")))

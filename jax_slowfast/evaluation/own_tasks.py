@@ -1,0 +1,75 @@
+"""The harness tasks that are defined here: the demo's, and the two that run code."""
+
+import ast
+import random
+from collections.abc import Callable
+from functools import partial
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+import datasets
+from lm_eval.tasks._yaml_loader import load_yaml
+
+from jax_slowfast.demo.problems import Split, draw_problem, final_number
+from jax_slowfast.evaluation import programs, sandbox
+
+HARNESS_TASKS = Path(str(files("lm_eval.tasks")))
+DEMO_PROBLEMS = 1000
+
+Config = dict[str, Any]
+
+
+def demo(problems: int) -> Config:
+    def rows(split: Split, count: int) -> datasets.Dataset:
+        rng = random.Random(0)
+        drawn = (draw_problem(rng, split) for _ in range(count))
+        return datasets.Dataset.from_list(
+            [{"question": each.question, "answer": each.solution} for each in drawn]
+        )
+
+    def is_right(problem: Config, answer: str) -> bool:
+        return final_number(answer) == final_number(problem["answer"]) is not None
+
+    return {
+        "task": "demo",
+        "custom_dataset": lambda **_: {"test": rows("test", problems), "train": rows("train", 200)},
+        "test_split": "test",
+        "fewshot_split": "train",
+        "doc_to_text": "question",
+        "doc_to_target": "answer",
+        "generation_kwargs": {"until": []},
+        **_scored("exact_match", is_right),
+    }
+
+
+def code(name: str, *, chat: bool) -> Config:
+    """The harness's own prompts, without its scorer, which downloads and runs code on import."""
+    config = load_yaml(HARNESS_TASKS / name / f"{name}.yaml", resolve_func=False)
+    config.pop("filter_list", None)
+    if name == "mbpp":
+        config["fewshot_config"]["samples"] = _mbpp_examples()
+    if chat:
+        # A whole function would be cut at the strings that end a completion.
+        config["generation_kwargs"]["until"] = []
+    if chat and name == "mbpp":
+        config["doc_to_text"] = config["doc_to_text"].removesuffix("[BEGIN]\n")
+        config["fewshot_config"]["doc_to_target"] = "```python\n{{code}}\n```"
+    elif chat:
+        config["doc_to_text"] = "Complete this Python function.\n\n```python\n{{prompt}}```"
+    build = partial(getattr(programs, name), chat=chat)
+    return config | _scored("pass@1", lambda *answered: sandbox.runs_to_its_end(build(*answered)))
+
+
+def _scored(metric: str, is_right: Callable[[Config, str], bool]) -> Config:
+    return {
+        "metric_list": [{"metric": metric, "aggregation": "mean", "higher_is_better": True}],
+        "process_results": lambda problem, answers: {metric: float(is_right(problem, answers[0]))},
+    }
+
+
+def _mbpp_examples() -> list[Config]:
+    """The standard three, read from the module that cannot be imported."""
+    module = ast.parse((HARNESS_TASKS / "mbpp" / "utils.py").read_text(encoding="utf-8"))
+    functions: Any = {getattr(each, "name", None): each for each in module.body}
+    return ast.literal_eval(functions["list_fewshot_samples"].body[-1].value)

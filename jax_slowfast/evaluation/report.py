@@ -1,0 +1,104 @@
+"""A comparison as the paper's kind of table, and as a plot of score against speed."""
+
+from __future__ import annotations
+
+import re
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from collections.abc import Mapping, Sequence
+    from pathlib import Path
+
+Row = dict[str, Any]
+
+LEGEND = (
+    "Scores are in percent, ± one standard error. The difference is paired with the first config, "
+    "with its 95% interval. Tokens are the answers' own; canvas tokens count every position, as "
+    "the paper does. The speed-up is in time for the whole task."
+)
+PUBLISHED = "Published figures are from arXiv 2506.10848: one RTX 4090, batch 1, all rows."
+UNRELEASED = "† The authors did not release these settings."
+
+
+def markdown(model: str, tasks: Mapping[str, Sequence[Row]]) -> str:
+    """`tasks` holds each task's figures under each config."""
+    rows = [(task, figures) for task, configs in tasks.items() for figures in configs]
+    cells = [_cells(task, figures) for task, figures in rows]
+    columns = [name for name in cells[0] if any(row[name] for row in cells)]
+    lines = [columns, ["---"] * len(columns), *([row[name] for name in columns] for row in cells)]
+    first = rows[0][1]
+    precision = ", ".join(filter(None, [first["dtype"], first["quantize"]]))
+    notes = [
+        LEGEND,
+        any(figures["published"] for _, figures in rows) and PUBLISHED,
+        any(figures["released"] is False for _, figures in rows) and UNRELEASED,
+    ]
+    parts = [
+        f"{_escaped(model)} ({precision}) on {first['device']}",
+        "\n".join(f"| {' | '.join(line)} |" for line in lines),
+        " ".join(note for note in notes if note),
+    ]
+    return "\n\n".join(parts) + "\n"
+
+
+def plot(tasks: Mapping[str, Sequence[Row]], path: Path) -> None:
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import LogFormatter
+
+    across = min(4, len(tasks))
+    down = -(-len(tasks) // across)
+    figure = Figure(figsize=(4 * across + 2, 3.5 * down), layout="constrained")
+    for place, (task, configs) in enumerate(tasks.items(), 1):
+        axes = figure.add_subplot(down, across, place, title=task, xscale="log")
+        for number, figures in enumerate(configs):
+            scale = 100 if figures["is_share"] else 1
+            axes.errorbar(
+                figures["speed_up"],
+                scale * (figures["score"] or 0),
+                scale * (figures["stderr"] or 0),
+                fmt="osD^vP*X"[number % 8],
+                capsize=3,
+                label=f" {figures['config']}",  # A label that starts with _ would be left out.
+            )
+        unit = " (%)" if configs[0]["is_share"] else ""
+        axes.set(xlabel=f"speed-up over {configs[0]['config']}", ylabel=f"score{unit}")
+        axes.xaxis.set_major_formatter("{x:g}")
+        axes.xaxis.set_minor_formatter(LogFormatter(minor_thresholds=(1.5, 0.5)))
+        axes.grid(alpha=0.3)
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside right upper")
+    figure.savefig(path, format="png", dpi=150)
+
+
+def _cells(task: str, figures: Row) -> dict[str, str]:
+    scale = 100 if figures["is_share"] else 1
+    score = " ± ".join(
+        f"{scale * figures[name]:.2f}" for name in ("score", "stderr") if figures[name] is not None
+    )
+    difference = {name: 100 * value for name, value in (figures["difference"] or {}).items()}
+    published = figures["published"]
+    return {
+        "task": task,
+        "config": figures["config"] + " †" * (figures["released"] is False),
+        "rows": str(figures["rows"]),
+        "score": score if figures["is_share"] else f"{score} ({figures['metric']})",
+        "difference": "{mean:+.2f} ({low:+.2f} to {high:+.2f})".format(**difference)
+        if difference
+        else "",
+        "tokens/s": _number(figures["tokens_per_second"]),
+        "canvas tokens/s": _number(figures["canvas_tokens_per_second"]),
+        "speed-up": f"{figures['speed_up']:.2f}×",
+        "tokens/step": _number(figures["tokens_per_step"]),
+        "empty": str(figures["empty_answers"] or ""),
+        "too long": str(figures["too_long"] or ""),
+        "other errors": str(figures["errors"] - figures["too_long"] or ""),
+        "published score": f"{published['score']:.2f}" if published else "",
+        "published canvas tokens/s": _number(published and published["tokens_per_second"]),
+    }
+
+
+def _number(value: float | None) -> str:
+    return "" if value is None else f"{value:.{2 if value < 100 else 0}f}"
+
+
+def _escaped(text: str) -> str:
+    return re.sub(r"[\\`*_\[\]<>|&#~$]", r"\\\g<0>", " ".join(text.split()))

@@ -1,0 +1,68 @@
+"""Between the harness's requests and responses, and the engine's."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from jax_slowfast.engine.request import Continuation, Request
+
+if TYPE_CHECKING:
+    from collections.abc import Iterable, Mapping
+
+    from lm_eval.api.instance import Instance
+
+    from jax_slowfast.checkpoint.tokenizer import Tokenizer
+    from jax_slowfast.settings import Settings
+
+DRAWS = 128
+NO_ROLLING = (
+    "rolling likelihood, which perplexity tasks need, is not supported: "
+    "a masked diffusion model gives no exact probability for the next token"
+)
+
+
+@dataclass(frozen=True)
+class Translator:
+    tokenizer: Tokenizer
+    bos: bool
+    draws: int
+
+    def chat(self, messages: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
+        return self.tokenizer.render_chat(messages, new_turn=add_generation_prompt)
+
+    def requests(self, instances: Iterable[Instance]) -> list[Request]:
+        """Each has an id of its own, so that a repeated one makes other random draws."""
+        seen: Counter[str] = Counter()
+        requests: list[Request] = []
+        for instance in instances:
+            name = f"{instance.task_name}/{instance.doc_id}/{instance.idx}"
+            row_id = f"{name}/{seen[name]}"
+            seen[name] += 1
+            context, asked = instance.args
+            prompt = self.tokenizer.with_bos(context) if self.bos else context
+            if instance.request_type == "generate_until":
+                requests.append(Request(prompt, id=row_id, stop=asked.get("until") or ()))
+            else:
+                requests.append(Continuation(prompt, id=row_id, text=asked, draws=self.draws))
+        return requests
+
+
+def settings_for(instance: Instance, settings: Settings) -> Settings:
+    """A task may shorten the response, and may ask for sampling, but cannot turn sampling off."""
+    if instance.request_type != "generate_until":
+        return settings
+    options = instance.args[1]
+    changes = {"gen_length": min(settings.gen_length, options.get("max_gen_toks") or 2**20)}
+    if options.get("do_sample") and (temperature := options.get("temperature", 1.0)):
+        changes["temperature"] = temperature
+        # Other back ends take 0 or -1 to mean no limit.
+        changes |= {key: options[key] for key in ("top_k", "top_p") if (options.get(key) or 0) > 0}
+    return settings.override(changes)
+
+
+def response_of(result: Mapping[str, Any]) -> str | tuple[float, bool]:
+    if "log_likelihood" in result:
+        return result["log_likelihood"], result["is_greedy"]
+    return result["text"]

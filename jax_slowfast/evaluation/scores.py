@@ -1,0 +1,144 @@
+"""Marks answers by a task's own filters and metrics, and says how sure the score is."""
+
+from __future__ import annotations
+
+import math
+import statistics
+from collections import defaultdict
+from itertools import groupby, islice
+from numbers import Real
+from typing import TYPE_CHECKING, Any
+
+from lm_eval.api.metrics import mean
+
+from jax_slowfast.errors import InputError
+from jax_slowfast.evaluation.requests import response_of
+
+if TYPE_CHECKING:
+    from collections.abc import Iterable, Iterator, Sequence
+
+    from lm_eval.api.instance import Instance
+
+    from jax_slowfast.evaluation.tasks import Posed
+
+Row = dict[str, Any]
+Z_95 = statistics.NormalDist().inv_cdf(0.975)
+FILTERED_TOGETHER = 64
+
+
+class Marks:
+    """Each metric's value for each problem, which is all that a run keeps in memory."""
+
+    def __init__(self) -> None:
+        self._values: dict[str, dict[Any, list[Any]]] = defaultdict(lambda: defaultdict(list))
+
+    def add(self, posed: Iterable[Posed], answers: Iterator[Row]) -> Iterator[Row]:
+        """Marks problems by their answers, which come in the same order, and gives the samples."""
+        for task, own in groupby(posed, lambda each: each.problem.task):
+            # The harness would filter all of a task's at once, and some filters are slow to set up.
+            while some := list(islice(own, FILTERED_TOGETHER)):
+                errors = [_respond(each.instances, answers) for each in some]
+                task._instances = [instance for each in some for instance in each.instances]
+                task.apply_filters()
+                yield from map(self._sample, some, errors)
+
+    def _sample(self, posed: Posed, error: str | None) -> Row:
+        (task, number, doc), context, instances = posed
+        metrics, extracted = {}, {}
+        for name in instances[0].filtered_resps:
+            extracted[name] = [instance.filtered_resps[name] for instance in instances]
+            for metric, value in task.process_results(doc, extracted[name]).items():
+                if _is_mean(task, metric):
+                    value = metrics[f"{metric},{name}"] = 0.0 if error else float(value)
+                self._values[f"{metric},{name}"][task].append(value)
+        return {
+            "task": task.task_name,
+            "doc_id": number,
+            "doc": doc,
+            "prompt": context,
+            "target": task.doc_to_target(doc),
+            "responses": [response for instance in instances for response in instance.resps],
+            "extracted": extracted,
+            "metrics": metrics,
+            **({"error": error} if error else {}),
+        }
+
+    def main_metric(self, preferred: str | None) -> str:
+        """By default the first that is a mean over rows, since only those can be compared."""
+        if not self._values:
+            raise InputError("the task gave no metric for these rows")
+        if preferred in self._values:
+            return preferred
+        return next(filter(self.by_row, self._values), next(iter(self._values)))
+
+    def by_row(self, key: str) -> list[float] | None:
+        tasks = self._values[key]
+        if not all(_is_mean(task, key.rpartition(",")[0]) for task in tasks):
+            return None
+        return [value for values in tasks.values() for value in values]
+
+    def figures(self, main: str) -> Row:
+        """A group's score weighs each subtask by its rows."""
+        by_task = {
+            key: {
+                task.task_name: (_aggregate(task, key.rpartition(",")[0], values), len(values))
+                for task, values in tasks.items()
+            }
+            for key, tasks in self._values.items()
+        }
+        metrics = {key: _weighted(list(parts.values())) for key, parts in by_task.items()}
+        rows = self.by_row(main) or []
+        return {
+            "score": metrics[main],
+            "stderr": statistics.stdev(rows) / math.sqrt(len(rows)) if len(rows) > 1 else None,
+            "metric": main,
+            "is_share": bool(rows) and all(0 <= value <= 1 for value in rows),
+            "metrics": metrics,
+            "subtasks": {
+                name: {"score": _weighted([part]), "rows": part[1]}
+                for name, part in by_task[main].items()
+            },
+        }
+
+
+def paired_difference(ours: Sequence[float], theirs: Sequence[float]) -> Row:
+    """The mean difference of scores from 0 to 1, and its 95% interval.
+
+    As Agresti and Min (2005) do, the interval adds half a row to each of the four outcomes. So two
+    runs that agree on a few rows do not get an interval of no width.
+    """
+    differences = [a - b for a, b in zip(ours, theirs, strict=True)]
+    count = len(differences) + 2
+    centre = sum(differences) / count
+    variance = (sum(d * d for d in differences) + 1) / count - centre**2
+    reach = Z_95 * math.sqrt(variance / count)
+    low, high = max(-1.0, centre - reach), min(1.0, centre + reach)
+    return {"mean": statistics.fmean(differences), "low": low, "high": high}
+
+
+def _respond(instances: list[Instance], answers: Iterator[Row]) -> str | None:
+    """Gives a problem's instances their responses, and returns the error if one failed."""
+    error = None
+    for instance in instances:
+        blank = "" if instance.request_type == "generate_until" else (-1e30, False)
+        for row in islice(answers, instance.repeats):
+            error = error or row.get("error")
+            instance.resps.append(blank if "error" in row else response_of(row))
+    return error
+
+
+def _is_mean(task: Any, metric: str) -> bool:
+    return task.aggregation().get(metric, mean) is mean
+
+
+def _aggregate(task: Any, metric: str, values: list[Any]) -> Any:
+    try:
+        return task.aggregation().get(metric, mean)(values)
+    except OverflowError:  # The perplexity of a continuation that could not be scored.
+        return None
+
+
+def _weighted(parts: list[tuple[Any, int]]) -> float | None:
+    if not all(isinstance(value, Real) and math.isfinite(value) for value, _ in parts):
+        return None
+    return sum(float(value) * rows for value, rows in parts) / sum(rows for _, rows in parts)

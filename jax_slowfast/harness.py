@@ -1,0 +1,147 @@
+"""The model for lm-evaluation-harness. Importing this registers it there as `slowfast`."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import logging
+import math
+from collections import Counter, defaultdict
+from typing import TYPE_CHECKING, Any
+
+import lm_eval.models  # noqa: F401  The harness's own names load only into an empty registry.
+from lm_eval.api.model import LM
+from lm_eval.api.registry import register_model
+from tqdm import tqdm
+
+from jax_slowfast.checkpoint.reader import Checkpoint
+from jax_slowfast.engine.generator import Generator
+from jax_slowfast.errors import InputError
+from jax_slowfast.evaluation.requests import (
+    DRAWS,
+    NO_ROLLING,
+    Translator,
+    response_of,
+    settings_for,
+)
+from jax_slowfast.presets import load_settings
+from jax_slowfast.settings import LONGEST, Settings, Values
+
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+
+    from lm_eval.api.instance import Instance
+    from lm_eval.api.model import CacheHook
+
+__all__ = ["SlowFastLM"]
+
+
+@register_model("slowfast")
+class SlowFastLM(LM):
+    """A masked diffusion model. `settings` go on top of `config`, and are named as in its file."""
+
+    def __init__(
+        self,
+        pretrained: str = "demo",
+        *,
+        config: str | None = None,
+        dtype: str | None = None,
+        quantize: str | None = None,
+        mesh: str | None = None,
+        context_length: int | None = None,
+        batch_size: int | str | None = None,
+        bos: bool = False,
+        draws: int = DRAWS,
+        **settings: Any,
+    ) -> None:
+        super().__init__()
+        # The harness passes these to every model. Here the mesh and the memory decide.
+        for name in ("device", "max_batch_size"):
+            settings.pop(name, None)
+        automatic = batch_size is None or str(batch_size).startswith("auto")
+        self._settings = (load_settings(config) if config else Settings()).override(settings)
+        self._generator = Generator(
+            Checkpoint(pretrained, quantize=quantize),
+            dtype=dtype,
+            mesh=mesh,
+            context_length=context_length,
+            batch_size=None if automatic else int(str(batch_size)),
+        )
+        self._tokenizer = self._generator.checkpoint.tokenizer
+        draws = Values(int, 1, LONGEST).check("draws", draws)
+        self._translator = Translator(self._tokenizer, bos, draws)
+        self._problems: Counter[str] = Counter(errors=0, empty_answers=0)
+
+    def generate_until(self, requests: Sequence[Instance]) -> list[str]:
+        return self._answer(requests, "generate_until")
+
+    def loglikelihood(self, requests: Sequence[Instance]) -> list[tuple[float, bool]]:
+        return self._answer(requests, "loglikelihood")
+
+    def loglikelihood_rolling(self, requests: Sequence[Instance]) -> list[float]:
+        raise InputError(NO_ROLLING)
+
+    def apply_chat_template(
+        self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
+    ) -> str:
+        return self._translator.chat(chat_history, add_generation_prompt)
+
+    def chat_template(self, chat_template: bool | str = False) -> str | None:
+        return self._tokenizer.backend.chat_template if chat_template else None
+
+    @property
+    def tokenizer_name(self) -> str:
+        return self._generator.checkpoint.name.replace("/", "__")
+
+    def get_model_info(self) -> dict[str, Any]:
+        """What the harness adds to the `config` of its results."""
+        return {**self._identity(), **self._problems}
+
+    def set_cache_hook(self, cache_hook: CacheHook) -> None:
+        """Ties a response cache to this model and its settings, which the harness's keys omit."""
+        identity = hashlib.sha256(json.dumps(self._identity()).encode()).hexdigest()
+        if (stored := cache_hook.dbdict) is not None:
+            if stored.get("slowfast", "other" if stored else identity) != identity:
+                raise InputError(
+                    "the response cache holds answers of another model or other settings: "
+                    "give use_cache another path"
+                )
+            stored["slowfast"] = identity
+        super().set_cache_hook(cache_hook)
+
+    def _identity(self) -> dict[str, Any]:
+        checkpoint = self._generator.checkpoint
+        return {
+            "fingerprint": checkpoint.fingerprint(),
+            "dtype": self._generator.dtype,
+            "context_length": self._generator.context_length,
+            "bos": self._translator.bos,
+            "draws": self._translator.draws,
+            "settings": self._settings.in_force(checkpoint.conventions.rules),
+        }
+
+    def _answer(self, instances: Sequence[Instance], method: str) -> list[Any]:
+        generates = method == "generate_until"
+        requests: list[Any] = self._translator.requests(instances)
+        groups = defaultdict(list)
+        for index, instance in enumerate(instances):
+            groups[settings_for(instance, self._settings)].append(index)
+        responses: list[Any] = ["" if generates else (-math.inf, False)] * len(instances)
+        with tqdm(total=len(instances), desc=method, disable=None) as bar:
+            for settings, indices in groups.items():
+                some = [requests[index] for index in indices]
+                for result in (
+                    self._generator.generate_many(some, settings, raw=True)
+                    if generates
+                    else self._generator.score_many(some, settings)
+                ):
+                    bar.update()
+                    if result.error:
+                        self._problems["errors"] += 1
+                        logging.getLogger(__name__).warning("%s: %s", result.id, result.error)
+                        continue
+                    index = indices[result.index]
+                    responses[index] = response_of(vars(result))
+                    self._problems["empty_answers"] += generates and not result.text.strip()
+                    self.cache_hook.add_partial(method, instances[index].args, responses[index])
+        return responses

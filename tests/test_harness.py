@@ -1,0 +1,91 @@
+"""The model, through the harness's own Python API."""
+
+import lm_eval
+import pytest
+from evaluating import read_rows, results
+from lm_eval.api.instance import Instance
+from lm_eval.api.model import CachingLM
+from lm_eval.api.registry import get_model
+from lm_eval.api.task import ConfigurableTask
+from lm_eval.tasks import TaskManager
+from support import REFERENCE, generator
+
+from jax_slowfast.errors import InputError
+from jax_slowfast.evaluation import own_tasks
+from jax_slowfast.harness import SlowFastLM
+
+
+def tiny_lm(**settings):
+    folder = str(REFERENCE / "llada-tiny")
+    return SlowFastLM(folder, mesh="data=1", batch_size=2, **{"gen_length": 16, **settings})
+
+
+def asking(*options):
+    return [Instance("generate_until", {}, ("w1 w2", each), 0) for each in options]
+
+
+def test_the_harness_and_the_command_give_the_same_prompts_answers_and_score(tmp_path):
+    found = lm_eval.simple_evaluate(
+        model="slowfast",
+        model_args="pretrained=demo,config=fast,gen_length=64,mesh=data=1",
+        tasks=[ConfigurableTask(config=own_tasks.demo(8))],
+        task_manager=TaskManager(include_defaults=False),
+        num_fewshot=1,
+        apply_chat_template=True,
+        batch_size="auto",
+        device="cuda:0",
+    )
+    flags = ["--tasks", "demo", "--limit", 8, "--shots", 1, "--config", "fast", "--gen-length", 64]
+    ours = results(tmp_path, *flags, "--mesh", "data=1")["tasks"]["demo"]
+    assert found["results"]["demo"]["exact_match,none"] == ours["score"] >= 0.75
+    assert found["config"]["settings"] == ours["settings"]
+    samples = read_rows(tmp_path / "demo.fast.samples.jsonl")
+    assert [(each["arguments"][0][0], each["resps"][0]) for each in found["samples"]["demo"]] == [
+        (each["prompt"], each["responses"]) for each in samples
+    ]
+    assert get_model("dummy")
+
+
+def test_each_request_has_its_own_stop_strings_and_length():
+    whole = generator("llada-tiny").generate("w1 w2", raw=True, gen_length=16).text
+    stop = whole.split()[3]
+    options = {"max_gen_toks": 999}, {"until": stop}, {"until": ["none"], "max_gen_toks": 4}
+    uncut, stopped, short = tiny_lm().generate_until(asking(*options))
+    assert (uncut, stopped) == (whole, whole.partition(stop)[0])
+    assert 0 < len(short.split()) <= 4
+
+
+def test_a_greedy_task_keeps_the_config_s_temperature_and_repeats_differ():
+    greedy, sampled = {"do_sample": False, "temperature": 0}, {"do_sample": True, "temperature": 2}
+    configured = tiny_lm(temperature=2).generate_until(asking(greedy, greedy))
+    assert configured[0] != configured[1]
+    assert tiny_lm().generate_until(asking(sampled, sampled)) == configured
+
+
+def test_likelihoods_and_a_prompt_that_is_too_long():
+    model = tiny_lm()
+    pairs = [("w1 " * 5000, "w2"), ("w1", " w2"), ("", "w2"), ("w1", "")]
+    found = model.loglikelihood([Instance("loglikelihood", {}, pair, 0) for pair in pairs])
+    assert [value for value, _ in found[::3]] == [float("-inf"), 0]
+    assert all(-50 < value < 0 for value, _ in found[1:3])
+    assert model.get_model_info()["errors"] == 1
+    with pytest.raises(InputError, match="rolling likelihood"):
+        model.loglikelihood_rolling([])
+
+
+def test_a_reply_can_be_begun_for_the_model():
+    chat = [{"role": "user", "content": "How many?"}, {"role": "assistant", "content": "Mia has"}]
+    text = SlowFastLM().apply_chat_template(chat, add_generation_prompt=False)
+    assert text == "Question: How many?\nAnswer: Mia has"
+
+
+def test_the_response_cache_serves_one_model_and_its_settings_alone(tmp_path):
+    path, first = str(tmp_path / "cache.db"), tiny_lm()
+    CachingLM(first, path)
+    answers = first.generate_until(asking({}))  # Past the wrapper, as when a kill comes first.
+    first.cache_hook.dbdict.close()
+    again = tiny_lm()
+    again.generate_until = None
+    assert CachingLM(again, path).generate_until(asking({})) == answers
+    with pytest.raises(InputError, match="other settings"):
+        CachingLM(tiny_lm(gen_length=8), path)
