@@ -130,7 +130,8 @@ class Run:
         self.fresh_rows.append((int(due.sum()) + picks) * (2 if o["cfg_scale"] else 1))
         self.p = softmax(logits[self.P - self.conventions.shifted :][: self.G], -1)
         self.choices = np.where(np.arange(self.p.shape[1]) == self.conventions.mask_id, -1, self.p)
-        return self.choices.max(1).astype(np.float32)  # All but certain ties with certain.
+        # A float32 softmax rounds its sum, so all but certain ties with certain.
+        return 1 / (1 / self.choices.max(1)).astype(np.float32)
 
     def commit(self, candidates, scores, threshold, at_least):
         chosen = [i for i in candidates if threshold != "none" and scores[i] >= threshold]

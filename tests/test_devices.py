@@ -81,6 +81,20 @@ def test_the_full_size_loop_lowers_for_a_tpu(monkeypatch, shape, cache, chips, i
     assert "tpu_custom_call" in traced.lower(lowering_platforms=("tpu",)).as_text()
 
 
+@pytest.mark.parametrize(
+    ("dtype", "int8", "cache", "block"),
+    [("bfloat16", False, "dual", 1), ("bfloat16", True, "dllm", 64), ("float32", True, "none", 64)],
+)
+def test_a_cpu_holds_no_widened_copy_of_the_layers_or_the_head(dtype, int8, cache, block):
+    architecture = dataclasses.replace(LLADA_8B, layers=LLADA_8B.layers[:2], int8=int8)
+    plan = Plan.choose(architecture, dtype=dtype, mesh="data=1")
+    settings = Settings(sampler="threshold", gen_length=64, cache=cache, block_length=block)
+    recipe = Recipe.build(settings, SCRIPT)
+    memory = Slots(plan.models[0], recipe, 64, 64, 1).compile().memory_analysis()
+    planned = plan.bytes_needed(recipe, 64, 64)(1) - plan.weight_bytes
+    assert memory.temp_size_in_bytes < planned < plan.weight_bytes
+
+
 def test_each_device_holds_its_own_shard_alone():
     first, second = (parameters(model) for model in replicas("dream-tiny", "data=2,model=2"))
     assert first["embedding"].devices().isdisjoint(second["embedding"].devices())

@@ -107,6 +107,9 @@ class Plan:
         lanes = recipe.lanes_per_row * recipe.cache.stores
         keys = 2 * length * sizes.kv_heads * sizes.head_size // mesh.size
         fixed, row = 4 * (layer + scores + logits), bytes_on_a_device(store) + 4 * features
+        if (self.platform, self.dtype) == ("cpu", "bfloat16"):
+            # To look tokens up, a CPU makes a float32 copy of the embedding.
+            fixed += 4 * sizes.vocab_size * sizes.width // mesh.size
         return lambda slots: (
             self.weight_bytes + fixed + slots * row + 4 * keys * min(MOST_LANES, slots * lanes)
         )

@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jax_slowfast.models.products import precision_for
+
 if TYPE_CHECKING:
     from jax.sharding import AbstractMesh, Mesh
-    from jax.typing import DTypeLike
     from jaxtyping import Array, Bool, Float, Int
 
 CHUNK_ROWS = 256
@@ -48,11 +49,6 @@ class Keys(NamedTuple):
     values: Float[Array, "B K S E"]
     positions: Int[Array, "B S"]
     visible: Bool[Array, "B S"]
-
-
-def precision_for(dtype: DTypeLike) -> jax.lax.Precision | None:
-    """Keeps float32 products in float32, which GPUs and TPUs would otherwise round."""
-    return jax.lax.Precision.HIGHEST if dtype == jnp.float32 else None
 
 
 def attend(

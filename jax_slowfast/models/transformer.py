@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from jax_slowfast.models.attention import Hardware, Keys, attend, precision_for
+from jax_slowfast.models.attention import Hardware, Keys, attend
+from jax_slowfast.models.products import project
 
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -26,10 +27,6 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "silu": jax.nn.silu,
     "gelu": partial(jax.nn.gelu, approximate=False),
 }
-
-
-def project(x: Float[Array, "*rows I"], weight: Float[Array, "O I"]) -> Float[Array, "*rows O"]:
-    return jnp.einsum("...i,oi->...o", x, weight, precision=precision_for(x.dtype))
 
 
 def rotate(
@@ -56,7 +53,7 @@ class Linear(nnx.Module):
         self.bias = nnx.Param(jnp.zeros(outputs)) if bias else None
 
     def __call__(self, x: Float[Array, "*rows I"]) -> Float[Array, "*rows O"]:
-        y = project(x, self.weight[...].astype(x.dtype))
+        y = project(x, self.weight[...])
         y = y if self.scale is None else y * self.scale[...]
         return y if self.bias is None else y + self.bias[...]
 
