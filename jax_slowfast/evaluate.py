@@ -19,6 +19,7 @@ from jax_slowfast.evaluation.benchmarks import BENCHMARKS
 from jax_slowfast.evaluation.configs import Prompting, contenders
 from jax_slowfast.evaluation.requests import DRAWS
 from jax_slowfast.settings import Values
+from jax_slowfast.textfiles import expanded
 
 if TYPE_CHECKING:
     from jax_slowfast.engine.generator import Generator
@@ -29,6 +30,7 @@ def build_parser() -> shell.Parser:
     add = parser.add_argument_group("benchmarks").add_argument
     add(
         "--tasks",
+        action="append",
         required=True,
         metavar="A,B",
         help=f"{', '.join(BENCHMARKS)}, or any task of lm-evaluation-harness",
@@ -81,7 +83,7 @@ def _evaluate(
     scratch: Path,
     open_model: Callable[[], "Generator"],
 ) -> int:
-    names = list(dict.fromkeys(arguments.tasks.replace(",", " ").split()))
+    names = list(dict.fromkeys(",".join(arguments.tasks).replace(",", " ").split()))
     _check(arguments, names)
     files = _data_files(arguments.data, names)
     asked = Prompting(None, arguments.shots, arguments.bos, arguments.raw, arguments.draws)
@@ -138,8 +140,7 @@ def _data_files(entries: Sequence[str], tasks: Sequence[str]) -> dict[str, list[
             raise InputError(f"--data must look like {tasks[0]}=FILE, not {entry!r}")
         if name not in known:
             raise InputError(f"--data names {name!r}, which --tasks lacks{suggestion(name, known)}")
-        # A shell does not expand ~ after the equals sign.
-        files[name].append(str(Path(file).expanduser()) if file.startswith("~/") else file)
+        files[name].append(str(expanded(file)) if file.startswith("~") else file)
     for task in tasks:
         if files[f"{task}.train"] and not files[task]:
             raise InputError(f"--data {task}.train needs --data {task}=FILE beside it")

@@ -33,9 +33,15 @@ def build_parser() -> shell.Parser:
     parser = shell.Parser("generate", __doc__)
     group = parser.add_argument_group("prompts")
     add = group.add_mutually_exclusive_group().add_argument
-    add("--prompt", metavar="TEXT", help="one prompt, whose answer alone is printed")
+    add(
+        "--prompt",
+        action=shell.Once,
+        metavar="TEXT",
+        help="one prompt, whose answer alone is printed",
+    )
     add(
         "--input",
+        action=shell.Once,
         metavar="FILE",
         help="a .jsonl, .json or .txt file; - reads JSON Lines from stdin",
     )
@@ -64,6 +70,10 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _start(argv: Sequence[str] | None) -> int:
     arguments = build_parser().parse(argv)
     settings = flags.settings_from(arguments)
+    if arguments.output == "-" and arguments.input:
+        arguments.output = None
+    for stop in (stop for stop in arguments.stop if "\\n" in stop):
+        shell.notice(f"note: --stop {stop} is taken as typed; in bash, a line break is $'\\n'")
     if arguments.prompt_field and arguments.input is None:
         raise InputError("--prompt-field needs --input")
     if (arguments.resume or arguments.overwrite) and not arguments.output:
@@ -87,6 +97,8 @@ def _generate(
     from jax_slowfast.commands.batch import BatchRun
 
     run = BatchRun(open_model(), settings, rows, raw=arguments.raw)
+    if not (arguments.raw or run.generator.checkpoint.tokenizer.chats or arguments.input):
+        shell.notice("note: this model has no chat template, so it continues the prompt as typed")
     sink: Sink = StandardOutput()
     if output:
         sink = ResultFile(output)
@@ -98,6 +110,8 @@ def _generate(
             shell.notice(f"question: {SAMPLE_QUESTION}")
     run.run(sink, total)
 
+    if arguments.input is None and output and not run.stats()["rows"]:
+        shell.notice(f"note: {output.name} already holds the answer")
     if stats:
         stats.write(json.dumps({**run.stats(), "stop": arguments.stop}, indent=2) + "\n")
     if run.errors and arguments.input:
@@ -114,6 +128,8 @@ def _outputs(arguments: argparse.Namespace, scratch: Path) -> list[OutputFile | 
     read = {"input": arguments.input, "config": arguments.config}
     if stats:
         stats.check("--stats", {**read, "output": arguments.output})
+        if stats.is_foreign(rb'{\s*"format_version": \d+,\s*"rows"') and not arguments.overwrite:
+            raise InputError(f"--stats {stats.name} exists and holds no stats: name another file")
     if output:
         output.check("--output", read)
         if output.path.exists() and not (arguments.resume or arguments.overwrite):
@@ -160,6 +176,8 @@ class _AnswerAlone:
             text = shell.printable(row["text"]) if sys.stdout.isatty() else row["text"]
             sys.stdout.buffer.write(text.encode() + b"\n")
             sys.stdout.buffer.flush()
+            if row["finish_reason"] == "length":
+                shell.notice("note: the answer reached --gen-length, and may be cut short")
 
     def close(self, *, complete: bool) -> None:
         if self.file:

@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     from lm_eval.api.model import CacheHook
 
 __all__ = ["SlowFastLM"]
+_LOG = logging.getLogger(__name__)
 
 
 @register_model("slowfast")
@@ -107,7 +108,16 @@ class SlowFastLM(LM):
                     "give use_cache another path"
                 )
             stored["slowfast"] = identity
+            self._problems = stored.get("slowfast problems", self._problems)
+            if failed := self._problems["errors"]:
+                _LOG.warning("the response cache holds %d requests that failed", failed)
         super().set_cache_hook(cache_hook)
+
+    def _count(self, problem: str) -> None:
+        """The harness caches a failed request's blank answer, so the count goes with it."""
+        self._problems[problem] += 1
+        if self.cache_hook.dbdict is not None:
+            self.cache_hook.dbdict["slowfast problems"] = self._problems
 
     def _identity(self) -> dict[str, Any]:
         checkpoint = self._generator.checkpoint
@@ -136,12 +146,13 @@ class SlowFastLM(LM):
                     else self._generator.score_many(some, settings)
                 ):
                     bar.update()
-                    if result.error:
-                        self._problems["errors"] += 1
-                        logging.getLogger(__name__).warning("%s: %s", result.id, result.error)
-                        continue
                     index = indices[result.index]
-                    responses[index] = response_of(vars(result))
-                    self._problems["empty_answers"] += generates and not result.text.strip()
+                    if result.error:
+                        self._count("errors")
+                        _LOG.warning("%s: %s", result.id, result.error)
+                    else:
+                        responses[index] = response_of(vars(result))
+                    if generates and not (result.error or result.text.strip()):
+                        self._count("empty_answers")
                     self.cache_hook.add_partial(method, instances[index].args, responses[index])
         return responses

@@ -8,7 +8,7 @@ from typing import Any
 
 from jax_slowfast.errors import InputError, suggestion
 from jax_slowfast.settings import Settings
-from jax_slowfast.textfiles import read_json_object
+from jax_slowfast.textfiles import expanded, read_json_object
 
 FORMAT_VERSION = 1
 
@@ -22,7 +22,7 @@ def presets(subfolder: str = "") -> dict[str, Path]:
 def open_config(name: str) -> Iterator[dict[str, Any]]:
     """The entries of a shipped config or a JSON file. An error in using them names the file."""
     known = presets() | presets("authors")
-    path = known.get(name, Path(name).expanduser())
+    path = known.get(name, expanded(name))
     if not path.exists():
         raise InputError(
             f"the config {name!r} is neither a file nor a preset ({', '.join(presets())})"

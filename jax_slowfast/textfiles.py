@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,6 +15,11 @@ ENCODING = "utf-8-sig"
 MAX_DOCUMENT = 256 * 2**20
 """Characters in a file that must be parsed whole."""
 MAX_NESTING = 64
+
+
+def expanded(name: str | Path) -> Path:
+    """With ~ as the home folder, which a shell leaves alone after an equals sign."""
+    return Path(os.path.expanduser(name))  # noqa: PTH111  Path's own raises for an unknown user.
 
 
 @contextmanager

@@ -34,7 +34,7 @@ tpu ssh "$TPU_NAME" --worker=all --command='set -e
   rm -rf slowfast-source && mkdir slowfast-source && tar -C slowfast-source -xzf slowfast.tar.gz
   python3 -m pip install --quiet --user uv
   python3 -m uv venv --quiet --allow-existing --python 3.11 slowfast-env
-  python3 -m uv pip install --quiet --python slowfast-env --editable "./slowfast-source[tpu]"'
+  python3 -m uv pip install --quiet --python slowfast-env --editable "./slowfast-source[tpu,eval]"'
 
 echo "When you are done: gcloud compute tpus tpu-vm delete $TPU_NAME --zone=$TPU_ZONE" >&2
 tpu ssh "$TPU_NAME" --worker=all --command="slowfast-env/bin/slowfast $(printf '%q ' "$@")--distributed"

@@ -60,7 +60,7 @@ class Network:
                 cosine = (
                     (new * old).sum(1) / np.linalg.norm(new, axis=1) / np.linalg.norm(old, axis=1)
                 )
-                order = np.argsort(np.where(cosine >= 0.9999, 1, cosine), kind="stable")
+                order = np.argsort(np.where(cosine >= 0.9999, 1, cosine.round(12)), kind="stable")
                 fresh[verified[order[:picks]]] = True
                 values[verified] = new
             keys[fresh], values[fresh] = k[fresh], v[fresh]
@@ -128,10 +128,12 @@ class Run:
             logits = logits + o["cfg_scale"] * (logits - unconditional)
         self.views.append(view)
         self.fresh_rows.append((int(due.sum()) + picks) * (2 if o["cfg_scale"] else 1))
-        self.p = softmax(logits[self.P - self.conventions.shifted :][: self.G], -1)
+        logits = logits[self.P - self.conventions.shifted :][: self.G]
+        self.p = softmax(logits, -1)
         self.choices = np.where(np.arange(self.p.shape[1]) == self.conventions.mask_id, -1, self.p)
-        # A float32 softmax rounds its sum, so all but certain ties with certain.
-        return 1 / (1 / self.choices.max(1)).astype(np.float32)
+        # In float32, where all but certain ties with certain.
+        rounded = softmax(logits.astype(np.float32), -1)
+        return rounded[np.arange(self.G), self.choices.argmax(1)]
 
     def commit(self, candidates, scores, threshold, at_least):
         chosen = [i for i in candidates if threshold != "none" and scores[i] >= threshold]

@@ -117,7 +117,7 @@ def test_the_authors_configs_load(config):
     for task in ["gpqa"] if "1024" in config else ROWS:
         prompting, (contender,) = contenders([config], task, {}, Prompting())
         assert prompting.raw and contender.settings.seed == 1234
-        scripted = config.endswith(("llada-slowfast", "llada-slowfast-cache", "dream-slowfast"))
+        scripted = config.endswith(("llada-slowfast-cache", "dream-slowfast"))
         assert contender.released == (scripted and not ("dream" in config and task == "gpqa"))
 
 
@@ -132,9 +132,38 @@ def test_a_published_figure_stands_only_beside_its_own_model_and_settings(
     assert (figures["shots"], list(figures["subtasks"])) == (8, ["gsm8k_cot"])
     table = capsys.readouterr().out
     assert "published score" in table and "| 76.50 | 17.15 |" in table and "dream †" in table
+    early = results(tmp_path / "out", *flags, "--model", model, "--early-stop")["tasks"]["gsm8k"]
+    assert (early["published"]["score"], early["published"]["tokens_per_second"]) == (76.5, None)
     for change in (["--shots", 2], ["--temperature", 1], ["--bos"], ["--quantize", "int8"], TINY):
         changed = results(tmp_path / "out", *flags, "--model", model, *change)
         assert changed["tasks"]["gsm8k"]["published"] is None
+        assert changed["compared"]["dream"]["gsm8k"]["released"] is False
+
+
+def test_the_authors_intervals_and_bos():
+    def column(config, read):
+        return [read(*contenders([f"authors/{config}"], task, {}, Prompting())) for task in ROWS]
+
+    def intervals(_, found):
+        return "{prompt_interval}/{response_interval}/{refresh_ratio:g}".format(
+            **vars(found[0].settings)
+        )
+
+    llada = "15/1/0 15/5/0.25 15/1/0 15/1/0 15/1/0 5/1/0 5/1/0 10/1/0"
+    assert " ".join(column("llada-slowfast-cache", intervals)) == llada
+    dream = ["100/8", "100/8", "100/4", "100/2", "25/2", "25/4", "25/8", "5/1"]
+    assert column("dream-slowfast-cache", intervals) == [f"{each}/0.25" for each in dream]
+    assert column("dream-slowfast", lambda prompting, _: prompting.bos) == [0, 0, 1, 1, 1, 0, 0, 0]
+
+
+def test_no_local_row_is_dropped_for_its_spelling_or_its_file_s_layout(tmp_path, monkeypatch):
+    answer_with(monkeypatch, itertools.repeat(""))
+    rows = [ROWS["mmlu_pro"][0] | {"category": c} for c in ("computer science", "Computer Science")]
+    official = {"canary": "", "examples": [{"input": "b a", "target": "a b"}] * 3}
+    flags = ["--data", f"mmlu_pro={write_rows(tmp_path / 'pro.jsonl', rows)}"]
+    flags += ["--data", f"bbh={write_rows(tmp_path / 'word_sorting.json', [official])}"]
+    found = results(tmp_path, *TINY, "--tasks", "mmlu_pro", "--tasks", "bbh", *flags)["tasks"]
+    assert [figures["rows"] for figures in found.values()] == [2, 3]
 
 
 @pytest.mark.external

@@ -11,6 +11,7 @@ from flax import nnx
 from support import SCRIPT, TRACES, assert_matches, random_script, sample, tiny
 
 from jax_slowfast import loop
+from jax_slowfast import recipe as recipes
 from jax_slowfast.caches.cached_pass import Rows, _movement
 from jax_slowfast.caches.rules import DllmCache, DualCache, Extent, NoCache, PrefixCache
 from jax_slowfast.canvas import lay_out
@@ -69,6 +70,19 @@ def test_blocks_suffixes_and_guidance_follow_the_plain_rules(family, sampler, ca
             lambda: plain.Network(model), conventions, prompt, Settings(**options), suffix
         )
         assert_matches(row, record)
+
+
+def test_an_accelerator_s_wider_turns_follow_the_plain_rules(monkeypatch):
+    monkeypatch.setattr(recipes, "CPU_TURN_ROWS", recipes.ACCELERATOR_TURN_ROWS)
+    model, conventions = tiny("llada-tiny")
+    options = {"gen_length": 37, "cfg_scale": 0.5, **SAMPLERS["slowfast"], **CACHES["dllm"]}
+    rows = sample(model, conventions, PROMPTS * 4, suffixes=SUFFIXES * 4, slots=7, **options)
+    for index, (prompt, suffix) in enumerate(zip(PROMPTS, SUFFIXES, strict=True)):
+        record = plain.generate(
+            lambda: plain.Network(model), conventions, prompt, Settings(**options), suffix
+        )
+        for row in rows[index :: len(PROMPTS)]:
+            assert_matches(row, record)
 
 
 @pytest.mark.parametrize("case", ["llada-00-3", "dream-22-1"])

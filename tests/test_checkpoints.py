@@ -111,6 +111,13 @@ def test_a_conversion_is_self_contained_and_exact(tmp_path, name, dtype):
     assert {str(tensor.dtype) for tensor in plain_orbax.values()} == {dtype or "bfloat16"}
 
 
+def test_an_empty_folder_is_filled_and_not_replaced(tmp_path):
+    before = tmp_path.stat().st_ino
+    assert convert.main([str(REFERENCE / "llada-tiny"), str(tmp_path)]) == 0
+    assert tmp_path.stat().st_ino == before and not list(tmp_path.glob(".*"))
+    np.testing.assert_equal(weights(tmp_path), weights(REFERENCE / "llada-tiny"))
+
+
 def test_format_version_1_still_opens():
     np.testing.assert_equal(
         weights(REFERENCE / "llada-tiny-converted-v1"), weights(REFERENCE / "llada-tiny")

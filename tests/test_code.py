@@ -20,12 +20,22 @@ WHOLE = "def twice(n):\n    return 2 * n\n"
         (True, "```python\n    return 2 * n\n```"),
         (True, "1. Write:\n   ```python\n   def twice(n):\n       return 2 * n\n   ```"),
         (True, f"Sure, here it is:\n\n{WHOLE}\nThis doubles the number."),
+        (True, f"Here: ```python\n{WHOLE.rstrip()}```"),
+        (
+            True,
+            "```py\ndef go(n):\n  return 2 * n\n```\nThen:\n```\ndef twice(n): return go(n)\n```",
+        ),
+        (True, f" {WHOLE}n = int(input())\nassert twice(1) == 7"),
+        (True, f"[BEGIN]\r\n@(lambda f: f)\r\n{WHOLE}[DONE]"),
+        (False, "    f\"{'\u00a0'}\"\n    return 2 * n"),
     ],
 )
 def test_a_right_function_passes_whatever_surrounds_it(chat, answer):
     assert sandbox.runs_to_its_end(programs.humaneval(PROBLEM, answer, chat=chat))
     wrong = answer.replace("2 * n", "3 * n").replace("ONE = 1", "ONE = 2")
     assert not sandbox.runs_to_its_end(programs.humaneval(PROBLEM, wrong, chat=chat))
+    if "def twice" in answer:
+        assert sandbox.runs_to_its_end(programs.mbpp(ROWS["mbpp"][0], answer, chat=True))
 
 
 @pytest.mark.parametrize(
@@ -68,4 +78,4 @@ def test_an_endless_loop_costs_one_row(tmp_path, monkeypatch):
     data = f"humaneval={write_rows(tmp_path / 'in.jsonl', [PROBLEM] * 2)}"
     results(tmp_path, *TINY, "--tasks", "humaneval", "--data", data, "--run-code", "--raw")
     samples = read_rows(tmp_path / "humaneval.default.samples.jsonl")
-    assert [sample["metrics"]["pass@1,none"] for sample in samples] == [0, 1]
+    assert [sample["metrics"]["pass@1,program"] for sample in samples] == [0, 1]

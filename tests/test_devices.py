@@ -144,6 +144,14 @@ def test_a_cpu_takes_float32_where_it_fits(gib, dtype):
     assert Plan.choose(LLADA_8B, devices=jax.devices()[:1], capacity=gib * GIB).dtype == dtype
 
 
+def test_a_cpu_keeps_to_its_container(tmp_path, monkeypatch):
+    monkeypatch.setattr(planning, "CONTAINER_LIMITS", [tmp_path / "limit"])
+    (tmp_path / "limit").write_text(f"{GIB}\n")
+    assert Plan.choose(LLADA_8B, mesh="data=1").capacity == GIB
+    (tmp_path / "limit").write_text("max\n")
+    assert Plan.choose(LLADA_8B, mesh="data=1").capacity > GIB
+
+
 def with_room_for(slots, monkeypatch):
     checkpoint = Checkpoint(str(REFERENCE / "llada-tiny"))
     plan = Plan.choose(checkpoint.description.architecture, mesh="data=1")

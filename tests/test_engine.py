@@ -122,7 +122,7 @@ def test_the_loop_returns_only_when_a_row_ends_and_slots_stay_busy():
     )
 
 
-def test_prompts_up_to_2000_tokens_need_six_programs():
+def test_prompts_up_to_2000_tokens_fall_into_six_buckets():
     assert len({scheduler.bucket_for(length) for length in range(10, 2001)}) == 6
     assert all(length <= scheduler.bucket_for(length) for length in range(9000))
 

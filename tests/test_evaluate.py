@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 import subprocess
 import sys
 import tracemalloc
@@ -12,7 +13,9 @@ import pytest
 from evaluating import ROWS, TINY, answer_with, data_flags, read_rows, results, write_rows
 
 from jax_slowfast import evaluate
+from jax_slowfast.commands import progress
 from jax_slowfast.engine.generator import Generator
+from jax_slowfast.evaluation import report
 from jax_slowfast.evaluation.scores import paired_difference
 
 DEMO = ["--tasks", "demo", "--gen-length", "64", "--mesh", "data=1", "--limit", "8"]
@@ -71,10 +74,36 @@ def test_empty_answers_and_long_prompts_are_counted(tmp_path, capsys):
     figures = results(tmp_path / "out", *TINY, *flags, status=1)["tasks"]["gsm8k"]
     assert (figures["rows"], figures["too_long"], figures["canvas_tokens"]) == (2, 1, 8)
     assert "| too long |" in capsys.readouterr().out
+    longer = results(tmp_path / "out", *TINY, *flags, "--context-length", 8192)["tasks"]["gsm8k"]
+    assert (longer["resumed_rows"], longer["errors"], longer["requests"]) == (1, 0, 2)
     with pytest.MonkeyPatch.context() as patch:
         answer_with(patch, [" \n", "#### 1"])
         figures = results(tmp_path / "blank", *TINY, *flags)["tasks"]["gsm8k"]
     assert (figures["empty_answers"], figures["score"], figures["stderr"]) == (1, 0.5, 0.5)
+
+
+def test_the_table_says_when_speeds_do_not_compare(tmp_path, capsys):
+    flags = [*DEMO, "--limit", 2, "--config", "fast"]
+    (tmp_path / "whole.json").write_text('{"sampler": "fixed", "early_stop": false}')
+    results(tmp_path, *flags)
+    assert "**" not in capsys.readouterr().out
+    found = results(tmp_path, *flags, "--config", tmp_path / "whole.json", "--batch-size", 2)
+    assert found["compared"]["whole"]["demo"]["tokens_per_step"] == 1
+    table = capsys.readouterr().out
+    assert report.MIXED_SETUPS in table and report.MIXED_STOPS in table
+
+
+def test_a_scorer_that_fails_costs_one_row(tmp_path, monkeypatch):
+    answer_with(monkeypatch, ["#### 1", "#### " + "1" * 5000])  # Python refuses so long a number.
+    figures = results(tmp_path, *DEMO, "--limit", 2, status=1)["tasks"]["demo"]
+    assert (figures["rows"], figures["errors"]) == (2, 1)
+
+
+def test_a_log_gets_lines_with_the_time_left(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(progress, "LOG_SECONDS", 1e-9)
+    answer_with(monkeypatch, itertools.repeat(""))
+    results(tmp_path, *DEMO)
+    assert re.search(r"demo, default \d/8 in \S+, \S+ left\n", capsys.readouterr().err)
 
 
 def test_the_output_may_be_a_bucket(bucket, monkeypatch):
@@ -132,7 +161,7 @@ def test_a_flag_goes_to_the_configs_that_it_applies_to(tmp_path, monkeypatch):
         ("--tasks gsm8k --data rows.jsonl", "must look like gsm8k=FILE"),
         ("--tasks gsm8k --data gsm8k=missing.jsonl", "cannot read missing.jsonl"),
         ("--tasks gsm8k --data gsm8k=rows.jsonl", "--data gsm8k.train=FILE"),
-        ("--tasks gsm8k --data gsm8k=rows.jsonl --data gsm8k.train=rows.jsonl --shots 8", "has 7"),
+        ("--tasks gsm8k --data gsm8k=rows.jsonl --data gsm8k.train=one.jsonl", "has 1 solved"),
         ("--tasks math --data math=rows.jsonl", "line 1: no problem in a row that has question"),
         ("--tasks bbh --data bbh=bbh.jsonl", "no subject"),
     ],
@@ -142,6 +171,7 @@ def test_a_mistake_is_told_in_one_line_and_nothing_is_written(
 ):
     monkeypatch.chdir(tmp_path)
     write_rows("rows.jsonl", ROWS["gsm8k"])
+    write_rows("one.jsonl", [{"question": "One?", "answer": "#### 1"}])
     write_rows("bbh.jsonl", [{"input": "1 + 1", "target": "2"}])
     assert evaluate.main([*TINY, *flags.split(), "--output", "out"]) == 2
     (message,) = capsys.readouterr().err.splitlines()
@@ -160,4 +190,4 @@ def test_the_command_runs_as_a_module(tmp_path):
     command = [sys.executable, "-m", "jax_slowfast.evaluate", *flags, "--output", tmp_path / "out"]
     done = subprocess.run(command, capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
-    assert "| humaneval | default | 1 | 0.00 |" in done.stdout
+    assert "| humaneval | default | 1 | pass@1,program | 0.00 |" in done.stdout

@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 import pytest
-from support import REFERENCE, TRACES
+from support import REFERENCE, TRACES, edit_json
 
 from jax_slowfast import generate
 from jax_slowfast.commands.shell import printable
@@ -175,6 +175,53 @@ def test_resume_refuses_to_mix_runs(capsys):
         assert run("--resume", *flags) == 2
         assert cause in capsys.readouterr().err
         assert Path("out.jsonl").read_text() == whole
+
+
+@pytest.mark.parametrize("changed", ["template", "weights"])
+def test_a_model_that_changed_in_place_is_another_model(llada_copy, capsys, changed):
+    assert run("--model", str(llada_copy)) == 0
+    if changed == "template":
+        edit_json(llada_copy / "tokenizer_config.json", chat_template="{{ messages }}")
+    else:
+        shard = min(llada_copy.glob("*.safetensors"))
+        shard.write_bytes(shard.read_bytes()[:-4] + b"\1\1\1\1")
+    assert run("--model", str(llada_copy), "--resume") == 2
+    assert "another model" in capsys.readouterr().err
+
+
+def test_a_resumed_run_tries_failed_rows_again():
+    write_rows("in.jsonl", [{"prompt": "w1 " * 40}, {"prompt": "w2"}])
+    assert run("--context-length", "80") == 1
+    assert run("--resume") == 0
+    rows = parse_rows(Path("out.jsonl").read_text())
+    assert [(row["id"], "error" in row) for row in rows] == [(0, False), (1, False)]
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--input in.jsonl --stats rows.txt", "holds no stats"),
+        ("--input in.jsonl --stats -", "not a regular file"),
+        ("--input in.jsonl --input rows.txt", "given twice"),
+        ("--input rows.txt", "name it .jsonl"),
+        ("--input rows.json", "name it .jsonl"),
+        ("--prompt w1 --stop ---", "with ="),
+        ("--prompt w1 --config ~nobody-at-all/x", "neither a file"),
+        ("--prompt w1 --model ~nobody-at-all/x", "neither a folder"),
+    ],
+)
+def test_slips_are_named_and_cost_no_file(capsys, flags, cause):
+    for name in ("rows.txt", "rows.json"):
+        write_rows(name, [{"prompt": "w1"}] * 2)
+    assert generate.main([*TINY, *flags.split()]) == 2
+    assert cause in capsys.readouterr().err
+    assert len(parse_rows(Path("rows.txt").read_text())) == 2
+
+
+def test_a_dash_is_standard_output_and_stats_replace_stats(capsys):
+    for _ in range(2):
+        assert generate.main([*TINY, "--input", "in.jsonl", "--output", "-", "--stats", "s"]) == 0
+        assert len(parse_rows(capsys.readouterr().out)) == 3
 
 
 def test_results_of_format_version_1_still_resume():

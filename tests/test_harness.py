@@ -89,3 +89,11 @@ def test_the_response_cache_serves_one_model_and_its_settings_alone(tmp_path):
     assert CachingLM(again, path).generate_until(asking({})) == answers
     with pytest.raises(InputError, match="other settings"):
         CachingLM(tiny_lm(gen_length=8), path)
+
+
+def test_a_cached_failure_is_still_counted(tmp_path):
+    too_long = [Instance("generate_until", {}, ("w1 " * 5000, {}), 0)]
+    for model in (tiny_lm(), tiny_lm()):
+        assert CachingLM(model, str(tmp_path / "cache.db")).generate_until(too_long) == [""]
+        assert model.get_model_info()["errors"] == 1
+        model.cache_hook.dbdict.close()

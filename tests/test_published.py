@@ -32,7 +32,7 @@ def test_every_tensor_is_used_once_and_the_sizes_add_up(shared, name):
     assert len(filled) == len(checkpoint.placements)
     total_size = json.loads((folder / INDEX).read_text())["metadata"]["total_size"]
     assert 2 * sum(math.prod(weight.shape) for weight in weights.values()) == total_size
-    assert 2 * checkpoint.parameter_count == total_size
+    assert 2 * sum(math.prod(shape) for shape, _ in checkpoint.placements.values()) == total_size
 
 
 def test_the_scripts_measure_the_published_shapes(shared, tmp_path):

@@ -27,6 +27,8 @@ class ConvertedTensors:
         self._manifest = manifest
         source.fetch([f"{WEIGHTS}/*"])
         self._path = (source.folder / WEIGHTS).absolute()
+        if not self._path.is_dir():
+            raise InputError(f"{source.folder} lacks the folder {WEIGHTS}")
         self._checkpointer = ocp.PyTreeCheckpointer()
         try:
             tree = self._checkpointer.metadata(self._path).item_metadata.tree

@@ -23,6 +23,8 @@ class Manifest:
             return None
         entries = read_json_object(folder / MANIFEST)
         version, quantize = entries.get("format_version"), entries.get("quantize")
+        if version is None:
+            raise InputError(f"{folder / MANIFEST} is damaged: it has no format_version")
         if version != FORMAT_VERSION or quantize not in ("int8", None):
             raise InputError(
                 f"{folder} has format version {version} with quantize {quantize}, and this release "

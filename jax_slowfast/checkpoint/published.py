@@ -14,6 +14,7 @@ from jax_slowfast.textfiles import read_json_object
 
 INDEX, SINGLE = "model.safetensors.index.json", "model.safetensors"
 FLOATS = ("BF16", "F16", "F32")
+SAMPLED_ROWS = 16
 
 
 class PublishedTensors:
@@ -47,11 +48,14 @@ class PublishedTensors:
             return file.get_tensor(name)
 
     def fingerprint(self) -> str:
-        def first_row(name: str) -> np.ndarray:
-            with _open(self._files[name]) as file:
-                return file.get_slice(name)[:1]
+        """Of rows spread through each tensor: reading all would take as long as loading."""
 
-        return fingerprint_of(map(first_row, sorted(self.shapes)))
+        def sample(name: str) -> np.ndarray:
+            rows = np.unique(np.linspace(0, self.shapes[name][0] - 1, SAMPLED_ROWS, dtype=int))
+            with _open(self._files[name]) as file:
+                return np.concatenate([file.get_slice(name)[n : n + 1] for n in rows.tolist()])
+
+        return fingerprint_of(map(sample, sorted(self.shapes)))
 
     def _add_shard(self, path: Path, listed: dict[str, str] | None) -> None:
         with _open(path) as file:
@@ -86,4 +90,5 @@ def _open(path: Path) -> Any:
     try:
         return safe_open(path, framework="numpy")
     except (SafetensorError, OSError) as error:
-        raise InputError(f"{path} is truncated or damaged ({error}): fetch it again") from None
+        advice = "fetch it again (in a git clone, with git lfs pull)"
+        raise InputError(f"{path} is truncated or damaged ({error}): {advice}") from None

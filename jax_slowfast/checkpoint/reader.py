@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hashlib
 import json
-import math
 from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -83,14 +82,14 @@ class Checkpoint:
             tempered_confidence=self.family.tempered_confidence,
         )
 
-    @property
-    def parameter_count(self) -> int:
-        return sum(math.prod(shape) for shape, _ in self.placements.values())
-
     def fingerprint(self) -> str:
-        """The same for a checkpoint and its conversion, and different for other weights."""
+        """The same for a checkpoint and its conversion. It covers the chat template too."""
         identity = [self.config.entries, self.tensors.fingerprint(), self.quantize]
-        return hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()
+        digest = hashlib.sha256(json.dumps(identity, sort_keys=True).encode())
+        self.source.fetch(TOKENIZER_FILES)
+        for path in (self.source.folder / name for name in TOKENIZER_FILES):
+            digest.update(path.read_bytes() if path.is_file() else b"")
+        return digest.hexdigest()
 
     def load(self, plan: Plan) -> list[Transformer]:
         """One model for each of the plan's replicas."""

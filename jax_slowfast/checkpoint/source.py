@@ -8,6 +8,7 @@ from typing import Any
 from jax_slowfast import buckets
 from jax_slowfast.checkpoint.manifest import MANIFEST
 from jax_slowfast.errors import InputError
+from jax_slowfast.textfiles import expanded
 
 DEMO = "demo"
 DEMO_FOLDER = Path(__file__).parents[1] / "demo" / "model"
@@ -23,7 +24,7 @@ class Source:
 
     @classmethod
     def find(cls, name: str) -> "Source":
-        path = Path(name).expanduser()
+        path = expanded(name)
         if name == DEMO:
             return cls(DEMO_FOLDER)
         if buckets.is_remote(name):

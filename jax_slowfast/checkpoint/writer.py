@@ -14,15 +14,16 @@ from jax_slowfast.checkpoint.manifest import MANIFEST, Manifest
 from jax_slowfast.checkpoint.reader import Checkpoint
 from jax_slowfast.checkpoint.tokenizer import TOKENIZER_FILES
 from jax_slowfast.errors import InputError
+from jax_slowfast.textfiles import expanded
 
 
 def convert(
     source: str, output: str | Path, *, dtype: str | None = None, quantize: str | None = None
 ) -> None:
-    remote, path = buckets.is_remote(str(output)), Path(output).expanduser().resolve()
+    remote, path = buckets.is_remote(str(output)), expanded(output).resolve()
     taken = path.exists() and (not path.is_dir() or any(path.iterdir()))
     if _taken_in_bucket(str(output).rstrip("/")) if remote else taken:
-        raise InputError(f"{output} exists: name a new or empty folder")
+        raise InputError(f"{output} exists: name a new or empty folder (hidden files count)")
     checkpoint = Checkpoint(source, quantize=quantize)
     # Both are checked before anything is written.
     _ = checkpoint.tokenizer, checkpoint.tensors
@@ -31,13 +32,18 @@ def convert(
         buckets.check_writable(str(output).rstrip("/"))
     else:
         path.parent.mkdir(parents=True, exist_ok=True)
-    beside = None if remote else path.parent
+    # A folder that exists is filled, since it may be a mount point, or where the shell stands.
+    fills = not remote and path.exists()
+    beside = None if remote else path if fills else path.parent
     with tempfile.TemporaryDirectory(dir=beside, prefix=f".{path.name}.partial-") as scratch:
         folder = Path(scratch, "checkpoint")
         _write(checkpoint, folder, dtype)
         if remote:
             # A bucket cannot rename a folder, but without its config this is no checkpoint.
             buckets.upload_folder(folder, str(output), first=MANIFEST, last="config.json")
+        elif fills:
+            for entry in sorted(folder.iterdir(), key=lambda entry: entry.name == "config.json"):
+                entry.rename(path / entry.name)
         else:
             folder.rename(path)
 

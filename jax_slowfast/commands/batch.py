@@ -10,8 +10,7 @@ from collections import Counter
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from tqdm import tqdm
-
+from jax_slowfast.commands.progress import progress
 from jax_slowfast.commands.runtime import environment
 from jax_slowfast.errors import InputError
 
@@ -50,21 +49,27 @@ class BatchRun:
         self.generator, self.settings, self.rows, self.raw = generator, settings, rows, raw
         self.in_force = settings.in_force(generator.checkpoint.conventions.rules)
         self._model_print = _digest([generator.checkpoint.fingerprint(), generator.dtype])
-        self._settings_print = _digest([self.in_force, raw, generator.context_length])
+        self._settings_print = _digest([self.in_force, raw])
         self._finished: set[int] = set()
         self._totals: Counter[str] = Counter()
         self._figures: dict[str, Any] = {}
-        self.errors = 0
+
+    @property
+    def errors(self) -> int:
+        return self._totals["errors"]
 
     def resume(self, output: ResultFile) -> None:
-        """Keeps the rows that `output` holds, if all are of this model, input and settings."""
-        earlier: dict[str, tuple[int, str]] = {}
+        """Keeps the rows that `output` holds, if all are of this model, input and settings.
+
+        Rows that failed are tried again, since more memory or a longer context may now be there.
+        """
+        earlier: dict[str, tuple[int, str, bool]] = {}
         for offset, row in output.earlier_rows():
-            earlier[repr(row["id"])] = offset, str(row["fingerprint"])
-            self.errors += row["finish_reason"] == "error"
+            failed = row["finish_reason"] == "error"
+            earlier[repr(row["id"])] = offset, str(row["fingerprint"]), failed
         for index, input_row in enumerate(self.rows):
             if found := earlier.pop(repr(input_row.request.id), None):
-                offset, fingerprint = found
+                offset, fingerprint, failed = found
                 parts = ("release", "model or dtype", "choice of settings", "input")
                 pairs = zip(
                     fingerprint.split("-"), self._fingerprint(input_row).split("-"), strict=False
@@ -72,8 +77,9 @@ class BatchRun:
                 for part, (theirs, ours) in zip(parts, pairs, strict=False):
                     if theirs != ours:
                         raise _mismatch(output, repr(input_row.request.id), part)
-                output.keep(index, offset)
-                self._finished.add(index)
+                if not failed:
+                    output.keep(index, offset)
+                    self._finished.add(index)
         for row_id in earlier:
             raise _mismatch(output, row_id, "input")
 
@@ -89,14 +95,7 @@ class BatchRun:
 
         complete = False
         try:
-            bar = tqdm(
-                desc=title,
-                total=total,
-                initial=len(self._finished),
-                unit="row",
-                disable=total < 2 or None,
-            )
-            with bar:
+            with progress(title=title, total=total, initial=len(self._finished)) as bar:
                 for result in self._answer(requests(), self.settings):
                     index, row = in_flight.pop(result.index)
                     sink.add(index, self._result_row(result, row))
@@ -143,7 +142,6 @@ class BatchRun:
 
     def _count(self, result: Result) -> None:
         failed = result.error is not None
-        self.errors += failed
         self._totals.update(
             rows=1,
             errors=int(failed),
@@ -177,5 +175,5 @@ def _digest(value: Any) -> str:
 def _mismatch(output: ResultFile, row_id: str, part: str) -> InputError:
     return InputError(
         f"cannot resume: the row with id {row_id} in {output.file.name} came from another {part}; "
-        "restore that, or use --overwrite or another output"
+        "restore that, delete the file, or use --overwrite or another output"
     )

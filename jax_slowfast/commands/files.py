@@ -1,10 +1,13 @@
 """The files that a command is given, which may be pipes or lie in a bucket."""
 
 import os
+import re
 import shutil
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from jax_slowfast import buckets
@@ -46,7 +49,11 @@ class OutputFile:
         if self.remote:
             buckets.check_writable(self.name)
         cannot = f"cannot write {flag} {self.name}"
-        if self.name.endswith("/") or (self.path.exists() and not self.path.is_file()):
+        if (
+            self.name == "-"
+            or self.name.endswith("/")
+            or (self.path.exists() and not self.path.is_file())
+        ):
             raise InputError(f"{cannot}: it is not a regular file")
         if self.path.exists() and not os.access(self.path, os.W_OK):
             raise InputError(f"{cannot}: it is read-only")
@@ -54,6 +61,13 @@ class OutputFile:
             tempfile.TemporaryFile(dir=self.path.resolve().parent).close()
         except OSError as error:
             raise InputError(f"{cannot}: {error.strerror}") from None
+
+    def is_foreign(self, opening: bytes) -> bool:
+        """Whether the file holds something that does not start as ours would."""
+        if not self.path.exists():
+            return False
+        with self.path.open("rb") as file:
+            return not re.match(rb"\s*\Z|" + opening, file.read(200))
 
     def publish(self, *, only_if_due: bool = False) -> None:
         began = time.monotonic()
@@ -63,8 +77,22 @@ class OutputFile:
             self._due = began + max(UPLOAD_SECONDS, 20 * (time.monotonic() - began))
 
     def write(self, text: str) -> None:
-        self.path.write_text(text, encoding="utf-8")
+        with replacing(self.path) as new:
+            new.write_text(text, encoding="utf-8")
         self.publish()
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A file to write, which then takes the place of `path` whole or not at all."""
+    target = path.resolve()
+    with tempfile.TemporaryDirectory(dir=target.parent, prefix=f".{target.name}.") as folder:
+        yield (new := Path(folder, "new"))
+        with new.open("ab") as file:
+            os.fsync(file.fileno())
+        if target.exists():
+            shutil.copymode(target, new)
+        new.replace(target)
 
 
 def _same_file(a: Path, b: Path) -> bool:

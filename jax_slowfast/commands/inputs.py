@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -47,8 +48,9 @@ class InputFile:
             raise InputError('a row must be a JSON object, such as {"prompt": "Hello"}')
         sources = [self.prompt_field] if self.prompt_field else PROMPT_FIELDS
         if all(fields.get(name) is None for name in sources):
+            has = [name + " (null)" * (value is None) for name, value in fields.items()]
             raise InputError(
-                f"no {' or '.join(sources)} in a row that has {', '.join(fields) or 'no fields'}; "
+                f"no {' or '.join(sources)} in a row that has {', '.join(has) or 'no fields'}; "
                 "--prompt-field names the field that holds the prompt"
             )
         extras = dict(fields)
@@ -59,6 +61,8 @@ class InputFile:
             # A table exported as JSON has null where a row leaves a field out.
             if (value := extras.pop(name, None)) is not None:
                 given[name] = value
+        if isinstance(row_id := given.get("id"), float) and row_id.is_integer():
+            given["id"] = int(row_id)  # A table's column of ids turns to floats if one is missing.
         return InputRow(Request(**{"id": index, **given}), extras)
 
 
@@ -66,14 +70,36 @@ def records(path: Path, name: str, text_field: str | None = None) -> Iterator[tu
     """Each row of a file, unchecked, with its place for messages."""
     kind, field = path.suffix.lower(), text_field or "prompt"
     if kind in (".csv", ".tsv", ".xlsx", ".parquet"):
-        raise InputError(f"{name} is a table: save it as .jsonl, .json or .txt")
+        raise InputError(f"{name} is a table: save it as .jsonl or .json")
+    if kind in (".gz", ".zip", ".zst", ".bz2", ".xz"):
+        raise InputError(f"{name} is compressed: unpack it first")
     if kind == ".json":
-        rows = read_json(path)
+        with _advising("for a row on each line, name it .jsonl", "Extra data"):
+            rows = read_json(path)
         for number, row in enumerate(rows if isinstance(rows, list) else [rows], 1):
             yield f"item {number}", {field: row} if isinstance(row, str) else row
         return
     for number, line in _lines(path, name):
-        yield f"line {number}", {field: line} if kind == ".txt" else parse_json(line, name, number)
+        if kind != ".txt":
+            with _advising("each line must be a JSON row, unless it is .txt or .json", "Expecting"):
+                row = parse_json(line, name, number)
+        elif (
+            number == 1
+            and line.startswith('{"')
+            and any(f'"{key}":' in line for key in (field, *PROMPT_FIELDS))
+        ):
+            raise InputError(f"{name} looks like JSON Lines: name it .jsonl")
+        else:
+            row = {field: line}
+        yield f"line {number}", row
+
+
+@contextmanager
+def _advising(advice: str, symptom: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{error}; {advice}" if symptom in str(error) else error) from None
 
 
 def _lines(path: Path, name: str) -> Iterator[tuple[int, str]]:

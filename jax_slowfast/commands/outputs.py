@@ -1,15 +1,11 @@
 """Where result rows go. Each is kept as it finishes, and all end up in the input's order."""
 
 import json
-import os
-import shutil
 import sys
-import tempfile
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any, Protocol
 
-from jax_slowfast.commands.files import OutputFile
+from jax_slowfast.commands.files import OutputFile, replacing
 from jax_slowfast.errors import InputError
 
 
@@ -74,10 +70,16 @@ class ResultFile:
 
     def add(self, index: int, row: dict[str, Any]) -> None:
         line = _line(row)
-        with self.path.open("ab") as file:
-            # Only now do the overwritten rows, or a torn line, go.
-            file.truncate(self._end)
-            file.write(line)
+        try:
+            with self.path.open("ab") as file:
+                # Only now do the overwritten rows, or a torn line, go.
+                file.truncate(self._end)
+                file.write(line)
+        except OSError as error:
+            raise InputError(
+                f"cannot write {self.file.name}: {error.strerror}; "
+                "the finished rows are kept, for --resume"
+            ) from None
         self._offsets[index] = self._end
         self._end += len(line)
         self.file.publish(only_if_due=True)
@@ -88,17 +90,10 @@ class ResultFile:
         self.file.publish()
 
     def _sort(self) -> None:
-        target = self.path.resolve()
-        with tempfile.TemporaryDirectory(dir=target.parent, prefix=f".{target.name}.") as folder:
-            ordered = Path(folder, "ordered")
-            with target.open("rb") as source, ordered.open("wb") as file:
-                for _, offset in sorted(self._offsets.items()):
-                    source.seek(offset)
-                    file.write(source.readline())
-                file.flush()
-                os.fsync(file.fileno())
-            shutil.copymode(target, ordered)
-            ordered.replace(target)
+        with replacing(self.path) as new, self.path.open("rb") as source, new.open("wb") as file:
+            for _, offset in sorted(self._offsets.items()):
+                source.seek(offset)
+                file.write(source.readline())
 
 
 def _line(row: dict[str, Any]) -> bytes:

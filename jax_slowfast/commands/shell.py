@@ -26,7 +26,17 @@ class Parser(argparse.ArgumentParser):
         return arguments
 
     def error(self, message: str) -> NoReturn:
-        raise InputError(message)
+        dashed = message.endswith("expected one argument")
+        raise InputError(message + "; join a value that starts with - to its flag with =" * dashed)
+
+
+class Once(argparse.Action):
+    """Refuses a second value, where argparse would drop the first."""
+
+    def __call__(self, parser: Any, namespace: Any, value: Any, flag: str | None = None) -> None:
+        if getattr(namespace, self.dest) is not None:
+            parser.error(f"{flag} is given twice")
+        setattr(namespace, self.dest, value)
 
 
 def printable(text: str) -> str:

@@ -6,6 +6,7 @@ import math
 from bisect import bisect_right
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -32,6 +33,9 @@ GIB = 2**30
 DTYPES = ("float32", "bfloat16")
 WEIGHTS_SHARE = 0.7
 """The most of a device that the defaults give to weights, so that a batch has room."""
+CONTAINER_LIMITS = [
+    Path("/sys/fs/cgroup", name) for name in ("memory.max", "memory/memory.limit_in_bytes")
+]
 
 
 @dataclass(frozen=True)
@@ -150,4 +154,7 @@ def _capacity(device: Any, devices_used: int) -> int:
         return limit
     import psutil
 
-    return psutil.virtual_memory().total // devices_used
+    limits = [path.read_text().strip() for path in CONTAINER_LIMITS if path.is_file()]
+    return (
+        min([psutil.virtual_memory().total, *map(int, filter(str.isdigit, limits))]) // devices_used
+    )

@@ -6,7 +6,7 @@ import hashlib
 import json
 import struct
 import time
-from functools import cache, cached_property, partial
+from functools import cache, cached_property
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
@@ -90,7 +90,12 @@ class Generator:
         recipe = Recipe.build(settings, self.checkpoint.conventions)
         numbered = enumerate(Request(each) if isinstance(each, str) else each for each in prompts)
         replicas, most = len(self.plan.replicas), 0
-        room = cache(partial(self.plan.largest_batch, recipe, gen_length=settings.gen_length))
+
+        @cache
+        def room(width: int) -> int:
+            with self.usage.compiling():
+                return self.plan.largest_batch(recipe, width, settings.gen_length)
+
         while window := list(islice(numbered, READ_AHEAD * self.most_slots * replicas)):
             # A short input gets fewer slots, in few sizes, so that its program is likely on disk.
             most = most or min(self.most_slots, 1 << ((len(window) - 1) // replicas).bit_length())
@@ -107,7 +112,9 @@ class Generator:
                         Result(index=index, id=reader.id, finish_reason="error", error=str(error))
                     )
             slots = {width: min(most, room(width)) for width in map(width_for, jobs)}
-            if self.batch_size and min(slots.values(), default=most) < most:
+            # Once rows have run, a smaller batch for the long ones is better than giving up.
+            first = window[0][0] == 0
+            if first and self.batch_size and min(slots.values(), default=most) < most:
                 raise self.plan.shortage(recipe, max(slots), settings.gen_length, most)
             self.slots_used.update(slots.values())
             yield from failed
@@ -152,7 +159,9 @@ class Generator:
             BUCKETS[0],
             settings.gen_length,
         )
-        if not self.plan.largest_batch(*smallest):
+        with self.usage.compiling():
+            fits = self.plan.largest_batch(*smallest)
+        if not fits:
             raise self.plan.shortage(*smallest, slots=1)
 
     def encode(self, request: Request, *, raw: bool = False) -> list[int]:

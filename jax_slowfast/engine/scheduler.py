@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections import defaultdict, deque
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -44,6 +45,12 @@ class Usage:
     live_steps: int = 0
     """The part of `slot_steps` in which the slot held a running row."""
 
+    @contextmanager
+    def compiling(self) -> Iterator[None]:
+        began = time.perf_counter()
+        yield
+        self.compile_seconds += time.perf_counter() - began
+
 
 @dataclass
 class Replica:
@@ -71,18 +78,17 @@ class Engine:
         for width, queue in queues.items():
             count = slots if isinstance(slots, int) else slots[width]
             replicas = self.replicas[: -(-len(queue) // count)]
-            batches = [Slots(each.model, recipe, width, gen_length, count) for each in replicas]
-            self._prepare(replicas, batches)
+            with self.usage.compiling():
+                batches = [Slots(each.model, recipe, width, gen_length, count) for each in replicas]
+                self._prepare(replicas, batches)
             yield from self._drain(queue, replicas, batches)
 
     def _prepare(self, replicas: list[Replica], batches: list[Slots]) -> None:
-        began = time.perf_counter()
         pairs = list(zip(replicas, batches, strict=True))
         compiling = [replica.thread.submit(batch.compile) for replica, batch in pairs]
         for (replica, batch), program in zip(pairs, compiling, strict=True):
             program.result()
             batch.allocate(replica.spare_store)
-        self.usage.compile_seconds += time.perf_counter() - began
 
     def _drain(
         self, queue: deque[Job], replicas: list[Replica], batches: list[Slots]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections import defaultdict
 from itertools import cycle
 from typing import TYPE_CHECKING, Any
@@ -156,9 +155,8 @@ class Scorer:
 
     def _program(self, name: Any, arguments: Any) -> jax.stages.Compiled:
         if name not in self._programs:
-            began = time.perf_counter()
-            self._programs[name] = judge.lower(*arguments).compile()
-            self.engine.usage.compile_seconds += time.perf_counter() - began
+            with self.engine.usage.compiling():
+                self._programs[name] = judge.lower(*arguments).compile()
         return self._programs[name]
 
 

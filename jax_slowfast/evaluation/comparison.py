@@ -37,12 +37,8 @@ class Comparison:
             Path(folder).mkdir(parents=True, exist_ok=True)
         self._results = self._file("results.json")
         self._results.check("--output", {})
-        if self._results.path.exists() and not overwrite:
-            with self._results.path.open("rb") as file:
-                if b'"kind": "slowfast evaluate"' not in file.read(100):
-                    raise InputError(
-                        f"{self._results.name} is not from this command: use another --output"
-                    )
+        if self._results.is_foreign(rb'[^}]*"kind": "slowfast evaluate"') and not overwrite:
+            raise InputError(f"{self._results.name} is not from this command: use another --output")
 
     def add(self, exam: Exam, contenders: Sequence[Contender]) -> None:
         """Takes up the answers that the folder holds, or refuses them, before any work is done."""

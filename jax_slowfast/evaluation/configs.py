@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from pathlib import PurePath
 from typing import TYPE_CHECKING, Any
 
@@ -27,11 +27,11 @@ class Prompting:
 
     def __post_init__(self) -> None:
         allowed = {"shots": Values(int, 0, 1024), "draws": Values(int, 1, LONGEST)}
-        for name, value in vars(self).items():
-            if value is not None and not (name == "task" and isinstance(value, str)):
-                if name == "task":
-                    raise InputError(f"task must be text, not {value!r}")
+        for name, value in self.given().items():
+            if name != "task":
                 allowed.get(name, Values(bool)).check(name, value)
+            elif not isinstance(value, str):
+                raise InputError(f"task must be text, not {value!r}")
 
     def given(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if value is not None}
@@ -46,7 +46,7 @@ class Published:
 
     model: str
     score: float
-    tokens_per_second: float
+    tokens_per_second: float | None
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class Contender:
     label: str
     settings: Settings
     released: bool | None
-    """Whether the authors released these settings, if the config says."""
+    """Whether the authors released the config's settings, if the config says."""
     published: Published | None
     """Only where no flag has changed what the config says."""
 
@@ -82,13 +82,15 @@ def contenders(
         mine = {name: value for name, value in flags.items() if _applies(name, merged)}
         used |= mine.keys()
         settings = own.settings.override(mine)
-        intact = settings == own.settings and prompting.given().items() <= agreed.items()
+        published = own.published if prompting.given() == agreed else None
+        if published and settings != own.settings:
+            # Stopping early changes the speed, and no answer.
+            same_answers = replace(settings, early_stop=own.settings.early_stop) == own.settings
+            published = replace(published, tokens_per_second=None) if same_answers else None
         label = own.label
         while label.lower() in found:
             label += "_"
-        found[label.lower()] = Contender(
-            label, settings, own.released if intact else None, own.published if intact else None
-        )
+        found[label.lower()] = Contender(label, settings, own.released, published)
     if flags.keys() - used:
         read[0][0].settings.override(flags)  # This refuses the flag, and says why.
     return Prompting(**agreed), list(found.values())

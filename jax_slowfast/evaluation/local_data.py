@@ -18,7 +18,7 @@ from jax_slowfast.commands.shell import notice
 from jax_slowfast.errors import InputError, suggestion
 
 if TYPE_CHECKING:
-    from collections.abc import Collection, Mapping, Sequence
+    from collections.abc import Collection, Iterator, Mapping, Sequence
 
 SUBJECT_FIELDS = ("subject", "category", "type", "task")
 KINDS = {str: "text", list: "a list", int: "a whole number"}
@@ -37,15 +37,15 @@ class LocalData:
         self, configs: Mapping[str, Config], fields: Mapping[str, type], shots: int | None
     ) -> tuple[dict[str, Config], dict[str, str]]:
         """What each subtask with rows must change in its config, and each file's SHA-256."""
-        subjects = {_plain(_subject_of(config)): task for task, config in configs.items()}
+        subjects = {task: _plain(_subject_of(config)) for task, config in configs.items()}
         digests: dict[str, str] = {}
         tests, examples = (
-            self._read(files, fields, subjects.keys(), digests)
+            self._read(files, fields, set(subjects.values()), digests)
             for files in (self.files, self.example_files)
         )
         changes = {
             task: self._changes(configs[task], tests[subject], examples[subject], shots)
-            for subject, task in subjects.items()
+            for task, subject in subjects.items()
             if tests[subject]
         }
         return changes, digests
@@ -64,6 +64,8 @@ class LocalData:
             if examples:
                 notice(f"note: {config['task']} has fixed examples, so {self.name}.train is unused")
         elif examples:
+            if shots and (both := len({*map(repr, examples)} & {*map(repr, tests)})):
+                notice(f"warning: {both} of {config['task']}'s rows are among its solved examples")
             splits["examples"] = self._stored(examples)
             changes["fewshot_config"] = {**fewshot, "split": "examples"}
         elif shots and source != tested:
@@ -83,10 +85,13 @@ class LocalData:
         rows = defaultdict(list)
         for file in files:
             path, count = readable(file, self.scratch), 0
-            for place, row in records(path, file):
+            for place, row in _rows_of(path, file):
                 try:
                     _check(row, fields)
-                    rows[_subject(row, path.stem, subjects)].append(row)
+                    subject = _subject(row, path.stem, subjects)
+                    if "category" in fields:  # MMLU-Pro keeps only those spelt as on the hub.
+                        row["category"] = subject.replace("_", " ")
+                    rows[subject].append(row)
                 except InputError as error:
                     raise InputError(f"{file}, {place}: {error}") from None
                 count += 1
@@ -114,6 +119,15 @@ class LocalData:
         return datasets.load_from_disk(folder, keep_in_memory=False)
 
 
+def _rows_of(path: Path, name: str) -> Iterator[tuple[str, Any]]:
+    """BBH's own files hold their rows under `examples`."""
+    for place, row in records(path, name):
+        if isinstance(row, dict) and "canary" in row and isinstance(row.get("examples"), list):
+            yield from ((f"example {n}", each) for n, each in enumerate(row["examples"], 1))
+        else:
+            yield place, row
+
+
 def _check(row: Any, fields: Mapping[str, type]) -> None:
     if not isinstance(row, dict):
         raise InputError("a row must be a JSON object")
@@ -122,6 +136,8 @@ def _check(row: Any, fields: Mapping[str, type]) -> None:
             raise InputError(f"no {name} in a row that has {', '.join(row) or 'no fields'}")
         if type(row[name]) is not kind:
             raise InputError(f"{name} must be {KINDS[kind]}")
+    if "choices" in fields and not (len(row["choices"]) == 4 and 0 <= row["answer"] < 4):
+        raise InputError("there must be four choices, and answer must be from 0 to 3")
 
 
 def _subject(row: Config, file_stem: str, subjects: Collection[str]) -> str:

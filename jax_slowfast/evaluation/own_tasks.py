@@ -3,7 +3,6 @@
 import ast
 import random
 from collections.abc import Callable
-from functools import partial
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -46,7 +45,6 @@ def demo(problems: int) -> Config:
 def code(name: str, *, chat: bool) -> Config:
     """The harness's own prompts, without its scorer, which downloads and runs code on import."""
     config = load_yaml(HARNESS_TASKS / name / f"{name}.yaml", resolve_func=False)
-    config.pop("filter_list", None)
     if name == "mbpp":
         config["fewshot_config"]["samples"] = _mbpp_examples()
     if chat:
@@ -57,8 +55,14 @@ def code(name: str, *, chat: bool) -> Config:
         config["fewshot_config"]["doc_to_target"] = "```python\n{{code}}\n```"
     elif chat:
         config["doc_to_text"] = "Complete this Python function.\n\n```python\n{{prompt}}```"
-    build = partial(getattr(programs, name), chat=chat)
-    return config | _scored("pass@1", lambda *answered: sandbox.runs_to_its_end(build(*answered)))
+
+    def to_programs(answers: list[list[str]], problems: list[Config]) -> list[str]:
+        pairs = zip(problems, answers, strict=True)
+        return [getattr(programs, name)(problem, own[0], chat=chat) for problem, own in pairs]
+
+    steps = [{"function": "custom", "filter_fn": to_programs}]
+    config["filter_list"] = [{"name": "program", "filter": steps}]
+    return config | _scored("pass@1", lambda _, program: sandbox.runs_to_its_end(program))
 
 
 def _scored(metric: str, is_right: Callable[[Config, str], bool]) -> Config:

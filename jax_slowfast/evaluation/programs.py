@@ -2,83 +2,79 @@
 
 import ast
 import re
+import symtable
 import warnings
 from collections.abc import Mapping
 from typing import Any
 
-_FENCED = re.compile(
-    r"^[ \t]*```[ \t]*(\w*)[^\n]*\n(.*?)(?:^[ \t]*```|\Z)", re.DOTALL | re.MULTILINE
-)
+_FENCED = re.compile(r"^([ \t]*)[^\n]*?```[ \t]*(\w*)[^\n]*\n(.*?)(?:```|\Z)", re.S | re.M)
+_FUTURE = re.compile(r"^from __future__ import \w+\n", re.M)
+_OPENING = re.compile(r"(def|class|from|import) |@")
 
 
 def humaneval(problem: Mapping[str, Any], answer: str, *, chat: bool) -> str:
-    """The prompt and as much of the answer as parses, less what the function does not need."""
-    name = problem["entry_point"]
-    prompt = problem["prompt"]
-    lines = (_code_in(answer, name) if chat else answer).splitlines(keepends=True)
-    # A chat answer without a fence may start with prose.
-    starts = [
-        0,
-        *(n for n, line in enumerate(lines) if chat and re.match(r"(def|from|import) ", line)),
-    ]
-    runs = [(start, end) for start in starts for end in range(start, len(lines) + 1)]
-    runs.sort(key=lambda run: run[0] - run[1])
-    trees = (_parsed(prompt + "".join(lines[start:end])) for start, end in runs)
-    statements = next((tree.body for tree in trees if tree), [])
-    tests = f"{problem['test']}\ncheck({name})\n"
-    try:
-        return "\n".join(
-            [*map(ast.unparse, _needed(statements, set(re.findall(r"\w+", tests)))), tests]
-        )
-    except RecursionError:
-        return tests
+    tests = f"{problem['test']}\ncheck({problem['entry_point']})\n"
+    return _cleaned(problem["prompt"], answer, tests, chat=chat)
 
 
 def mbpp(problem: Mapping[str, Any], answer: str, *, chat: bool) -> str:
-    called = re.findall(r"(\w+)\s*\(", problem["test_list"][0])
-    code = _code_in(answer, "|".join(called)) if chat else answer
+    """A completion runs whole, as it does in the harness."""
     setup = [*(problem.get("test_imports") or []), problem.get("test_setup_code") or ""]
-    return "\n".join([code, *setup, *problem["test_list"]]) + "\n"
+    tests = "\n".join([*setup, *problem["test_list"], ""])
+    return _cleaned("", answer, tests, chat=True) if chat else f"{answer}\n{tests}"
 
 
-def _code_in(answer: str, names: str) -> str:
-    """The first fenced block that defines the function, or else the first, or else everything."""
-    blocks = [
-        _without_margin(found[2], found[0])
-        for found in _FENCED.finditer(answer.replace("\r\n", "\n"))
-        if found[1].lower() in ("", "py", "python", "python3")
-    ]
-    defining = [block for block in blocks if re.search(rf"^def ({names})\b", block, re.MULTILINE)]
-    return [*defining, *blocks, answer][0]
+def _cleaned(prompt: str, answer: str, tests: str, *, chat: bool) -> str:
+    """As much of the answer as parses, less what the tests do not need, and then the tests."""
+    prompt, answer = (re.sub(r"\r\n?", "\n", text) for text in (prompt, answer))
+    # Such an import is valid only at the top, where the prompt is about to stand.
+    futures, answer = _FUTURE.findall(answer), _FUTURE.sub("", answer)
+    wanted, source = _globals(tests), prompt
+    for piece in _code_in(answer, wanted) if chat else [answer]:
+        source = _extended(source, piece, chat=chat)
+    return "".join([*futures, _needed(source, wanted), "\n", tests])
 
 
-def _without_margin(code: str, fence: str) -> str:
-    """A block inside a list is indented as far as its fence."""
-    margin = fence.partition("`")[0]
-    return "".join(line.removeprefix(margin) for line in code.splitlines(keepends=True))
+def _code_in(answer: str, wanted: set[str]) -> list[str]:
+    """The fenced blocks up to the first that defines a tested function, or else all the text."""
+    blocks = []
+    for margin, language, code in _FENCED.findall(answer):
+        if language.lower() in ("", "py", "python", "python3"):
+            # A block inside a list is indented as far as its fence.
+            blocks.append(
+                re.sub(f"(?m)^{margin}(?=.)", "", code) if code.startswith(margin) else code
+            )
+            if wanted.intersection(re.findall(r"(?m)^def (\w+)", blocks[-1])):
+                break
+    return blocks or [re.sub(r"^ (?=\S)|\[(BEGIN|DONE)\]", "", answer)]
 
 
-def _parsed(source: str) -> ast.Module | None:
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            return ast.parse(source)
-    except (SyntaxError, ValueError, RecursionError, MemoryError):
-        return None
+def _extended(source: str, piece: str, *, chat: bool) -> str:
+    """`source` and the longest run of the piece's lines that parses. A chat may open with prose."""
+    lines = [f"{line}\n" for line in piece.split("\n")]
+    starts = [0, *(n for n, line in enumerate(lines) if chat and _OPENING.match(line))]
+    runs = [(start, end) for start in starts for end in range(start + 1, len(lines) + 1)]
+    runs.sort(key=lambda run: run[0] - run[1])
+    return next(filter(_globals, (source + "".join(lines[a:b]) for a, b in runs)), source)
 
 
-def _needed(statements: list[ast.stmt], names: set[str]) -> list[ast.stmt]:
-    """The imports, and the definitions that `names` lead to."""
-    kept: set[ast.stmt] = {
-        each for each in statements if isinstance(each, ast.Import | ast.ImportFrom)
-    }
-    while found := [each for each in statements if each not in kept and _defined(each) & names]:
+def _needed(source: str, wanted: set[str]) -> str:
+    """The imports, and the definitions that the wanted names lead to."""
+    if not _globals(source):
+        return source
+    lines = source.split("\n")
+    with warnings.catch_warnings(action="ignore"):
+        statements = ast.parse(source).body
+
+    def text(statement: ast.stmt) -> str:
+        first = min(each.lineno for each in [statement, *getattr(statement, "decorator_list", [])])
+        return "\n".join(lines[first - 1 : statement.end_lineno])
+
+    kept: set[ast.stmt] = {s for s in statements if isinstance(s, ast.Import | ast.ImportFrom)}
+    while found := [each for each in statements if each not in kept and _defined(each) & wanted]:
         kept.update(found)
-        names = names.union(*map(_names, found))
-    # An import from __future__ is valid only at the top, where the prompt now stands.
-    return sorted(
-        (each for each in statements if each in kept),
-        key=lambda each: getattr(each, "module", None) != "__future__",
-    )
+        wanted = wanted.union(*(_globals(text(each)) for each in found))
+    return "\n".join(text(each) for each in statements if each in kept)
 
 
 def _defined(statement: ast.stmt) -> set[str]:
@@ -86,11 +82,20 @@ def _defined(statement: ast.stmt) -> set[str]:
         case ast.FunctionDef(name=name) | ast.ClassDef(name=name):
             return {name}
         case ast.Assign(targets=targets):
-            return set().union(*map(_names, targets))
-        case ast.AnnAssign(target=target):
-            return _names(target)
+            nodes = [node for target in targets for node in ast.walk(target)]
+            return {node.id for node in nodes if isinstance(node, ast.Name)}
+        case ast.AnnAssign(target=ast.Name(id=name)):
+            return {name}
     return set()
 
 
-def _names(node: ast.AST) -> set[str]:
-    return {each.id for each in ast.walk(node) if isinstance(each, ast.Name)}
+def _globals(source: str) -> set[str]:
+    """The top-level names that code defines or uses. There are none if it does not parse."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            tables = [symtable.symtable(source, "answer", "exec")]
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return set()
+    for table in tables:
+        tables += table.get_children()
+    return {each.get_name() for table in tables for each in table.get_symbols() if each.is_global()}

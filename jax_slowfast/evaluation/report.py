@@ -13,9 +13,13 @@ Row = dict[str, Any]
 
 LEGEND = (
     "Scores are in percent, ± one standard error. The difference is paired with the first config, "
-    "with its 95% interval. Tokens are the answers' own; canvas tokens count every position, as "
-    "the paper does. The speed-up is in time for the whole task."
+    "with its 95% interval. Tokens are the answers' own, and canvas tokens are gen_length for each "
+    "answer. The speed-up is in time for the whole task."
 )
+MIXED_SETUPS = "**The answers were timed on different set-ups, so the speeds do not compare.**"
+EARLY_STOP = "With early stop, canvas tokens include positions that the paper would have filled."
+MIXED_STOPS = "**Only some configs stop early, which is a part of their speed-up.**"
+LIKELIHOOD = "**A likelihood task uses no sampler and no cache, so it does not compare them.**"
 PUBLISHED = "Published figures are from arXiv 2506.10848: one RTX 4090, batch 1, all rows."
 UNRELEASED = "† The authors did not release these settings."
 
@@ -28,13 +32,19 @@ def markdown(model: str, tasks: Mapping[str, Sequence[Row]]) -> str:
     lines = [columns, ["---"] * len(columns), *([row[name] for name in columns] for row in cells)]
     first = rows[0][1]
     precision = ", ".join(filter(None, [first["dtype"], first["quantize"]]))
+    setups = sorted({setup for _, figures in rows for setup in figures["timed_on"]})
+    stops = {figures["settings"]["early_stop"] for _, figures in rows if figures["steps"]}
     notes = [
         LEGEND,
+        len(setups) > 1 and MIXED_SETUPS,
+        True in stops and EARLY_STOP,
+        len(stops) > 1 and MIXED_STOPS,
+        any(not configs[0]["steps"] for configs in tasks.values() if configs[1:]) and LIKELIHOOD,
         any(figures["published"] for _, figures in rows) and PUBLISHED,
         any(figures["released"] is False for _, figures in rows) and UNRELEASED,
     ]
     parts = [
-        f"{_escaped(model)} ({precision}) on {first['device']}",
+        f"{_escaped(model)} ({precision}) on {'; '.join(setups)}",
         "\n".join(f"| {' | '.join(line)} |" for line in lines),
         " ".join(note for note in notes if note),
     ]
@@ -80,7 +90,8 @@ def _cells(task: str, figures: Row) -> dict[str, str]:
         "task": task,
         "config": figures["config"] + " †" * (figures["released"] is False),
         "rows": str(figures["rows"]),
-        "score": score if figures["is_share"] else f"{score} ({figures['metric']})",
+        "metric": _escaped(figures["metric"].removesuffix(",none").replace("_", " ")),
+        "score": score,
         "difference": "{mean:+.2f} ({low:+.2f} to {high:+.2f})".format(**difference)
         if difference
         else "",

@@ -31,6 +31,8 @@ class Marks:
 
     def __init__(self) -> None:
         self._values: dict[str, dict[Any, list[Any]]] = defaultdict(lambda: defaultdict(list))
+        self.failures = 0
+        """Answers on which the task's own scorer failed."""
 
     def add(self, posed: Iterable[Posed], answers: Iterator[Row]) -> Iterator[Row]:
         """Marks problems by their answers, which come in the same order, and gives the samples."""
@@ -47,7 +49,13 @@ class Marks:
         metrics, extracted = {}, {}
         for name in instances[0].filtered_resps:
             extracted[name] = [instance.filtered_resps[name] for instance in instances]
-            for metric, value in task.process_results(doc, extracted[name]).items():
+            try:
+                marks = task.process_results(doc, extracted[name])
+            except Exception as failure:  # The answer is stored, so a crash would come every time.
+                self.failures += error is None
+                error = error or f"cannot mark the answer: {type(failure).__name__}: {failure}"
+                marks = {metric: 0 for metric in task.aggregation() if _is_mean(task, metric)}
+            for metric, value in marks.items():
                 if _is_mean(task, metric):
                     value = metrics[f"{metric},{name}"] = 0.0 if error else float(value)
                 self._values[f"{metric},{name}"][task].append(value)
@@ -91,6 +99,7 @@ class Marks:
         return {
             "score": metrics[main],
             "stderr": statistics.stdev(rows) / math.sqrt(len(rows)) if len(rows) > 1 else None,
+            "rows": sum(rows for _, rows in by_task[main].values()),
             "metric": main,
             "is_share": bool(rows) and all(0 <= value <= 1 for value in rows),
             "metrics": metrics,

@@ -107,6 +107,8 @@ def load_suite(
     task_name = prompting.task or benchmark.task
     shots = benchmark.shots if prompting.shots is None else prompting.shots
     manager = None
+    if (name == "demo" or benchmark.runs_code) and task_name != name:
+        raise InputError(f"a config cannot put the task {task_name!r} in the place of {name}")
     if name == "demo":
         configs = {name: own_tasks.demo(max(own_tasks.DEMO_PROBLEMS, limit or 0))}
     elif benchmark.runs_code:
@@ -129,6 +131,7 @@ def load_suite(
         docs = {task: task.eval_docs for task in tasks}
     except Exception as error:  # So can the data library, and each task's own processing.
         advice = "check the rows' fields" if local else f"offline, give --data {name}=FILE"
+        advice = "install what the task needs" if isinstance(error, ImportError) else advice
         raise InputError(
             f"cannot load {name} ({type(error).__name__}: {error}); {advice}"
         ) from None

@@ -10,23 +10,22 @@ from dataclasses import asdict
 from pathlib import Path, PurePath
 from typing import TYPE_CHECKING, Any
 
-from tqdm import tqdm
-
 from jax_slowfast.commands.batch import BatchRun
 from jax_slowfast.commands.inputs import InputRow
 from jax_slowfast.commands.outputs import ResultFile
+from jax_slowfast.commands.progress import progress
 from jax_slowfast.engine.generator import TOO_LONG
 from jax_slowfast.engine.request import Continuation, Request
 from jax_slowfast.errors import InputError
 from jax_slowfast.evaluation.requests import DRAWS, Translator, settings_for
 from jax_slowfast.evaluation.scores import Marks
+from jax_slowfast.evaluation.tasks import CHOICE_SEED, EXAMPLE_SEED
 
 if TYPE_CHECKING:
     from collections.abc import Iterator
 
     from jax_slowfast.commands.files import OutputFile
     from jax_slowfast.engine.generator import Generator
-    from jax_slowfast.engine.scheduler import Usage
     from jax_slowfast.evaluation.configs import Contender, Prompting
     from jax_slowfast.evaluation.tasks import Posed, Suite
     from jax_slowfast.settings import Settings
@@ -51,7 +50,7 @@ class Exam:
         self._kinds = {}
         """An instance of each kind of request that each subtask makes."""
         title = f"{suite.name}: prompts"
-        posed = tqdm(suite.pose(self.chat), title, len(suite), leave=False, disable=None)
+        posed = progress(suite.pose(self.chat), title=title, total=len(suite), leave=False)
         with self._contexts.open("w") as contexts, self._requests.open("w") as requests:
             for _, context, instances in posed:
                 print(json.dumps(context), file=contexts)
@@ -85,6 +84,8 @@ class Exam:
         first = next(iter(self.suite.docs))
         return {
             "shots": first.config.num_fewshot or 0,
+            "example_seed": EXAMPLE_SEED,
+            "choice_seed": CHOICE_SEED,
             "limit": self.suite.limit,
             "chat_template": self.chat is not None,
             "bos": self.translator.bos,
@@ -101,7 +102,7 @@ class Trial:
         self.exam, self.contender, self.generator = exam, contender, generator
         self.settings = exam.settings(contender.settings)
         self.batch = BatchRun(generator, self.settings, exam, raw=True, scores=exam.scores)
-        self.answers = _TimedFile(answers, generator.usage)
+        self.answers = _TimedFile(answers, generator)
         self.by_row: list[float] | None = None
         """The main metric's value for each problem."""
 
@@ -117,7 +118,7 @@ class Trial:
         marks = Marks()
         marked = marks.add(self.exam.posed_again(), _read(self.answers.path))
         with samples.path.open("w") as file:
-            for sample in tqdm(marked, f"{title}: marks", len(suite), leave=False, disable=None):
+            for sample in progress(marked, title=f"{title}: marks", total=len(suite), leave=False):
                 print(json.dumps(sample, default=str), file=file)
         samples.publish()
         main = marks.main_metric(suite.metric)
@@ -125,21 +126,23 @@ class Trial:
         return {
             "config": self.contender.label,
             **self.batch.stats(),
-            **self._totals(),
+            **self._totals(marks.failures),
             **marks.figures(main),
             **self.exam.record(),
-            "rows": len(suite),
             "released": self.contender.released,
             "published": self._published(),
         }
 
-    def _totals(self) -> Row:
+    def _totals(self, unmarked: int) -> Row:
         """The stats over all answers, with those of earlier runs."""
         totals: Counter[str] = Counter()
+        setups, positions = set(), 0
         for row in _read(self.answers.path):
             totals.update(
                 {name: row[name] for name in ("tokens", "steps", "passes", "rows_computed")}
             )
+            setups.add(row["timed_on"])
+            positions += len(row["token_ids"])
             totals.update(
                 requests=1,
                 generate_seconds=row["seconds"],
@@ -151,10 +154,12 @@ class Trial:
         canvas, seconds = answered * self.settings.gen_length, totals["generate_seconds"]
         return {
             **totals,
+            "errors": totals["errors"] + unmarked,
+            "timed_on": sorted(setups),
             "canvas_tokens": canvas,
             "tokens_per_second": totals["tokens"] / seconds,
             "canvas_tokens_per_second": canvas / seconds if canvas else None,
-            "tokens_per_step": totals["tokens"] / totals["steps"] if totals["steps"] else None,
+            "tokens_per_step": positions / totals["steps"] if totals["steps"] else None,
         }
 
     def _published(self) -> Row | None:
@@ -168,16 +173,19 @@ class Trial:
 class _TimedFile(ResultFile):
     """Stores with each row the seconds since the one before, so that a speed outlives a kill."""
 
-    def __init__(self, file: OutputFile, usage: Usage) -> None:
+    def __init__(self, file: OutputFile, generator: Generator) -> None:
         super().__init__(file)
-        self._usage, self._last = usage, 0.0
+        self._usage, self._last = generator.usage, 0.0
+        mesh, device = generator.plan.mesh, generator.plan.replicas[0].devices[0].device_kind
+        devices = f"{mesh['data']} × {mesh['model']} {device}".removeprefix("1 × 1 ")
+        self._setup = f"{devices}, batch up to {generator.most_slots}"
 
     def start(self) -> None:
         self._last = self._clock()
 
     def add(self, index: int, row: Row) -> None:
         before, self._last = self._last, self._clock()
-        super().add(index, {**row, "seconds": self._last - before})
+        super().add(index, {**row, "seconds": self._last - before, "timed_on": self._setup})
 
     def _clock(self) -> float:
         return time.perf_counter() - self._usage.load_seconds - self._usage.compile_seconds

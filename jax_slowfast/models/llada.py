@@ -16,7 +16,8 @@ def describe(config: Config) -> Description:
     config.require("layer_norm_type", "rms", default="default")
     config.require("rope", True, default=False)
     config.require("block_group_size", 1, default=1)
-    config.require("clip_qkv", None, default=None)
+    for key in ("clip_qkv", "rope_scaling"):
+        config.require(key, None, default=None)
     for key in ("rope_full_precision", "layer_norm_with_affine"):
         config.require(key, True, default=True)
     for key in (
