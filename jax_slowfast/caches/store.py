@@ -94,6 +94,11 @@ def write_window(
     Each lane's window goes in whole: a scatter of single rows is slow to compile for a TPU.
     """
     axis, inner = array.ndim - 2, tuple(range(1, array.ndim))
+    if new.shape == array.shape and (half := new.shape[axis] // 2):
+        # For a write over all of an array a GPU would make a new one, and so a second store.
+        first, second = jnp.split(new, [half], axis)
+        array = write_window(array, lanes, starts, first, wanted[:, :half])
+        return write_window(array, lanes, starts + half, second, wanted[:, half:])
     wanted = jnp.expand_dims(wanted, [each for each in inner if each != axis])
     merged = jnp.where(wanted, new, read_window(array, lanes, starts, new.shape[axis]))
     layout = jax.lax.ScatterDimensionNumbers(inner, (0,), (0, axis))
