@@ -33,15 +33,9 @@ def build_parser() -> shell.Parser:
     parser = shell.Parser("generate", __doc__)
     group = parser.add_argument_group("prompts")
     add = group.add_mutually_exclusive_group().add_argument
-    add(
-        "--prompt",
-        action=shell.Once,
-        metavar="TEXT",
-        help="one prompt, whose answer alone is printed",
-    )
+    add("--prompt", metavar="TEXT", help="one prompt, whose answer alone is printed")
     add(
         "--input",
-        action=shell.Once,
         metavar="FILE",
         help="a .jsonl, .json or .txt file; - reads JSON Lines from stdin",
     )
@@ -97,8 +91,10 @@ def _generate(
     from jax_slowfast.commands.batch import BatchRun
 
     run = BatchRun(open_model(), settings, rows, raw=arguments.raw)
-    if not (arguments.raw or run.generator.checkpoint.tokenizer.chats or arguments.input):
-        shell.notice("note: this model has no chat template, so it continues the prompt as typed")
+    checkpoint = run.generator.checkpoint
+    described = (checkpoint.source.folder / "tokenizer_config.json").exists()
+    if not (arguments.raw or checkpoint.tokenizer.chats or described):
+        shell.notice("note: the model lacks tokenizer_config.json, and so has no chat template")
     sink: Sink = StandardOutput()
     if output:
         sink = ResultFile(output)

@@ -202,7 +202,6 @@ def test_a_resumed_run_tries_failed_rows_again():
     [
         ("--input in.jsonl --stats rows.txt", "holds no stats"),
         ("--input in.jsonl --stats -", "not a regular file"),
-        ("--input in.jsonl --input rows.txt", "given twice"),
         ("--input rows.txt", "name it .jsonl"),
         ("--input rows.json", "name it .jsonl"),
         ("--prompt w1 --stop ---", "with ="),

@@ -30,15 +30,6 @@ class Parser(argparse.ArgumentParser):
         raise InputError(message + "; join a value that starts with - to its flag with =" * dashed)
 
 
-class Once(argparse.Action):
-    """Refuses a second value, where argparse would drop the first."""
-
-    def __call__(self, parser: Any, namespace: Any, value: Any, flag: str | None = None) -> None:
-        if getattr(namespace, self.dest) is not None:
-            parser.error(f"{flag} is given twice")
-        setattr(namespace, self.dest, value)
-
-
 def printable(text: str) -> str:
     """Spells out control characters, so that a terminal shows them and does not obey them."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], text)
