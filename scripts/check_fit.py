@@ -141,10 +141,13 @@ def measure(plan: Plan, slots: Slots) -> dict[str, Any]:
     del planned["check"]
     # A part of the store with few lanes looks just like a turn's own keys.
     parts = [part for part in jax.tree.leaves(slots.store) if part.shape[0] > MOST_LANES]
+    row_store = bytes_on_a_device(slots.store) / slots.count
     faults = {
         "too large": total > plan.capacity,
         "over the plan": total / GIB > planned["planned"],
         "store not donated": memory.alias_size_in_bytes < bytes_on_a_device(slots.store),
+        # Activations are well under 1 GiB, except at a large batch.
+        "a row's store": slots.count <= MOST_LANES and GIB < row_store < memory.temp_size_in_bytes,
         "copies": whole_copies(program.as_text() or "", [plan.models[0], parts]),
     }
     return {

@@ -85,10 +85,9 @@ def cached_pass(
         )
 
     for layer, stored in zip(model.layers, store.layers, strict=True):
-        x, stored = layer.each(visit, (x, stored))
-        if layer.depth == 1:
-            # Otherwise a GPU puts every layer's write off to the end, and holds them all.
-            x, stored = jax.lax.optimization_barrier((x, stored))
+        # Otherwise a GPU reads all layers' windows at the start, or writes them all at the end.
+        in_turn = jax.lax.optimization_barrier if layer.depth == 1 else lambda carry: carry
+        x, stored = in_turn(layer.each(visit, in_turn((x, stored))))
         layers.append(stored)
     drift = x.astype(jnp.float32) - embedded.astype(jnp.float32)
     return Store(tuple(layers), rows.write_response(store.drift, drift, shift))
