@@ -1,0 +1,21 @@
+"""The PyTorch program that the speed is measured against does the same work."""
+
+import pytest
+from support import TRACES, tiny
+
+from jax_slowfast.settings import Settings
+
+pytestmark = pytest.mark.external
+
+
+@pytest.mark.parametrize("trace", TRACES, ids=lambda trace: trace["id"])
+def test_the_peer_matches_the_traces(trace):
+    from peer.model import Model
+    from peer.samplers import Generation
+
+    model, conventions = tiny(trace["model"])
+    options = Settings(**trace["options"]).in_force(conventions.rules)
+    generation = Generation(Model(model, 512), conventions, trace["prompt_ids"], options)
+    assert generation.run() == trace["token_ids"]
+    assert generation.unmask_step.tolist() == trace["unmask_step"]
+    assert generation.steps == trace["steps"]
