@@ -24,6 +24,7 @@ from jax_slowfast.models.transformer import Transformer
 from jax_slowfast.ranking import ranks
 from jax_slowfast.recipe import Recipe
 from jax_slowfast.samplers.base import Block
+from jax_slowfast.samplers.threshold import Threshold
 from jax_slowfast.settings import Settings
 
 PROMPTS = [trace["prompt_ids"] for trace in TRACES[3:6]]
@@ -208,3 +209,14 @@ def test_an_engine_reuses_its_store_from_batch_to_batch():
 def test_a_cache_refuses_a_model_without_layers():
     with pytest.raises(InputError, match="needs a model with layers"):
         sample(random_script(0), SCRIPT, [[2]], gen_length=8, cache="dual")
+
+
+def test_parts_of_different_classes_never_share_a_program():
+    structure = jax.tree.structure
+    assert structure(NoCache()) != structure(PrefixCache()) != structure(DualCache())
+    assert structure(PrefixCache()) == structure(PrefixCache())
+
+    class Stricter(Threshold):
+        pass
+
+    assert structure(Stricter(0.9)) != structure(Threshold(0.9)) == structure(Threshold(0.5))

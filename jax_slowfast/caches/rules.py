@@ -8,6 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
+from jax_slowfast.parts import Part
+
 if TYPE_CHECKING:
     from jax.typing import ArrayLike
     from jaxtyping import Array, Int
@@ -47,7 +49,7 @@ class Extent(NamedTuple):
     shortens_view: bool
 
 
-class CacheRule(struct.PyTreeNode):
+class CacheRule(Part):
     """Names a step's fresh rows. Step 0 must name them all."""
 
     stores: ClassVar[bool] = True

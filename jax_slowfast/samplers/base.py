@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import jax.numpy as jnp
-from flax import struct
 
+from jax_slowfast.parts import Part
 from jax_slowfast.ranking import ranks
 
 if TYPE_CHECKING:
@@ -40,7 +40,7 @@ class Focus(NamedTuple):
     """The masked positions to predict, at least one, all of them in view."""
 
 
-class Sampler(struct.PyTreeNode):
+class Sampler(Part):
     """A rule for committing tokens. Its fields are traced, so changing one does not recompile.
 
     A sampler need only define `select`. One that remembers things between steps returns them as
