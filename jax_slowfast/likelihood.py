@@ -54,10 +54,9 @@ def judge(model: MaskPredictor, batch: Masked, cfg_scale: float | None) -> Judge
     positions = jnp.broadcast_to(jnp.arange(batch.tokens.shape[1]), batch.tokens.shape)
     visible = positions < batch.lengths[:, None]
     sides = [batch.tokens] if cfg_scale is None else [batch.tokens, batch.blind]
-    features = [
-        jnp.take_along_axis(model.features(tokens, positions, visible), batch.columns[..., None], 1)
-        for tokens in sides
-    ]
+    rows = jnp.arange(len(visible))[:, None], batch.columns
+    wanted = jnp.zeros_like(visible).at[rows].set(True)
+    features = [model.features(tokens, positions, visible, wanted)[rows] for tokens in sides]
 
     def judge_row(row: tuple[list[Float[Array, "L D"]], Int[Array, " L"]]) -> Judged:
         features, targets = row

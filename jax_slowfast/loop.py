@@ -155,6 +155,7 @@ def _block(recipe: Recipe, row: State) -> Block:
     return Block(lo, hi, masked & (jnp.arange(len(masked)) < hi), row.steps)
 
 
+@jax.named_scope("head")
 def _predict(
     model: MaskPredictor,
     recipe: Recipe,
@@ -190,10 +191,11 @@ def _predict(
 
     zeros = jnp.zeros(candidates.shape, jnp.float32)
     nothing = Guess(zeros.astype(jnp.int32), zeros, zeros - jnp.inf)
-    size = min(recipe.turn_rows, batch * recipe.block_length)
+    size = min(recipe.head_rows, batch * recipe.block_length)
     return for_groups(candidates.ravel(), size, predict_group, nothing)
 
 
+@jax.named_scope("commit")
 def _commit(
     recipe: Recipe, row: State, block: Block, focus: Focus, guess: Guess, fresh: Int[Array, ""]
 ) -> State:

@@ -40,6 +40,7 @@ class Demand(NamedTuple):
     canvas: Canvas
     visible: Bool[Array, "N S"]
     rows: Bool[Array, "N S"]
+    wanted: Bool[Array, "N S"]
     verify: Bool[Array, " N"]
     fresh_count: Int[Array, " N"]
     starting: Bool[Array, " N"]
@@ -54,10 +55,15 @@ def plan(
     context = running & canvas.real & (offsets < 0) & refresh.context
     response = running & (refresh.lo <= offsets) & (offsets < refresh.hi)
     fresh_count = context.sum() + jnp.where(running & refresh.verify, refresh.picks, response.sum())
+    undecided = block.masked | (
+        recipe.cache.outlasts_block & (jnp.arange(canvas.gen_length) >= block.hi)
+    )
+    shift = int(recipe.shifted)
     return Demand(
         canvas=canvas,
         visible=canvas.real & (offsets < view),
         rows=context | response,
+        wanted=jnp.pad(undecided, (canvas.context_width - shift, shift)),
         verify=jnp.asarray(refresh.verify),
         fresh_count=fresh_count,
         starting=running & (block.step == 0),
@@ -78,17 +84,19 @@ def forward(
     if store is None:
 
         def plain(rows: Rows, _: PassShape, kept: Float[Array, "N G D"]) -> Float[Array, "N G D"]:
-            features = model.features(rows.tokens, rows.positions, rows.real)
+            features = model.features(rows.tokens, rows.positions, rows.real, rows.wanted)
             return rows.write_response(kept, features, shift)
 
-        like = jax.eval_shape(model.features, canvas.tokens, canvas.positions, canvas.real)
+        like = jax.eval_shape(
+            model.features, canvas.tokens, canvas.positions, canvas.real, canvas.real
+        )
         blank = jnp.zeros((like.shape[0], canvas.gen_length, like.shape[2]), like.dtype)
         return _in_turns(recipe, demand, plain, blank), None
 
     transformer = cast("Transformer", model)
 
     def cached(rows: Rows, shape: PassShape, store: Store) -> Store:
-        return cached_pass(transformer, store, rows, shape.picks, shift)
+        return cached_pass(transformer, store, rows, shape, shift)
 
     store = _in_turns(recipe, demand, cached, wipe(store, demand.starting))
     first = canvas.context_width - shift
@@ -108,8 +116,10 @@ def _in_turns(
         starts = jnp.where(lanes < count, starts, length)  # Ties even a lone lane to its turn.
         columns = starts[:, None] + jnp.arange(shape.width)[None]
         real = take_rows(group.rows, columns)
-        rows = Rows(lanes, group.canvas, group.visible, columns, real, group.fresh_count)
-        return run(rows, shape, carry)
+        wanted = real & take_rows(group.wanted, columns) & (lanes < count)[:, None]
+        rows = Rows(lanes, group.canvas, group.visible, columns, real, wanted, group.fresh_count)
+        with jax.named_scope(f"pass_of_{shape.width}"):
+            return run(rows, shape, carry)
 
     canvas, counts = demand.canvas, demand.rows.sum(1)
     extent = Extent(
@@ -117,7 +127,9 @@ def _in_turns(
     )
     waiting = counts > 0
     for shape in recipe.cache.shapes(extent):
-        if shape.picks is None:
+        if shape.whole:
+            fits = ~demand.verify & (demand.rows == demand.visible).all(1)
+        elif shape.picks is None:
             fits = ~demand.verify
         else:
             fits = demand.verify & (demand.fresh_count <= shape.picks)

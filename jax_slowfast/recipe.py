@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from jax_slowfast.samplers.base import Sampler
     from jax_slowfast.settings import Settings
 
-CPU_TURN_ROWS, ACCELERATOR_TURN_ROWS = 128, 512
+CPU_TURN_ROWS, CPU_HEAD_ROWS, ACCELERATOR_ROWS = 128, 32, 512
 
 
 class Recipe(struct.PyTreeNode):
@@ -35,6 +35,8 @@ class Recipe(struct.PyTreeNode):
     shifted: bool = struct.field(pytree_node=False)
     turn_rows: int = struct.field(pytree_node=False)
     """About how many rows keep the device busy. Narrower work is grouped up to this size."""
+    head_rows: int = struct.field(pytree_node=False)
+    """How many candidates go through the head at a time."""
 
     @property
     def lanes_per_row(self) -> int:
@@ -42,7 +44,7 @@ class Recipe(struct.PyTreeNode):
 
     @classmethod
     def build(cls, settings: Settings, conventions: Conventions) -> Recipe:
-        values = settings.in_force(conventions.rules)
+        values, on_a_cpu = settings.in_force(conventions.rules), jax.default_backend() == "cpu"
         predictor = Predictor(
             mask_id=conventions.mask_id,
             temperature=settings.temperature or None,
@@ -59,7 +61,8 @@ class Recipe(struct.PyTreeNode):
             end_ids=conventions.end_ids,
             block_length=values["block_length"],
             shifted=conventions.shifted,
-            turn_rows=CPU_TURN_ROWS if jax.default_backend() == "cpu" else ACCELERATOR_TURN_ROWS,
+            turn_rows=CPU_TURN_ROWS if on_a_cpu else ACCELERATOR_ROWS,
+            head_rows=CPU_HEAD_ROWS if on_a_cpu else ACCELERATOR_ROWS,
         )
 
 

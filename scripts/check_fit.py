@@ -28,7 +28,7 @@ from jax_slowfast.devices.plan import GIB, Plan, bytes_on_a_device
 from jax_slowfast.engine.slots import Slots
 from jax_slowfast.models.interface import Conventions
 from jax_slowfast.passes import MOST_LANES
-from jax_slowfast.recipe import ACCELERATOR_TURN_ROWS, Recipe
+from jax_slowfast.recipe import ACCELERATOR_ROWS, Recipe
 from jax_slowfast.settings import Settings
 
 PROMPT, RESPONSE = 1536, 1024
@@ -115,7 +115,7 @@ def full_size(plan: Plan, cache: str, shifted: bool, batch: int | None = None) -
     """By default the batch is the largest that the product would run."""
     settings = CACHES[cache].override({"gen_length": RESPONSE})
     recipe = Recipe.build(settings, Conventions(mask_id=1, end_ids=(0,), shifted=shifted))
-    recipe = recipe.replace(turn_rows=ACCELERATOR_TURN_ROWS)
+    recipe = recipe.replace(turn_rows=ACCELERATOR_ROWS, head_rows=ACCELERATOR_ROWS)
     batch = batch or max(1, min(MOST_ROWS, plan.largest_batch(recipe, PROMPT, RESPONSE)))
     return Slots(plan.models[0], recipe, PROMPT, RESPONSE, batch)
 

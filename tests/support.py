@@ -82,7 +82,7 @@ class Scripted(struct.PyTreeNode):
 
     table: jax.Array
 
-    def features(self, tokens, positions, visible):
+    def features(self, tokens, positions, visible, wanted):
         state = jnp.where(visible, tokens + 1, 0).sum(1, keepdims=True) % len(self.table)
         return self.table[state, positions]
 

@@ -74,7 +74,7 @@ def test_blocks_suffixes_and_guidance_follow_the_plain_rules(family, sampler, ca
 
 
 def test_an_accelerator_s_wider_turns_follow_the_plain_rules(monkeypatch):
-    monkeypatch.setattr(recipes, "CPU_TURN_ROWS", recipes.ACCELERATOR_TURN_ROWS)
+    monkeypatch.setattr(recipes, "CPU_TURN_ROWS", recipes.ACCELERATOR_ROWS)
     model, conventions = tiny("llada-tiny")
     options = {"gen_length": 37, "cfg_scale": 0.5, **SAMPLERS["slowfast"], **CACHES["dllm"]}
     rows = sample(model, conventions, PROMPTS * 4, suffixes=SUFFIXES * 4, slots=7, **options)
@@ -105,7 +105,7 @@ def test_cosines_from_the_cut_off_up_tie_and_go_by_position():
     old = jnp.zeros_like(new).at[..., 0].set(2)
     canvas = lay_out([[]], 4, 0)
     lanes, columns = jnp.array([0]), jnp.arange(4)[None]
-    rows = Rows(lanes, canvas, canvas.real, columns, canvas.real, jnp.array([4]))
+    rows = Rows(lanes, canvas, canvas.real, columns, canvas.real, canvas.real, jnp.array([4]))
     assert ranks(_movement(old, new, rows)).tolist() == [[2, 3, 1, 0]]
 
 
@@ -124,6 +124,7 @@ def test_some_compiled_shape_holds_every_pass(rule):
                 given = context * int(refresh.context)
                 assert any(
                     shape.width >= given + refresh.hi - refresh.lo
+                    and (not shape.whole or (refresh.context and refresh.hi == view))
                     and (shape.picks is not None) == refresh.verify
                     and (shape.picks is None or shape.picks >= given + refresh.picks)
                     for shape in shapes

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from jax.typing import ArrayLike
     from jaxtyping import Array, Bool, Float, Int
 
+    from jax_slowfast.caches.rules import PassShape
     from jax_slowfast.canvas import Canvas
     from jax_slowfast.models.transformer import Layer, Transformer
 
@@ -43,6 +44,8 @@ class Rows(NamedTuple):
     """The window's columns, which are consecutive."""
     real: Bool[Array, "B W"]
     """False where the window is wider than the rows that the pass is for."""
+    wanted: Bool[Array, "B W"]
+    """The rows whose output the head may read, now or while they are stale."""
     fresh_count: Int[Array, " B"]
     """How many of the rows each layer recomputes."""
 
@@ -71,18 +74,19 @@ class Rows(NamedTuple):
 
 
 def cached_pass(
-    model: Transformer, store: Store, rows: Rows, picks: int | None, shift: int
+    model: Transformer, store: Store, rows: Rows, shape: PassShape, shift: int
 ) -> Store:
-    """Recomputes `rows` in every layer or, with `picks`, those that V-verify picks in each."""
+    """Recomputes `rows` in every layer or, if the shape says so, those that V-verify picks."""
     x = embedded = model.embed(rows.tokens)
     positions, layers = rows.positions, []
-    run = _fresh_layer if picks is None else partial(_verified_layer, picks=picks)
 
     def visit(layer: Layer, index: ArrayLike, carry: Passing) -> Passing:
         x, stored = carry
-        return run(
-            layer, stored, x, positions, rows._replace(lanes=rows.lanes * layer.depth + index)
-        )
+        own = rows._replace(lanes=rows.lanes * layer.depth + index)
+        if shape.picks is not None:
+            return _verified_layer(layer, stored, x, positions, own, shape.picks)
+        wanted = rows.wanted if model.is_last(layer) else None
+        return _fresh_layer(layer, stored, x, positions, own, wanted, shape.whole)
 
     for layer, stored in zip(model.layers, store.layers, strict=True):
         # Otherwise a GPU reads all layers' windows at the start, or writes them all at the end.
@@ -93,17 +97,20 @@ def cached_pass(
     return Store(tuple(layers), rows.write_response(store.drift, drift, shift))
 
 
-@jax.jit
+@partial(jax.jit, static_argnames="whole")
 def _fresh_layer(
     layer: Layer,
     stored: LayerStore,
     x: Float[Array, "B W D"],
     positions: Int[Array, "B W"],
     rows: Rows,
+    wanted: Bool[Array, "B W"] | None,
+    whole: bool,
 ) -> Passing:
-    keys = rows.write_heads(stored.keys, layer.keys(x, positions))
-    values = rows.write_heads(stored.values, layer.values(x))
-    outputs = layer(x, positions, _seen(keys, values, rows))
+    own = Keys(layer.keys(x, positions), layer.values(x), positions, rows.real)
+    keys = rows.write_heads(stored.keys, own.keys)
+    values = rows.write_heads(stored.values, own.values)
+    outputs = layer(x, positions, own if whole else _seen(keys, values, rows), wanted)
     deltas = None if stored.deltas is None else rows.write_response(stored.deltas, outputs - x)
     return outputs, LayerStore(keys, values, deltas)
 

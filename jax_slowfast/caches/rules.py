@@ -11,6 +11,8 @@ from flax import struct
 from jax_slowfast.parts import Part
 
 if TYPE_CHECKING:
+    from collections.abc import Sequence
+
     from jax.typing import ArrayLike
     from jaxtyping import Array, Int
 
@@ -38,6 +40,8 @@ class PassShape(NamedTuple):
     """The rows that go through the layers."""
     picks: int | None = None
     """Under V-verify, the most of them that can be fresh in one layer."""
+    whole: bool = False
+    """All that is in view is fresh, so attention can skip the store, and its padding with it."""
 
 
 class Extent(NamedTuple):
@@ -53,6 +57,8 @@ class CacheRule(Part):
     """Names a step's fresh rows. Step 0 must name them all."""
 
     stores: ClassVar[bool] = True
+    outlasts_block: ClassVar[bool] = False
+    """Whether a row's output may be read in a later block than the one that computed it."""
 
     @property
     def verifies(self) -> bool:
@@ -75,11 +81,8 @@ class NoCache(CacheRule):
         return Refresh(True, 0, view)
 
     def shapes(self, extent: Extent) -> list[PassShape]:
-        context, response = extent.context, extent.response
-        widths = [context * eighths // 8 + response for eighths in (5, 6, 7)]
-        if extent.shortens_view:
-            widths += [context * 3 // 4 + response // part for part in (2, 8)]
-        return _ladder(widths, context + response)
+        views = [extent.response // part for part in (2, 8) if extent.shortens_view]
+        return _plain_passes(extent, [extent.context * 3 // 4 + view for view in views])
 
 
 class DllmCache(CacheRule):
@@ -87,6 +90,8 @@ class DllmCache(CacheRule):
 
     Between the response's refreshes, V-verify recomputes the share of it whose values moved most.
     """
+
+    outlasts_block: ClassVar[bool] = True
 
     prompt_interval: int  # K_p
     response_interval: int  # K_r
@@ -108,12 +113,14 @@ class DllmCache(CacheRule):
     def shapes(self, extent: Extent) -> list[PassShape]:
         context, response = extent.context, extent.response
         views = [response // 4] if extent.shortens_view else []
-        shapes = _with_plain_passes([*views, response], extent)
+        shapes = _ladder(views, response) + _plain_passes(extent)
         if self.verifies:
-            for width, _ in _ladder(views, response):
+            for width, *_ in _ladder(views, response):
                 shapes.append(PassShape(width, max(1, int(width * self.refresh_ratio))))
             picks = context + max(1, int(response * self.refresh_ratio))
             shapes.append(PassShape(context + response, picks))
+        else:
+            shapes.append(PassShape(context))
         return shapes
 
 
@@ -124,7 +131,8 @@ class PrefixCache(CacheRule):
         return Refresh(block.untouched, jnp.where(block.untouched, 0, block.lo), view)
 
     def shapes(self, extent: Extent) -> list[PassShape]:
-        return _with_plain_passes([extent.response * part // 4 for part in (1, 2, 3, 4)], extent)
+        rests = [extent.response * part // 4 for part in (1, 2, 3)]
+        return _ladder(rests, extent.response) + _plain_passes(extent)
 
 
 class DualCache(CacheRule):
@@ -137,14 +145,14 @@ class DualCache(CacheRule):
 
     def shapes(self, extent: Extent) -> list[PassShape]:
         views = [extent.block // 4] if extent.shortens_view else []
-        return _with_plain_passes([*views, extent.block], extent)
+        return _ladder(views, extent.block) + _plain_passes(extent)
 
 
-def _with_plain_passes(narrow: list[int], extent: Extent) -> list[PassShape]:
-    """A cache's own widths, and two for its plain passes, which are rare."""
-    widest = extent.context + extent.response
-    plain = _ladder([widest - extent.context // 4], widest)
-    return sorted({*_ladder(narrow, min(max(narrow), widest)), *plain})
+def _plain_passes(extent: Extent, more: Sequence[int] = ()) -> list[PassShape]:
+    """For contexts that fill more or less of their bucket."""
+    widths = [extent.context * eighths // 8 + extent.response for eighths in (5, 6, 7)]
+    shapes = _ladder([*widths, *more], extent.context + extent.response)
+    return [shape._replace(whole=True) for shape in shapes]
 
 
 def _ladder(widths: list[int], widest: int) -> list[PassShape]:

@@ -1,6 +1,7 @@
 """A command's dealings with its caller: flags, notices and the exit status."""
 
 import argparse
+import gc
 import os
 import re
 import sys
@@ -45,6 +46,8 @@ def exit_status(command: Callable[..., int], *arguments: Any) -> int:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     # The hub's client would warn of each optional file that a checkpoint lacks.
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    # At the default, the collector takes a fifth of the start to go through imported modules.
+    gc.set_threshold(100_000)
     try:
         return command(*arguments)
     except InputError as error:
@@ -64,4 +67,5 @@ def leave(status: int) -> NoReturn:
     """Ends the process, without waiting for a compiled loop or a write that was interrupted."""
     if status in (INTERRUPTED, BROKEN_PIPE):
         os._exit(status)
+    gc.freeze()  # Spares the exit a last walk through every object.
     sys.exit(status)

@@ -107,7 +107,7 @@ class Plan:
         features = 2 * recipe.lanes_per_row * gen_length * sizes.width
         layer = max(length, recipe.turn_rows) * (8 * sizes.width + 3 * sizes.mlp_width // mesh.size)
         scores = 2 * CHUNK_ROWS * length * sizes.heads // mesh.size
-        logits = 2 * recipe.lanes_per_row * recipe.turn_rows * sizes.vocab_size // mesh.size
+        logits = 2 * recipe.lanes_per_row * recipe.head_rows * sizes.vocab_size // mesh.size
         lanes = recipe.lanes_per_row * recipe.cache.stores
         keys = 2 * length * sizes.kv_heads * sizes.head_size // mesh.size
         fixed, row = 4 * (layer + scores + logits), bytes_on_a_device(store) + 4 * features

@@ -29,17 +29,19 @@ class Hardware:
     stacks_layers: bool = False
     """Loops over like layers in one stack, which compiles many times sooner. That is free on a TPU;
     elsewhere XLA copies each layer's weights out of the stack, which doubles a narrow pass."""
+    tile_rows: int = 32
+    """About the fewest rows whose arithmetic takes longer than reading the weights."""
 
     @classmethod
     def of(cls, mesh: Mesh) -> Hardware:
         device = mesh.devices.flat[0]
         if device.platform == "tpu":
-            return cls("splash", mesh.abstract_mesh, stacks_layers=True)
+            return cls("splash", mesh.abstract_mesh, stacks_layers=True, tile_rows=256)
         # cuDNN's kernel needs NVIDIA Ampere or later. AMD's GPUs have names such as gfx942 here.
         generation = str(getattr(device, "compute_capability", "")).partition(".")[0]
         if generation.isdigit() and int(generation) >= 8:
-            return cls("cudnn", mesh.abstract_mesh)
-        return cls()
+            return cls("cudnn", mesh.abstract_mesh, tile_rows=256)
+        return cls() if device.platform == "cpu" else cls(tile_rows=256)
 
 
 class Keys(NamedTuple):

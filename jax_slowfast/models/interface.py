@@ -17,9 +17,16 @@ class MaskPredictor(Protocol):
     """A pytree that every sampler can run. The caches need a `Transformer`'s layers as well."""
 
     def features(
-        self, tokens: Int[Array, "B W"], positions: Int[Array, "B W"], visible: Bool[Array, "B W"]
+        self,
+        tokens: Int[Array, "B W"],
+        positions: Int[Array, "B W"],
+        visible: Bool[Array, "B W"],
+        wanted: Bool[Array, "B W"],
     ) -> Float[Array, "B W D"]:
-        """One pass over the visible tokens. They come in no set order, so go by `positions`."""
+        """One pass over the visible tokens. They come in no set order, so go by `positions`.
+
+        Only the wanted rows of the result are read.
+        """
 
     def logits(self, features: Float[Array, "W D"]) -> Float[Array, "W V"]:
         """The head, which runs only on the rows that a step may commit."""

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
 WIDENED_ROWS = 512
 """The most rows of an int8 weight that a CPU holds as floats."""
+FEW_ROWS = 128
 
 
 def precision_for(dtype: DTypeLike) -> jax.lax.Precision | None:
@@ -21,16 +22,27 @@ def precision_for(dtype: DTypeLike) -> jax.lax.Precision | None:
 
 
 def project(x: Float[Array, "*rows I"], weight: Real[Array, "O I"]) -> Float[Array, "*rows O"]:
-    if weight.dtype == jnp.float32:
-        return _product(x, weight)
-    return jax.lax.platform_dependent(x, weight, cpu=_on_a_cpu, default=_product)
+    if weight.dtype != jnp.float32:
+        return jax.lax.platform_dependent(x, weight, cpu=_unwidened, default=_product)
+    if x.size <= FEW_ROWS * x.shape[-1]:
+        return jax.lax.platform_dependent(x, weight, cpu=_weight_first, default=_product)
+    return _product(x, weight)
 
 
 def _product(x: Float[Array, "*rows I"], weight: Real[Array, "O I"]) -> Float[Array, "*rows O"]:
     return jnp.einsum("...i,oi->...o", x, weight.astype(x.dtype), precision=precision_for(x.dtype))
 
 
-def _on_a_cpu(x: Float[Array, "*rows I"], weight: Real[Array, "O I"]) -> Float[Array, "*rows O"]:
+def _weight_first(
+    x: Float[Array, "*rows I"], weight: Real[Array, "O I"]
+) -> Float[Array, "*rows O"]:
+    """A CPU repacks a product's second operand each time, so that had better be the small one."""
+    y = jax.lax.dot(weight, x.reshape(-1, x.shape[-1]).T)
+    # Otherwise XLA swaps the operands back, to save the transpose.
+    return jax.lax.optimization_barrier(y).T.reshape(*x.shape[:-1], len(weight))
+
+
+def _unwidened(x: Float[Array, "*rows I"], weight: Real[Array, "O I"]) -> Float[Array, "*rows O"]:
     """Given `_product`, a CPU would make float32 copies of all weights before the loop starts."""
     rows = x.reshape(-1, x.shape[-1])
     # Its bfloat16 kernel needs a float32 result, and at least two rows.

@@ -127,16 +127,41 @@ class Layer(nnx.Module):
     def values(self, x: Float[Array, "B W D"]) -> Float[Array, "B K W E"]:
         return self._heads(self.value, x).swapaxes(1, 2)
 
-    @jax.jit
     def __call__(
+        self,
+        x: Float[Array, "B W D"],
+        positions: Int[Array, "B W"],
+        seen: Keys,
+        wanted: Bool[Array, "B W"] | None = None,
+    ) -> Float[Array, "B W D"]:
+        """The layer's output for the rows `x`, which attend to the visible keys.
+
+        Rows that are not `wanted` may come back unchanged.
+        """
+        (batch, width, _), least = x.shape, self.hardware.tile_rows
+        if wanted is None or width <= least:
+            return self._outputs(x, positions, seen)
+        tile = least * max(1, width // (8 * least))
+        queue = jax.vmap(partial(jnp.flatnonzero, size=width + -width % tile, fill_value=width))
+        tiles = queue(wanted).reshape(batch, -1, tile)
+
+        def turn(index: Int[Array, ""], x: Float[Array, "B W D"]) -> Float[Array, "B W D"]:
+            rows = jnp.arange(batch)[:, None], tiles[:, index]
+            return x.at[rows].set(self._outputs(x[rows], positions[rows], seen), mode="drop")
+
+        return jax.lax.fori_loop(0, -(-wanted.sum(1).max() // tile), turn, x)
+
+    @jax.jit
+    def _outputs(
         self, x: Float[Array, "B W D"], positions: Int[Array, "B W"], seen: Keys
     ) -> Float[Array, "B W D"]:
-        """The layer's output for the rows `x`, which attend to the visible keys."""
-        queries = self._rotated(self._heads(self.query, x), positions)
-        mixed = attend(queries, positions, seen, self.reach.window, self.hardware)
-        x += self.out(mixed.reshape(x.shape))
-        h = self.mlp_norm(x)
-        return x + self.down(ACTIVATIONS[self.architecture.activation](self.gate(h)) * self.up(h))
+        with jax.named_scope("attention"):
+            queries = self._rotated(self._heads(self.query, x), positions)
+            mixed = attend(queries, positions, seen, self.reach.window, self.hardware)
+            x += self.out(mixed.reshape(x.shape))
+        with jax.named_scope("mlp"):
+            h, activation = self.mlp_norm(x), ACTIVATIONS[self.architecture.activation]
+            return x + self.down(activation(self.gate(h)) * self.up(h))
 
     def _heads(self, linear: Linear, x: Float[Array, "B W D"]) -> Float[Array, "B W H E"]:
         h = x if self.attention_norm is None else self.attention_norm(x)
@@ -190,18 +215,26 @@ class Transformer(nnx.Module):
         return x if self.embedding_norm is None else self.embedding_norm(x)
 
     def features(
-        self, tokens: Int[Array, "B W"], positions: Int[Array, "B W"], visible: Bool[Array, "B W"]
+        self,
+        tokens: Int[Array, "B W"],
+        positions: Int[Array, "B W"],
+        visible: Bool[Array, "B W"],
+        wanted: Bool[Array, "B W"] | None = None,
     ) -> Float[Array, "B W D"]:
-        """The last layer's output, where every row attends to the visible rows."""
+        """The last layer's output for the wanted rows. Every row attends to the visible rows."""
 
         def visit(layer: Layer, _: ArrayLike, x: Float[Array, "B W D"]) -> Float[Array, "B W D"]:
             seen = Keys(layer.keys(x, positions), layer.values(x), positions, visible)
-            return layer(x, positions, seen)
+            return layer(x, positions, seen, wanted if self.is_last(layer) else None)
 
         x = self.embed(tokens)
         for layer in self.layers:
             x = layer.each(visit, x)
         return x
+
+    def is_last(self, layer: Layer) -> bool:
+        """Whether no later layer reads its output. A stack's layers all run alike, so never."""
+        return layer is self.layers[-1] and layer.depth == 1
 
     def logits(self, features: Float[Array, "*rows D"]) -> Float[Array, "*rows V"]:
         x = self.final_norm(features)
