@@ -11,6 +11,7 @@ from jax_slowfast.errors import InputError, suggestion
 COMMANDS = {
     "generate": "answer a prompt, or a file of prompts",
     "evaluate": "score benchmarks, and compare settings on them",
+    "bench": "time settings side by side",
     "convert": "write a checkpoint as a self-contained Orbax folder",
 }
 

@@ -16,12 +16,14 @@ from jax_slowfast.commands.files import OutputFile, readable
 from jax_slowfast.commands.inputs import InputFile, InputRow
 from jax_slowfast.commands.launch import launch
 from jax_slowfast.commands.outputs import ResultFile, Sink, StandardOutput
-from jax_slowfast.engine.request import Request
+from jax_slowfast.engine.request import Frame, Request
 from jax_slowfast.errors import InputError
 from jax_slowfast.settings import Settings
 
 if TYPE_CHECKING:
+    from jax_slowfast.commands.batch import BatchRun
     from jax_slowfast.engine.generator import Generator
+    from jax_slowfast.pictures.terminal import LiveCanvas
 
 SAMPLE_QUESTION = (
     "Mia has 7 apples. First she buys 5 more. Then she gives away 3. "
@@ -48,6 +50,7 @@ def build_parser() -> shell.Parser:
     add = group.add_argument
     add("--output", metavar="FILE", help="rows as JSON Lines (default: standard output)")
     add("--stats", metavar="FILE", help="the run's figures and settings, as JSON")
+    add("--trace", metavar="FILE.html", help="a page that replays the first prompt's steps")
     add = group.add_mutually_exclusive_group().add_argument
     add("--resume", action="store_true", help="compute only the rows that the output lacks")
     add("--overwrite", action="store_true", help="replace an output that exists")
@@ -82,7 +85,7 @@ def _generate(
     scratch: Path,
     open_model: Callable[[], "Generator"],
 ) -> int:
-    output, stats = _outputs(arguments, scratch)
+    output, stats, trace = _outputs(arguments, scratch)
     rows = _WithStops(_rows(arguments, scratch), arguments.stop)
     # Every row is checked before any is run.
     if not (total := sum(1 for _ in rows)):
@@ -90,8 +93,18 @@ def _generate(
 
     from jax_slowfast.commands.batch import BatchRun
 
-    run = BatchRun(open_model(), settings, rows, raw=arguments.raw)
-    checkpoint = run.generator.checkpoint
+    generator = open_model()
+    checkpoint, live = generator.checkpoint, None
+    watchers: list[Callable[[Frame], None]] = []
+    frames: list[Frame] = []
+    if trace:
+        watchers.append(frames.append)
+    if arguments.input is None and sys.stdout.isatty() and sys.stderr.isatty():
+        from jax_slowfast.pictures.terminal import LiveCanvas
+
+        live = LiveCanvas(checkpoint.tokenizer)
+        watchers.append(live.show)
+    run = BatchRun(generator, settings, rows, raw=arguments.raw, watchers=watchers)
     described = (checkpoint.source.folder / "tokenizer_config.json").exists()
     if not (arguments.raw or checkpoint.tokenizer.chats or described):
         shell.notice("note: the model lacks tokenizer_config.json, and so has no chat template")
@@ -101,13 +114,15 @@ def _generate(
         if arguments.resume and output.path.exists():
             run.resume(sink)
     if arguments.input is None:
-        sink = _AnswerAlone(sink if output else None)
+        sink = _AnswerAlone(sink if output else None, live)
         if arguments.prompt is None:
             shell.notice(f"question: {SAMPLE_QUESTION}")
     run.run(sink, total)
 
     if arguments.input is None and output and not run.stats()["rows"]:
         shell.notice(f"note: {output.name} already holds the answer")
+    if trace:
+        _write_trace(trace, frames, run)
     if stats:
         stats.write(json.dumps({**run.stats(), "stop": arguments.stop}, indent=2) + "\n")
     if run.errors and arguments.input:
@@ -115,24 +130,40 @@ def _generate(
     return shell.SOME_ROWS_FAILED if run.errors else 0
 
 
+def _write_trace(file: OutputFile, frames: Sequence[Frame], run: "BatchRun") -> None:
+    from jax_slowfast.pictures.page import render
+
+    if not (frames and (result := frames[-1].result)) or result.error:
+        shell.notice(f"note: {file.name} is not written, since there was no answer to watch")
+        return
+    request = next(row.request for row in run.rows if row.request.id == result.id)
+    checkpoint, prompt = run.generator.checkpoint, run.generator.encode(request, raw=run.raw)
+    file.write(render(frames, prompt, request.suffix, checkpoint, run.in_force))
+
+
 def _outputs(arguments: argparse.Namespace, scratch: Path) -> list[OutputFile | None]:
-    """The files for the rows and for the stats, where they are asked for."""
-    output, stats = (
+    """The files for the rows, the stats and the trace, where they are asked for."""
+    output, stats, trace = (
         None if name is None else OutputFile(name, scratch)
-        for name in (arguments.output, arguments.stats)
+        for name in (arguments.output, arguments.stats, arguments.trace)
     )
     read = {"input": arguments.input, "config": arguments.config}
+    others = {**read, "output": arguments.output}
     if stats:
-        stats.check("--stats", {**read, "output": arguments.output})
-        if stats.is_foreign(rb'{\s*"format_version": \d+,\s*"rows"') and not arguments.overwrite:
-            raise InputError(f"--stats {stats.name} exists and holds no stats: name another file")
+        stats.check("--stats", others)
+        if not arguments.overwrite:
+            stats.check_replaceable("--stats", "stats", rb'{\s*"format_version": \d+,\s*"rows"')
+    if trace:
+        trace.check("--trace", {**others, "stats": arguments.stats})
+        if not arguments.overwrite:
+            trace.check_replaceable("--trace", "trace", rb"<!doctype html>\s*<!-- slowfast trace")
     if output:
         output.check("--output", read)
         if output.path.exists() and not (arguments.resume or arguments.overwrite):
             raise InputError(
                 f"{output.name} exists: add --resume to finish it, or --overwrite to replace it"
             )
-    return [output, stats]
+    return [output, stats, trace]
 
 
 def _rows(arguments: argparse.Namespace, scratch: Path) -> Iterable[InputRow]:
@@ -162,20 +193,27 @@ class _AnswerAlone:
     """Prints a lone prompt's answer, and passes its row on to the output file, if there is one."""
 
     file: Sink | None
+    live: "LiveCanvas | None"
+    """Prints the answer itself, in a terminal."""
 
     def add(self, index: int, row: dict[str, Any]) -> None:
         if self.file:
             self.file.add(index, row)
         if "error" in row:
             shell.notice(f"error: {row['error']}")
+            return
+        if self.live:
+            self.live.print_answer(row["text"])
         else:
             text = shell.printable(row["text"]) if sys.stdout.isatty() else row["text"]
             sys.stdout.buffer.write(text.encode() + b"\n")
             sys.stdout.buffer.flush()
-            if row["finish_reason"] == "length":
-                shell.notice("note: the answer reached --gen-length, and may be cut short")
+        if row["finish_reason"] == "length":
+            shell.notice("note: the answer reached --gen-length, and may be cut short")
 
     def close(self, *, complete: bool) -> None:
+        if self.live:
+            self.live.close()
         if self.file:
             self.file.close(complete=complete)
 

@@ -14,10 +14,10 @@ from jax_slowfast import passes
 from jax_slowfast.caches.store import Store, empty_store
 from jax_slowfast.errors import InputError
 from jax_slowfast.groups import for_groups
-from jax_slowfast.samplers.base import Block, Focus, surest
+from jax_slowfast.samplers.base import Block, Focus, Phase, surest
 
 if TYPE_CHECKING:
-    from jaxtyping import Array, Bool, Float, Int, UInt32
+    from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, UInt32
 
     from jax_slowfast.canvas import Canvas
     from jax_slowfast.models.interface import MaskPredictor
@@ -49,6 +49,13 @@ class State(struct.PyTreeNode):
     """The sampler's own."""
     keys: UInt32[Array, "B 2"]
     """Each row's Threefry key, from which all its draws come."""
+    record: tuple[Guess, Phase] | None = None
+    """Of the latest step, if the recipe records."""
+
+    @property
+    def response(self) -> Int[Array, "B G"]:
+        """The tokens so far, with the mask at the positions that no step has committed."""
+        return self.canvas.response
 
     @property
     def running(self) -> Bool[Array, " B"]:
@@ -63,8 +70,18 @@ class Guess(NamedTuple):
     scores: Float[Array, "*B G"]
 
 
-def init(recipe: Recipe, canvas: Canvas, keys: UInt32[Array, "B 2"]) -> State:
-    """The state before step 0, with every response position masked."""
+def init(recipe: Recipe, canvas: Canvas, key: PRNGKeyArray | None = None) -> State:
+    """The state before step 0. `key` is needed only to draw tokens."""
+    key = jax.random.key(0) if key is None else key
+    return start_rows(recipe, canvas, jax.random.bits(key, (len(canvas.tokens), 2), jnp.uint32))
+
+
+def start_rows(recipe: Recipe, canvas: Canvas, keys: UInt32[Array, "B 2"]) -> State:
+    """The same with each row's own key, so that its draws do not depend on its place."""
+    if canvas.gen_length != recipe.gen_length:
+        raise InputError(
+            f"the canvas has gen_length {canvas.gen_length}, and the settings {recipe.gen_length}"
+        )
 
     def init_row(canvas: Canvas, key: UInt32[Array, " 2"]) -> State:
         blank = jnp.zeros(canvas.gen_length, jnp.int32)
@@ -79,7 +96,8 @@ def init(recipe: Recipe, canvas: Canvas, keys: UInt32[Array, "B 2"]) -> State:
             memory=(),
             keys=key,
         )
-        return row.replace(memory=recipe.sampler.begin(_block(recipe, row)))
+        row = row.replace(memory=recipe.sampler.begin(block := _block(recipe, row)))
+        return _recorded(recipe, row, block, Guess(blank, row.confidence, row.confidence))
 
     return jax.vmap(init_row)(canvas, keys)
 
@@ -143,6 +161,15 @@ def run(
     return jax.lax.while_loop(unfinished, advance, (0, state, store))[1:]
 
 
+@jax.jit
+def sample(
+    model: MaskPredictor, recipe: Recipe, canvas: Canvas, key: PRNGKeyArray | None = None
+) -> State:
+    """Fills a canvas from start to end. No gradient passes through it."""
+    model = jax.lax.stop_gradient(model)
+    return run(model, recipe, init(recipe, canvas, key), init_store(model, recipe, canvas))[0]
+
+
 def choose_rows(rows: Bool[Array, " B"], chosen: State, otherwise: State) -> State:
     return jax.tree.map(partial(jax.vmap(jnp.where), rows), chosen, otherwise)
 
@@ -153,6 +180,12 @@ def _block(recipe: Recipe, row: State) -> Block:
     lo = masked.argmax() // recipe.block_length * recipe.block_length
     hi = jnp.minimum(lo + recipe.block_length, len(masked))
     return Block(lo, hi, masked & (jnp.arange(len(masked)) < hi), row.steps)
+
+
+def _recorded(recipe: Recipe, row: State, block: Block, guess: Guess) -> State:
+    if not recipe.records:
+        return row
+    return row.replace(record=(guess, recipe.sampler.phase(row.memory, block, guess.scores)))
 
 
 @jax.named_scope("head")
@@ -200,6 +233,7 @@ def _commit(
     recipe: Recipe, row: State, block: Block, focus: Focus, guess: Guess, fresh: Int[Array, ""]
 ) -> State:
     """Writes the tokens that the sampler selects into one row."""
+    row = _recorded(recipe, row, block, guess)
     chosen, memory = recipe.sampler.select(row.memory, block, guess.scores)
     # Whatever a sampler says, only candidates are written, and at least one, so the loop ends.
     chosen &= focus.candidates

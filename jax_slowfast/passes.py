@@ -18,7 +18,7 @@ from jax_slowfast.caches.store import Store, take_rows, wipe
 from jax_slowfast.groups import for_groups
 
 if TYPE_CHECKING:
-    from collections.abc import Callable
+    from collections.abc import Callable, Sequence
 
     from jaxtyping import Array, Bool, Float, Int
 
@@ -80,6 +80,12 @@ def forward(
     if recipe.cfg_scale is not None:
         demand = _with_unconditional_lanes(demand, recipe.predictor.mask_id)
     canvas, shift = demand.canvas, int(recipe.shifted)
+    extent = Extent(
+        canvas.context_width, canvas.gen_length, recipe.block_length, recipe.sampler.shortens_view
+    )
+    shapes = recipe.cache.shapes(extent)
+    if getattr(model, "needs_whole_canvas", False):
+        shapes = shapes[-1:]
 
     if store is None:
 
@@ -91,21 +97,25 @@ def forward(
             model.features, canvas.tokens, canvas.positions, canvas.real, canvas.real
         )
         blank = jnp.zeros((like.shape[0], canvas.gen_length, like.shape[2]), like.dtype)
-        return _in_turns(recipe, demand, plain, blank), None
+        return _in_turns(recipe, shapes, demand, plain, blank), None
 
     transformer = cast("Transformer", model)
 
     def cached(rows: Rows, shape: PassShape, store: Store) -> Store:
         return cached_pass(transformer, store, rows, shape, shift)
 
-    store = _in_turns(recipe, demand, cached, wipe(store, demand.starting))
+    store = _in_turns(recipe, shapes, demand, cached, wipe(store, demand.starting))
     first = canvas.context_width - shift
     embedded = transformer.embed(canvas.tokens[:, first : first + canvas.gen_length])
     return (embedded.astype(jnp.float32) + store.drift).astype(embedded.dtype), store
 
 
 def _in_turns(
-    recipe: Recipe, demand: Demand, run: Callable[[Rows, PassShape, Carry], Carry], carry: Carry
+    recipe: Recipe,
+    shapes: Sequence[PassShape],
+    demand: Demand,
+    run: Callable[[Rows, PassShape, Carry], Carry],
+    carry: Carry,
 ) -> Carry:
     """Gives every lane that has rows to `run` once. Wide passes go alone, narrow ones together."""
 
@@ -121,12 +131,9 @@ def _in_turns(
         with jax.named_scope(f"pass_of_{shape.width}"):
             return run(rows, shape, carry)
 
-    canvas, counts = demand.canvas, demand.rows.sum(1)
-    extent = Extent(
-        canvas.context_width, canvas.gen_length, recipe.block_length, recipe.sampler.shortens_view
-    )
+    counts = demand.rows.sum(1)
     waiting = counts > 0
-    for shape in recipe.cache.shapes(extent):
+    for shape in shapes:
         if shape.whole:
             fits = ~demand.verify & (demand.rows == demand.visible).all(1)
         elif shape.picks is None:

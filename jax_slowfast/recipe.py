@@ -31,12 +31,15 @@ class Recipe(struct.PyTreeNode):
     cfg_scale: float | None
     early_stop: bool
     end_ids: tuple[int, ...] = struct.field(pytree_node=False)
+    gen_length: int = struct.field(pytree_node=False)
     block_length: int = struct.field(pytree_node=False)
     shifted: bool = struct.field(pytree_node=False)
     turn_rows: int = struct.field(pytree_node=False)
     """About how many rows keep the device busy. Narrower work is grouped up to this size."""
     head_rows: int = struct.field(pytree_node=False)
     """How many candidates go through the head at a time."""
+    records: bool = struct.field(pytree_node=False, default=False)
+    """Keeps each step's predictions in the state, and has the engine hand back every step."""
 
     @property
     def lanes_per_row(self) -> int:
@@ -59,6 +62,7 @@ class Recipe(struct.PyTreeNode):
             cfg_scale=settings.cfg_scale or None,
             early_stop=settings.early_stop,
             end_ids=conventions.end_ids,
+            gen_length=settings.gen_length,
             block_length=values["block_length"],
             shifted=conventions.shifted,
             turn_rows=CPU_TURN_ROWS if on_a_cpu else ACCELERATOR_ROWS,

@@ -23,7 +23,6 @@ import numpy as np
 from compare_presets import solve
 from grow import grow, sizes_of
 from shapes import SHAPES
-from tables import markdown
 
 from jax_slowfast.checkpoint.reader import Checkpoint
 from jax_slowfast.commands.runtime import environment, prepare_jax
@@ -33,6 +32,7 @@ from jax_slowfast.engine.request import Request
 from jax_slowfast.models.attention import Hardware, Keys, attend
 from jax_slowfast.presets import load_settings, presets
 from jax_slowfast.settings import Settings
+from jax_slowfast.tables import markdown
 
 if TYPE_CHECKING:
     from collections.abc import Iterator, Sequence

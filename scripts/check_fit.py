@@ -21,15 +21,16 @@ from typing import Any, NamedTuple
 import jax
 from jax.experimental import topologies
 from shapes import SHAPES
-from tables import print_table
 
 from jax_slowfast.commands.runtime import GPU_SHARE
 from jax_slowfast.devices.plan import GIB, Plan, bytes_on_a_device
+from jax_slowfast.engine.scheduler import bytes_needed
 from jax_slowfast.engine.slots import Slots
 from jax_slowfast.models.interface import Conventions
 from jax_slowfast.passes import MOST_LANES
 from jax_slowfast.recipe import ACCELERATOR_ROWS, Recipe
 from jax_slowfast.settings import Settings
+from jax_slowfast.tables import print_table
 
 PROMPT, RESPONSE = 1536, 1024
 MOST_ROWS = 256
@@ -116,12 +117,12 @@ def full_size(plan: Plan, cache: str, shifted: bool, batch: int | None = None) -
     settings = CACHES[cache].override({"gen_length": RESPONSE})
     recipe = Recipe.build(settings, Conventions(mask_id=1, end_ids=(0,), shifted=shifted))
     recipe = recipe.replace(turn_rows=ACCELERATOR_ROWS, head_rows=ACCELERATOR_ROWS)
-    batch = batch or max(1, min(MOST_ROWS, plan.largest_batch(recipe, PROMPT, RESPONSE)))
-    return Slots(plan.models[0], recipe, PROMPT, RESPONSE, batch)
+    batch = batch or max(1, min(MOST_ROWS, plan.largest_batch(recipe, PROMPT)))
+    return Slots(plan.models[0], recipe, PROMPT, batch)
 
 
 def estimate(plan: Plan, slots: Slots) -> dict[str, Any]:
-    planned = plan.bytes_needed(slots.recipe, PROMPT, RESPONSE)(slots.count)
+    planned = plan.bytes_needed(slots.recipe, PROMPT)(slots.count)
     return {
         "batch": slots.count,
         "weights": plan.weight_bytes / GIB,
@@ -135,8 +136,7 @@ def measure(plan: Plan, slots: Slots) -> dict[str, Any]:
     """The estimate, with the compiler's figures beside it."""
     program = slots.compile()
     memory: Any = program.memory_analysis()
-    results = memory.output_size_in_bytes - memory.alias_size_in_bytes
-    total = memory.argument_size_in_bytes + results + memory.temp_size_in_bytes
+    total = bytes_needed(program)
     planned = estimate(plan, slots)
     del planned["check"]
     # A part of the store with few lanes looks just like a turn's own keys.

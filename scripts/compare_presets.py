@@ -8,8 +8,6 @@ from itertools import groupby
 from statistics import fmean
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from tables import print_table
-
 from jax_slowfast.checkpoint.reader import Checkpoint
 from jax_slowfast.commands.runtime import prepare_jax
 from jax_slowfast.demo.problems import final_number, unseen_chats
@@ -17,6 +15,7 @@ from jax_slowfast.engine.generator import Generator
 from jax_slowfast.engine.request import Request
 from jax_slowfast.engine.scheduler import bucket_for
 from jax_slowfast.presets import load_settings, presets
+from jax_slowfast.tables import print_table
 
 if TYPE_CHECKING:
     from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""Times each kind of step as a share of a plain one, on a random model in float32."""
+"""Times each kind of step against a plain one and against its floor, on a random model."""
 
 from __future__ import annotations
 
@@ -11,7 +11,6 @@ import jax
 import numpy as np
 from flax import nnx
 from shapes import SHAPES
-from tables import print_table
 
 from jax_slowfast import loop
 from jax_slowfast.canvas import lay_out
@@ -20,6 +19,8 @@ from jax_slowfast.models.interface import Conventions
 from jax_slowfast.models.transformer import Transformer
 from jax_slowfast.recipe import Recipe
 from jax_slowfast.settings import LONGEST, Settings
+from jax_slowfast.tables import print_table, with_spread
+from jax_slowfast.timing.floor import Pass, Rates
 
 if TYPE_CHECKING:
     from collections.abc import Iterator
@@ -37,12 +38,14 @@ STEPS: dict[str, dict[str, Any]] = {
 }
 
 
-def second_steps(model: Transformer, settings: Settings, batch: int) -> Iterator[tuple[float, int]]:
-    """Takes a batch's second step again and again, and gives its seconds and rows for each row."""
+def second_steps(
+    model: Transformer, settings: Settings, batch: int
+) -> Iterator[tuple[float, Pass]]:
+    """Takes a batch's second step again and again, and gives the seconds and work of a row."""
     recipe = Recipe.build(settings, Conventions(mask_id=0))
     prompts = np.random.default_rng(0).integers(1, model.architecture.vocab_size, (batch, PROMPT))
     canvas = lay_out(prompts.tolist(), RESPONSE, mask_id=0)
-    state = loop.init(recipe, canvas, jax.numpy.zeros((batch, 2), np.uint32))
+    state = loop.init(recipe, canvas)
     state, store = loop.run(
         model, recipe, state, loop.init_store(model, recipe, canvas), max_steps=1
     )
@@ -52,11 +55,15 @@ def second_steps(model: Transformer, settings: Settings, batch: int) -> Iterator
         state = state.replace(
             memory=state.memory._replace(fast=ones > 0, phase_step=ones, end=ones * SPAN)
         )
+    view = SPAN if settings.sampler == "slowfast" else RESPONSE
+    predicted = min(view, settings.block_length or view)
     jax.block_until_ready(state)
     while True:
         began = time.perf_counter()
         after, store = jax.block_until_ready(loop.run(model, recipe, state, store, max_steps=1))
-        yield (time.perf_counter() - began) / batch, int(after.fresh_rows[0, 1])
+        seconds, fresh = time.perf_counter() - began, int(after.fresh_rows[0, 1])
+        verified = view - fresh if settings.response_interval == LONGEST else 0
+        yield seconds / batch, Pass(fresh, PROMPT + view, predicted, verified)
 
 
 def main() -> None:
@@ -71,21 +78,28 @@ def main() -> None:
         for name, changes in STEPS.items()
         for batch in arguments.batch_sizes
     }
+    rates, rounds = Rates.measure(model), []
     # The kinds take turns, so that a noisy moment falls on them all. The first round warms up.
-    _, *rounds = (
-        {key: next(timer) for key, timer in timers.items()} for _ in range(arguments.repeats + 1)
-    )
+    for _ in range(arguments.repeats + 1):
+        rounds.append({key: next(timer) for key, timer in timers.items()})
+        rates = rates.best(Rates.measure(model))
+    del rounds[0]
     unit = "plain", arguments.batch_sizes[0]
     rows = []
     for name in STEPS:
-        row = {"step": name, "rows computed": rounds[0][name, unit[1]][1]}
+        work = rounds[0][name, unit[1]][1]
+        row = {"step": name, "rows computed": work.fresh}
         for batch in arguments.batch_sizes:
             shares = [times[name, batch][0] / times[unit][0] for times in rounds]
-            spread = f"{min(shares):.3f}–{max(shares):.3f}"
-            row[f"batch {batch}, per row"] = f"{statistics.median(shares):.3f} ({spread})"
+            row[f"batch {batch}, per row"] = with_spread(shares, 3)
+        floor = max(rates.floors(model, work.operations(model.architecture)).values())
+        row["over its floor"] = with_spread([times[name, unit[1]][0] / floor for times in rounds])
         rows.append(row)
     print_table(rows)
     print(f"\nA plain step took {statistics.median(times[unit][0] for times in rounds):.2f} s.")
+    print(
+        f"{rates.operations_per_second / 1e9:.0f} GFLOP/s, {rates.bytes_per_second / 1e9:.1f} GB/s"
+    )
 
 
 if __name__ == "__main__":

@@ -146,7 +146,7 @@ def draw_shape(rng: random.Random, progress: float) -> tuple[int, int]:
 def diffusion_loss(model: Transformer, batch: Batch) -> Float[Array, ""]:
     noised = jnp.where(batch.weights > 0, MASK_ID, batch.tokens)
     positions = jnp.broadcast_to(jnp.arange(noised.shape[1]), noised.shape)
-    logits = model.logits(model.features(noised, positions, jnp.asarray(batch.visible)))
+    logits = model(noised, positions, jnp.asarray(batch.visible))
     losses = optax.softmax_cross_entropy_with_integer_labels(logits, batch.tokens)
     return (losses * batch.weights).sum() / batch.weights.sum()
 

@@ -49,7 +49,7 @@ def sample(model, conventions, prompts, *, suffixes=None, slots=2, keys=None, **
         for index, prompt in enumerate(prompts)
     ]
     engine = Engine(*model) if isinstance(model, list) else Engine(model)
-    done = engine.run(jobs, Recipe.build(settings, conventions), settings.gen_length, slots)
+    done = engine.run(jobs, Recipe.build(settings, conventions), slots)
     return [row for _, row in sorted(done, key=lambda pair: pair[0].index)]
 
 

@@ -135,7 +135,7 @@ def start(model, conventions, prompts, **options):
     settings = Settings(**options)
     recipe = Recipe.build(settings, conventions)
     canvas = lay_out(prompts, settings.gen_length, conventions.mask_id)
-    state = loop.init(recipe, canvas, np.zeros((len(prompts), 2), np.uint32))
+    state = loop.init(recipe, canvas)
     return model, recipe, state, loop.init_store(model, recipe, canvas)
 
 
@@ -201,7 +201,7 @@ def test_an_engine_reuses_its_store_from_batch_to_batch():
     settings = Settings(sampler="threshold", gen_length=48, block_length=16, cache="dual")
     engine, seen = Engine(model), []
     for prompt in PROMPTS[:2]:
-        list(engine.run([Job(0, prompt)], Recipe.build(settings, conventions), 48, 1))
+        list(engine.run([Job(0, prompt)], Recipe.build(settings, conventions), 1))
         seen.append((engine.replicas[0].spare_store[0], buffers(engine.replicas[0].spare_store[0])))
     assert seen[0][0].drift.is_deleted()
     assert seen[0][1] == seen[1][1]

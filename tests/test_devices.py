@@ -90,8 +90,8 @@ def test_a_cpu_holds_no_widened_copy_of_the_layers_or_the_head(dtype, int8, cach
     plan = Plan.choose(architecture, dtype=dtype, mesh="data=1")
     settings = Settings(sampler="threshold", gen_length=64, cache=cache, block_length=block)
     recipe = Recipe.build(settings, SCRIPT)
-    memory = Slots(plan.models[0], recipe, 64, 64, 1).compile().memory_analysis()
-    planned = plan.bytes_needed(recipe, 64, 64)(1) - plan.weight_bytes
+    memory = Slots(plan.models[0], recipe, 64, 1).compile().memory_analysis()
+    planned = plan.bytes_needed(recipe, 64)(1) - plan.weight_bytes
     assert memory.temp_size_in_bytes < planned < plan.weight_bytes
 
 
@@ -106,7 +106,7 @@ def test_each_device_holds_its_own_shard_alone():
 def test_the_store_is_sharded_and_never_gathered():
     (model,) = replicas("llada-tiny", "model=2")
     recipe = Recipe.build(Settings(sampler="threshold", cache="dual"), tiny("llada-tiny")[1])
-    slots = Slots(model, recipe, 64, 256, 3)
+    slots = Slots(model, recipe, 64, 3)
     keys = slots.store.layers[0].keys
     assert keys.sharding.shard_shape(keys.shape) == (3, 2, 320, 16)
     text = slots.compile().as_text()
@@ -155,7 +155,7 @@ def test_a_cpu_keeps_to_its_container(tmp_path, monkeypatch):
 def with_room_for(slots, monkeypatch):
     checkpoint = Checkpoint(str(REFERENCE / "llada-tiny"))
     plan = Plan.choose(checkpoint.description.architecture, mesh="data=1")
-    needed = plan.bytes_needed(Recipe.build(Settings(gen_length=64), SCRIPT), 64, 64)(slots)
+    needed = plan.bytes_needed(Recipe.build(Settings(gen_length=64), SCRIPT), 64)(slots)
     monkeypatch.setattr(planning, "_capacity", lambda *_: needed)
     return checkpoint
 

@@ -6,6 +6,7 @@ import itertools
 import pytest
 from support import SCRIPT, TRACES, edit_json, generator, random_script
 
+from jax_slowfast import TextModel
 from jax_slowfast.checkpoint.reader import Checkpoint
 from jax_slowfast.engine import scheduler, slots
 from jax_slowfast.engine.generator import Generator
@@ -84,7 +85,7 @@ def test_a_bad_request_fails_its_own_row_only():
 
 def test_dream_refuses_an_empty_prompt():
     with pytest.raises(InputError, match="prompt is empty"):
-        generator("dream-tiny").generate("", gen_length=8)
+        TextModel(generator("dream-tiny")).generate("", gen_length=8)
 
 
 def test_sampled_rows_depend_on_seed_and_id_alone():
@@ -113,9 +114,7 @@ def test_results_come_as_they_are_ready_from_an_endless_input():
 def test_the_loop_returns_only_when_a_row_ends_and_slots_stay_busy():
     engine = scheduler.Engine(random_script(0))
     jobs = [slots.Job(index, [2 + index % 4] * (1 + index % 9)) for index in range(64)]
-    rows = [
-        row for _, row in engine.run(jobs, Recipe.build(Settings(gen_length=24), SCRIPT), 24, 4)
-    ]
+    rows = [row for _, row in engine.run(jobs, Recipe.build(Settings(gen_length=24), SCRIPT), 4)]
     assert engine.usage.calls <= len(rows) == 64
     assert (
         engine.usage.live_steps == sum(row.steps for row in rows) > 0.85 * engine.usage.slot_steps

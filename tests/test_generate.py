@@ -1,16 +1,19 @@
 """The `generate` command: its rows, its stats, its exit statuses, and resuming."""
 
 import json
+import re
 import signal
 import subprocess
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from support import REFERENCE, TRACES, edit_json
 
 from jax_slowfast import generate
+from jax_slowfast.commands import runtime
 from jax_slowfast.commands.shell import printable
 
 TINY = ["--model", str(REFERENCE / "llada-tiny"), "--gen-length", "64", "--batch-size", "2"]
@@ -256,10 +259,53 @@ def test_an_interrupted_run_keeps_its_rows(sent, status):
     assert output.read_text() == resumed
 
 
+def test_a_full_disk_keeps_the_rows_for_resume():
+    assert run(base=SAMPLED) == 0
+    whole = Path("out.jsonl").read_text()
+    room = len(whole.partition("\n")[0]) // 2
+    # A write past this limit is cut short and then fails, as on a full disk.
+    code = f"""
+import resource, sys
+from jax_slowfast import generate
+resource.setrlimit(resource.RLIMIT_FSIZE, ({len(whole) - room}, -1))
+sys.exit(generate.main())
+"""
+    flags = [*SAMPLED, "--input", "in.jsonl", "--output", "out.jsonl", "--overwrite"]
+    done = subprocess.run([sys.executable, "-c", code, *flags], capture_output=True, text=True)
+    assert done.returncode == 2
+    assert done.stderr.endswith("the finished rows are kept, for --resume\n")
+    assert run("--resume", "--stats", "stats.json", base=SAMPLED) == 0
+    assert Path("out.jsonl").read_text() == whole
+    assert json.loads(Path("stats.json").read_text())["resumed_rows"] > 0
+
+
+@pytest.mark.parametrize(
+    ("gpu", "tpus", "platforms", "advice"),
+    [(True, 0, "", "[cuda]"), (False, 4, "", "[tpu]"), (True, 0, "cpu", ""), (False, 0, "", "")],
+)
+def test_an_idle_accelerator_is_pointed_out(monkeypatch, capsys, gpu, tpus, platforms, advice):
+    hardware = runtime.hardware_utils
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setattr(hardware, "has_visible_nvidia_gpu", lambda: gpu)
+    monkeypatch.setattr(hardware, "num_available_tpu_chips_and_device_id", lambda: (tpus, None))
+    config = SimpleNamespace(jax_platforms=platforms)
+    monkeypatch.setattr(
+        runtime, "jax", SimpleNamespace(default_backend=lambda: "cpu", config=config)
+    )
+    runtime.note_idle_accelerator()
+    assert "".join(re.findall(r"\[\w+\]", capsys.readouterr().err)) == advice
+
+
 def test_control_codes_are_spelt_out():
     assert printable("a\x1b[2J\r\x9bb\n\tc") == "a\\x1b[2J\\r\\x9bb\n\tc"
 
 
 def test_help_does_not_wait_for_jax():
-    code = "import sys; from jax_slowfast import generate; generate.build_parser().format_help()"
-    subprocess.run([sys.executable, "-c", f"{code}; assert 'jax' not in sys.modules"], check=True)
+    code = """
+import sys
+from jax_slowfast import bench, convert, evaluate, generate
+for command in (bench, evaluate, generate):
+    command.build_parser().format_help()
+assert "jax" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)

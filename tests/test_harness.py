@@ -10,6 +10,7 @@ from lm_eval.api.task import ConfigurableTask
 from lm_eval.tasks import TaskManager
 from support import REFERENCE, generator
 
+from jax_slowfast import TextModel
 from jax_slowfast.errors import InputError
 from jax_slowfast.evaluation import own_tasks
 from jax_slowfast.harness import SlowFastLM
@@ -47,7 +48,7 @@ def test_the_harness_and_the_command_give_the_same_prompts_answers_and_score(tmp
 
 
 def test_each_request_has_its_own_stop_strings_and_length():
-    whole = generator("llada-tiny").generate("w1 w2", raw=True, gen_length=16).text
+    whole = TextModel(generator("llada-tiny")).generate("w1 w2", raw=True, gen_length=16).text
     stop = whole.split()[3]
     options = {"max_gen_toks": 999}, {"until": stop}, {"until": ["none"], "max_gen_toks": 4}
     uncut, stopped, short = tiny_lm().generate_until(asking(*options))

@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 from support import REFERENCE, generator, tiny
 
+from jax_slowfast import TextModel
 from jax_slowfast.checkpoint.reader import Checkpoint
 from jax_slowfast.engine.generator import Generator
-from jax_slowfast.engine.request import Continuation, Request
+from jax_slowfast.engine.request import Continuation
 from jax_slowfast.settings import Settings
 
 PROMPT = "w1 w2 w3"
@@ -70,7 +71,7 @@ def test_an_estimate_depends_on_neither_its_neighbours_nor_the_mesh():
 
 def test_greedy_is_what_the_plain_sampler_writes():
     model = generator("llada-tiny")
-    text = " " + model.generate(Request(PROMPT), raw=True, sampler="fixed", gen_length=4).text
+    text = " " + TextModel(model).generate(PROMPT, raw=True, sampler="fixed", gen_length=4).text
     found = score(model, [text, text.rsplit(" ", 1)[0] + " w0"], draws=1)
     assert [(each.tokens, each.is_greedy) for each in found] == [(4, True), (4, False)]
 

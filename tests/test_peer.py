@@ -19,3 +19,10 @@ def test_the_peer_matches_the_traces(trace):
     assert generation.run() == trace["token_ids"]
     assert generation.unmask_step.tolist() == trace["unmask_step"]
     assert generation.steps == trace["steps"]
+
+
+def test_the_comparison_runs(capsys):
+    import compare_peer
+
+    compare_peer.main(["demo", "same", "--presets", "fast", "--rounds", "2"])
+    assert "| fast | 2 of 2 | " in capsys.readouterr().out

@@ -94,7 +94,7 @@ def test_contract(sampler):
         recipe = recipe.replace(sampler=Unruly()) if sampler == "unruly" else recipe
         table = random_script(seed).table
         model = Scripted(table.at[..., SCRIPT_MASK].add(8 * (seed % 2)))
-        first = state = loop.init(recipe, canvas, np.full((4, 2), seed, np.uint32))
+        first = state = loop.init(recipe, canvas, jax.random.key(seed))
         for _ in range(G):
             before, (state, _) = jax.device_get(state), jax.device_get(step(model, recipe, state))
             kept = before.unmask_step >= 0
@@ -110,7 +110,7 @@ def test_contract(sampler):
 
 def test_the_whole_generation_is_one_loop_without_the_host():
     recipe = Recipe.build(Settings(gen_length=G), SCRIPT)
-    state = loop.init(recipe, lay_out(PROMPTS, G, SCRIPT_MASK), np.zeros((4, 2), np.uint32))
+    state = loop.init(recipe, lay_out(PROMPTS, G, SCRIPT_MASK))
     jaxpr = loop.run.trace(random_script(0), recipe, state).jaxpr
     assert [equation.primitive.name for equation in jaxpr.eqns] == ["while"]
     assert not jaxpr.effects

@@ -86,13 +86,15 @@ def _fill(weights: Mapping[str, nnx.Param], path: str, part: np.ndarray) -> None
     """Sends each device its own shard of one parameter, which may be a layer's in a stack."""
     weight = weights[path if path in weights else _template(path).format(0)]
     old, part = weight.get_raw_value(), part.astype(weight.dtype, copy=False)
+    # Weights on the default device stay uncommitted, so that they mix with any array of a user's.
+    where = None if old.sharding.device_set == {jax.local_devices()[0]} else old.sharding
     if old.ndim == part.ndim:
-        new = jax.device_put(part, old.sharding)
+        new = jax.device_put(part, where)
     else:
         if isinstance(old, jax.ShapeDtypeStruct):
-            old = jnp.zeros(old.shape, old.dtype, device=old.sharding)
+            old = jnp.zeros(old.shape, old.dtype, device=where)
         (layer,) = map(int, re.findall(r"\d+", path))
-        new = _with_layer(old, jax.device_put(part[None], old.sharding), layer)
+        new = _with_layer(old, jax.device_put(part[None], where), layer)
     weight.set_raw_value(new.block_until_ready())
 
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -86,6 +87,13 @@ class Tokenizer:
         return self.backend.decode(
             ids, skip_special_tokens=True, clean_up_tokenization_spaces=False
         )
+
+    def pieces(self, ids: Sequence[int | None]) -> list[str | None]:
+        """What each token adds to the text. A character of several tokens comes with the last."""
+        from tokenizers.decoders import DecodeStream
+
+        step = partial(DecodeStream(skip_special_tokens=True).step, self.backend.backend_tokenizer)
+        return [None if token is None else step(token) or "" for token in ids]
 
 
 def _load(folder: Path) -> Any:

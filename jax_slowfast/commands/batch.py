@@ -12,10 +12,11 @@ from typing import TYPE_CHECKING, Any
 
 from jax_slowfast.commands.progress import progress
 from jax_slowfast.commands.runtime import environment
+from jax_slowfast.engine.request import Frame
 from jax_slowfast.errors import InputError
 
 if TYPE_CHECKING:
-    from collections.abc import Iterable, Iterator
+    from collections.abc import Callable, Iterable, Iterator, Sequence
 
     from jax_slowfast.commands.inputs import InputRow
     from jax_slowfast.commands.outputs import ResultFile, Sink
@@ -30,7 +31,8 @@ FORMAT_VERSION = 1
 class BatchRun:
     """One model under one set of settings, over rows that can be gone through more than once.
 
-    With `scores`, the rows hold continuations, and their likelihoods are the results.
+    With `scores`, the rows hold continuations, and their likelihoods are the results. `watchers`
+    see each step of the first row that is computed.
     """
 
     def __init__(
@@ -41,12 +43,14 @@ class BatchRun:
         *,
         raw: bool,
         scores: bool = False,
+        watchers: Sequence[Callable[[Frame], None]] = (),
     ) -> None:
         generator.check(settings)
         self._answer: Any = (
             generator.score_many if scores else partial(generator.generate_many, raw=raw)
         )
         self.generator, self.settings, self.rows, self.raw = generator, settings, rows, raw
+        self._watchers = watchers
         self.in_force = settings.in_force(generator.checkpoint.conventions.rules)
         self._model_print = _digest([generator.checkpoint.fingerprint(), generator.dtype])
         self._settings_print = _digest([self.in_force, raw])
@@ -96,7 +100,7 @@ class BatchRun:
         complete = False
         try:
             with progress(title=title, total=total, initial=len(self._finished)) as bar:
-                for result in self._answer(requests(), self.settings):
+                for result in self._results(requests()):
                     index, row = in_flight.pop(result.index)
                     sink.add(index, self._result_row(result, row))
                     self._count(result)
@@ -139,6 +143,21 @@ class BatchRun:
             "chat_template": self.generator.checkpoint.tokenizer.chats and not self.raw,
             "settings": self.in_force,
         }
+
+    def _results(self, requests: Iterator[Request]) -> Iterator[Result]:
+        if not (self._watchers and (first := next(requests, None))):
+            yield from self._answer(requests, self.settings)
+            return
+        for event in self.generator.stream(first, self.settings, raw=self.raw):
+            if not isinstance(event, Frame):
+                yield event
+                continue
+            for watch in self._watchers:
+                watch(event)
+            if event.result:
+                yield event.result
+        for result in self._answer(requests, self.settings):
+            yield dataclasses.replace(result, index=result.index + 1)
 
     def _count(self, result: Result) -> None:
         failed = result.error is not None

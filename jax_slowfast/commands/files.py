@@ -69,6 +69,10 @@ class OutputFile:
         with self.path.open("rb") as file:
             return not re.match(rb"\s*\Z|" + opening, file.read(200))
 
+    def check_replaceable(self, flag: str, kind: str, opening: bytes) -> None:
+        if self.is_foreign(opening):
+            raise InputError(f"{flag} {self.name} exists and holds no {kind}: name another file")
+
     def publish(self, *, only_if_due: bool = False) -> None:
         began = time.monotonic()
         if self.remote and self.path.exists() and not (only_if_due and began < self._due):

@@ -10,7 +10,7 @@ from jax_slowfast.presets import load_settings, presets
 from jax_slowfast.settings import OPTIONS, Settings, Values
 
 
-def add_model_flags(parser: argparse.ArgumentParser) -> None:
+def add_model_flags(parser: argparse.ArgumentParser, *, many_hosts: bool = True) -> None:
     add = parser.add_argument_group("model").add_argument
     add(
         "--model",
@@ -42,6 +42,9 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
         metavar="data=N,model=M",
         help="N replicas of M devices each (default: as many replicas as fit)",
     )
+    if not many_hosts:
+        parser.set_defaults(distributed=False, coordinator=None, hosts=None, host_index=None)
+        return
     add("--distributed", action="store_true", help="run on many hosts, with this command on each")
     add("--coordinator", metavar="ADDRESS:PORT", help="host 0 (default: ask the cluster)")
     add("--hosts", type=int, metavar="N", help="how many hosts there are, with --coordinator")

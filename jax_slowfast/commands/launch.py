@@ -61,11 +61,12 @@ def _check_host_flags(arguments: argparse.Namespace) -> None:
 def _open_model(arguments: argparse.Namespace, leading: Hosts | None = None) -> Generator:
     """Checks the model, but loads no weights."""
     from jax_slowfast.checkpoint.reader import Checkpoint
-    from jax_slowfast.commands.runtime import prepare_jax
+    from jax_slowfast.commands.runtime import note_idle_accelerator, prepare_jax
     from jax_slowfast.engine.generator import Generator
     from jax_slowfast.engine.hosts import Leader
 
     prepare_jax()
+    note_idle_accelerator()
     if arguments.model == "demo":
         notice(DEMO_NOTICE)
     checkpoint = Checkpoint(arguments.model, quantize=arguments.quantize)

@@ -20,4 +20,4 @@ def progress(
             "maxinterval": LOG_SECONDS,
             "leave": False,
         }
-    return tqdm(items, title, total, unit="row", disable=total < 2, **options)
+    return tqdm(items, title, total, disable=total < 2, **{"unit": "row", **options})

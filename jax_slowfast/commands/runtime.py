@@ -7,8 +7,10 @@ from typing import Any
 
 import jax
 import platformdirs
+from jax._src import hardware_utils
 
 import jax_slowfast
+from jax_slowfast.commands.shell import notice
 
 GPU_SHARE = 0.92
 
@@ -21,6 +23,20 @@ def prepare_jax() -> None:
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
         folder = platformdirs.user_cache_path("jax_slowfast") / "programs"
         jax.config.update("jax_compilation_cache_dir", str(folder))
+
+
+def note_idle_accelerator() -> None:
+    """Says so if the machine has an accelerator that JAX lacks the plugin for."""
+    if jax.default_backend() != "cpu" or jax.config.jax_platforms == "cpu":
+        return
+    has_tpu, _ = hardware_utils.num_available_tpu_chips_and_device_id()
+    gpu_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    if has_tpu or (hardware_utils.has_visible_nvidia_gpu() and not gpu_hidden):
+        device, extra = ("a TPU", "tpu") if has_tpu else ("an NVIDIA GPU", "cuda")
+        notice(
+            f"note: this machine has {device}, but JAX runs on the CPU: install the {extra} extra "
+            f"(pip install '.[{extra}]' in the clone), or set JAX_PLATFORMS=cpu"
+        )
 
 
 def environment() -> dict[str, Any]:

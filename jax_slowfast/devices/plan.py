@@ -97,9 +97,9 @@ class Plan:
     def platform(self) -> str:
         return self.replicas[0].devices[0].platform
 
-    def bytes_needed(self, recipe: Recipe, width: int, gen_length: int) -> Callable[[int], int]:
+    def bytes_needed(self, recipe: Recipe, width: int) -> Callable[[int], int]:
         """By batch size: a device's weights and store, and a bound on the loop's temporaries."""
-        sizes, mesh = self.architecture, self.replicas[0]
+        sizes, mesh, gen_length = self.architecture, self.replicas[0], recipe.gen_length
         canvas = lay_out([[]], gen_length, 0, context_width=width)
         store = sharded(jax.eval_shape(loop.init_store, self.models[0], recipe, canvas), mesh)
         length = width + gen_length
@@ -118,15 +118,15 @@ class Plan:
             self.weight_bytes + fixed + slots * row + 4 * keys * min(MOST_LANES, slots * lanes)
         )
 
-    def largest_batch(self, recipe: Recipe, width: int, gen_length: int) -> int:
+    def largest_batch(self, recipe: Recipe, width: int) -> int:
         """How many rows a replica has room for, which may be none."""
-        needed = self.bytes_needed(recipe, width, gen_length)
+        needed = self.bytes_needed(recipe, width)
         return bisect_right(range(1, LONGEST + 1), self.capacity, key=needed)
 
-    def shortage(self, recipe: Recipe, width: int, gen_length: int, slots: int) -> InputError:
+    def shortage(self, recipe: Recipe, width: int, slots: int) -> InputError:
         """Says why a batch does not fit, and what would help."""
-        needed = self.bytes_needed(recipe, width, gen_length)(slots)
-        largest = self.largest_batch(recipe, width, gen_length)
+        needed = self.bytes_needed(recipe, width)(slots)
+        largest = self.largest_batch(recipe, width)
         weights_fit = self.weight_bytes < self.capacity
         remedies = {
             f"--batch-size {largest}": largest > 0,
@@ -137,7 +137,7 @@ class Plan:
             "more devices for --mesh model=N": True,
         }
         return InputError(
-            f"out of memory: {slots} × {width + gen_length} positions need about "
+            f"out of memory: {slots} × {width + recipe.gen_length} positions need about "
             f"{needed / GIB:.1f} GiB on a device, {self.weight_bytes / GIB:.1f} of it for weights, "
             f"and it has {self.capacity / GIB:.1f}; try "
             + ", or ".join(remedy for remedy, helps in remedies.items() if helps)

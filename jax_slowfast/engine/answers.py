@@ -7,7 +7,9 @@ from dataclasses import dataclass
 from itertools import takewhile
 from typing import TYPE_CHECKING
 
-from jax_slowfast.engine.request import FinishReason, Result
+import numpy as np
+
+from jax_slowfast.engine.request import FinishReason, Frame, Result
 from jax_slowfast.loop import Status
 
 if TYPE_CHECKING:
@@ -48,15 +50,13 @@ class AnswerReader:
         else:
             reason, length = "length", len(ids)
         if row.status == Status.NON_FINITE and steps == row.steps:
-            return Result(index=self.index, id=self.id, finish_reason="error", error=NON_FINITE)
+            return self.failure(NON_FINITE)
 
-        text = self.decode(ids)
-        cut = min((text.index(stop) for stop in self.stops if stop in text), default=None)
         shown = slice(length if self.early_stop else None)
         return Result(
             index=self.index,
             id=self.id,
-            text=text[:cut],
+            text=self._text(ids),
             finish_reason=reason,
             token_ids=row.canvas.response[shown].tolist(),
             unmask_step=row.unmask_step[shown].tolist(),
@@ -66,6 +66,42 @@ class AnswerReader:
             passes=steps,
             rows_computed=int(row.fresh_rows[:steps].sum()),
         )
+
+    def failure(self, error: str) -> Result:
+        return Result(index=self.index, id=self.id, finish_reason="error", error=error)
+
+    def frame(self, row: State, seconds: float) -> Frame:
+        assert row.record is not None
+        (guess, phase), step = row.record, int(row.steps) - 1
+        pairs = zip(row.response.tolist(), row.unmask_step.tolist(), strict=True)
+        result = None if row.running else self.result(row)
+        return Frame(
+            step=step,
+            text=result.text if result else self._growing_text(self._settled(row, step + 1)),
+            token_ids=[token if written >= 0 else None for token, written in pairs],
+            committed=np.flatnonzero(row.unmask_step == step).tolist(),
+            predictions={
+                place: (int(guess.tokens[place]), float(guess.confidence[place]))
+                for place in np.flatnonzero(guess.scores > -np.inf).tolist()
+            },
+            fast=bool(phase.fast),
+            span=(int(phase.start), int(phase.end)),
+            horizon=int(phase.horizon) or None,
+            view=int(row.views[step]),
+            rows_computed=int(row.fresh_rows[step]),
+            seconds=seconds,
+            result=result,
+        )
+
+    def _text(self, ids: Sequence[int]) -> str:
+        text = self.decode(ids)
+        return text[: min((text.index(stop) for stop in self.stops if stop in text), default=None)]
+
+    def _growing_text(self, ids: Sequence[int]) -> str:
+        """Holds back what may yet turn into a stop string, or into a whole character."""
+        text = self._text(ids).rstrip("\ufffd")
+        begun = (n for stop in self.stops for n in range(len(stop)) if text.endswith(stop[:n]))
+        return text[: len(text) - max(begun, default=0)]
 
     def _settled(self, row: State, steps: int) -> list[int]:
         """The tokens before the first mask or end token, as they stood after `steps` steps."""

@@ -8,11 +8,11 @@ import struct
 import time
 from functools import cache, cached_property
 from itertools import islice
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from jax_slowfast.devices.plan import Plan
 from jax_slowfast.engine.answers import AnswerReader
-from jax_slowfast.engine.request import Continuation, Likelihood, Request, Result
+from jax_slowfast.engine.request import Continuation, Frame, Likelihood, Request, Result
 from jax_slowfast.engine.scheduler import BUCKETS, Engine, Usage, width_for
 from jax_slowfast.engine.scorer import Pair, Scorer
 from jax_slowfast.engine.slots import Job
@@ -24,6 +24,8 @@ if TYPE_CHECKING:
     from collections.abc import Iterable, Iterator
 
     from jax_slowfast.checkpoint.reader import Checkpoint
+    from jax_slowfast.loop import State
+    from jax_slowfast.samplers.base import Sampler
 
 READ_AHEAD = 256
 """Requests sorted into buckets at a time, for each slot. It bounds memory on an endless input."""
@@ -67,34 +69,57 @@ class Generator:
     def scorer(self) -> Scorer:
         return Scorer(self.engine)
 
-    def generate(self, prompt: str | Request, *, raw: bool = False, **settings: Any) -> Result:
-        """Answers one prompt. `settings` are the fields of `Settings`."""
-        (result,) = self.generate_many([prompt], Settings().override(settings), raw=raw)
-        if result.error:
-            raise InputError(result.error)
-        return result
-
     def generate_many(
         self,
         prompts: Iterable[str | Request],
         settings: Settings | None = None,
         *,
         raw: bool = False,
+        sampler: Sampler | None = None,
     ) -> Iterator[Result]:
         """Yields each result as it is ready, which is not the input's order: see `Result.index`.
 
         A request that cannot be answered gives a result with an `error`, and the others go on.
         """
-        settings = settings or Settings()
+        for reader, row in self._rows(prompts, settings or Settings(), raw, sampler):
+            yield reader.failure(str(row)) if isinstance(row, InputError) else reader.result(row)
+
+    def stream(
+        self,
+        prompt: str | Request,
+        settings: Settings,
+        *,
+        raw: bool = False,
+        sampler: Sampler | None = None,
+    ) -> Iterator[Frame | Result]:
+        """A frame after each step or, for a request that cannot start, a result with the error."""
+        spent = self.usage.loop_seconds
+        for reader, row in self._rows([prompt], settings, raw, sampler, records=True):
+            seconds, spent = self.usage.loop_seconds - spent, self.usage.loop_seconds
+            yield (
+                reader.failure(str(row))
+                if isinstance(row, InputError)
+                else reader.frame(row, seconds)
+            )
+
+    def _rows(
+        self,
+        prompts: Iterable[str | Request],
+        settings: Settings,
+        raw: bool,
+        sampler: Sampler | None,
+        records: bool = False,
+    ) -> Iterator[tuple[AnswerReader, State | InputError]]:
         self.check(settings)
         recipe = Recipe.build(settings, self.checkpoint.conventions)
+        recipe = recipe.replace(sampler=sampler or recipe.sampler, records=records)
         numbered = enumerate(Request(each) if isinstance(each, str) else each for each in prompts)
         replicas, most = len(self.plan.replicas), 0
 
         @cache
         def room(width: int) -> int:
             with self.usage.compiling():
-                return self.plan.largest_batch(recipe, width, settings.gen_length)
+                return self.plan.largest_batch(recipe, width)
 
         while window := list(islice(numbered, READ_AHEAD * self.most_slots * replicas)):
             # A short input gets fewer slots, in few sizes, so that its program is likely on disk.
@@ -105,23 +130,19 @@ class Generator:
                 try:
                     job = self._job(request, reader, settings, raw)
                     if not room(width := width_for(job)):
-                        raise self.plan.shortage(recipe, width, settings.gen_length, 1)
+                        raise self.plan.shortage(recipe, width, 1)
                     jobs.append(job)
                 except InputError as error:
-                    failed.append(
-                        Result(index=index, id=reader.id, finish_reason="error", error=str(error))
-                    )
+                    failed.append((reader, error))
             slots = {width: min(most, room(width)) for width in map(width_for, jobs)}
             # Once rows have run, a smaller batch for the long ones is better than giving up.
             first = window[0][0] == 0
             if first and self.batch_size and min(slots.values(), default=most) < most:
-                raise self.plan.shortage(recipe, max(slots), settings.gen_length, most)
+                raise self.plan.shortage(recipe, max(slots), most)
             self.slots_used.update(slots.values())
             yield from failed
-            for job, row in (
-                self.engine.run(jobs, recipe, settings.gen_length, slots) if jobs else ()
-            ):
-                yield readers[job.index].result(row)
+            for job, row in self.engine.run(jobs, recipe, slots) if jobs else ():
+                yield readers[job.index], row
 
     def score_many(
         self, requests: Iterable[Continuation], settings: Settings
@@ -154,11 +175,7 @@ class Generator:
                 f"gen_length {settings.gen_length} leaves no room for a prompt in the model's "
                 f"context of {self.context_length} tokens"
             )
-        smallest = (
-            Recipe.build(settings, self.checkpoint.conventions),
-            BUCKETS[0],
-            settings.gen_length,
-        )
+        smallest = (Recipe.build(settings, self.checkpoint.conventions), BUCKETS[0])
         with self.usage.compiling():
             fits = self.plan.largest_batch(*smallest)
         if not fits:

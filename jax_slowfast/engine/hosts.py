@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable, Iterable, Iterator
 
     from jax_slowfast.checkpoint.reader import Checkpoint
+    from jax_slowfast.samplers.base import Sampler
 
 SILENCE_SECONDS = 30
 """Once a host has been silent for this long, JAX ends all the others."""
@@ -104,7 +105,9 @@ class Leader(Generator):
         settings: Settings | None = None,
         *,
         raw: bool = False,
+        sampler: Sampler | None = None,
     ) -> Iterator[Result]:
+        assert sampler is None, "only settings can be sent to another host"
         settings = settings or Settings()
         self.check(settings)
         requests = (Request(each) if isinstance(each, str) else each for each in prompts)

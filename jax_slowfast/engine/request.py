@@ -71,6 +71,31 @@ class Result:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Frame:
+    """A response just after one step. Positions count from its start."""
+
+    step: int
+    text: str
+    """The answer as far as it is settled: up to the first mask, end token or stop string."""
+    token_ids: list[int | None]
+    """The whole canvas, with None for a mask."""
+    committed: list[int]
+    """The positions that this step wrote."""
+    predictions: dict[int, tuple[int, float]]
+    """The token and its confidence at each position that the step looked at."""
+    fast: bool
+    """Whether the step belongs to a fast phase of SlowFast."""
+    span: tuple[int, int]
+    """The half-open range that the step worked on."""
+    horizon: int | None
+    view: int
+    rows_computed: int
+    seconds: float
+    result: Result | None = None
+    """Only in the last frame."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Continuation(Request):
     """Asks how likely `text` is to follow the prompt, which is taken raw."""
 

@@ -14,6 +14,8 @@ from jax_slowfast.engine.slots import Job, Slots
 if TYPE_CHECKING:
     from collections.abc import Iterable, Iterator, Mapping
 
+    import jax
+
     from jax_slowfast.caches.store import Store
     from jax_slowfast.loop import State
     from jax_slowfast.models.interface import MaskPredictor
@@ -32,12 +34,19 @@ def width_for(job: Job) -> int:
     return bucket_for(len(job.prompt) + len(job.suffix))
 
 
+def bytes_needed(program: jax.stages.Compiled) -> int:
+    memory: Any = program.memory_analysis()
+    held = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
+    return held + memory.temp_size_in_bytes
+
+
 @dataclass
 class Usage:
     """What an engine has done so far."""
 
     load_seconds: float = 0
     compile_seconds: float = 0
+    loop_seconds: float = 0
     calls: int = 0
     """Times that the loop came back to the host."""
     slot_steps: int = 0
@@ -67,9 +76,11 @@ class Engine:
     def __init__(self, *models: MaskPredictor, usage: Usage | None = None) -> None:
         self.replicas = [Replica(model) for model in models]
         self.usage = usage or Usage()
+        self.peak_bytes = 0
+        """The most that a program has needed on a device, with its weights and store."""
 
     def run(
-        self, jobs: Iterable[Job], recipe: Recipe, gen_length: int, slots: int | Mapping[int, int]
+        self, jobs: Iterable[Job], recipe: Recipe, slots: int | Mapping[int, int]
     ) -> Iterator[tuple[Job, State]]:
         """Yields each job with its row as soon as it ends. `slots` may differ by bucket."""
         queues: dict[int, deque[Job]] = defaultdict(deque)
@@ -79,7 +90,7 @@ class Engine:
             count = slots if isinstance(slots, int) else slots[width]
             replicas = self.replicas[: -(-len(queue) // count)]
             with self.usage.compiling():
-                batches = [Slots(each.model, recipe, width, gen_length, count) for each in replicas]
+                batches = [Slots(each.model, recipe, width, count) for each in replicas]
                 self._prepare(replicas, batches)
             yield from self._drain(queue, replicas, batches)
 
@@ -87,7 +98,7 @@ class Engine:
         pairs = list(zip(replicas, batches, strict=True))
         compiling = [replica.thread.submit(batch.compile) for replica, batch in pairs]
         for (replica, batch), program in zip(pairs, compiling, strict=True):
-            program.result()
+            self.peak_bytes = max(self.peak_bytes, bytes_needed(program.result()))
             batch.allocate(replica.spare_store)
 
     def _drain(
@@ -107,7 +118,8 @@ class Engine:
         while running:
             for call in wait(running, return_when=FIRST_COMPLETED).done:
                 replica, batch = running.pop(call)
-                steps = call.result()
+                steps, seconds = call.result()
+                self.usage.loop_seconds += seconds
                 self.usage.calls += 1
                 self.usage.slot_steps += int(steps.max()) * len(steps)
                 self.usage.live_steps += int(steps.sum())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -57,7 +58,7 @@ def admit_and_run(
     max_steps: Int[Array, ""],
 ) -> tuple[State, Store | None]:
     """The engine's one program: starts the arriving rows, and runs until any row ends."""
-    started = loop.init(recipe, arrivals.canvas, arrivals.keys)
+    started = loop.start_rows(recipe, arrivals.canvas, arrivals.keys)
     state = loop.choose_rows(jnp.asarray(arrivals.slots), started, state)
     running = state.running.sum()
     return loop.run(model, recipe, state, store, max_steps=max_steps, min_running=running)
@@ -66,14 +67,12 @@ def admit_and_run(
 class Slots:
     """A batch of one shape. Making it touches no device, so its model may be shapes alone."""
 
-    def __init__(
-        self, model: MaskPredictor, recipe: Recipe, width: int, gen_length: int, count: int
-    ) -> None:
+    def __init__(self, model: MaskPredictor, recipe: Recipe, width: int, count: int) -> None:
         self.model, self.recipe = model, recipe
-        self.width, self.gen_length, self.count = width, gen_length, count
+        self.width, self.count = width, count
         self.seated: dict[int, Job] = {}
         self._arrivals = self._lay_out({})
-        like = jax.eval_shape(loop.init, recipe, self._arrivals.canvas, self._arrivals.keys)
+        like = jax.eval_shape(loop.start_rows, recipe, self._arrivals.canvas, self._arrivals.keys)
         self._state = jax.tree.map(lambda array: np.zeros(array.shape, array.dtype), like)
         store = jax.eval_shape(loop.init_store, model, recipe, like.canvas)
         self.store: Store | None = sharded(store, mesh) if (mesh := mesh_of(model)) else store
@@ -102,32 +101,40 @@ class Slots:
         self.seated |= new
         self._arrivals = self._lay_out(new)
 
-    def advance(self) -> Int[np.ndarray, " B"]:
-        """Runs on the device until the host has something to do. Gives each slot's steps."""
+    def advance(self) -> tuple[Int[np.ndarray, " B"], float]:
+        """Runs until the host has something to do. Gives each slot's steps, and the seconds."""
         watched = any(job.watch for job in self.seated.values())
-        max_steps = WATCH_STEPS if watched else self.gen_length
+        max_steps = 1 if self.recipe.records else WATCH_STEPS if watched else self.recipe.gen_length
         steps_before = np.where(self._arrivals.slots, 0, self._state.steps)
+        began = time.perf_counter()
         state, self.store = self._program(
             self.model, self.recipe, self._state, self.store, self._arrivals, max_steps
         )
         self._state = jax.tree.map(np.array, jax.device_get(state))
-        return self._state.steps - steps_before
+        return self._state.steps - steps_before, time.perf_counter() - began
 
     def release(self) -> list[tuple[Job, State]]:
-        """Frees the slots whose rows have ended, and gives each one's job and row."""
-        ended = []
+        """Frees the slots whose rows have ended, and gives each one's job and row.
+
+        Under a recipe that records, the rows that still run are given too.
+        """
+        given = []
         for slot, job in list(self.seated.items()):
             row = jax.tree.map(lambda array, slot=slot: array[slot].copy(), self._state)
-            if not row.running or (job.watch and job.watch(row)):
+            if row.running and job.watch and job.watch(row):
+                row = row.replace(status=np.int32(Status.DONE))
+            if not row.running:
                 self._state.status[slot] = Status.IDLE
-                ended.append((self.seated.pop(slot), row))
-        return ended
+                del self.seated[slot]
+            if self.recipe.records or not row.running:
+                given.append((job, row))
+        return given
 
     def _lay_out(self, new: dict[int, Job]) -> Arrivals:
         jobs = [new.get(slot, Job(-1, ())) for slot in range(self.count)]
         canvas = lay_out(
             [job.prompt for job in jobs],
-            self.gen_length,
+            self.recipe.gen_length,
             self.recipe.predictor.mask_id,
             suffixes=[job.suffix for job in jobs],
             context_width=self.width,

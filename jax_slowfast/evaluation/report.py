@@ -5,6 +5,8 @@ from __future__ import annotations
 import re
 from typing import TYPE_CHECKING, Any
 
+from jax_slowfast import tables
+
 if TYPE_CHECKING:
     from collections.abc import Mapping, Sequence
     from pathlib import Path
@@ -29,7 +31,6 @@ def markdown(model: str, tasks: Mapping[str, Sequence[Row]]) -> str:
     rows = [(task, figures) for task, configs in tasks.items() for figures in configs]
     cells = [_cells(task, figures) for task, figures in rows]
     columns = [name for name in cells[0] if any(row[name] for row in cells)]
-    lines = [columns, ["---"] * len(columns), *([row[name] for name in columns] for row in cells)]
     first = rows[0][1]
     precision = ", ".join(filter(None, [first["dtype"], first["quantize"]]))
     setups = sorted({setup for _, figures in rows for setup in figures["timed_on"]})
@@ -45,7 +46,7 @@ def markdown(model: str, tasks: Mapping[str, Sequence[Row]]) -> str:
     ]
     parts = [
         f"{_escaped(model)} ({precision}) on {'; '.join(setups)}",
-        "\n".join(f"| {' | '.join(line)} |" for line in lines),
+        "\n".join(tables.markdown({name: row[name] for name in columns} for row in cells)),
         " ".join(note for note in notes if note),
     ]
     return "\n\n".join(parts) + "\n"

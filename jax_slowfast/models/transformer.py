@@ -244,10 +244,17 @@ class Transformer(nnx.Module):
         x = ACTIVATIONS[self.architecture.activation](self.transform.dense(x))
         return project(self.transform.norm(x), weight) + self.transform.bias[...]
 
-    def __call__(self, tokens: Int[Array, "B S"]) -> Float[Array, "B S V"]:
-        """The logits of unpadded sequences, row for row: Dream's are not shifted."""
-        positions = jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape)
-        return self.logits(self.features(tokens, positions, jnp.ones(tokens.shape, bool)))
+    def __call__(
+        self,
+        tokens: Int[Array, "B S"],
+        positions: Int[Array, "B S"] | None = None,
+        visible: Bool[Array, "B S"] | None = None,
+    ) -> Float[Array, "B S V"]:
+        """The logits, row for row: Dream's are not shifted. By default there is no padding."""
+        if positions is None:
+            positions = jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape)
+        visible = jnp.ones(tokens.shape, bool) if visible is None else visible
+        return self.logits(self.features(tokens, positions, visible))
 
 
 def abstract_model(

@@ -40,6 +40,16 @@ class Focus(NamedTuple):
     """The masked positions to predict, at least one, all of them in view."""
 
 
+class Phase(NamedTuple):
+    """What a step was after, for pictures of a run."""
+
+    fast: ArrayLike
+    start: ArrayLike
+    end: ArrayLike
+    horizon: ArrayLike = 0
+    """One past the farthest position that was fairly sure, or 0 if the step did not look."""
+
+
 class Sampler(Part):
     """A rule for committing tokens. Its fields are traced, so changing one does not recompile.
 
@@ -65,6 +75,9 @@ class Sampler(Part):
     ) -> tuple[Bool[Array, " G"], Any]:
         """The positions to commit, and the next memory. Scores are -inf but for the candidates."""
         raise NotImplementedError
+
+    def phase(self, memory: Any, block: Block, scores: Float[Array, " G"]) -> Phase:
+        return Phase(False, block.lo, block.hi)
 
 
 def surest(scores: Float[Array, " G"], count: ArrayLike) -> Bool[Array, " G"]:

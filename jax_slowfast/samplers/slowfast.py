@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
-from jax_slowfast.samplers.base import Block, Focus, Sampler, confident
+from jax_slowfast.samplers.base import Block, Focus, Phase, Sampler, confident
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Bool, Float, Int
@@ -71,10 +71,18 @@ class SlowFast(Sampler):
         unfilled = block.masked & ~commit & (jnp.arange(len(scores)) < cycle.end)
         return commit, _either(cycle.fast & ~unfilled.any(), self._cycle_from(cycle.end), cycle)
 
+    def phase(self, memory: Cycle, block: Block, scores: Float[Array, " G"]) -> Phase:
+        end = jnp.where(memory.fast, memory.end, block.hi)
+        horizon = jnp.where(memory.fast | memory.stable, 0, self._horizon(memory, scores))
+        return Phase(memory.fast, memory.start, end, horizon)
+
+    def _horizon(self, cycle: Cycle, confidence: Float[Array, " G"]) -> Int[Array, ""]:
+        ends = jnp.arange(len(confidence)) + 1
+        return ends.max(where=confidence >= self.min_confidence, initial=cycle.start + 1)
+
     def _explore(self, cycle: Cycle, confidence: Float[Array, " G"]) -> Cycle:
         """Notes how far the model is fairly sure, and ends the span where that has settled."""
-        ends = jnp.arange(len(confidence)) + 1
-        horizon = ends.max(where=confidence >= self.min_confidence, initial=cycle.start + 1)
+        horizon = self._horizon(cycle, confidence)
         horizons = jnp.roll(cycle.horizons, 1).at[0].set(horizon)
 
         # Whole numbers throughout, so that no backend's division can move a tie.

@@ -80,7 +80,7 @@ class Model:
         self.head = self.embedding if model.head is None else shared(model.head.weight)
 
         exponents = torch.arange(0, sizes.head_size, 2) / sizes.head_size
-        angles = torch.outer(torch.arange(length), 1 / sizes.layers[0].rope_theta**exponents)
+        angles = torch.outer(torch.arange(length), 1 / sizes.layers[0].rope_theta ** exponents)
         dtype = torch.float32 if sizes.rope_in_float32 else self.embedding.dtype
         self.cos = angles.cos().repeat(1, 2).to(self.embedding.device, dtype)
         self.sin = torch.cat([-angles.sin(), angles.sin()], 1).to(self.embedding.device, dtype)

@@ -1,6 +1,7 @@
-"""The scripts' reports, as Markdown tables."""
+"""Reports as Markdown tables."""
 
-from collections.abc import Iterable, Iterator, Mapping
+import statistics
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 Row = Mapping[str, Any]
@@ -18,6 +19,12 @@ def print_table(rows: Iterable[Row]) -> None:
     """Prints each row as soon as it is measured."""
     for line in markdown(rows):
         print(line, flush=True)
+
+
+def with_spread(values: Sequence[float], digits: int = 2) -> str:
+    """The median, and the range."""
+    middle, least, most = (f"{f(values):.{digits}f}" for f in (statistics.median, min, max))
+    return f"{middle} ({least}–{most})"
 
 
 def _line(cells: Iterable[Any]) -> str:

@@ -1,0 +1,96 @@
+"""Mask predictors made of a plain function from tokens to logits. They take no cache."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+
+from jax_slowfast.errors import InputError
+from jax_slowfast.parts import Part
+
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from jax.typing import ArrayLike
+    from jaxtyping import Array, Bool, Float, Int
+
+
+class _InReadingOrder(Part):
+    """Shows a function each row as text is written: from position 0, with the padding last."""
+
+    needs_whole_canvas: ClassVar[bool] = True
+
+    def features(
+        self,
+        tokens: Int[Array, "B S"],
+        positions: Int[Array, "B S"],
+        visible: Bool[Array, "B S"],
+        wanted: Bool[Array, "B S"],
+    ) -> Float[Array, "B S V"]:
+        rows = jnp.arange(len(tokens))[:, None]
+        padding = ~visible & (positions == 0)
+        places = rows, jnp.where(padding, tokens.shape[1], positions)
+        ordered = (jnp.zeros_like(x).at[places].set(x, mode="drop") for x in (tokens, visible))
+        return self._call(*ordered)[rows, positions]
+
+    def logits(self, features: Float[Array, "W V"]) -> Float[Array, "W V"]:
+        return features
+
+    def _call(
+        self, tokens: Int[Array, "B S"], visible: Bool[Array, "B S"]
+    ) -> Float[Array, "B S V"]:
+        raise NotImplementedError
+
+
+class JaxModel(_InReadingOrder):
+    """`apply(params, tokens, visible)` gives logits `[B, S, V]`, and attends only where visible.
+
+    `params` are traced, so new ones do not recompile.
+    """
+
+    apply: Callable[..., Array] = struct.field(pytree_node=False)
+    params: Any = None
+
+    def _call(
+        self, tokens: Int[Array, "B S"], visible: Bool[Array, "B S"]
+    ) -> Float[Array, "B S V"]:
+        logits = self.apply(self.params, tokens, visible)
+        _check_shape(logits.shape, (*tokens.shape, logits.shape[-1]))
+        return logits
+
+
+class HostModel(_InReadingOrder):
+    """`function(tokens)` gives logits `[S, V]` for one unpadded NumPy row, in any framework.
+
+    The loop calls back to the host for each pass. With a suffix, the function sees the whole
+    response, since it could not be told of a gap.
+    """
+
+    function: Callable[[np.ndarray], ArrayLike] = struct.field(pytree_node=False)
+    vocab_size: int = struct.field(pytree_node=False)
+
+    def _call(
+        self, tokens: Int[Array, "B S"], visible: Bool[Array, "B S"]
+    ) -> Float[Array, "B S V"]:
+        like = jax.ShapeDtypeStruct((*tokens.shape, self.vocab_size), jnp.float32)
+        return jax.pure_callback(self._on_host, like, tokens, visible)
+
+    def _on_host(
+        self, tokens: Int[Any, "B S"], visible: Bool[Any, "B S"]
+    ) -> Float[np.ndarray, "B S V"]:
+        logits = np.zeros((*tokens.shape, self.vocab_size), np.float32)
+        for row, seen, out in zip(np.array(tokens), np.asarray(visible), logits, strict=True):
+            if length := np.flatnonzero(seen).max(initial=-1) + 1:
+                found = np.asarray(self.function(row[:length]))
+                _check_shape(found.shape, (int(length), self.vocab_size))
+                out[:length] = found
+        return logits
+
+
+def _check_shape(found: tuple[int, ...], expected: tuple[int, ...]) -> None:
+    if found != expected:
+        raise InputError(f"the model's function gave logits of shape {found}, not {expected}")

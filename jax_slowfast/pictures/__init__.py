@@ -1,0 +1,1 @@
+"""The sampler at work: live in a terminal, and as a page."""

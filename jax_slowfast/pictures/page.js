@@ -1,0 +1,156 @@
+"use strict";
+// A run's text reaches the page only through textContent, so none of it is taken for markup.
+const byId = (id) => document.getElementById(id);
+const run = JSON.parse(byId("run").textContent);
+const { steps } = run;
+const [slider, map] = [byId("slider"), byId("map")];
+const MARGIN = { left: 44, top: 36, right: 150, bottom: 4 };
+const MAP_HEIGHT = 420;
+const INK = "#1c2530";
+
+const writtenAt = run.pieces.map(() => Infinity);
+steps.forEach((step, n) => step.committed.forEach((place) => (writtenAt[place] = n)));
+const rowHeight = Math.max(1, Math.min(22, MAP_HEIGHT / steps.length));
+const hue = (step) => (step.fast ? "32 95%" : "205 80%");
+const count = (n, noun) => `${n.toLocaleString("en")} ${noun}${n === 1 ? "" : "s"}`;
+
+function add(parent, tag, text = "", className = "") {
+  const element = Object.assign(document.createElement(tag), { textContent: text, className });
+  return parent.appendChild(element);
+}
+
+function drawAnswer(taken) {
+  const answer = byId("answer");
+  answer.replaceChildren();
+  run.pieces.slice(0, run.length).forEach((piece, place) => {
+    const n = writtenAt[place];
+    if (n >= taken) return add(answer, "span", "░", "mask");
+    const token = add(answer, "span", run.ends.includes(place) ? "∎" : piece);
+    token.classList.toggle("fast", steps[n].fast);
+    token.classList.toggle("new", n === taken - 1 && taken < steps.length);
+    token.style.background = `hsl(${hue(steps[n])} ${93 - (28 * n) / steps.length}%)`;
+    token.title = `position ${place}, step ${n + 1}, confidence ${steps[n].percents[place]}%`;
+  });
+}
+
+function drawMap(taken) {
+  const whole = byId("whole").checked;
+  const shown = whole ? run.pieces.length : Math.min(run.pieces.length, run.length + 4);
+  const width = map.clientWidth;
+  const height = MARGIN.top + rowHeight * steps.length + MARGIN.bottom;
+  Object.assign(map, { width: width * devicePixelRatio, height: height * devicePixelRatio });
+  const pen = map.getContext("2d");
+  pen.scale(devicePixelRatio, devicePixelRatio);
+  const cell = (width - MARGIN.left - MARGIN.right) / shown;
+  const x = (place) => MARGIN.left + cell * Math.min(place, shown);
+  const y = (n) => MARGIN.top + rowHeight * n;
+  const fill = (colour, ...box) => Object.assign(pen, { fillStyle: colour }).fillRect(...box);
+  const label = (text, left, top, textAlign = "left") =>
+    Object.assign(pen, { fillStyle: INK, font: "12px system-ui", textBaseline: "middle", textAlign })
+      .fillText(text, left, top);
+  const barsAt = x(shown) + 16;
+  const mostRows = Math.max(1, ...steps.map((step) => step.rows));
+
+  steps.forEach((step, n) => {
+    pen.globalAlpha = n < taken ? 1 : 0.2;
+    for (let place = 0; place < shown; place++) {
+      const percent = step.percents[place] ?? -1;
+      const colour = percent < 0 ? "#e6e9ed" : `hsl(160 45% ${96 - 0.68 * percent}%)`;
+      if (percent >= 0 || writtenAt[place] < n) fill(colour, x(place), y(n), cell + 0.5, rowHeight);
+    }
+    for (const place of step.committed.filter((place) => place < shown)) {
+      const radius = Math.max(0.8, Math.min(cell, rowHeight) / 5);
+      pen.beginPath();
+      pen.arc(x(place) + cell / 2, y(n + 0.5), radius, 0, 2 * Math.PI);
+      Object.assign(pen, { fillStyle: "#fff", strokeStyle: INK, lineWidth: 0.7 }).fill();
+      pen.stroke();
+    }
+    if (step.horizon) fill("#c2185b", x(step.horizon) - 1.5, y(n), 3, rowHeight);
+    if (step.horizon > shown) label("›", x(shown) + 3, y(n + 0.5));
+    const bar = ((MARGIN.right - 56) * step.rows) / mostRows;
+    fill(`hsl(${hue(step)} 62%)`, barsAt, y(n + 0.1), bar, rowHeight * 0.8);
+    if (n % Math.ceil(14 / rowHeight) === 0) {
+      label(n + 1, MARGIN.left - 6, y(n + 0.5), "right");
+      label(step.rows, barsAt + bar + 4, y(n + 0.5));
+    }
+  });
+  pen.globalAlpha = 1;
+  Object.assign(pen, { strokeStyle: "#e67e00", lineWidth: 2 });
+  for (const { first, last, span } of fastPhases().filter(({ first }) => first < taken)) {
+    pen.strokeRect(x(span[0]), y(first), x(span[1]) - x(span[0]), y(last + 1) - y(first));
+  }
+  const stride = 2 ** Math.max(0, Math.ceil(Math.log2(40 / cell)));
+  for (let place = 0; place < shown; place += stride) label(place, x(place), MARGIN.top - 8);
+  label("step", 0, MARGIN.top - 8);
+  label("position", MARGIN.left, 10);
+  label("rows computed", barsAt, MARGIN.top - 8);
+}
+
+function fastPhases() {
+  const phases = [];
+  steps.forEach(({ fast, span }, n) => {
+    if (!fast) return;
+    if (steps[n - 1]?.fast) phases.at(-1).last = n;
+    else phases.push({ first: n, last: n, span });
+  });
+  return phases;
+}
+
+function draw() {
+  const taken = Number(slider.value);
+  const step = steps[taken - 1];
+  byId("moment").textContent = step
+    ? `step ${taken}${step.fast ? " (fast)" : ""}: ${count(step.committed.length, "token")}, ` +
+      `view ${step.view}, ${count(step.rows, "row")}`
+    : "before the first step";
+  drawAnswer(taken);
+  drawMap(taken);
+}
+
+function showPrinciples() {
+  for (const { name, measure, rates } of run.principles) {
+    const card = add(byId("principles"), "div");
+    add(card, "h3", name);
+    add(card, "p", measure);
+    for (const [label, hits, cases] of rates) {
+      const percent = cases ? Math.round((100 * hits) / cases) : 0;
+      add(card, "p", `${label}: ${cases ? `${percent}% of ${cases}` : "no cases"}`);
+      add(add(card, "div", "", "rate"), "div").style.width = `${percent}%`;
+    }
+  }
+}
+
+let timer;
+function goTo(taken) {
+  slider.value = taken;
+  draw();
+}
+function replay(taken = 0) {
+  clearTimeout(timer);
+  goTo(taken);
+  if (taken < steps.length) timer = setTimeout(replay, Math.min(500, 8000 / steps.length), taken + 1);
+}
+function pick(taken) {
+  clearTimeout(timer);
+  goTo(taken);
+}
+
+const rows = steps.reduce((sum, step) => sum + step.rows, 0);
+byId("headline").textContent =
+  `${count(run.length, "token")} in ${count(steps.length, "step")}, ${count(rows, "row")} computed`;
+byId("model").textContent = `${run.model}, sampler ${run.settings.sampler}, cache ${run.settings.cache}`;
+byId("settings").textContent = Object.entries(run.settings).map((pair) => pair.join(" ")).join(", ");
+byId("prompt").textContent = run.prompt;
+byId("suffix").textContent = run.suffix;
+if (run.settings.sampler !== "slowfast") {
+  byId("slow-name").textContent = "written";
+  byId("fast-key").hidden = byId("cycle-keys").hidden = true;
+}
+slider.max = steps.length;
+slider.oninput = () => pick(slider.value);
+map.onclick = (event) => pick(Math.ceil((event.offsetY - MARGIN.top) / rowHeight));
+byId("play").onclick = () => replay();
+byId("whole").onchange = window.onresize = draw;
+showPrinciples();
+goTo(steps.length);
+byId("text").scrollTop = byId("answer").offsetTop - byId("text").offsetTop - 120;

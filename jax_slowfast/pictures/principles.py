@@ -1,0 +1,87 @@
+"""How far one run bears out the paper's three principles, over the positions of its answer."""
+
+from __future__ import annotations
+
+from itertools import pairwise
+from statistics import median
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from collections.abc import Iterable, Iterator, Sequence
+
+    from jax_slowfast.engine.request import Frame
+
+    Cases = Iterator[tuple[bool, bool]]
+    """Whether each case is one that the principle favours, and whether it came out so."""
+
+
+class Rate(NamedTuple):
+    label: str
+    hits: int
+    cases: int
+
+
+class Principle(NamedTuple):
+    """It holds where the first rate is the higher."""
+
+    name: str
+    measure: str
+    rates: tuple[Rate, Rate]
+
+
+def principles(frames: Sequence[Frame], length: int) -> list[Principle]:
+    guesses = list(_passed_over(frames, length))
+    middle = median([confidence for confidence, _ in guesses] or [0])
+    return [
+        Principle(
+            "Certainty",
+            "Predictions that were not committed, and yet were the final token",
+            _rates(
+                ((confidence >= middle, right) for confidence, right in guesses),
+                f"surer half, from {middle:.2f}",
+                "less sure half",
+            ),
+        ),
+        Principle(
+            "Convergence",
+            "Predictions that were the same as in the step before",
+            _rates(_convergence(frames, length), "later half of the steps", "earlier half"),
+        ),
+        Principle(
+            "Position",
+            "Candidates that were committed",
+            _rates(_position(frames, length), "next to written text", "among masks"),
+        ),
+    ]
+
+
+def _passed_over(frames: Sequence[Frame], length: int) -> Iterator[tuple[float, bool]]:
+    """Each one's confidence, and whether it was the final token, as a committed one must be."""
+    final = frames[-1].token_ids
+    for frame in frames:
+        for place, (token, confidence) in frame.predictions.items():
+            if place < length and frame.token_ids[place] is None:
+                yield confidence, token == final[place]
+
+
+def _convergence(frames: Sequence[Frame], length: int) -> Cases:
+    for before, frame in pairwise(frames):
+        for place in frame.predictions.keys() & before.predictions.keys() & {*range(length)}:
+            same = frame.predictions[place][0] == before.predictions[place][0]
+            yield 2 * frame.step > frames[-1].step, same
+
+
+def _position(frames: Sequence[Frame], length: int) -> Cases:
+    written = {-1}  # The prompt's last token.
+    for frame in frames:
+        for place in frame.predictions.keys() & {*range(length)}:
+            yield bool({place - 1, place + 1} & written), frame.token_ids[place] is not None
+        written.update(frame.committed)
+
+
+def _rates(cases: Iterable[tuple[bool, bool]], favoured: str, other: str) -> tuple[Rate, Rate]:
+    hits, counts = [0, 0], [0, 0]
+    for is_favoured, hit in cases:
+        hits[is_favoured] += hit
+        counts[is_favoured] += 1
+    return Rate(favoured, hits[True], counts[True]), Rate(other, hits[False], counts[False])

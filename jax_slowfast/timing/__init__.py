@@ -1,0 +1,1 @@
+"""Measures speed: whole runs side by side, and single steps against the device's limits."""

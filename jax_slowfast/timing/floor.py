@@ -1,0 +1,91 @@
+"""The least time that a step could take on a device, from rates that are measured on it."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jax_slowfast.models.products import precision_for
+
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from jax_slowfast.models.architecture import Architecture
+    from jax_slowfast.models.transformer import Transformer
+
+TRIES = 5
+
+
+class Pass(NamedTuple):
+    """The rows that one lane's pass is asked for, without any padding."""
+
+    fresh: int
+    keys: int
+    """The positions that each fresh row attends to."""
+    predicted: int
+    """The rows that go through the head."""
+    verified: int = 0
+    """Rows that are not fresh, but whose values V-verify computes."""
+
+    def operations(self, sizes: Architecture) -> int:
+        """Of the matrix products, with every fresh row taken through every layer."""
+        width, kv_width = sizes.width, sizes.kv_heads * sizes.head_size
+        dense = width * (2 * width + 2 * kv_width + 3 * sizes.mlp_width)
+        layer = self.fresh * (dense + 2 * self.keys * width) + self.verified * width * kv_width
+        return 2 * (len(sizes.layers) * layer + self.predicted * width * sizes.vocab_size)
+
+
+@dataclass(frozen=True)
+class Rates:
+    """The best that one replica's devices were seen to do."""
+
+    operations_per_second: float
+    bytes_per_second: float
+
+    @classmethod
+    def measure(cls, model: Transformer) -> Rates:
+        """Takes the best of a few square products, and of two ways to read a large array."""
+        dtype, devices = model.embedding.dtype, model.embedding[...].devices()
+        device = min(devices, key=lambda device: device.id)
+        sizes = (512, 1024, 2048) if device.platform == "cpu" else (4096, 8192)
+        random = jax.jit(
+            partial(jax.random.normal, jax.random.key(0, impl="rbg"), dtype=dtype), static_argnums=0
+        )
+        product = jax.jit(partial(jnp.matmul, precision=precision_for(dtype)))
+        with jax.default_device(device):
+            squares = (random((size, size)) for size in sizes)
+            operations = max(2 * len(x) ** 3 / _least_seconds(product, x, x) for x in squares)
+            # Far larger than any cache.
+            large = jnp.ones((4 * sizes[-1], 8192), dtype)
+            seconds = min(
+                _least_seconds(product, large, large[0]),
+                _least_seconds(jax.jit(partial(jnp.sum, axis=1)), large),
+            )
+        return cls(operations * len(devices), large.nbytes / seconds * len(devices))
+
+    def best(self, other: Rates) -> Rates:
+        return Rates(*map(max, vars(self).values(), vars(other).values()))
+
+    def floors(self, model: Transformer, operations: float) -> dict[str, float]:
+        """The seconds that a step needs for each. Its floor is the larger."""
+        weights = sum(weight.nbytes for weight in jax.tree.leaves(model))
+        # Of an embedding that is not also the head, a pass reads only a few rows.
+        weights -= 0 if model.head is None else model.embedding[...].nbytes
+        return {
+            "arithmetic": operations / self.operations_per_second,
+            "bandwidth": weights / self.bytes_per_second,
+        }
+
+
+def _least_seconds(function: Callable[..., jax.Array], *arguments: Any) -> float:
+    times = []
+    for _ in range(TRIES + 1):
+        began = time.perf_counter()
+        function(*arguments).block_until_ready()
+        times.append(time.perf_counter() - began)
+    return min(times)

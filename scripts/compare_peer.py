@@ -1,0 +1,195 @@
+"""Times the product beside eager PyTorch, on the same weights and four-shot problems.
+
+python scripts/grow.py grown
+python scripts/compare_peer.py grown same    # each preset, doing just what the peer does
+python scripts/compare_peer.py grown gains   # from the peer's plain sampler to `fast`
+"""
+
+from __future__ import annotations
+
+import argparse
+import os
+import tempfile
+from functools import partial
+from pathlib import Path
+from statistics import fmean
+from typing import TYPE_CHECKING, Any
+
+from peer.model import Model
+from peer.samplers import Generation
+
+from jax_slowfast.checkpoint.reader import Checkpoint
+from jax_slowfast.commands.runtime import prepare_jax
+from jax_slowfast.demo.problems import MOST_SHOTS, final_number, unseen_chats
+from jax_slowfast.engine.generator import Generator
+from jax_slowfast.engine.request import Request
+from jax_slowfast.library import TextModel
+from jax_slowfast.presets import load_settings, presets
+from jax_slowfast.tables import print_table, with_spread
+from jax_slowfast.timing.rounds import interleaved
+
+if TYPE_CHECKING:
+    from collections.abc import Callable, Iterator, Sequence
+
+    from jax_slowfast.settings import Settings
+
+    Answers = dict[int, list[int]]
+    """Tokens by the problem's number."""
+    Solver = Callable[[Settings, Sequence[int]], Answers]
+
+
+class Arena:
+    """The problems, and the two programs on one copy of the weights."""
+
+    def __init__(self, name: str, problems: int) -> None:
+        self.checkpoint = Checkpoint(name)
+        self._generator = Generator(self.checkpoint, mesh="data=1")
+        self.text = TextModel(self._generator)
+        self.peer_model = Model(self.text.network, self._generator.context_length)
+        chats, self._expected = zip(*unseen_chats(problems, MOST_SHOTS), strict=True)
+        self.prompts = [self.text.encode(chat) for chat in chats]
+
+    def peer(self, settings: Settings, problems: Sequence[int]) -> Answers:
+        conventions = self.text.conventions
+        options = settings.in_force(conventions.rules)
+        return {
+            n: Generation(self.peer_model, conventions, self.prompts[n], options).run()
+            for n in problems
+        }
+
+    def alone(self, settings: Settings, problems: Sequence[int]) -> Answers:
+        return {n: self.batched(settings, [n])[n] for n in problems}
+
+    def batched(self, settings: Settings, problems: Sequence[int]) -> Answers:
+        requests = [Request(prompt_ids=self.prompts[n]) for n in problems]
+        results = self.text.generate_many(requests, settings)
+        return {problems[result.index]: result.token_ids for result in results}
+
+    def score(self, answers: Answers) -> float:
+        found = {n: final_number(self.text.decode(tokens)) for n, tokens in answers.items()}
+        return 100 * fmean(number == self._expected[n] for n, number in found.items())
+
+
+class Runner:
+    """Takes its share of the problems in each round, and keeps the answers."""
+
+    def __init__(self, solver: Solver, settings: Settings, problems: int, rounds: int) -> None:
+        self._solve = partial(solver, settings)
+        self.shares = [range(number, problems, rounds) for number in range(rounds)]
+        self.answers: Answers = {}
+        # With few steps, since their number is no part of the program.
+        brief = settings.override({"steps": 2} if settings.sampler == "fixed" else {})
+        solver(brief, self.shares[0][: 8 if solver.__name__ == "batched" else 1])
+
+    def __call__(self, number: int) -> None:
+        self.answers |= self._solve(self.shares[number])
+
+
+def seconds_a_problem(runners: dict[Any, Runner], rounds: int) -> dict[Any, list[float]]:
+    """Of each runner in each round. One with fewer problems than rounds has fewer figures."""
+    return {
+        name: [
+            s / len(share) for s, share in zip(times, runners[name].shares, strict=True) if share
+        ]
+        for name, times in interleaved(runners, rounds).items()
+    }
+
+
+def ratios(slower: Sequence[float], faster: Sequence[float], digits: int = 2) -> str:
+    return with_spread([a / b for a, b in zip(slower, faster, strict=False)], digits)
+
+
+def same_work(arena: Arena, names: Sequence[str], rounds: int, steps: int) -> Iterator[Any]:
+    for name in names:
+        settings = load_settings(name).override({"early_stop": False})
+        settings = settings.override({"steps": steps} if settings.sampler == "fixed" else {})
+        runners = {
+            solver: Runner(solver, settings, rounds, rounds) for solver in (arena.peer, arena.alone)
+        }
+        theirs, ours = seconds_a_problem(runners, rounds).values()
+        expected, found = (runner.answers for runner in runners.values())
+        yield {
+            "preset": name,
+            "same tokens": f"{sum(found[n] == expected[n] for n in expected)} of {rounds}",
+            "PyTorch, s": with_spread(theirs),
+            "ours, s": with_spread(ours),
+            "speed-up": ratios(theirs, ours),
+        }
+
+
+def gains(arena: Arena, rounds: int, plain_problems: int) -> Iterator[Any]:
+    fast, every = load_settings("fast"), len(arena.prompts)
+    whole = fast.override({"early_stop": False})
+    few = min(every, rounds)
+    stages: dict[str, tuple[Solver, Settings, int]] = {
+        "PyTorch, plain": (arena.peer, load_settings("baseline"), plain_problems),
+        "PyTorch, SlowFast with dLLM-Cache": (arena.peer, load_settings("slowfast-cache"), every),
+        "fewer steps: `fast`'s sampler": (arena.alone, whole.override({"cache": "none"}), few),
+        "cheaper steps: its cache": (arena.alone, whole, few),
+        "early stop": (arena.alone, fast, min(every, 4 * rounds)),
+        "batching: `fast` as it ships": (arena.batched, fast, every),
+    }
+    runners = {name: Runner(*stage, rounds) for name, stage in stages.items()}
+    seconds = seconds_a_problem(runners, rounds)
+    plain, published, *_ = seconds.values()
+    for name, runner in runners.items():
+        yield {
+            "run": name,
+            "problems": len(runner.answers),
+            "score": f"{arena.score(runner.answers):.1f}",
+            "seconds a problem": with_spread(seconds[name]),
+            "over plain": ratios([fmean(plain)] * rounds, seconds[name], 0),
+            "over SlowFast with dLLM-Cache": ratios(published, seconds[name]),
+        }
+
+
+def with_llama_cpp(arena: Arena, program: Path, rounds: int, steps: int) -> Iterator[Any]:
+    from peer import llama_cpp
+
+    settings = load_settings("baseline").override({"early_stop": False, "steps": steps})
+    ours, theirs = Runner(arena.alone, settings, rounds, rounds), []
+    with tempfile.TemporaryDirectory() as scratch:
+        llama_cpp.write_gguf(arena.checkpoint, arena.text.network, file := Path(scratch, "m.gguf"))
+
+        def run(number: int) -> None:
+            prompt = arena.prompts[number]
+            positions, threads = len(prompt) + settings.gen_length, os.cpu_count() or 1
+            text = arena.checkpoint.tokenizer.decode(prompt)
+            theirs.append(llama_cpp.step_seconds(program, file, text, positions, steps, threads))
+
+        runs: dict[str, Callable[[int], None]] = {"theirs": run, "ours": ours}
+        own = [seconds / steps for seconds in interleaved(runs, rounds)["ours"]]
+    yield {
+        "llama.cpp, s a step": with_spread(theirs),
+        "ours, s a step": with_spread(own),
+        "speed-up": ratios(theirs, own),
+    }
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    add = parser.add_argument
+    add("model", help="the demo, or a grown one")
+    add("comparison", choices=["same", "gains", "llama.cpp"])
+    add("--rounds", type=int, default=5)
+    add("--presets", nargs="+", default=list(presets()), help="for same")
+    add("--steps", type=int, default=256, help="of the plain sampler, for same and llama.cpp")
+    add("--problems", type=int, default=200, help="for gains")
+    add("--plain-problems", type=int, default=1, help="of those, how many the plain sampler gets")
+    add("--program", type=Path, default="llama-diffusion-cli", help="llama.cpp's")
+    arguments = parser.parse_args(argv)
+    prepare_jax()
+    arena = Arena(arguments.model, max(arguments.problems, rounds := arguments.rounds))
+    match arguments.comparison:
+        case "same":
+            print_table(same_work(arena, arguments.presets, rounds, arguments.steps))
+        case "gains":
+            print_table(gains(arena, rounds, arguments.plain_problems))
+        case _:
+            print_table(with_llama_cpp(arena, arguments.program, rounds, arguments.steps))
+
+
+if __name__ == "__main__":
+    main()

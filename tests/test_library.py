@@ -1,0 +1,208 @@
+"""The public names, and the manual's examples as they stand there."""
+
+import contextlib
+import dataclasses
+import inspect
+import io
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from support import REFERENCE, TRACES, generator
+
+import jax_slowfast as sf
+
+ROOT = Path(__file__).parents[1]
+PROMPTING = "config=None, *, raw=False, **settings)"
+SIGNATURES = {
+    "load": "(name, *, dtype=None, quantize=None, mesh=None, batch_size=None, context_length=None)",
+    "load_settings": "(name)",
+    "TextModel.generate": f"(self, prompt, {PROMPTING}",
+    "TextModel.generate_many": f"(self, prompts, {PROMPTING}",
+    "TextModel.stream": f"(self, prompt, {PROMPTING}",
+    "TextModel.encode": "(self, prompt, *, raw=False)",
+    "TextModel.decode": "(self, token_ids)",
+    "Request": "(prompt=None, messages=None, prompt_ids=None, id=None, stop=(), suffix='')",
+    "Settings.override": "(self, changes)",
+    "Conventions": "(*, mask_id, end_ids=(), shifted=False, rules='llada', "
+    "tempered_confidence=False)",
+    "lay_out": "(prompts, gen_length, mask_id, *, suffixes=None, context_width=None)",
+    "Recipe.build": "(settings, conventions)",
+    "sample": "(model, recipe, canvas, key=None)",
+    "init": "(recipe, canvas, key=None)",
+    "init_store": "(model, recipe, canvas)",
+    "step": "(model, recipe, state, store=None)",
+    "run": "(model, recipe, state, store=None, *, max_steps=None, min_running=1)",
+    "Sampler.begin": "(self, block)",
+    "Sampler.select": "(self, memory, block, scores)",
+    "surest": "(scores, count)",
+    "confident": "(scores, threshold, at_least=1)",
+    "JaxModel": "(apply, params=None)",
+    "HostModel": "(function, vocab_size)",
+}
+ATTRIBUTES = {
+    "TextModel": "network conventions",
+    "Result": "index id text finish_reason error token_ids unmask_step confidence tokens steps "
+    "passes rows_computed",
+    "Frame": "step text token_ids committed predictions fast span horizon view rows_computed "
+    "seconds result",
+    "Canvas": "tokens positions real gen_length",
+    "State": "response unmask_step confidence steps running",
+    "Block": "lo hi masked step",
+    "Settings": "sampler gen_length block_length cache cfg_scale temperature top_k top_p seed "
+    "early_stop rules min_confidence high_confidence slow_steps slow_threshold slow_tokens "
+    "fast_tokens window max_variance threshold steps schedule confidence prompt_interval "
+    "response_interval refresh_ratio",
+    "InputError": "",
+}
+
+
+def test_the_public_names_and_signatures():
+    assert set(sf.__all__) == {name.partition(".")[0] for name in [*SIGNATURES, *ATTRIBUTES]}
+    assert set(sf.__all__) <= set(dir(sf))
+    for path, expected in SIGNATURES.items():
+        thing = sf
+        for name in path.split("."):
+            thing = getattr(thing, name)
+        parameters = inspect.signature(thing).parameters.values()
+        bare = [each.replace(annotation=each.empty) for each in parameters if each.name[0] != "_"]
+        assert str(inspect.Signature(bare)) == expected
+    for name, attributes in ATTRIBUTES.items():
+        owner = getattr(sf, name)
+        assert set(attributes.split()) <= {*dir(owner), *getattr(owner, "__annotations__", ())}
+    assert not hasattr(sf, "Engine")
+
+
+def test_importing_touches_nothing():
+    code = """
+import sys, jax
+before = dict(jax.config.values)
+from jax_slowfast import *
+assert {name: jax.config.values[name] for name in before} == before
+assert not jax._src.xla_bridge.backends_are_initialized()
+assert not {"transformers", "lm_eval", "torch"} & sys.modules.keys()
+"""
+    subprocess.run([sys.executable, "-c", code], check=True, cwd=ROOT)
+
+
+def test_the_manuals_examples(monkeypatch):
+    names, printed = {}, {}
+    monkeypatch.setattr(jax, "local_devices", lambda: jax.devices()[:1])  # One replica will do.
+    manual = (ROOT / "docs" / "library.md").read_text()
+    for section in re.split(r"\n#+ ", manual):
+        compiled = sf.sample._cache_size()
+        with contextlib.redirect_stdout(io.StringIO()) as output:
+            for code in re.findall(r"```python\n(.*?)```", section, re.DOTALL):
+                exec(code, names)
+        printed[title := section.partition("\n")[0]] = output.getvalue()
+        if title == "A sweep that compiles once":
+            assert sf.sample._cache_size() == compiled
+            assert len({line.partition(" ")[2] for line in printed[title].splitlines()}) == 3
+
+    assert re.findall(r"#### (\d+)", printed["Text"]) in (["11", "7", "12"], ["11", "12", "7"])
+    assert printed["Streaming"] == names["frame"].result.text
+    assert printed["Streaming"].endswith("#### 7")
+    assert printed["Infilling"] == " 4 - 2 = 2\n"
+    assert names["result"].text.endswith("#### 7")
+    assert printed["Arrays"].endswith("#### 7\n")
+    assert printed["Stepping by hand"].endswith("[0 0] masks left\n")
+    np.testing.assert_array_equal(names["spread"].response, names["state"].response)
+    assert len(names["spread"].response.devices()) == 2
+    assert names["train_step"]._cache_size() == 1
+    assert not jnp.array_equal(names["student"].embedding[...], names["network"].embedding[...])
+    assert printed["A model of your own"].startswith("[[ 5  6  7  8]\n [ 8  9 10 11]]")
+
+
+@pytest.fixture
+def model():
+    return sf.TextModel(generator("llada-tiny"))
+
+
+def test_a_stream_is_the_run_step_by_step(model):
+    trace = next(trace for trace in TRACES if min(trace["view"]) < max(trace["view"]))
+    request = sf.Request(prompt_ids=trace["prompt_ids"])
+    frames = list(model.stream(request, **trace["options"], early_stop=False))
+    assert [frame.result is None for frame in frames] == [True] * (trace["steps"] - 1) + [False]
+    assert frames[-1].token_ids == trace["token_ids"]
+    assert frames[-1].result.unmask_step == trace["unmask_step"]
+    assert [frame.view for frame in frames] == trace["view"]
+    for step, frame in enumerate(frames):
+        assert frame.committed == [n for n, s in enumerate(trace["unmask_step"]) if s == step]
+        assert frames[-1].text.startswith(frame.text)
+        assert all(frame.span[0] <= place < frame.span[1] for place in frame.predictions)
+        for place in frame.committed:
+            expected = trace["token_ids"][place], trace["confidence"][place]
+            assert frame.predictions[place] == pytest.approx(expected, abs=1e-3)
+        if frame.view < 64:
+            assert frame.fast and frame.view == frame.span[1] and frame.horizon is None
+    sure = [place for place, (_, confidence) in frames[0].predictions.items() if confidence >= 0.3]
+    assert frames[0].horizon == max(sure) + 1
+
+
+def test_a_stream_never_shows_the_start_of_a_stop_string(model):
+    request = sf.Request(prompt_ids=TRACES[2]["prompt_ids"])
+    whole = model.generate(request, gen_length=64).text
+    stop = " ".join(whole.split()[1:24])
+    frames = list(model.stream(dataclasses.replace(request, stop=stop), gen_length=64))
+    assert frames[-1].result.finish_reason == "stop"
+    assert {frame.text.strip() for frame in frames} <= {"", whole.split()[0]}
+
+
+@pytest.mark.parametrize("name", ["llada-tiny", "dream-tiny"])
+@pytest.mark.parametrize("kind", ["jax", "host"])
+def test_a_plain_function_gives_the_traces(name, kind):
+    own = sf.TextModel(generator(name))
+    first = next(t for t in TRACES if t["model"] == name and min(t["view"]) < max(t["view"]))
+    traces = [trace for trace in TRACES if trace["id"][:-2] == first["id"][:-2]]
+    if kind == "jax":
+        network = sf.JaxModel(lambda net, tokens, seen: net(tokens, visible=seen), own.network)
+    else:
+        call = jax.jit(lambda tokens, seen: own.network(tokens[None], visible=seen[None])[0])
+
+        def logits(row):
+            padded = np.pad(row, (0, 160 - len(row)))
+            return np.asarray(call(padded, np.arange(160) < len(row)))[: len(row)]
+
+        network = sf.HostModel(logits, 200)
+    settings = sf.Settings(**first["options"], early_stop=False)
+    prompts = [trace["prompt_ids"] for trace in traces]
+    canvas = sf.lay_out(prompts, settings.gen_length, own.conventions.mask_id)
+    state = sf.sample(network, sf.Recipe.build(settings, own.conventions), canvas)
+    assert state.response.tolist() == [trace["token_ids"] for trace in traces]
+    assert state.unmask_step.tolist() == [trace["unmask_step"] for trace in traces]
+
+
+def test_a_host_function_sees_a_suffix_after_the_response():
+    seen = []
+    network = sf.HostModel(lambda row: seen.append(row.tolist()) or np.eye(9)[row * 0 + 8], 9)
+    recipe = sf.Recipe.build(sf.Settings(sampler="fixed", gen_length=2), sf.Conventions(mask_id=0))
+    sf.sample(
+        network, recipe, sf.lay_out([[1, 2]], 2, 0, suffixes=[[3]], context_width=7)
+    ).steps.item()
+    assert seen == [[1, 2, 0, 0, 3], [1, 2, 8, 0, 3]]
+
+
+def test_mistakes_are_named(model):
+    recipe = sf.Recipe.build(sf.Settings(gen_length=4, cache="dual"), model.conventions)
+    canvas, function = (
+        sf.lay_out([[1]], 4, 0),
+        sf.JaxModel(lambda _, tokens, seen: tokens[..., None]),
+    )
+    for mistake, cause in [
+        (lambda: model.generate("w1", gen_lenght=8), "did you mean gen_length"),
+        (lambda: model.generate("w1", "slowfst"), "did you mean slowfast"),
+        (lambda: model.generate(7), "prompt must be text"),
+        (lambda: model.generate_many("w1"), "use generate"),
+        (lambda: model.generate("w1", sampler=sf.Sampler(), threshold=0.5), "no effect"),
+        (lambda: next(model.stream("w1 " * 500, gen_length=64)), "too long"),
+        (lambda: sf.load(REFERENCE / "absent"), "neither a folder"),
+        (lambda: sf.init(recipe, sf.lay_out([[1]], 5, 0)), "gen_length 5"),
+        (lambda: sf.sample(function, recipe, canvas), "a cache needs"),
+    ]:
+        with pytest.raises(sf.InputError, match=cause):
+            mistake()
