@@ -12,7 +12,7 @@ from support import SCRIPT, SCRIPT_END, SCRIPT_MASK, Scripted, assert_matches, r
 from jax_slowfast import loop
 from jax_slowfast.canvas import lay_out
 from jax_slowfast.loop import Status
-from jax_slowfast.recipe import Recipe
+from jax_slowfast.recipe import CPU_HEAD_ROWS, Recipe
 from jax_slowfast.samplers.base import Block, Sampler
 from jax_slowfast.samplers.fixed import step_counts
 from jax_slowfast.settings import Settings
@@ -133,7 +133,7 @@ def test_a_sweep_compiles_once():
         )
         steps.add(int(row.steps))
     assert len(steps) > 1
-    assert traced == [(2 * G, 6)]
+    assert traced == [(CPU_HEAD_ROWS, 6)]
 
 
 def spans(horizons, **options):

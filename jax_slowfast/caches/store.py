@@ -59,7 +59,8 @@ def wipe(store: Store, lanes: Bool[Array, " N"]) -> Store:
     def wipe_lane(lane: Int[Array, " 1"], store: Store) -> Store:
         def zeroed(array: Float[Array, "N ..."]) -> Float[Array, "N ..."]:
             depth = len(array) // len(lanes)
-            zeros = jnp.zeros_like(array[:depth])
+            # Zeros that depend on the lane, or XLA would make them in every step.
+            zeros = jnp.full_like(array[:depth], lane[0] < 0)
             return _pinned(jax.lax.dynamic_update_slice_in_dim(array, zeros, lane[0] * depth, 0))
 
         return jax.tree.map(zeroed, store)
