@@ -7,7 +7,6 @@ import subprocess
 import sys
 import time
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 from support import REFERENCE, TRACES, edit_json
@@ -288,10 +287,7 @@ def test_an_idle_accelerator_is_pointed_out(monkeypatch, capsys, gpu, tpus, plat
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     monkeypatch.setattr(hardware, "has_visible_nvidia_gpu", lambda: gpu)
     monkeypatch.setattr(hardware, "num_available_tpu_chips_and_device_id", lambda: (tpus, None))
-    config = SimpleNamespace(jax_platforms=platforms)
-    monkeypatch.setattr(
-        runtime, "jax", SimpleNamespace(default_backend=lambda: "cpu", config=config)
-    )
+    monkeypatch.setenv("JAX_PLATFORMS", platforms)
     runtime.note_idle_accelerator()
     assert "".join(re.findall(r"\[\w+\]", capsys.readouterr().err)) == advice
 

@@ -27,7 +27,7 @@ def prepare_jax() -> None:
 
 def note_idle_accelerator() -> None:
     """Says so if the machine has an accelerator that JAX lacks the plugin for."""
-    if jax.default_backend() != "cpu" or jax.config.jax_platforms == "cpu":
+    if jax.default_backend() != "cpu" or os.environ.get("JAX_PLATFORMS") == "cpu":
         return
     has_tpu, _ = hardware_utils.num_available_tpu_chips_and_device_id()
     gpu_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")

@@ -43,10 +43,10 @@ class Focus(NamedTuple):
 class Phase(NamedTuple):
     """What a step was after, for pictures of a run."""
 
-    fast: ArrayLike
-    start: ArrayLike
-    end: ArrayLike
-    horizon: ArrayLike = 0
+    fast: Bool[Array, "*B"]
+    start: Int[Array, "*B"]
+    end: Int[Array, "*B"]
+    horizon: Int[Array, "*B"]
     """One past the farthest position that was fairly sure, or 0 if the step did not look."""
 
 
@@ -77,7 +77,7 @@ class Sampler(Part):
         raise NotImplementedError
 
     def phase(self, memory: Any, block: Block, scores: Float[Array, " G"]) -> Phase:
-        return Phase(False, block.lo, block.hi)
+        return Phase(jnp.bool(False), block.lo, block.hi, jnp.int32(0))
 
 
 def surest(scores: Float[Array, " G"], count: ArrayLike) -> Bool[Array, " G"]:

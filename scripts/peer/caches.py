@@ -89,8 +89,8 @@ class Passes:
     ) -> Int[Tensor, " picks"]:
         """V-verify's rows, after those of the prompt if it is due."""
         due = self.prompt_length - rows.start
-        flat = [heads[:, due:].transpose(0, 1).flatten(1).float() for heads in (old, new)]
-        cosine = functional.cosine_similarity(*flat)
+        old, new = (heads[:, due:].transpose(0, 1).flatten(1).float() for heads in (old, new))
+        cosine = functional.cosine_similarity(old, new)
         order = cosine.masked_fill_(cosine >= 0.9999, 1).argsort(stable=True)
         picks = order[: int(len(order) * self.options["refresh_ratio"])] + due
         return torch.cat([torch.arange(due, device=picks.device), picks])

@@ -113,7 +113,8 @@ class Generation:
         predictions, scores = self._predict(rows, view or self.length)
         chosen = scores >= threshold
         chosen[np.argsort(-scores, kind="stable")[:at_least]] = True
-        self.tokens[rows[chosen]] = predictions[chosen]
+        taken = torch.from_numpy(np.flatnonzero(chosen)).to(rows.device)
+        self.tokens[rows[taken]] = predictions[taken]
         self.unmask_step[places[chosen]] = self.steps
         self.steps += 1
         return places, scores
