@@ -23,9 +23,9 @@ def test_logits_match_transformers():
         [[*tokenizer.encode_prompt(text), *[tokenizer.mask_id] * 8, *tokenizer.closing_ids]]
     )
     assert ids.shape[1] > 140
+    logits = checkpoint.load_model("float32")(ids)  # This fetches the weights for both.
     with torch.no_grad():
         expected = AutoModelForMaskedLM.from_pretrained(checkpoint.source.folder)(torch.tensor(ids))
-    logits = checkpoint.load_model("float32")(ids)
     np.testing.assert_allclose(logits, expected.logits.numpy(), atol=2e-3, rtol=0)
 
 
