@@ -48,7 +48,10 @@ def lay_out(
     context_width: int | None = None,
 ) -> Canvas:
     """Builds a canvas on the host. By default it is just wide enough for the longest row."""
-    pairs = list(zip(prompts, suffixes or [()] * len(prompts), strict=True))
+    suffixes = [()] * len(prompts) if suffixes is None else suffixes
+    if not 0 < len(prompts) == len(suffixes):
+        raise InputError("give at least one prompt and, if any suffixes, one for each prompt")
+    pairs = list(zip(prompts, suffixes, strict=True))
     longest = max(len(prompt) + len(suffix) for prompt, suffix in pairs)
     start = longest if context_width is None else context_width
     if longest > start:

@@ -73,8 +73,10 @@ def _start(argv: Sequence[str] | None) -> int:
         shell.notice(f"note: --stop {stop} is taken as typed; in bash, a line break is $'\\n'")
     if arguments.prompt_field and arguments.input is None:
         raise InputError("--prompt-field needs --input")
-    if (arguments.resume or arguments.overwrite) and not arguments.output:
-        raise InputError("--resume and --overwrite need --output")
+    if arguments.resume and not arguments.output:
+        raise InputError("--resume needs --output")
+    if arguments.overwrite and not (arguments.output or arguments.stats or arguments.trace):
+        raise InputError("--overwrite needs --output, --stats or --trace")
     with tempfile.TemporaryDirectory() as scratch:
         return launch(arguments, partial(_generate, arguments, settings, Path(scratch)))
 

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 Prompt = str | list[Mapping[str, Any]] | Request
 """Text, a chat's messages, or a request."""
-Config = str | os.PathLike[str] | Settings | None
+Config = str | os.PathLike[str] | Settings | Mapping[str, Any] | None
 """A preset's name, a config file, or settings."""
 
 
@@ -121,12 +121,18 @@ class TextModel:
 def _request(prompt: Prompt) -> Request:
     if isinstance(prompt, Request):
         return prompt
+    if isinstance(prompt, list | tuple) and any(isinstance(each, str) for each in prompt):
+        raise InputError("a list is one chat's messages: for many prompts, use generate_many")
     return Request(messages=prompt) if isinstance(prompt, list | tuple) else Request(prompt)
 
 
 def _choose(config: Config, changes: dict[str, Any]) -> tuple[Settings, Sampler | None]:
-    if not isinstance(config, Settings):
-        config = Settings() if config is None else load_settings(os.fspath(config))
+    for name in changes.keys() & {"stop", "suffix"}:
+        raise InputError(f"{name} belongs to a prompt: give Request(prompt, {name}=...)")
+    if isinstance(config, str | os.PathLike):
+        config = load_settings(os.fspath(config))
+    elif not isinstance(config, Settings):
+        config = Settings().override(config or {})
     if not isinstance(sampler := changes.get("sampler"), Sampler):
         return config.override(changes), None
     others = {name: value for name, value in changes.items() if name != "sampler"}

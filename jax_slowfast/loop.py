@@ -71,8 +71,10 @@ class Guess(NamedTuple):
 
 
 def init(recipe: Recipe, canvas: Canvas, key: PRNGKeyArray | None = None) -> State:
-    """The state before step 0. `key` is needed only to draw tokens."""
-    key = jax.random.key(0) if key is None else key
+    """The state before step 0. Draws come from `key`, or else from the settings' seed."""
+    _refuse_explicit_axes(canvas)
+    if key is None:
+        key = jax.random.wrap_key_data(jnp.asarray(recipe.seed), impl="threefry2x32")
     return start_rows(recipe, canvas, jax.random.bits(key, (len(canvas.tokens), 2), jnp.uint32))
 
 
@@ -85,8 +87,9 @@ def start_rows(recipe: Recipe, canvas: Canvas, keys: UInt32[Array, "B 2"]) -> St
 
     def init_row(canvas: Canvas, key: UInt32[Array, " 2"]) -> State:
         blank = jnp.zeros(canvas.gen_length, jnp.int32)
+        tokens = canvas.tokens.at[canvas.context_width :].set(recipe.predictor.mask_id)
         row = State(
-            canvas=canvas,
+            canvas=canvas.replace(tokens=tokens),
             status=jnp.int32(Status.RUNNING),
             steps=jnp.int32(0),
             unmask_step=blank - 1,
@@ -122,6 +125,7 @@ def step(
     model: MaskPredictor, recipe: Recipe, state: State, store: Store | None = None
 ) -> tuple[State, Store | None]:
     """One pass and one commit for every running row. The other rows cost no pass, and stay put."""
+    _refuse_explicit_axes(model)
     if recipe.cache.stores != (store is not None):
         raise InputError("the store does not go with the recipe's cache: make it with init_store")
     blocks = jax.vmap(partial(_block, recipe))(state)
@@ -172,6 +176,13 @@ def sample(
 
 def choose_rows(rows: Bool[Array, " B"], chosen: State, otherwise: State) -> State:
     return jax.tree.map(partial(jax.vmap(jnp.where), rows), chosen, otherwise)
+
+
+def _refuse_explicit_axes(arrays: Any) -> None:
+    if any(any(jax.typeof(array).sharding.spec) for array in jax.tree.leaves(arrays)):
+        raise InputError(
+            "the loop leaves sharding to the compiler: make the mesh with AxisType.Auto"
+        )
 
 
 def _block(recipe: Recipe, row: State) -> Block:

@@ -6,6 +6,7 @@ import math
 from typing import TYPE_CHECKING, Any
 
 import jax
+import numpy as np
 from flax import struct
 
 from jax_slowfast.caches.rules import CacheRule, DllmCache, DualCache, NoCache, PrefixCache
@@ -15,6 +16,8 @@ from jax_slowfast.samplers.slowfast import SlowFast
 from jax_slowfast.samplers.threshold import Threshold
 
 if TYPE_CHECKING:
+    from jaxtyping import UInt32
+
     from jax_slowfast.models.interface import Conventions
     from jax_slowfast.samplers.base import Sampler
     from jax_slowfast.settings import Settings
@@ -30,6 +33,8 @@ class Recipe(struct.PyTreeNode):
     predictor: Predictor
     cfg_scale: float | None
     early_stop: bool
+    seed: UInt32[np.ndarray, " 2"]
+    """A Threefry key's data, for draws that are given no key."""
     end_ids: tuple[int, ...] = struct.field(pytree_node=False)
     gen_length: int = struct.field(pytree_node=False)
     block_length: int = struct.field(pytree_node=False)
@@ -61,6 +66,7 @@ class Recipe(struct.PyTreeNode):
             predictor=predictor,
             cfg_scale=settings.cfg_scale or None,
             early_stop=settings.early_stop,
+            seed=np.array(divmod(settings.seed, 2**32), np.uint32),
             end_ids=conventions.end_ids,
             gen_length=settings.gen_length,
             block_length=values["block_length"],

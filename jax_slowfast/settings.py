@@ -20,6 +20,11 @@ RULES: dict[str, dict[str, Any]] = {
 }
 
 
+def plain(value: Any) -> Any:
+    """Python's own numbers in place of NumPy's or JAX's."""
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
 @dataclass(frozen=True)
 class Values:
     """The values that a setting takes: numbers of one kind within bounds, or some words."""
@@ -40,7 +45,7 @@ class Values:
 
     def check(self, name: str, value: Any) -> Any:
         """The value as its plain Python type, so that 1 and 1.0 share a compiled program."""
-        if isinstance(value, str):
+        if isinstance(value := plain(value), str):
             valid = value in self.words
         elif self.kind is None or self.kind is bool or isinstance(value, bool):
             valid = type(value) is self.kind

@@ -73,13 +73,18 @@ class Arena:
 class Runner:
     """Takes its share of the problems in each round, and keeps the answers."""
 
-    def __init__(self, solver: Solver, settings: Settings, problems: int, rounds: int) -> None:
+    def __init__(
+        self, arena: Arena, solver: Solver, settings: Settings, problems: int, rounds: int
+    ) -> None:
         self._solve = partial(solver, settings)
         self.shares = [range(number, problems, rounds) for number in range(rounds)]
         self.answers: Answers = {}
         # With few steps, since their number is no part of the program.
         brief = settings.override({"steps": 2} if settings.sampler == "fixed" else {})
-        solver(brief, self.shares[0][: 8 if solver.__name__ == "batched" else 1])
+        # The first pass of each width is slow, so take the shortest prompt and the longest.
+        by_length = sorted(range(problems), key=lambda n: len(arena.prompts[n]))
+        more = by_length[:6] if solver == arena.batched else []
+        solver(brief, [by_length[0], by_length[-1], *more])
 
     def __call__(self, number: int) -> None:
         self.answers |= self._solve(self.shares[number])
@@ -104,7 +109,8 @@ def same_work(arena: Arena, names: Sequence[str], rounds: int, steps: int) -> It
         settings = load_settings(name).override({"early_stop": False})
         settings = settings.override({"steps": steps} if settings.sampler == "fixed" else {})
         runners = {
-            solver: Runner(solver, settings, rounds, rounds) for solver in (arena.peer, arena.alone)
+            solver: Runner(arena, solver, settings, rounds, rounds)
+            for solver in (arena.peer, arena.alone)
         }
         theirs, ours = seconds_a_problem(runners, rounds).values()
         expected, found = (runner.answers for runner in runners.values())
@@ -120,25 +126,26 @@ def same_work(arena: Arena, names: Sequence[str], rounds: int, steps: int) -> It
 def gains(arena: Arena, rounds: int, plain_problems: int) -> Iterator[Any]:
     fast, every = load_settings("fast"), len(arena.prompts)
     whole = fast.override({"early_stop": False})
-    few = min(every, rounds)
+    plain, few = load_settings("baseline").override({"early_stop": False}), min(every, 2 * rounds)
     stages: dict[str, tuple[Solver, Settings, int]] = {
-        "PyTorch, plain": (arena.peer, load_settings("baseline"), plain_problems),
+        "PyTorch, plain": (arena.peer, plain, plain_problems),
         "PyTorch, SlowFast with dLLM-Cache": (arena.peer, load_settings("slowfast-cache"), every),
-        "fewer steps: `fast`'s sampler": (arena.alone, whole.override({"cache": "none"}), few),
-        "cheaper steps: its cache": (arena.alone, whole, few),
-        "early stop": (arena.alone, fast, min(every, 4 * rounds)),
-        "batching: `fast` as it ships": (arena.batched, fast, every),
+        "ours, plain": (arena.alone, plain, plain_problems),
+        "+ fewer steps: `fast`'s sampler": (arena.alone, whole.override({"cache": "none"}), few),
+        "+ cheaper steps: its cache": (arena.alone, whole, few),
+        "+ early stop": (arena.alone, fast, few),
+        "+ batching: `fast` as it ships": (arena.batched, fast, every),
     }
-    runners = {name: Runner(*stage, rounds) for name, stage in stages.items()}
+    runners = {name: Runner(arena, *stage, rounds) for name, stage in stages.items()}
     seconds = seconds_a_problem(runners, rounds)
-    plain, published, *_ = seconds.values()
+    slowest, published, *_ = seconds.values()
     for name, runner in runners.items():
         yield {
             "run": name,
             "problems": len(runner.answers),
             "score": f"{arena.score(runner.answers):.1f}",
             "seconds a problem": with_spread(seconds[name]),
-            "over plain": ratios([fmean(plain)] * rounds, seconds[name], 0),
+            "over plain": ratios([fmean(slowest)] * rounds, seconds[name], 0),
             "over SlowFast with dLLM-Cache": ratios(published, seconds[name]),
         }
 
@@ -147,7 +154,7 @@ def with_llama_cpp(arena: Arena, program: Path, rounds: int, steps: int) -> Iter
     from peer import llama_cpp
 
     settings = load_settings("baseline").override({"early_stop": False, "steps": steps})
-    ours, theirs = Runner(arena.alone, settings, rounds, rounds), []
+    ours, theirs = Runner(arena, arena.alone, settings, rounds, rounds), []
     with tempfile.TemporaryDirectory() as scratch:
         llama_cpp.write_gguf(arena.checkpoint, arena.text.network, file := Path(scratch, "m.gguf"))
 

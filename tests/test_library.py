@@ -187,15 +187,50 @@ def test_a_host_function_sees_a_suffix_after_the_response():
     assert seen == [[1, 2, 0, 0, 3], [1, 2, 8, 0, 3]]
 
 
+def test_arrays_and_dicts_serve_as_numbers_and_settings(model):
+    expected = model.generate(sf.Request(prompt_ids=[1, 2]), gen_length=64, high_confidence=0.5)
+    for ids in (np.array([1, 2]), [np.int32(1), 2], jnp.array([1, 2])):
+        config = {"gen_length": np.int64(64), "high_confidence": jnp.float32(0.5)}
+        assert model.generate(sf.Request(prompt_ids=ids), config) == expected
+    canvas = sf.lay_out(np.array([[1], [2]]), 1, 0, suffixes=np.array([[3], [4]]))
+    assert canvas.tokens.tolist() == [[3, 1, 0], [4, 2, 0]]
+
+
+def test_the_weights_can_first_be_used_inside_a_jit():
+    model, tokens = sf.load(REFERENCE / "llada-tiny", mesh="data=1"), jnp.ones((1, 4), int)
+    logits = jax.jit(lambda tokens: model.network(tokens))(tokens)
+    np.testing.assert_allclose(logits, model.network(tokens), atol=1e-4)
+
+
+def test_seeds_masks_and_unknown_tokens_at_the_array_level(model):
+    def drawn(seed, mask_id=198):
+        recipe = sf.Recipe.build(
+            sf.Settings(gen_length=8, temperature=2, seed=seed), model.conventions
+        )
+        return sf.sample(model.network, recipe, sf.lay_out([[1], [200]], 8, mask_id))
+
+    first = drawn(1)
+    assert first.response.tolist() == drawn(1, mask_id=5).response.tolist()
+    assert first.response.tolist() != drawn(2).response.tolist()
+    assert (first.unmask_step[1] == -1).all()
+
+
 def test_mistakes_are_named(model):
     recipe = sf.Recipe.build(sf.Settings(gen_length=4, cache="dual"), model.conventions)
     canvas, function = (
         sf.lay_out([[1]], 4, 0),
         sf.JaxModel(lambda _, tokens, seen: tokens[..., None]),
     )
+    mesh = jax.make_mesh((2,), ("rows",), (jax.sharding.AxisType.Explicit,))
+    pair, by_row = sf.lay_out([[1], [2]], 4, 0), jax.NamedSharding(mesh, jax.P("rows"))
     for mistake, cause in [
         (lambda: model.generate("w1", gen_lenght=8), "did you mean gen_length"),
         (lambda: model.generate("w1", "slowfst"), "did you mean slowfast"),
+        (lambda: model.generate(["w1", "w2"]), "use generate_many"),
+        (lambda: model.generate("w1", stop="w2"), "give Request"),
+        (lambda: sf.load("demo", mesh=mesh), "mesh must look like"),
+        (lambda: sf.init(recipe, jax.device_put(pair, by_row)), "AxisType.Auto"),
+        (lambda: sf.lay_out([], 4, 0), "at least one prompt"),
         (lambda: model.generate(7), "prompt must be text"),
         (lambda: model.generate_many("w1"), "use generate"),
         (lambda: model.generate("w1", sampler=sf.Sampler(), threshold=0.5), "no effect"),

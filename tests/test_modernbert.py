@@ -1,5 +1,7 @@
 """Real pretrained weights, from the hub."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -16,17 +18,17 @@ def test_logits_match_transformers():
     checkpoint = Checkpoint("answerdotai/ModernBERT-base")
     tokenizer = checkpoint.tokenizer
     # Long enough for the local layers' window to matter.
-    text = " ".join(
-        f"The farmer sold {count} eggs at the market on that day." for count in range(14)
-    )
+    text = " ".join((Path(__file__).parents[1] / "LICENSE").read_text().split()[:150])
     ids = np.array(
         [[*tokenizer.encode_prompt(text), *[tokenizer.mask_id] * 8, *tokenizer.closing_ids]]
     )
     assert ids.shape[1] > 140
     logits = checkpoint.load_model("float32")(ids)  # This fetches the weights for both.
+    # In float64, since some positions magnify float32's rounding a hundredfold.
+    reference = AutoModelForMaskedLM.from_pretrained(checkpoint.source.folder).double()
     with torch.no_grad():
-        expected = AutoModelForMaskedLM.from_pretrained(checkpoint.source.folder)(torch.tensor(ids))
-    np.testing.assert_allclose(logits, expected.logits.numpy(), atol=2e-3, rtol=0)
+        errors = abs(np.asarray(logits) - reference(torch.tensor(ids)).logits.numpy())
+    assert errors.max() < 2e-3 and errors.mean() < 5e-5
 
 
 def test_the_large_model_knows_what_water_is_made_of(capsys):

@@ -102,6 +102,17 @@ def test_a_trace_changes_no_row_and_replaces_only_a_trace(tmp_path, capsys):
     assert "\x1b" not in capsys.readouterr().out
     assert generate.main([*DEMO, "--trace", str(source)]) == 2
     assert "holds no trace" in capsys.readouterr().err
+    assert generate.main([*DEMO, "--trace", str(source), "--overwrite"]) == 0
+    assert source.read_bytes() == page.read_bytes()
+
+
+def test_the_trace_shows_the_first_row_that_starts(tmp_path, capsys):
+    source, page = tmp_path / "in.txt", tmp_path / "run.html"
+    source.write_text(f"{'x ' * 5000}\n{generate.SAMPLE_QUESTION}\nHello\n")
+    assert generate.main([*DEMO, "--input", str(source), "--trace", str(page)]) == 1
+    rows = [json.loads(line) for line in capsys.readouterr().out.splitlines()]
+    assert [(row["id"], "error" in row) for row in rows] == [(0, True), (1, False), (2, False)]
+    assert generate.SAMPLE_QUESTION in page.read_text("utf-8")
 
 
 @pytest.mark.external

@@ -145,19 +145,18 @@ class BatchRun:
         }
 
     def _results(self, requests: Iterator[Request]) -> Iterator[Result]:
-        if not (self._watchers and (first := next(requests, None))):
-            yield from self._answer(requests, self.settings)
-            return
-        for event in self.generator.stream(first, self.settings, raw=self.raw):
-            if not isinstance(event, Frame):
-                yield event
-                continue
-            for watch in self._watchers:
-                watch(event)
-            if event.result:
-                yield event.result
+        taken, unwatched = 0, bool(self._watchers)
+        while unwatched and (request := next(requests, None)):
+            for event in self.generator.stream(request, self.settings, raw=self.raw):
+                if isinstance(event, Frame):
+                    unwatched = False
+                    for watch in self._watchers:
+                        watch(event)
+                if result := event.result if isinstance(event, Frame) else event:
+                    yield dataclasses.replace(result, index=taken)
+            taken += 1
         for result in self._answer(requests, self.settings):
-            yield dataclasses.replace(result, index=result.index + 1)
+            yield dataclasses.replace(result, index=taken + result.index)
 
     def _count(self, result: Result) -> None:
         failed = result.error is not None

@@ -44,7 +44,7 @@ class MeshShape(NamedTuple):
         """Reads `data=N,model=M`, in which N counts the replicas of all hosts."""
         parts = [
             re.fullmatch(r"\s*(data|model)\s*=\s*0*([1-9]\d{0,5})\s*", part)
-            for part in text.split(",")
+            for part in str(text).split(",")
         ]
         sizes = {part[1]: int(part[2]) for part in parts if part}
         if len(sizes) != len(parts):

@@ -10,6 +10,8 @@ from functools import cache, cached_property
 from itertools import islice
 from typing import TYPE_CHECKING
 
+import jax
+
 from jax_slowfast.devices.plan import Plan
 from jax_slowfast.engine.answers import AnswerReader
 from jax_slowfast.engine.request import Continuation, Frame, Likelihood, Request, Result
@@ -61,7 +63,8 @@ class Generator:
     @cached_property
     def engine(self) -> Engine:
         began = time.perf_counter()
-        models = self.checkpoint.load(self.plan)
+        with jax.core.eval_context():  # The first use may be inside a user's jit.
+            models = self.checkpoint.load(self.plan)
         self.usage.load_seconds += time.perf_counter() - began
         return Engine(*models, usage=self.usage)
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from jax_slowfast.errors import InputError
+from jax_slowfast.settings import plain
 
 PROMPT_FIELDS = ("prompt", "messages", "prompt_ids")
 FinishReason = Literal["eos", "stop", "length", "error"]
@@ -37,8 +38,12 @@ class Request:
             valid = _all(_is_message, self.messages) and len(self.messages) > 0
             _check("messages", valid, "a list of objects that each have text as role and content")
         if self.prompt_ids is not None:
-            valid = _all(lambda token: type(token) is int, self.prompt_ids)
-            _check("prompt_ids", valid, "a list of whole numbers")
+            ids = plain(self.prompt_ids)
+            ids = list(map(plain, ids)) if isinstance(ids, list | tuple) else ids
+            _check(
+                "prompt_ids", _all(lambda token: type(token) is int, ids), "a list of whole numbers"
+            )
+            object.__setattr__(self, "prompt_ids", ids)
 
     @property
     def stops(self) -> tuple[str, ...]:

@@ -211,7 +211,8 @@ class Transformer(nnx.Module):
         self.head = None if architecture.tied_head else Linear(width, vocab_size, rngs)
 
     def embed(self, tokens: Int[Array, "*rows"]) -> Float[Array, "*rows D"]:
-        x = self.embedding[...][tokens]
+        # A token past the vocabulary gives NaN, and not the last row.
+        x = jnp.take(self.embedding[...], tokens, axis=0, mode="fill")
         return x if self.embedding_norm is None else self.embedding_norm(x)
 
     def features(

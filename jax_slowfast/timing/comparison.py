@@ -98,7 +98,7 @@ def compare(
     model: Any = generator.engine.replicas[0].model
     rates, steps = Rates.measure(model), {}
     for name, entrant in entrants.items():
-        next(entrant.steps())  # A program's first call is slow.
+        list(entrant.steps())  # The first pass of each shape is slow.
         steps[name] = list(entrant.steps())
     rates = rates.best(Rates.measure(model))
     for name, own in figures.items():
@@ -124,7 +124,8 @@ def _by_width(steps: Sequence[tuple[Frame, int]], rates: Rates, model: Any) -> I
     """Takes together the passes whose rows are within a factor of two."""
     groups = defaultdict(list)
     for frame, operations in steps:
-        groups[(frame.rows_computed - 1).bit_length()].append((frame, operations))
+        if frame.rows_computed:
+            groups[(frame.rows_computed - 1).bit_length()].append((frame, operations))
     for _, group in sorted(groups.items(), reverse=True):
         floors = rates.floors(model, fmean(operations for _, operations in group))
         yield {
