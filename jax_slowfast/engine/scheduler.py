@@ -35,6 +35,7 @@ def width_for(job: Job) -> int:
 
 
 def bytes_needed(program: jax.stages.Compiled) -> int:
+    """On one device, with the weights and the store."""
     memory: Any = program.memory_analysis()
     held = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
     return held + memory.temp_size_in_bytes
@@ -76,8 +77,8 @@ class Engine:
     def __init__(self, *models: MaskPredictor, usage: Usage | None = None) -> None:
         self.replicas = [Replica(model) for model in models]
         self.usage = usage or Usage()
-        self.peak_bytes = 0
-        """The most that a program has needed on a device, with its weights and store."""
+        self.programs: dict[int, jax.stages.Compiled] = {}
+        """The latest for each bucket."""
 
     def run(
         self, jobs: Iterable[Job], recipe: Recipe, slots: int | Mapping[int, int]
@@ -98,7 +99,7 @@ class Engine:
         pairs = list(zip(replicas, batches, strict=True))
         compiling = [replica.thread.submit(batch.compile) for replica, batch in pairs]
         for (replica, batch), program in zip(pairs, compiling, strict=True):
-            self.peak_bytes = max(self.peak_bytes, bytes_needed(program.result()))
+            self.programs[batch.width] = program.result()
             batch.allocate(replica.spare_store)
 
     def _drain(

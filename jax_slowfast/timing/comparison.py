@@ -13,6 +13,7 @@ import jax
 
 from jax_slowfast.commands.runtime import environment
 from jax_slowfast.engine.request import Frame
+from jax_slowfast.engine.scheduler import bytes_needed
 from jax_slowfast.errors import InputError
 from jax_slowfast.timing.floor import Pass, Rates
 from jax_slowfast.timing.rounds import interleaved
@@ -45,14 +46,15 @@ class Entrant:
     def warm_up(self) -> dict[str, Any]:
         """Compiles, and gives the figures that are the same in every round."""
         engine = self.generator.engine
-        compiled, engine.peak_bytes = engine.usage.compile_seconds, 0
+        compiled = engine.usage.compile_seconds
+        engine.programs.clear()
         self.generator.slots_used.clear()
         results = self.answer()
         counts = ("tokens", "passes", "rows_computed")
         return {
             **{name: sum(getattr(result, name) for result in results) for name in counts},
             "compile_seconds": engine.usage.compile_seconds - compiled,
-            "peak_bytes": engine.peak_bytes,
+            "peak_bytes": max(map(bytes_needed, engine.programs.values())),
             "batch_size": max(self.generator.slots_used),
             "settings": self.settings.in_force(self.generator.checkpoint.conventions.rules),
         }
