@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, NamedTuple, TypeVar, cast
 import jax
 import jax.numpy as jnp
 
-from jax_slowfast.caches.cached_pass import Rows, cached_pass
+from jax_slowfast.caches.cached_pass import Rows, cached_pass, draft_pass
 from jax_slowfast.caches.rules import Extent, PassShape
 from jax_slowfast.caches.store import Store, take_rows, wipe
 from jax_slowfast.groups import for_groups
@@ -50,6 +50,8 @@ def plan(
     recipe: Recipe, canvas: Canvas, block: Block, view: Int[Array, ""], running: Bool[Array, ""]
 ) -> Demand:
     """One row's demand, by the cache's rule."""
+    if recipe.suffix_window is not None:
+        canvas = _with_last_position_at(canvas, jnp.minimum(recipe.sight(block), canvas.gen_length))
     refresh = recipe.cache.refresh(block, view)
     offsets = jnp.arange(len(canvas.tokens)) - canvas.context_width
     context = running & canvas.real & (offsets < 0) & refresh.context
@@ -77,27 +79,14 @@ def forward(
 
     Under guidance the batch's lanes are followed by as many whose prompt is masked.
     """
-    if recipe.cfg_scale is not None:
-        demand = _with_unconditional_lanes(demand, recipe.predictor.mask_id)
-    canvas, shift = demand.canvas, int(recipe.shifted)
-    extent = Extent(
-        canvas.context_width, canvas.gen_length, recipe.block_length, recipe.sampler.shortens_view
-    )
-    shapes = recipe.cache.shapes(extent)
-    if getattr(model, "needs_whole_canvas", False):
-        shapes = shapes[-1:]
-
+    demand = _guided(recipe, demand)
+    canvas, shift, shapes = demand.canvas, int(recipe.shifted), _shapes(model, recipe, demand)
     if store is None:
-
-        def plain(rows: Rows, _: PassShape, kept: Float[Array, "N G D"]) -> Float[Array, "N G D"]:
-            features = model.features(rows.tokens, rows.positions, rows.real, rows.wanted)
-            return rows.write_response(kept, features, shift)
-
         like = jax.eval_shape(
             model.features, canvas.tokens, canvas.positions, canvas.real, canvas.real
         )
         blank = jnp.zeros((like.shape[0], canvas.gen_length, like.shape[2]), like.dtype)
-        return _in_turns(recipe, shapes, demand, plain, blank), None
+        return _in_turns(recipe, shapes, demand, partial(_plain, model, shift), blank), None
 
     transformer = cast("Transformer", model)
 
@@ -110,16 +99,58 @@ def forward(
     return (embedded.astype(jnp.float32) + store.drift).astype(embedded.dtype), store
 
 
+def forward_drafts(
+    model: MaskPredictor,
+    recipe: Recipe,
+    demand: Demand,
+    features: Float[Array, "N G D"],
+    store: Store | None,
+) -> tuple[Float[Array, "N*C G D"], Store | None]:
+    """The same for C canvases a lane, in one turn. Stale rows keep the lane's `features`."""
+    demand, copies = _guided(recipe, demand), recipe.canvases
+    shift, shapes = int(recipe.shifted), _shapes(model, recipe, demand)
+    features = features.repeat(copies, 0)
+    if store is None:
+        plain = partial(_plain, model, shift)
+        return _in_turns(recipe, shapes, demand, plain, features, copies), None
+
+    def cached(rows: Rows, _: PassShape, carry: tuple[Array, Store]) -> tuple[Array, Store]:
+        features, store = carry
+        new, store = draft_pass(cast("Transformer", model), store, rows, rows.lanes // copies)
+        return rows.write_response(features, new, shift), store
+
+    narrow = [shape for shape in shapes if not shape.whole]
+    return _in_turns(recipe, narrow, demand, cached, (features, store), copies)
+
+
+def _plain(
+    model: MaskPredictor, shift: int, rows: Rows, _: PassShape, kept: Float[Array, "N G D"]
+) -> Float[Array, "N G D"]:
+    features = model.features(rows.tokens, rows.positions, rows.real, rows.wanted)
+    return rows.write_response(kept, features, shift)
+
+
+def _shapes(model: MaskPredictor, recipe: Recipe, demand: Demand) -> list[PassShape]:
+    sizes = demand.canvas.context_width, recipe.gen_length, recipe.block_length
+    shapes = recipe.cache.shapes(Extent(*sizes, recipe.sampler.shortens_view, recipe.suffix_window))
+    return shapes[-1:] if getattr(model, "needs_whole_canvas", False) else shapes
+
+
 def _in_turns(
     recipe: Recipe,
     shapes: Sequence[PassShape],
     demand: Demand,
     run: Callable[[Rows, PassShape, Carry], Carry],
     carry: Carry,
+    copies: int = 1,
 ) -> Carry:
-    """Gives every lane that has rows to `run` once. Wide passes go alone, narrow ones together."""
+    """Gives every lane that has rows to `run` once. Wide passes go alone, narrow ones together.
 
-    def turn(shape: PassShape, lanes: Int[Array, " B"], carry: Carry) -> Carry:
+    Each run of `copies` lanes stays together, in the shape that the widest of them needs.
+    """
+
+    def turn(shape: PassShape, runs: Int[Array, " R"], carry: Carry) -> Carry:
+        lanes = (runs[:, None] * copies + jnp.arange(copies)[None]).ravel()
         group = jax.tree.map(lambda array: array[lanes], demand)
         count, length = demand.rows.shape
         starts = jnp.minimum(group.rows.argmax(1), length - shape.width)
@@ -132,7 +163,7 @@ def _in_turns(
             return run(rows, shape, carry)
 
     counts = demand.rows.sum(1)
-    waiting = counts > 0
+    waiting = (counts > 0).reshape(-1, copies).any(1)
     for shape in shapes:
         if shape.whole:
             fits = ~demand.verify & (demand.rows == demand.visible).all(1)
@@ -140,14 +171,23 @@ def _in_turns(
             fits = ~demand.verify
         else:
             fits = demand.verify & (demand.fresh_count <= shape.picks)
-        served = waiting & fits & (counts <= shape.width)
-        lanes_at_once = min(MOST_LANES, max(1, recipe.turn_rows // (shape.picks or shape.width)))
-        carry = for_groups(served, lanes_at_once, partial(turn, shape), carry)
+        fits = (counts == 0) | (fits & (counts <= shape.width))
+        served = waiting & fits.reshape(-1, copies).all(1)
+        lanes_at_once = min(MOST_LANES, recipe.turn_rows // (shape.picks or shape.width))
+        carry = for_groups(served, max(1, lanes_at_once // copies), partial(turn, shape), carry)
         waiting &= ~served
     return carry
 
 
-def _with_unconditional_lanes(demand: Demand, mask_id: int) -> Demand:
-    canvas = demand.canvas
+def _with_last_position_at(canvas: Canvas, view: Int[Array, ""]) -> Canvas:
+    """Has two masks swap positions, so that all in view, with the last, lie side by side."""
+    pair = canvas.context_width + jnp.stack([view, canvas.gen_length]) - 1
+    return canvas.replace(positions=canvas.positions.at[pair].set(canvas.positions[pair[::-1]]))
+
+
+def _guided(recipe: Recipe, demand: Demand) -> Demand:
+    if recipe.cfg_scale is None:
+        return demand
+    canvas, mask_id = demand.canvas, recipe.predictor.mask_id
     blind = canvas.replace(tokens=jnp.where(canvas.is_prompt, mask_id, canvas.tokens))
     return jax.tree.map(lambda a, b: jnp.concatenate([a, b]), demand, demand._replace(canvas=blind))

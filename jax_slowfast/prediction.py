@@ -22,6 +22,10 @@ class Belief(NamedTuple):
     allowed: Bool[Array, " V"]
     """All but the mask token, which keeps its probability and is never predicted."""
 
+    @property
+    def entropy(self) -> Float[Array, ""]:
+        return -(self.probabilities * jnp.log(self.probabilities + 1e-10)).sum()
+
 
 class Predictor(struct.PyTreeNode):
     """Takes the likeliest token or, with a temperature, draws one."""

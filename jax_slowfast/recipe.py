@@ -11,15 +11,16 @@ from flax import struct
 
 from jax_slowfast.caches.rules import CacheRule, DllmCache, DualCache, NoCache, PrefixCache
 from jax_slowfast.prediction import Predictor
+from jax_slowfast.samplers.entropy import EntropyBounded
 from jax_slowfast.samplers.fixed import Fixed, step_counts
 from jax_slowfast.samplers.slowfast import SlowFast
 from jax_slowfast.samplers.threshold import Threshold
 
 if TYPE_CHECKING:
-    from jaxtyping import UInt32
+    from jaxtyping import Array, Int, UInt32
 
     from jax_slowfast.models.interface import Conventions
-    from jax_slowfast.samplers.base import Sampler
+    from jax_slowfast.samplers.base import Block, Sampler
     from jax_slowfast.settings import Settings
 
 CPU_TURN_ROWS, CPU_HEAD_ROWS, ACCELERATOR_ROWS = 128, 32, 512
@@ -43,12 +44,23 @@ class Recipe(struct.PyTreeNode):
     """About how many rows keep the device busy. Narrower work is grouped up to this size."""
     head_rows: int = struct.field(pytree_node=False)
     """How many candidates go through the head at a time."""
+    suffix_window: int | None = struct.field(pytree_node=False, default=None)
+    drafts: int = struct.field(pytree_node=False, default=0)
     records: bool = struct.field(pytree_node=False, default=False)
     """Keeps each step's predictions in the state, and has the engine hand back every step."""
 
     @property
     def lanes_per_row(self) -> int:
         return 1 if self.cfg_scale is None else 2
+
+    @property
+    def canvases(self) -> int:
+        """How many a row's pass holds, and so the most steps that it yields."""
+        return 1 + self.drafts
+
+    def sight(self, block: Block) -> Int[Array, ""] | int:
+        """The most response positions in view: to the suffix window's end, and the last one."""
+        return self.gen_length if self.suffix_window is None else block.hi + self.suffix_window + 1
 
     @classmethod
     def build(cls, settings: Settings, conventions: Conventions) -> Recipe:
@@ -73,6 +85,8 @@ class Recipe(struct.PyTreeNode):
             shifted=conventions.shifted,
             turn_rows=CPU_TURN_ROWS if on_a_cpu else ACCELERATOR_ROWS,
             head_rows=CPU_HEAD_ROWS if on_a_cpu else ACCELERATOR_ROWS,
+            suffix_window=settings.suffix_window,
+            drafts=settings.speculate or 0,
         )
 
 
@@ -80,6 +94,8 @@ def _sampler(values: dict[str, Any]) -> Sampler:
     match values["sampler"]:
         case "threshold":
             return Threshold(values["threshold"])
+        case "entropy":
+            return EntropyBounded(values["entropy_bound"])
         case "fixed":
             counts = step_counts(
                 values["gen_length"], values["block_length"], values["steps"], values["schedule"]
@@ -102,7 +118,6 @@ def _sampler(values: dict[str, Any]) -> Sampler:
 
 def _cache(values: dict[str, Any]) -> CacheRule:
     if values["cache"] == "dllm":
-        return DllmCache(
-            values["prompt_interval"], values["response_interval"], values["refresh_ratio"]
-        )
+        intervals = values["prompt_interval"], values["response_interval"]
+        return DllmCache(*intervals, values["refresh_ratio"], "suffix_window" in values)
     return {"none": NoCache, "prefix": PrefixCache, "dual": DualCache}[values["cache"]]()

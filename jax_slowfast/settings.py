@@ -11,6 +11,7 @@ from jax_slowfast.errors import InputError, suggestion
 
 LONGEST = 2**20
 """The limit on every count of positions or steps."""
+MOST_DRAFTS = 16
 
 _RULE_COLUMNS = ("min_confidence", "high_confidence", "slow_steps", "slow_threshold")
 RULES: dict[str, dict[str, Any]] = {
@@ -65,12 +66,18 @@ class Option:
     """The setting and value under which alone this one has an effect."""
     default: Any = None
     """The value in force where the setting is None, unless the rules or other settings give it."""
+    off: Any = None
+    """For a feature that is off by default: the value that turns it off again, and means None."""
 
 
 def _setting(
-    help: str, values: Values, needs: tuple[str, str] | None = None, default: Any = None
+    help: str,
+    values: Values,
+    needs: tuple[str, str] | None = None,
+    default: Any = None,
+    off: Any = None,
 ) -> Any:
-    option = Option(help, values, needs, default)
+    option = Option(help, values, needs, default, off)
     return dataclasses.field(default=None if needs else default, metadata={"option": option})
 
 
@@ -80,7 +87,7 @@ def _words(*words: str) -> Values:
 
 _COUNT, _SHARE, _AMOUNT = Values(int, 1, LONGEST), Values(float, 0, 1), Values(float)
 _SLOWFAST, _THRESHOLD = ("sampler", "slowfast"), ("sampler", "threshold")
-_FIXED, _DLLM = ("sampler", "fixed"), ("cache", "dllm")
+_FIXED, _ENTROPY, _DLLM = ("sampler", "fixed"), ("sampler", "entropy"), ("cache", "dllm")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,12 +95,24 @@ class Settings:
     """How to generate. None means the default, and a setting that would be ignored is refused."""
 
     sampler: str = _setting(
-        "which positions a step commits", _words("slowfast", "threshold", "fixed"), None, "slowfast"
+        "which positions a step commits",
+        _words("slowfast", "threshold", "fixed", "entropy"),
+        default="slowfast",
     )
     gen_length: int = _setting("positions in the response", _COUNT, default=256)
     block_length: int | None = _setting("positions in a block (default: all of them)", _COUNT)
+    suffix_window: int | None = _setting(
+        "masks past the block that a pass sees, beside the last (default: none, to see them all)",
+        Values(int, 0, LONGEST, ("none",)),
+        off="none",
+    )
     cache: str = _setting(
         "which rows a step recomputes", _words("none", "dllm", "prefix", "dual"), default="none"
+    )
+    speculate: int | None = _setting(
+        "drafts that a pass verifies: the same tokens in fewer, wider passes (default: 0)",
+        Values(int, 0, MOST_DRAFTS),
+        off=0,
     )
     cfg_scale: float = _setting("strength of classifier-free guidance", _AMOUNT, default=0.0)
     temperature: float = _setting("0 takes the likeliest token", _AMOUNT, default=0.0)
@@ -128,6 +147,10 @@ class Settings:
 
     threshold: float | None = _setting("confidence that a step commits", _SHARE, _THRESHOLD, 0.9)
 
+    entropy_bound: float | None = _setting(
+        "entropy that a step's commits may add up to, without the largest", _AMOUNT, _ENTROPY, 0.1
+    )
+
     steps: int | None = _setting("steps over all blocks (default: one a position)", _COUNT, _FIXED)
     schedule: str | None = _setting(
         "how tokens are shared among the steps", _words("even", "dream"), _FIXED, "even"
@@ -148,12 +171,19 @@ class Settings:
     def __post_init__(self) -> None:
         for name, option in OPTIONS.items():
             value = getattr(self, name)
-            if value is None:
+            if value is None or (value := option.values.check(name, value)) == option.off:
                 object.__setattr__(self, name, None if option.needs else option.default)
                 continue
-            object.__setattr__(self, name, option.values.check(name, value))
+            object.__setattr__(self, name, value)
             if reason := _why_ignored(name, vars(self)):
                 raise InputError(f"{name} would have no effect: {reason}")
+        if self.speculate and self.temperature:
+            raise InputError("speculate is for greedy sampling: it cannot go with a temperature")
+        if self.speculate and self.cache not in ("none", "prefix", "dual"):
+            raise InputError(
+                f"speculate cannot go with cache {self.cache}, where each step changes what the "
+                "next one reads: use cache none, prefix or dual"
+            )
 
     def override(self, changes: Mapping[str, Any]) -> "Settings":
         """These settings with `changes` on top. Old values that would lose their effect go."""
@@ -171,6 +201,7 @@ class Settings:
             name: defaults.get(name, OPTIONS[name].default) if value is None else value
             for name, value in vars(self).items()
             if not _why_ignored(name, vars(self))
+            if value is not None or OPTIONS[name].off is None
         }
         return {**values, "block_length": min(self.block_length or LONGEST, self.gen_length)}
 
@@ -183,6 +214,8 @@ OPTIONS: dict[str, Option] = {
 def _why_ignored(name: str, values: Mapping[str, Any]) -> str | None:
     if name in ("top_k", "top_p") and not values["temperature"]:
         return "it needs a temperature above 0"
+    if name == "suffix_window" and values["block_length"] is None:
+        return "it starts where a block ends, and so needs a block_length"
     if needs := OPTIONS[name].needs:
         owner, wanted = needs
         if values[owner] != wanted:

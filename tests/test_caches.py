@@ -18,7 +18,6 @@ from jax_slowfast.canvas import lay_out
 from jax_slowfast.engine.scheduler import Engine
 from jax_slowfast.engine.slots import Job
 from jax_slowfast.errors import InputError
-from jax_slowfast.loop import Status
 from jax_slowfast.models.architecture import Architecture, Reach
 from jax_slowfast.models.transformer import Transformer
 from jax_slowfast.ranking import ranks
@@ -26,6 +25,7 @@ from jax_slowfast.recipe import Recipe
 from jax_slowfast.samplers.base import Block
 from jax_slowfast.samplers.threshold import Threshold
 from jax_slowfast.settings import Settings
+from jax_slowfast.state import Status
 
 PROMPTS = [trace["prompt_ids"] for trace in TRACES[3:6]]
 SUFFIXES = [[7, 8, 9], [], [197]]

@@ -21,6 +21,8 @@ from jax_slowfast.models.attention import Keys
 from jax_slowfast.ranking import ranks
 
 if TYPE_CHECKING:
+    from collections.abc import Callable
+
     from jax.typing import ArrayLike
     from jaxtyping import Array, Bool, Float, Int
 
@@ -77,8 +79,7 @@ def cached_pass(
     model: Transformer, store: Store, rows: Rows, shape: PassShape, shift: int
 ) -> Store:
     """Recomputes `rows` in every layer or, if the shape says so, those that V-verify picks."""
-    x = embedded = model.embed(rows.tokens)
-    positions, layers = rows.positions, []
+    embedded, positions = model.embed(rows.tokens), rows.positions
 
     def visit(layer: Layer, index: ArrayLike, carry: Passing) -> Passing:
         x, stored = carry
@@ -88,13 +89,43 @@ def cached_pass(
         wanted = rows.wanted if model.is_last(layer) else None
         return _fresh_layer(layer, stored, x, positions, own, wanted, shape.whole)
 
+    x, layers = _through_layers(model, store, embedded, visit)
+    drift = x.astype(jnp.float32) - embedded.astype(jnp.float32)
+    return Store(layers, rows.write_response(store.drift, drift, shift))
+
+
+def draft_pass(
+    model: Transformer, store: Store, rows: Rows, owners: Int[Array, " B"]
+) -> tuple[Float[Array, "B W D"], Store]:
+    """The output for `rows`, with each one's other keys from its owner's lane, left unchanged."""
+    positions, own = rows.positions, rows._replace(lanes=jnp.arange(len(owners)))
+
+    def visit(layer: Layer, index: ArrayLike, carry: Passing) -> Passing:
+        x, stored = carry
+        lanes, length = owners * layer.depth + index, stored.keys.shape[2]
+        copies = jax.tree.map(
+            lambda a: read_window(a, lanes, jnp.zeros_like(lanes), length), stored
+        )
+        wanted = rows.wanted if model.is_last(layer) else None
+        return _fresh_layer(layer, copies, x, positions, own, wanted, whole=False)[0], stored
+
+    x, layers = _through_layers(model, store, model.embed(rows.tokens), visit)
+    return x, store._replace(layers=layers)
+
+
+def _through_layers(
+    model: Transformer,
+    store: Store,
+    x: Float[Array, "B W D"],
+    visit: Callable[[Layer, ArrayLike, Passing], Passing],
+) -> tuple[Float[Array, "B W D"], tuple[LayerStore, ...]]:
+    layers = []
     for layer, stored in zip(model.layers, store.layers, strict=True):
         # Otherwise a GPU reads all layers' windows at the start, or writes them all at the end.
         in_turn = jax.lax.optimization_barrier if layer.depth == 1 else lambda carry: carry
         x, stored = in_turn(layer.each(visit, in_turn((x, stored))))
         layers.append(stored)
-    drift = x.astype(jnp.float32) - embedded.astype(jnp.float32)
-    return Store(tuple(layers), rows.write_response(store.drift, drift, shift))
+    return x, tuple(layers)
 
 
 @partial(jax.jit, static_argnames="whole")

@@ -51,6 +51,18 @@ class Extent(NamedTuple):
     response: int
     block: int
     shortens_view: bool
+    suffix_window: int | None = None
+
+    @property
+    def first_view(self) -> int:
+        if self.suffix_window is None:
+            return self.response
+        return min(self.response, self.block + self.suffix_window + 1)
+
+    @property
+    def full_views(self) -> list[int]:
+        """A few of those that a suffix window goes through, from block to block."""
+        return _spread(self.first_view, self.response, 3)
 
 
 class CacheRule(Part):
@@ -81,7 +93,7 @@ class NoCache(CacheRule):
         return Refresh(True, 0, view)
 
     def shapes(self, extent: Extent) -> list[PassShape]:
-        views = [extent.response // part for part in (2, 8) if extent.shortens_view]
+        views = [extent.first_view // part for part in (2, 8) if extent.shortens_view]
         return _plain_passes(extent, [extent.context * 3 // 4 + view for view in views])
 
 
@@ -96,6 +108,8 @@ class DllmCache(CacheRule):
     prompt_interval: int  # K_p
     response_interval: int  # K_r
     refresh_ratio: float = struct.field(pytree_node=False)  # ρ, which sets a compiled width
+    windowed: bool = False
+    """Each block brings rows into view that the store lacks, so it starts with the response due."""
 
     @property
     def verifies(self) -> bool:
@@ -103,7 +117,7 @@ class DllmCache(CacheRule):
 
     def refresh(self, block: Block, view: Int[Array, ""]) -> Refresh:
         context_due = block.step % self.prompt_interval == 0
-        response_due = block.step % self.response_interval == 0
+        response_due = (block.step % self.response_interval == 0) | self.windowed & block.untouched
         if not self.verifies:
             return Refresh(context_due, 0, jnp.where(response_due, view, 0))
         # ⌊view · ρ⌋ comes from a table, since float32 can round it to another number.
@@ -112,13 +126,14 @@ class DllmCache(CacheRule):
 
     def shapes(self, extent: Extent) -> list[PassShape]:
         context, response = extent.context, extent.response
-        views = [response // 4] if extent.shortens_view else []
+        views = extent.full_views + [extent.first_view // 4] * extent.shortens_view
         shapes = _ladder(views, response) + _plain_passes(extent)
         if self.verifies:
             for width, *_ in _ladder(views, response):
                 shapes.append(PassShape(width, max(1, int(width * self.refresh_ratio))))
-            picks = context + max(1, int(response * self.refresh_ratio))
-            shapes.append(PassShape(context + response, picks))
+            for view in sorted({extent.first_view, response}):
+                picks = context + max(1, int(view * self.refresh_ratio))
+                shapes.append(PassShape(context + view, picks))
         else:
             shapes.append(PassShape(context))
         return shapes
@@ -131,8 +146,8 @@ class PrefixCache(CacheRule):
         return Refresh(block.untouched, jnp.where(block.untouched, 0, block.lo), view)
 
     def shapes(self, extent: Extent) -> list[PassShape]:
-        rests = [extent.response * part // 4 for part in (1, 2, 3)]
-        return _ladder(rests, extent.response) + _plain_passes(extent)
+        rests = [extent.first_view * part // 4 for part in (1, 2, 3)]
+        return _ladder(rests, extent.first_view) + _plain_passes(extent)
 
 
 class DualCache(CacheRule):
@@ -149,10 +164,15 @@ class DualCache(CacheRule):
 
 
 def _plain_passes(extent: Extent, more: Sequence[int] = ()) -> list[PassShape]:
-    """For contexts that fill more or less of their bucket."""
-    widths = [extent.context * eighths // 8 + extent.response for eighths in (5, 6, 7)]
-    shapes = _ladder([*widths, *more], extent.context + extent.response)
+    """For contexts that fill more or less of their bucket, and for views that grow."""
+    first, widest = extent.context + extent.first_view, extent.context + extent.response
+    widths = [extent.context * eighths // 8 + extent.first_view for eighths in (5, 6, 7)]
+    shapes = _ladder([*widths, *_spread(first, widest, 5), *more], widest)
     return [shape._replace(whole=True) for shape in shapes]
+
+
+def _spread(least: int, most: int, count: int) -> list[int]:
+    return np.geomspace(least, most, count).round().astype(int).tolist()
 
 
 def _ladder(widths: list[int], widest: int) -> list[PassShape]:

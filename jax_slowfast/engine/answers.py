@@ -7,15 +7,16 @@ from dataclasses import dataclass
 from itertools import takewhile
 from typing import TYPE_CHECKING
 
+import jax
 import numpy as np
 
 from jax_slowfast.engine.request import FinishReason, Frame, Result
-from jax_slowfast.loop import Status
+from jax_slowfast.state import Status
 
 if TYPE_CHECKING:
-    from collections.abc import Callable, Sequence
+    from collections.abc import Callable, Iterator, Sequence
 
-    from jax_slowfast.loop import State
+    from jax_slowfast.state import State
 
 NON_FINITE = "the model's logits were not finite: check its weights, or try float32"
 
@@ -63,22 +64,29 @@ class AnswerReader:
             confidence=row.confidence[shown].tolist(),
             tokens=length,
             steps=steps,
-            passes=steps,
+            passes=steps - int(row.drafted[:steps].sum()),
             rows_computed=int(row.fresh_rows[:steps].sum()),
         )
 
     def failure(self, error: str) -> Result:
         return Result(index=self.index, id=self.id, finish_reason="error", error=error)
 
-    def frame(self, row: State, seconds: float) -> Frame:
-        assert row.record is not None
-        (guess, phase), step = row.record, int(row.steps) - 1
-        pairs = zip(row.response.tolist(), row.unmask_step.tolist(), strict=True)
+    def frames(self, row: State, seconds: float) -> Iterator[Frame]:
+        """One for each step of the latest pass. The first bears its cost."""
         result = None if row.running else self.result(row)
+        first = np.flatnonzero(~row.drafted[: row.steps])[-1]
+        steps = range(first, (result and result.steps) or row.steps)
+        for step in steps:
+            cost = seconds if step == first else 0.0
+            yield self._frame(row, step, cost, result if step == steps[-1] else None)
+
+    def _frame(self, row: State, step: int, seconds: float, result: Result | None) -> Frame:
+        guess, phase = jax.tree.map(lambda ring: ring[step % len(ring)], row.record)
+        pairs = zip(row.response.tolist(), row.unmask_step.tolist(), strict=True)
         return Frame(
             step=step,
             text=result.text if result else self._growing_text(self._settled(row, step + 1)),
-            token_ids=[token if written >= 0 else None for token, written in pairs],
+            token_ids=[token if 0 <= written <= step else None for token, written in pairs],
             committed=np.flatnonzero(row.unmask_step == step).tolist(),
             predictions={
                 place: (int(guess.tokens[place]), float(guess.confidence[place]))

@@ -26,8 +26,8 @@ if TYPE_CHECKING:
     from collections.abc import Iterable, Iterator
 
     from jax_slowfast.checkpoint.reader import Checkpoint
-    from jax_slowfast.loop import State
     from jax_slowfast.samplers.base import Sampler
+    from jax_slowfast.state import State
 
 READ_AHEAD = 256
 """Requests sorted into buckets at a time, for each slot. It bounds memory on an endless input."""
@@ -99,11 +99,10 @@ class Generator:
         spent = self.usage.loop_seconds
         for reader, row in self._rows([prompt], settings, raw, sampler, records=True):
             seconds, spent = self.usage.loop_seconds - spent, self.usage.loop_seconds
-            yield (
-                reader.failure(str(row))
-                if isinstance(row, InputError)
-                else reader.frame(row, seconds)
-            )
+            if isinstance(row, InputError):
+                yield reader.failure(str(row))
+            else:
+                yield from reader.frames(row, seconds)
 
     def _rows(
         self,

@@ -14,7 +14,7 @@ import numpy as np
 from jax_slowfast import loop
 from jax_slowfast.canvas import Canvas, lay_out
 from jax_slowfast.devices.sharding import mesh_of, sharded
-from jax_slowfast.loop import State, Status
+from jax_slowfast.state import State, Status, choose_rows
 
 if TYPE_CHECKING:
     from collections import deque
@@ -59,7 +59,7 @@ def admit_and_run(
 ) -> tuple[State, Store | None]:
     """The engine's one program: starts the arriving rows, and runs until any row ends."""
     started = loop.start_rows(recipe, arrivals.canvas, arrivals.keys)
-    state = loop.choose_rows(jnp.asarray(arrivals.slots), started, state)
+    state = choose_rows(jnp.asarray(arrivals.slots), started, state)
     running = state.running.sum()
     return loop.run(model, recipe, state, store, max_steps=max_steps, min_running=running)
 

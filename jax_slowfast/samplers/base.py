@@ -59,6 +59,8 @@ class Sampler(Part):
 
     shortens_view: ClassVar[bool] = False
     """Whether `focus` may give a view below G, for which narrower passes are then compiled."""
+    scores_at_random: ClassVar[bool] = True
+    """Whether `score` may use its key. If not, a draft serves whichever step reaches its canvas."""
 
     def begin(self, block: Block) -> Any:
         return ()

@@ -30,7 +30,7 @@ class Fixed(Sampler):
                 p = jnp.where(belief.allowed, p, 0)
                 return p.max() - jnp.where(jnp.arange(len(p)) == p.argmax(), 0, p).max()
             case "entropy":
-                return (p * jnp.log(p + 1e-10)).sum()
+                return -belief.entropy
             case "random":
                 return jax.random.uniform(key)
         return belief.confidence

@@ -33,6 +33,7 @@ class SlowFast(Sampler):
     """
 
     shortens_view: ClassVar[bool] = True
+    scores_at_random: ClassVar[bool] = False
 
     min_confidence: float  # τ_min
     high_confidence: float  # τ_high

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 from jax_slowfast.samplers.base import Block, Sampler, confident
 
@@ -12,6 +12,8 @@ if TYPE_CHECKING:
 
 class Threshold(Sampler):
     """Commits every masked position of the block whose confidence reaches the threshold."""
+
+    scores_at_random: ClassVar[bool] = False
 
     threshold: float
 

@@ -1,0 +1,33 @@
+"""The entropy-bounded sampler (Ben-Hamu et al., arXiv 2505.24857)."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, ClassVar
+
+import jax.numpy as jnp
+
+from jax_slowfast.ranking import ranks
+from jax_slowfast.samplers.base import Block, Sampler
+
+if TYPE_CHECKING:
+    from jaxtyping import Array, Bool, Float, PRNGKeyArray
+
+    from jax_slowfast.prediction import Belief
+
+
+class EntropyBounded(Sampler):
+    """Commits the positions of least entropy, while all but the last add up to `bound` or less."""
+
+    scores_at_random: ClassVar[bool] = False
+
+    bound: float  # γ, in nats
+
+    def score(self, belief: Belief, key: PRNGKeyArray) -> Float[Array, ""]:
+        return -belief.entropy
+
+    def select(
+        self, memory: tuple[()], block: Block, scores: Float[Array, " G"]
+    ) -> tuple[Bool[Array, " G"], tuple[()]]:
+        rank = ranks(scores)
+        spent = jnp.where(rank[None, :] < rank[:, None], -scores[None, :], 0).sum(1)
+        return spent <= self.bound, memory
