@@ -35,9 +35,10 @@ class Network:
             x * (1 + erf(x / 2**0.5)) / 2 if self.a.activation == "gelu" else x / (1 + np.exp(-x))
         )
 
-    def rope(self, x, theta):
+    def rope(self, name, h, theta):
         size = self.a.head_size
-        u, v = np.split(x.reshape(len(x), -1, size), 2, -1)
+        x = self.norm(f"{name}_norm", self.linear(name, h).reshape(len(h), -1, size))
+        u, v = np.split(x, 2, -1)
         angle = np.arange(len(x))[:, None, None] * theta ** (-np.arange(0, size, 2) / size)
         return np.concatenate(
             [u * np.cos(angle) - v * np.sin(angle), v * np.cos(angle) + u * np.sin(angle)], -1
@@ -48,10 +49,8 @@ class Network:
         for index, reach in enumerate(self.a.layers):
             name = f"layers.{index}"
             h = self.norm(f"{name}.attention_norm", x)
-            q, k = (
-                self.rope(self.linear(f"{name}.{part}", h), reach.rope_theta)
-                for part in ("query", "key")
-            )
+            assert reach.stretch is None
+            q, k = (self.rope(f"{name}.{part}", h, reach.rope_theta) for part in ("query", "key"))
             v = self.linear(f"{name}.value", h)
             keys, values, deltas = self.store.setdefault(index, (0 * k, 0 * v, 0 * x))
             fresh = due.copy()
@@ -72,7 +71,7 @@ class Network:
                 np.where(visible & (distance <= (reach.window or math.inf)), scores, -1e30), -1
             )
             mixed = np.einsum("hqk,khe->qhe", weights, values.reshape(k.shape).repeat(share, 1))
-            attention = self.linear(f"{name}.out", mixed.reshape(x.shape))
+            attention = self.linear(f"{name}.out", mixed.reshape(len(x), -1))
             h = self.norm(f"{name}.mlp_norm", x + attention)
             gated = self.act(self.linear(f"{name}.gate", h)) * self.linear(f"{name}.up", h)
             deltas[fresh] = (attention + self.linear(f"{name}.down", gated))[fresh]

@@ -1,6 +1,7 @@
 """Models and short cuts that several test files use."""
 
 import json
+import shutil
 from functools import cache
 from pathlib import Path
 
@@ -8,20 +9,37 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx, struct
+from safetensors.numpy import save_file
 
 from jax_slowfast.checkpoint.reader import Checkpoint
+from jax_slowfast.checkpoint.tensors import parameters
 from jax_slowfast.engine.generator import Generator
 from jax_slowfast.engine.scheduler import Engine
 from jax_slowfast.engine.slots import Job
+from jax_slowfast.models.a2d import QWEN3
 from jax_slowfast.models.config import Config
 from jax_slowfast.models.interface import Conventions
 from jax_slowfast.models.modernbert import MODERNBERT
-from jax_slowfast.models.transformer import Transformer
+from jax_slowfast.models.transformer import Transformer, abstract_model
 from jax_slowfast.recipe import Recipe
 from jax_slowfast.settings import Settings
 
 REFERENCE = Path(__file__).parent / "reference"
 TRACES = [json.loads(line) for line in (REFERENCE / "traces.jsonl").read_text().splitlines()]
+A2D_SIZES = {"vocab_size": 200, "hidden_size": 24, "intermediate_size": 48, "num_hidden_layers": 2}
+A2D_SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16}
+
+
+def random_model(family, entries):
+    """With norm weights and biases that differ, so that leaving one out shows."""
+    rng = np.random.default_rng(0)
+
+    def random(weight):
+        values = rng.normal(size=weight.shape)
+        values = values * 2 / weight.shape[1] ** 0.5 if weight.ndim == 2 else 1 + values / 4
+        return jnp.asarray(values.astype(np.float32))
+
+    return jax.tree.map(random, abstract_model(family.describe(Config(entries)).architecture))
 
 
 @cache
@@ -32,7 +50,11 @@ def generator(name, batch_size=2):
 
 @cache
 def tiny(name):
-    """A model and its conventions. ModernBERT's is random, with a window shorter than a canvas."""
+    """A model and its conventions. Two are random: Qwen3's has heads that add up to more than its
+    width, and ModernBERT's a window shorter than a canvas.
+    """
+    if name == "a2d-qwen3":
+        return random_model(QWEN3, A2D_SIZES), Conventions(mask_id=198, end_ids=(197,))
     if name != "modernbert":
         return generator(name).engine.replicas[0].model, generator(name).checkpoint.conventions
     sizes = {"vocab_size": 200, "hidden_size": 32, "intermediate_size": 48, "local_attention": 16}
@@ -68,6 +90,35 @@ def edit_json(path, **changes):
     """Sets keys of a JSON file, and deletes those given as `...`."""
     entries = {**json.loads(path.read_text()), **changes}
     path.write_text(json.dumps({key: value for key, value in entries.items() if value is not ...}))
+
+
+def add_tokens(folder, **markers):
+    """Turns words of a tiny model's tokenizer into special tokens."""
+    entries = json.loads((folder / "tokenizer.json").read_text())
+    vocabulary, added = entries["model"]["vocab"], entries["added_tokens"]
+    for word, marker in markers.items():
+        vocabulary[marker] = vocabulary.pop(word)
+        added.append(added[0] | {"id": vocabulary[marker], "content": marker})
+    edit_json(folder / "tokenizer.json", **entries)
+
+
+def publish(folder, model_type, entries):
+    """A random checkpoint of any family, with the tiny Dream's tokenizer."""
+    shutil.copytree(REFERENCE / "dream-tiny", folder, ignore=shutil.ignore_patterns("model*"))
+    (folder / "config.json").write_text(json.dumps({"model_type": model_type, **entries}))
+    checkpoint = Checkpoint(str(folder))
+    own = parameters(random_model(checkpoint.family, entries))
+    tensors = {
+        name: np.concatenate([own[path][...] for path in paths])
+        for name, (_, paths) in checkpoint.placements.items()
+    }
+    save_file(tensors, folder / "model.safetensors")
+    return folder
+
+
+def weights(folder, dtype="float32", **options):
+    model = Checkpoint(str(folder), **options).load_model(dtype)
+    return {name: np.asarray(weight[...]) for name, weight in parameters(model).items()}
 
 
 SCRIPT_MASK, SCRIPT_END = 0, 1

@@ -31,8 +31,9 @@ def test_a_comparison_with_a_profile(tmp_path, capsys, monkeypatch):
     assert all(scope in profile.read_bytes() for scope in (b"pass_of_32", b"/mlp/", b"/head/"))
 
 
-def test_the_arithmetic_is_what_the_compiler_counts():
-    model, _ = tiny("dream-tiny")
+@pytest.mark.parametrize("name", ["dream-tiny", "a2d-qwen3"])
+def test_the_arithmetic_is_what_the_compiler_counts(name):
+    model, _ = tiny(name)
     text = jax.make_jaxpr(type(model).__call__)(model, jax.numpy.zeros((1, 200), int))
 
     def products(jaxpr):

@@ -9,21 +9,15 @@ import numpy as np
 import orbax.checkpoint as ocp
 import pytest
 from safetensors.numpy import load_file, save_file
-from support import REFERENCE, edit_json
+from support import REFERENCE, edit_json, weights
 
 from jax_slowfast import convert
 from jax_slowfast.checkpoint.published import INDEX, PublishedTensors
 from jax_slowfast.checkpoint.reader import Checkpoint
-from jax_slowfast.checkpoint.tensors import parameters
 from jax_slowfast.errors import InputError
 
 SHARD = "model-00002-of-00002.safetensors"
 HEAD = "model.transformer.ff_out.weight"
-
-
-def weights(folder, dtype="float32"):
-    model = Checkpoint(str(folder)).load_model(dtype)
-    return {name: np.asarray(weight[...]) for name, weight in parameters(model).items()}
 
 
 def rewrite(folder, name, tensor, *, index=True):

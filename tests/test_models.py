@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import plain
 import pytest
-from support import REFERENCE, TRACES, edit_json, sample, tiny
+from support import REFERENCE, TRACES, add_tokens, edit_json, sample, tiny
 
 from jax_slowfast.checkpoint.reader import Checkpoint
 from jax_slowfast.checkpoint.tensors import parameters
@@ -99,6 +99,36 @@ def test_dream_refuses_other_maths_by_name(dream_copy, changes, named):
     edit_json(dream_copy / "config.json", **changes)
     with pytest.raises(InputError, match=named):
         Checkpoint(str(dream_copy))
+
+
+@pytest.mark.parametrize(
+    ("config", "named"),
+    [
+        ({"model_type": "llada", "architectures": ["LLaDAMoEModel"]}, "experts .*LLaDAMoEModel"),
+        ({"model_type": "a2d-qwen3", "num_local_experts": 8}, "experts .*num_local_experts"),
+        ({"model_type": "qwen3_moe"}, "experts .*qwen3_moe"),
+        ({"model_type": "llada2_moe"}, "block-causal mixture-of-experts .*llada2_moe"),
+        ({"model_type": "sdar", "architectures": ["SDARForCausalLM"]}, "block-causal .*sdar"),
+        ({"model_type": "Fast_dLLM_Qwen"}, "block-causal .*Fast_dLLM_Qwen"),
+        ({"model_type": "qwen3"}, "'qwen3' is autoregressive"),
+        ({"model_type": "llama"}, "'llama' is autoregressive"),
+        ({"model_type": "a2d-gpt2", "architectures": ["A2DGPT2LMHeadModel"]}, "is not supported"),
+    ],
+)
+def test_other_kinds_of_model_are_refused_by_name(tmp_path, config, named):
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(InputError, match=named):
+        Checkpoint(str(tmp_path))
+
+
+def test_diffucoders_pad_ends_an_answer_and_brings_a_template_if_there_is_none(dream_copy):
+    assert not Checkpoint(str(dream_copy)).tokenizer.chats
+    add_tokens(dream_copy, w1="<|im_end|>", w2="<|dlm_pad|>")
+    tokenizer, chat = Checkpoint(str(dream_copy)).tokenizer, [{"role": "user", "content": "Hi"}]
+    assert tokenizer.end_ids == (197, 1, 2)
+    assert tokenizer.render_chat(chat).endswith("user\nHi<|im_end|>\n<|im_start|>assistant\n")
+    edit_json(dream_copy / "tokenizer_config.json", chat_template="its own")
+    assert Checkpoint(str(dream_copy)).tokenizer.render_chat(chat) == "its own"
 
 
 @pytest.mark.parametrize("key", ["attention_bias", "mlp_bias", "norm_bias", "layer_types"])

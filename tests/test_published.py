@@ -8,6 +8,7 @@ import pytest
 import tokenizers
 from grow import grow
 from shapes import SHAPES
+from support import edit_json
 
 from jax_slowfast.checkpoint.published import INDEX, read_index
 from jax_slowfast.checkpoint.reader import Checkpoint
@@ -75,6 +76,21 @@ def test_dreams_tokenizer_and_template(shared):
     assert (tokenizer.mask_id, tokenizer.end_ids) == (151666, (151643, 151645))
     assert tokenizer.decode([9707, 152000]) == "Hello"
     assert checkpoint.description.context_length == 2048
+
+
+def test_diffucoder_ends_at_its_pad_and_is_lent_dreams_template(shared, tmp_path):
+    """With a stand-in: Dream's files, with the pad token added and the template taken out."""
+    for path in (shared / "published" / DREAM).iterdir():
+        shutil.copyfile(path, tmp_path / path.name)
+    added = json.loads((tmp_path / "tokenizer_config.json").read_text())["added_tokens_decoder"]
+    added["151667"] = added["151666"] | {"content": "<|dlm_pad|>"}
+    edit_json(tmp_path / "tokenizer_config.json", added_tokens_decoder=added, chat_template=...)
+    coder, dream = (Checkpoint(str(f)).tokenizer for f in (tmp_path, shared / "published" / DREAM))
+    assert coder.end_ids == (151643, 151645, 151667)
+    chat = [{"role": role, "content": " Hi\n"} for role in ("system", "user", "assistant", "user")]
+    for messages, new_turn in ((chat, True), (chat[1:2], True), (chat[1:3], False)):
+        ours, theirs = (each.render_chat(messages, new_turn=new_turn) for each in (coder, dream))
+        assert ours == theirs
 
 
 @pytest.mark.parametrize("name", ["LLaDA-8B-Base", "LLaDA-8B-Instruct", "LLaDA-1.5"])

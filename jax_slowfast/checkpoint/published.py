@@ -57,6 +57,16 @@ class PublishedTensors:
 
         return fingerprint_of(map(sample, sorted(self.shapes)))
 
+    def drop_tied_head(self, head: str, embedding: str) -> None:
+        """Some trainers save a tied head as a second copy of the embedding."""
+        if {head, embedding} <= self.shapes.keys():
+            if not np.array_equal(self.read(head), self.read(embedding)):
+                raise InputError(
+                    f"config.json ties the head to the embedding, but the tensor {head} differs "
+                    f"from {embedding}"
+                )
+            del self.shapes[head]
+
     def _add_shard(self, path: Path, listed: dict[str, str] | None) -> None:
         with _open(path) as file:
             for name in file.keys():  # noqa: SIM118

@@ -17,18 +17,13 @@ from jax_slowfast.checkpoint.tokenizer import TOKENIZER_FILES, Tokenizer
 from jax_slowfast.devices.plan import Plan
 from jax_slowfast.errors import InputError
 from jax_slowfast.models.config import Config
-from jax_slowfast.models.dream import DREAM
+from jax_slowfast.models.families import family_of
 from jax_slowfast.models.interface import Conventions
-from jax_slowfast.models.llada import LLADA
-from jax_slowfast.models.modernbert import MODERNBERT
 from jax_slowfast.models.transformer import abstract_model
 from jax_slowfast.textfiles import read_json_object
 
 if TYPE_CHECKING:
-    from jax_slowfast.models.family import Family
     from jax_slowfast.models.transformer import Transformer
-
-FAMILIES = {"llada": LLADA, "Dream": DREAM, "modernbert": MODERNBERT}
 
 
 class Checkpoint:
@@ -42,7 +37,7 @@ class Checkpoint:
         if not (self.source.folder / "config.json").is_file():
             raise InputError(f"{name} is not a checkpoint: it has no config.json")
         self.config = Config(read_json_object(self.source.folder / "config.json"))
-        self.family = _family(self.config)
+        self.family = family_of(self.config, [self.source.origin])
         self._manifest = Manifest.read(self.source.folder)
         self._stored_quantize = self._manifest.quantize if self._manifest else None
         self.quantize = quantize or self._stored_quantize
@@ -54,7 +49,7 @@ class Checkpoint:
     @cached_property
     def tokenizer(self) -> Tokenizer:
         self.source.fetch(TOKENIZER_FILES)
-        return Tokenizer(self.source.folder, self.description, self.family.turn_ends)
+        return Tokenizer(self.source.folder, self.description, self.family)
 
     @cached_property
     def tensors(self) -> Tensors:
@@ -67,6 +62,8 @@ class Checkpoint:
             tensors = ConvertedTensors(self.source, self._manifest)
         else:
             tensors = PublishedTensors(self.source)
+            if self.description.architecture.tied_head:
+                tensors.drop_tied_head(self.family.head_name, self.family.embedding_name)
         if self.quantize != self._stored_quantize:
             tensors = QuantizedTensors(tensors, self.placements)
         check_shapes(tensors.shapes, self.placements)
@@ -99,15 +96,3 @@ class Checkpoint:
         """The model on one device, or spread over several by a `mesh` such as `model=4`."""
         plan = Plan.choose(self.description.architecture, dtype=dtype, mesh=mesh)
         return load(self.tensors, self.placements, plan.models[:1])[0]
-
-
-def _family(config: Config) -> Family:
-    model_type = str(config.entries.get("model_type"))
-    if model_type in FAMILIES:
-        return FAMILIES[model_type]
-    classes = str(config.entries.get("architectures"))
-    autoregressive = "CausalLM" in classes or "LMHead" in classes
-    raise InputError(
-        f"model_type {model_type!r} is {'autoregressive' if autoregressive else 'not supported'}: "
-        f"the masked diffusion families are {', '.join(FAMILIES)}"
-    )

@@ -37,6 +37,11 @@ class Source:
             raise InputError(f"the model {name!r} is neither a folder, a hub id nor {DEMO}")
         return cls(_download(name, ["config.json", MANIFEST], revision=None), name)
 
+    @property
+    def origin(self) -> str:
+        """The hub id, or the full path."""
+        return self.hub_id or self.bucket_path or str(self.folder.resolve())
+
     def fetch(self, names: list[str]) -> None:
         """Downloads those of the named files that a remote model has."""
         if self.hub_id:

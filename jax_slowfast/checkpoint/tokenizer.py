@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from jax_slowfast.errors import InputError
-from jax_slowfast.models.family import Description
+from jax_slowfast.models.family import Description, Family
 
 TOKENIZER_FILES = [
     "tokenizer.json",
@@ -21,10 +21,13 @@ TOKENIZER_FILES = [
 
 
 class Tokenizer:
-    def __init__(self, folder: Path, description: Description, turn_ends: Sequence[str]) -> None:
+    def __init__(self, folder: Path, description: Description, family: Family) -> None:
         self.backend = _load(folder)
         self.opening_ids, self.closing_ids = description.opening_ids, description.closing_ids
-        added = self.backend.get_added_vocab()
+        added, turn_ends = self.backend.get_added_vocab(), family.turn_ends
+        for token, spare in family.spare_templates.items():
+            if token in added and not self.backend.chat_template:
+                self.backend.chat_template = spare
 
         # LLaDA-8B-Base carries the chat template, but not the tokens that it writes.
         template = str(self.backend.chat_template or "")
@@ -43,7 +46,8 @@ class Tokenizer:
         )
         """Ends of a reply that are not single tokens, and so must be stop strings."""
 
-        mask_id = self.backend.mask_token_id if description.mask_id is None else description.mask_id
+        named = description.mask_id, self.backend.mask_token_id, added.get("<|mask|>")
+        mask_id = next((each for each in named if each is not None), None)
         if mask_id is None or mask_id >= description.architecture.vocab_size:
             raise InputError(f"{folder} names no mask token within the model's vocabulary")
         self.mask_id: int = mask_id
@@ -79,6 +83,7 @@ class Tokenizer:
                 add_generation_prompt=new_turn,
                 continue_final_message=not new_turn,
                 tokenize=False,
+                enable_thinking=False,  # As Qwen3's conversions were trained.
             )
         except Exception as error:  # A template can raise anything.
             raise InputError(f"the chat template refused the messages: {error}") from None

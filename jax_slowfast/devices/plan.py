@@ -105,7 +105,8 @@ class Plan:
         length = width + gen_length
         # Counted in float32 numbers, of which each stage keeps a few copies.
         features = 2 * recipe.lanes_per_row * gen_length * sizes.width
-        layer = max(length, recipe.turn_rows) * (8 * sizes.width + 3 * sizes.mlp_width // mesh.size)
+        widest = max(sizes.width, sizes.query_width)
+        layer = max(length, recipe.turn_rows) * (8 * widest + 3 * sizes.mlp_width // mesh.size)
         scores = 2 * CHUNK_ROWS * length * sizes.heads // mesh.size
         logits = 2 * recipe.lanes_per_row * recipe.head_rows * sizes.vocab_size // mesh.size
         lanes = recipe.lanes_per_row * recipe.cache.stores

@@ -7,12 +7,26 @@ from jax_slowfast.errors import InputError
 
 
 @dataclass(frozen=True)
+class Stretch:
+    """Llama 3's RoPE scaling, which goes by a channel's turns over the original context.
+
+    Below `few_turns` it is slowed by `factor`, above `many_turns` not at all, and in part between.
+    """
+
+    factor: float
+    original_context: int
+    few_turns: float
+    many_turns: float
+
+
+@dataclass(frozen=True)
 class Reach:
     """How one layer's attention treats distance."""
 
     rope_theta: float
     window: int | None = None
     """The farthest distance that a query sees, inclusive. None sees everything."""
+    stretch: Stretch | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,9 +40,13 @@ class Architecture:
     kv_heads: int
     layers: tuple[Reach, ...]
     norm_eps: float
+    own_head_size: int | None = None
+    """None where the heads share out the width."""
     norm: Literal["rms", "layer"] = "rms"
     activation: Literal["silu", "gelu"] = "silu"
     qkv_bias: bool = False
+    qk_norm: bool = False
+    """Norms each head's queries and keys, before RoPE."""
     rope_in_float32: bool = True
     tied_head: bool = False
     embedding_norm: bool = False
@@ -39,11 +57,17 @@ class Architecture:
     """The layers' matrices are whole numbers, with a scale for each row."""
 
     def __post_init__(self) -> None:
-        if self.width % (2 * self.heads):
+        if self.own_head_size and self.own_head_size % 2:
+            raise InputError(f"RoPE needs an even head size, not {self.own_head_size}")
+        if not self.own_head_size and self.width % (2 * self.heads):
             raise InputError(f"width {self.width} does not make {self.heads} heads of even size")
         if self.heads % self.kv_heads:
             raise InputError(f"{self.heads} heads cannot share {self.kv_heads} key heads evenly")
 
     @property
     def head_size(self) -> int:
-        return self.width // self.heads
+        return self.own_head_size or self.width // self.heads
+
+    @property
+    def query_width(self) -> int:
+        return self.heads * self.head_size

@@ -1,4 +1,6 @@
-"""Dream-7B (Ye et al., arXiv 2508.15487)."""
+"""Dream-7B (Ye et al., arXiv 2508.15487), and Dream-Coder and DiffuCoder in its format."""
+
+from typing import Any
 
 from jax_slowfast.models.architecture import Architecture, Reach
 from jax_slowfast.models.config import Config
@@ -7,33 +9,45 @@ from jax_slowfast.models.family import Description, Family
 LAYER = "model.layers.{}"
 TRAINED_CONTEXT = 2048
 """The authors' figure. The config's far larger one is left over from Dream's parent model."""
+DIFFUCODER_PAD = "<|dlm_pad|>"
+CHAT_TEMPLATE = (
+    "{% set system = [{'role': 'system', 'content': 'You are a helpful assistant.'}] %}"
+    "{% for turn in (messages if messages[0].role == 'system' else system + messages) %}"
+    "<|im_start|>{{ turn.role }}\n{{ turn.content }}<|im_end|>\n"
+    "{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
 
 
 def describe(config: Config) -> Description:
     width, heads = config.size("hidden_size", 4096), config.size("num_attention_heads", 32)
-    config.require("hidden_act", "silu", default="silu")
     config.require("rope_scaling", None, default=None)
     config.require("head_dim", width // heads, default=width // heads)
-
-    kv_heads_if_null = heads if "num_key_value_heads" in config.entries else 32
     theta = config.section("rope_parameters").rope_theta(config.rope_theta(10000.0))
-    architecture = Architecture(
-        vocab_size=config.size("vocab_size", 151936),
-        width=width,
-        mlp_width=config.size("intermediate_size", 22016),
-        heads=heads,
-        kv_heads=config.size("num_key_value_heads", kv_heads_if_null),
-        layers=(Reach(theta),) * config.depth("num_hidden_layers", 32),
-        norm_eps=config.number("rms_norm_eps", 1e-6),
-        qkv_bias=True,
-        rope_in_float32=False,
-        tied_head=config.flag("tie_word_embeddings", False),
-    )
     return Description(
-        architecture=architecture,
+        architecture=decoder_architecture(config, Reach(theta), qkv_bias=True),
         context_length=min(config.size("max_position_embeddings", 32768), TRAINED_CONTEXT),
         mask_id=config.token_ids("mask_token_id", 151666)[0],
         end_ids=config.token_ids("eos_token_id"),
+    )
+
+
+def decoder_architecture(config: Config, reach: Reach, **switches: Any) -> Architecture:
+    """From the keys that Dream shares with Qwen and Llama, with Qwen's defaults."""
+    config.require("hidden_act", "silu", default="silu")
+    heads = config.size("num_attention_heads", 32)
+    kv_heads_if_null = heads if "num_key_value_heads" in config.entries else 32
+    return Architecture(
+        vocab_size=config.size("vocab_size", 151936),
+        width=config.size("hidden_size", 4096),
+        mlp_width=config.size("intermediate_size", 22016),
+        heads=heads,
+        kv_heads=config.size("num_key_value_heads", kv_heads_if_null),
+        layers=(reach,) * config.depth("num_hidden_layers", 32),
+        norm_eps=config.number("rms_norm_eps", 1e-6),
+        rope_in_float32=False,
+        tied_head=config.flag("tie_word_embeddings", False),
+        **switches,
     )
 
 
@@ -56,7 +70,9 @@ DREAM = Family(
         "final_norm.weight": "model.norm.weight",
         "head.weight": "lm_head.weight",
     },
-    turn_ends=("<|im_end|>",),
+    turn_ends=("<|im_end|>", DIFFUCODER_PAD),
+    # DiffuCoder-7B-cpGRPO chats as Dream does, but ships no template.
+    spare_templates={DIFFUCODER_PAD: CHAT_TEMPLATE},
     rules="dream",
     shifted=True,
     tempered_confidence=True,

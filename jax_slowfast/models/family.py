@@ -1,7 +1,7 @@
 """What sets one family of checkpoints apart: its config, its tensor names and its habits."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from jax_slowfast.models.architecture import Architecture
 from jax_slowfast.models.config import Config
@@ -32,6 +32,16 @@ class Family:
     """
     turn_ends: tuple[str, ...]
     """Markers that end a chat model's reply, besides the config's end token."""
+    spare_templates: Mapping[str, str] = field(default_factory=dict)
+    """Chat templates for a tokenizer that has none, by a token that tells which it needs."""
     rules: str = "llada"
     shifted: bool = False
     tempered_confidence: bool = False
+
+    @property
+    def embedding_name(self) -> str:
+        return self.tensor_names["embedding"]
+
+    @property
+    def head_name(self) -> str:
+        return self.tensor_names["head.weight"]

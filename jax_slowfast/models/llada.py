@@ -1,6 +1,5 @@
 """LLaDA-8B and LLaDA-1.5 (Nie et al., arXiv 2502.09992)."""
 
-from jax_slowfast.errors import InputError
 from jax_slowfast.models.architecture import Architecture, Reach
 from jax_slowfast.models.config import Config
 from jax_slowfast.models.family import Description, Family
@@ -9,8 +8,6 @@ BLOCK = "model.transformer.blocks.{}"
 
 
 def describe(config: Config) -> Description:
-    if config.entries.get("num_experts") or "MoE" in str(config.entries.get("architectures")):
-        raise InputError("mixture-of-experts checkpoints (num_experts) are not supported")
     config.require("block_type", "llama", default="sequential")
     config.require("activation_type", "silu", default="swiglu")
     config.require("layer_norm_type", "rms", default="default")

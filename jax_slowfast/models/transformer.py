@@ -30,11 +30,15 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
 
 
 def rotate(
-    x: Float[Array, "B W H E"], positions: Int[Array, "B W"], theta: float, dtype: DTypeLike
+    x: Float[Array, "B W H E"], positions: Int[Array, "B W"], reach: Reach, dtype: DTypeLike
 ) -> Float[Array, "B W H E"]:
     """RoPE: turns channels j and j + E/2 by position · theta^(-2j/E), working in `dtype`."""
     size = x.shape[-1]
-    frequencies = 1 / theta ** (np.arange(0, size, 2, dtype=np.float32) / size)
+    frequencies = 1 / reach.rope_theta ** (np.arange(0, size, 2, dtype=np.float32) / size)
+    if stretch := reach.stretch:
+        turns = frequencies * stretch.original_context / (2 * np.pi)
+        ramp = (stretch.few_turns, stretch.many_turns), (1 / stretch.factor, 1)
+        frequencies *= np.interp(turns, *ramp)
     angles = positions.astype(jnp.float32)[:, :, None, None] * frequencies[None, None, None]
     cos, sin = jnp.cos(angles).astype(dtype), jnp.sin(angles).astype(dtype)
     u, v = jnp.split(x.astype(dtype), 2, axis=-1)
@@ -61,8 +65,8 @@ class Linear(nnx.Module):
 class Norm(nnx.Module):
     """RMS or layer norm in float32, cast back before the weight, as the original models do."""
 
-    def __init__(self, architecture: Architecture) -> None:
-        self.weight = nnx.Param(jnp.ones(architecture.width))
+    def __init__(self, architecture: Architecture, size: int | None = None) -> None:
+        self.weight = nnx.Param(jnp.ones(size or architecture.width))
         self.eps = architecture.norm_eps
         self.centred = architecture.norm == "layer"
 
@@ -91,6 +95,7 @@ class Layer(nnx.Module):
     ) -> None:
         width, mlp_width, bias = architecture.width, architecture.mlp_width, architecture.qkv_bias
         kv_width = architecture.kv_heads * architecture.head_size
+        head_norm = partial(Norm, architecture, architecture.head_size)
         linear = partial(Linear, rngs=rngs, int8=architecture.int8)
         self.architecture = architecture
         self.reach = reach
@@ -98,10 +103,12 @@ class Layer(nnx.Module):
         self.depth = 1
         """Above 1, this is a stack of layers, and each weight has a leading axis for them."""
         self.attention_norm = None if input_is_normed else Norm(architecture)
-        self.query = linear(width, width, bias=bias)
+        self.query = linear(width, architecture.query_width, bias=bias)
         self.key = linear(width, kv_width, bias=bias)
         self.value = linear(width, kv_width, bias=bias)
-        self.out = linear(width, width)
+        self.query_norm = head_norm() if architecture.qk_norm else None
+        self.key_norm = head_norm() if architecture.qk_norm else None
+        self.out = linear(architecture.query_width, width)
         self.mlp_norm = Norm(architecture)
         self.gate = linear(width, mlp_width)
         self.up = linear(width, mlp_width)
@@ -121,7 +128,7 @@ class Layer(nnx.Module):
     def keys(
         self, x: Float[Array, "B W D"], positions: Int[Array, "B W"]
     ) -> Float[Array, "B K W E"]:
-        return self._rotated(self._heads(self.key, x), positions).swapaxes(1, 2)
+        return self._rotated(self._heads(self.key, x), self.key_norm, positions).swapaxes(1, 2)
 
     @jax.jit
     def values(self, x: Float[Array, "B W D"]) -> Float[Array, "B K W E"]:
@@ -156,9 +163,9 @@ class Layer(nnx.Module):
         self, x: Float[Array, "B W D"], positions: Int[Array, "B W"], seen: Keys
     ) -> Float[Array, "B W D"]:
         with jax.named_scope("attention"):
-            queries = self._rotated(self._heads(self.query, x), positions)
+            queries = self._rotated(self._heads(self.query, x), self.query_norm, positions)
             mixed = attend(queries, positions, seen, self.reach.window, self.hardware)
-            x += self.out(mixed.reshape(x.shape))
+            x += self.out(mixed.reshape(*x.shape[:2], -1))
         with jax.named_scope("mlp"):
             h, activation = self.mlp_norm(x), ACTIVATIONS[self.architecture.activation]
             return x + self.down(activation(self.gate(h)) * self.up(h))
@@ -170,10 +177,10 @@ class Layer(nnx.Module):
         return y.reshape(*x.shape[:2], -1, self.architecture.head_size)
 
     def _rotated(
-        self, x: Float[Array, "B W H E"], positions: Int[Array, "B W"]
+        self, x: Float[Array, "B W H E"], norm: Norm | None, positions: Int[Array, "B W"]
     ) -> Float[Array, "B W H E"]:
         dtype = jnp.float32 if self.architecture.rope_in_float32 else x.dtype
-        return rotate(x, positions, self.reach.rope_theta, dtype)
+        return rotate(x if norm is None else norm(x), positions, self.reach, dtype)
 
 
 class HeadTransform(nnx.Module):

@@ -35,8 +35,9 @@ class Pass(NamedTuple):
     def operations(self, sizes: Architecture) -> int:
         """Of the matrix products, with every fresh row taken through every layer."""
         width, kv_width = sizes.width, sizes.kv_heads * sizes.head_size
-        dense = width * (2 * width + 2 * kv_width + 3 * sizes.mlp_width)
-        layer = self.fresh * (dense + 2 * self.keys * width) + self.verified * width * kv_width
+        dense = width * (2 * sizes.query_width + 2 * kv_width + 3 * sizes.mlp_width)
+        attention = 2 * self.keys * sizes.query_width
+        layer = self.fresh * (dense + attention) + self.verified * width * kv_width
         return 2 * (len(sizes.layers) * layer + self.predicted * width * sizes.vocab_size)
 
 
