@@ -14,12 +14,18 @@ def _convert(argv: Sequence[str] | None) -> int:
     add = parser.add_argument
     add("source", help="a hub id, a folder or gs:// path (published or converted), or demo")
     add("output", help="the folder to make, which may be a gs:// path")
-    add("--dtype", choices=["float32", "bfloat16"], help="(default: as the source stores them)")
+    add(
+        "--dtype",
+        choices=["float32", "bfloat16"],
+        help="(default: as the source stores them, and float32 where an adapter changes them)",
+    )
     add("--quantize", choices=["int8"], help="store the layers' matrices in half the bytes")
+    add("--adapter", help="a PEFT LoRA adapter to merge in: a hub id, a folder or gs:// path")
     arguments = parser.parse(argv)
 
     from jax_slowfast.checkpoint.writer import convert
 
-    convert(arguments.source, arguments.output, dtype=arguments.dtype, quantize=arguments.quantize)
+    options = {name: getattr(arguments, name) for name in ("dtype", "quantize", "adapter")}
+    convert(arguments.source, arguments.output, **options)
     shell.notice(f"wrote {arguments.output}")
     return 0

@@ -107,7 +107,7 @@ def _generate(
         live = LiveCanvas(checkpoint.tokenizer)
         watchers.append(live.show)
     run = BatchRun(generator, settings, rows, raw=arguments.raw, watchers=watchers)
-    described = (checkpoint.source.folder / "tokenizer_config.json").exists()
+    described = (checkpoint.tokenizer_folder / "tokenizer_config.json").exists()
     if not (arguments.raw or checkpoint.tokenizer.chats or described):
         shell.notice("note: the model lacks tokenizer_config.json, and so has no chat template")
     sink: Sink = StandardOutput()

@@ -45,6 +45,7 @@ class SlowFastLM(LM):
         self,
         pretrained: str = "demo",
         *,
+        adapter: str | None = None,
         config: str | None = None,
         dtype: str | None = None,
         quantize: str | None = None,
@@ -62,7 +63,7 @@ class SlowFastLM(LM):
         automatic = batch_size is None or str(batch_size).startswith("auto")
         self._settings = (load_settings(config) if config else Settings()).override(settings)
         self._generator = Generator(
-            Checkpoint(pretrained, quantize=quantize),
+            Checkpoint(pretrained, quantize=quantize, adapter=adapter),
             dtype=dtype,
             mesh=mesh,
             context_length=context_length,
@@ -92,7 +93,7 @@ class SlowFastLM(LM):
 
     @property
     def tokenizer_name(self) -> str:
-        return self._generator.checkpoint.name.replace("/", "__")
+        return self._generator.checkpoint.title.replace("/", "__")
 
     def get_model_info(self) -> dict[str, Any]:
         """What the harness adds to the `config` of its results."""

@@ -33,6 +33,7 @@ Config = str | os.PathLike[str] | Settings | Mapping[str, Any] | None
 def load(
     name: str | os.PathLike[str],
     *,
+    adapter: str | os.PathLike[str] | None = None,
     dtype: str | None = None,
     quantize: str | None = None,
     mesh: str | None = None,
@@ -40,7 +41,8 @@ def load(
     context_length: int | None = None,
 ) -> TextModel:
     """Opens a hub id, a folder or `demo`. The weights load when they are first needed."""
-    checkpoint = Checkpoint(os.fspath(name), quantize=quantize)
+    adapter = None if adapter is None else os.fspath(adapter)
+    checkpoint = Checkpoint(os.fspath(name), quantize=quantize, adapter=adapter)
     return TextModel(
         Generator(
             checkpoint, dtype=dtype, mesh=mesh, batch_size=batch_size, context_length=context_length

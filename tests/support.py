@@ -116,6 +116,16 @@ def publish(folder, model_type, entries):
     return folder
 
 
+def save_adapter(folder, tensors, **config):
+    """As peft saves one. The tensors' names are given without its prefix."""
+    folder.mkdir(parents=True)
+    entries = {"peft_type": "LORA", "r": 2, "lora_alpha": 6, **config}
+    (folder / "adapter_config.json").write_text(json.dumps(entries))
+    named = {f"base_model.model.{name}": tensor for name, tensor in tensors.items()}
+    save_file(named, folder / "adapter_model.safetensors")
+    return folder
+
+
 def weights(folder, dtype="float32", **options):
     model = Checkpoint(str(folder), **options).load_model(dtype)
     return {name: np.asarray(weight[...]) for name, weight in parameters(model).items()}

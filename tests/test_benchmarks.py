@@ -3,6 +3,7 @@
 import itertools
 
 import datasets
+import numpy as np
 import pytest
 from evaluating import (
     RIGHT_ANSWERS,
@@ -14,6 +15,7 @@ from evaluating import (
     results,
     write_rows,
 )
+from support import save_adapter
 
 from jax_slowfast import evaluate
 from jax_slowfast.checkpoint.reader import Checkpoint
@@ -138,6 +140,9 @@ def test_a_published_figure_stands_only_beside_its_own_model_and_settings(
         changed = results(tmp_path / "out", *flags, "--model", model, *change)
         assert changed["tasks"]["gsm8k"]["published"] is None
         assert changed["compared"]["dream"]["gsm8k"]["released"] is False
+    adapter = save_adapter(tmp_path / "lora", {"model.norm.weight": np.ones(112, np.float32)})
+    tuned = results(tmp_path / "out", *flags, "--model", model, "--adapter", adapter)
+    assert (tuned["adapter"], tuned["tasks"]["gsm8k"]["published"]) == (str(adapter), None)
 
 
 def test_the_authors_intervals_and_bos():

@@ -14,7 +14,7 @@ FORMAT_VERSION = 1
 @dataclass(frozen=True)
 class Manifest:
     fingerprint: str
-    """That of the published weights."""
+    """That of the published weights, with any adapter that was merged into them."""
     quantize: str | None
 
     @classmethod

@@ -43,9 +43,7 @@ class PublishedTensors:
             raise InputError(f"the tensor {some(absent)} is not in the shard that {INDEX} names")
 
     def read(self, name: str) -> np.ndarray:
-        # Opened anew each time, so that the pages of tensors already read are let go.
-        with _open(self._files[name]) as file:
-            return file.get_tensor(name)
+        return read_tensor(self._files[name], name)
 
     def fingerprint(self) -> str:
         """Of rows spread through each tensor: reading all would take as long as loading."""
@@ -68,19 +66,30 @@ class PublishedTensors:
             del self.shapes[head]
 
     def _add_shard(self, path: Path, listed: dict[str, str] | None) -> None:
-        with _open(path) as file:
-            for name in file.keys():  # noqa: SIM118
-                if listed is not None and listed.get(name) != path.name:
-                    raise InputError(
-                        f"{path} holds the tensor {name}, which {INDEX} does not put there"
-                    )
-                header = file.get_slice(name)
-                if header.get_dtype() not in FLOATS:
-                    raise InputError(
-                        f"the tensor {name} is {header.get_dtype()}, not one of {FLOATS}"
-                    )
-                self.shapes[name] = tuple(header.get_shape())
-                self._files[name] = path
+        for name, shape in read_shapes(path).items():
+            if listed is not None and listed.get(name) != path.name:
+                raise InputError(
+                    f"{path} holds the tensor {name}, which {INDEX} does not put there"
+                )
+            self.shapes[name], self._files[name] = shape, path
+
+
+def read_shapes(path: Path) -> dict[str, Shape]:
+    """From the header of one file, whose tensors must all be floats."""
+    shapes = {}
+    with _open(path) as file:
+        for name in file.keys():  # noqa: SIM118
+            header = file.get_slice(name)
+            if header.get_dtype() not in FLOATS:
+                raise InputError(f"the tensor {name} is {header.get_dtype()}, not one of {FLOATS}")
+            shapes[name] = tuple(header.get_shape())
+    return shapes
+
+
+def read_tensor(path: Path, name: str) -> np.ndarray:
+    # Opened anew each time, so that the pages of tensors already read are let go.
+    with _open(path) as file:
+        return file.get_tensor(name)
 
 
 def read_index(path: Path) -> dict[str, str]:

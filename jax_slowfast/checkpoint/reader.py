@@ -8,12 +8,13 @@ from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from jax_slowfast.checkpoint.manifest import Manifest
-from jax_slowfast.checkpoint.published import PublishedTensors
+from jax_slowfast.checkpoint.adapter import Adapter, Changes, MergedTensors
+from jax_slowfast.checkpoint.manifest import MANIFEST, Manifest
+from jax_slowfast.checkpoint.published import INDEX, SINGLE, PublishedTensors
 from jax_slowfast.checkpoint.quantized import QuantizedTensors
-from jax_slowfast.checkpoint.source import Source
-from jax_slowfast.checkpoint.tensors import Tensors, check_shapes, load, place
-from jax_slowfast.checkpoint.tokenizer import TOKENIZER_FILES, Tokenizer
+from jax_slowfast.checkpoint.source import ADAPTER_CONFIG, Source
+from jax_slowfast.checkpoint.tensors import SCALE, Tensors, check_shapes, load, place
+from jax_slowfast.checkpoint.tokenizer import TOKENIZER_FILES, VOCABULARY_FILES, Tokenizer
 from jax_slowfast.devices.plan import Plan
 from jax_slowfast.errors import InputError
 from jax_slowfast.models.config import Config
@@ -23,21 +24,29 @@ from jax_slowfast.models.transformer import abstract_model
 from jax_slowfast.textfiles import read_json_object
 
 if TYPE_CHECKING:
+    from pathlib import Path
+
     from jax_slowfast.models.transformer import Transformer
 
 
 class Checkpoint:
-    """A hub id, a published folder, a converted checkpoint or `demo`. None of it is ever run."""
+    """A hub id, a published folder, a converted checkpoint or `demo`. None of it is ever run.
 
-    def __init__(self, name: str, *, quantize: str | None = None) -> None:
+    An adapter may be given beside its base, or alone in its place.
+    """
+
+    def __init__(
+        self, name: str, *, quantize: str | None = None, adapter: str | None = None
+    ) -> None:
         if quantize not in ("int8", None):
             raise InputError(f"quantize must be int8, not {quantize!r}")
-        self.name = name
-        self.source = Source.find(name)
+        self.name, self.source, self._adapter = _find(name, adapter)
+        self.adapter = self._adapter.name if self._adapter else None
         if not (self.source.folder / "config.json").is_file():
-            raise InputError(f"{name} is not a checkpoint: it has no config.json")
+            raise InputError(f"{self.name} is not a checkpoint: it has no config.json")
         self.config = Config(read_json_object(self.source.folder / "config.json"))
-        self.family = family_of(self.config, [self.source.origin])
+        origins = [each.source.origin for each in (self, self._adapter) if each]
+        self.family = family_of(self.config, origins)
         self._manifest = Manifest.read(self.source.folder)
         self._stored_quantize = self._manifest.quantize if self._manifest else None
         self.quantize = quantize or self._stored_quantize
@@ -45,11 +54,24 @@ class Checkpoint:
         architecture = replace(description.architecture, int8=self.quantize is not None)
         self.description = replace(description, architecture=architecture)
         self.placements = place(abstract_model(architecture), self.family.tensor_names)
+        self._changes = self._fit(self._adapter) if self._adapter else None
+
+    @property
+    def title(self) -> str:
+        return f"{self.name} + {self.adapter}" if self.adapter else self.name
+
+    @cached_property
+    def tokenizer_folder(self) -> Path:
+        """An adapter's own, if it has one, since tuning may add a mask token or a template."""
+        source = self.source
+        if self._adapter and self._adapter.source.holds(*VOCABULARY_FILES):
+            source = self._adapter.source
+        source.fetch(TOKENIZER_FILES)
+        return source.folder
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        self.source.fetch(TOKENIZER_FILES)
-        return Tokenizer(self.source.folder, self.description, self.family)
+        return Tokenizer(self.tokenizer_folder, self.description, self.family)
 
     @cached_property
     def tensors(self) -> Tensors:
@@ -64,6 +86,8 @@ class Checkpoint:
             tensors = PublishedTensors(self.source)
             if self.description.architecture.tied_head:
                 tensors.drop_tied_head(self.family.head_name, self.family.embedding_name)
+        if self._changes:
+            tensors = MergedTensors(tensors, self._changes)
         if self.quantize != self._stored_quantize:
             tensors = QuantizedTensors(tensors, self.placements)
         check_shapes(tensors.shapes, self.placements)
@@ -83,8 +107,7 @@ class Checkpoint:
         """The same for a checkpoint and its conversion. It covers the chat template too."""
         identity = [self.config.entries, self.tensors.fingerprint(), self.quantize]
         digest = hashlib.sha256(json.dumps(identity, sort_keys=True).encode())
-        self.source.fetch(TOKENIZER_FILES)
-        for path in (self.source.folder / name for name in TOKENIZER_FILES):
+        for path in (self.tokenizer_folder / name for name in TOKENIZER_FILES):
             digest.update(path.read_bytes() if path.is_file() else b"")
         return digest.hexdigest()
 
@@ -96,3 +119,43 @@ class Checkpoint:
         """The model on one device, or spread over several by a `mesh` such as `model=4`."""
         plan = Plan.choose(self.description.architecture, dtype=dtype, mesh=mesh)
         return load(self.tensors, self.placements, plan.models[:1])[0]
+
+    def _fit(self, adapter: Adapter) -> Changes:
+        if self._stored_quantize:
+            raise InputError(
+                f"{self.name} is already rounded to int8, and an adapter must be merged before "
+                "that: start from the checkpoint that it was converted from"
+            )
+        shapes = {name: shape for name, (shape, _) in self.placements.items()}
+        floats = {name: shape for name, shape in shapes.items() if not name.endswith(SCALE)}
+        return Changes(adapter, floats, self.family)
+
+
+def _find(name: str, adapter_name: str | None) -> tuple[str, Source, Adapter | None]:
+    """The base's name and files, and the adapter."""
+    source = Source.find(name)
+    if not _is_adapter(source):
+        if adapter_name is None:
+            return name, source, None
+        return name, source, Adapter(adapter_name, Source.find(adapter_name, kind="adapter"))
+    if adapter_name is not None:
+        raise InputError(f"{name} is itself an adapter: convert it first, to put another on top")
+
+    adapter = Adapter(name, source)
+    base, advice = adapter.config.base, f"name the base as the model, with --adapter {name}"
+    if base is None:
+        raise InputError(f"{name} is an adapter with no base_model_name_or_path: {advice}")
+    try:
+        source = Source.find(base, revision=adapter.config.revision)
+    except InputError as error:
+        raise InputError(
+            f"{name} is an adapter whose base is missing ({error}): {advice}"
+        ) from None
+    if _is_adapter(source):
+        raise InputError(f"{name} is an adapter of {base}, which is one too: {advice}")
+    return base, source, adapter
+
+
+def _is_adapter(source: Source) -> bool:
+    """An adapter may keep a copy of config.json, and a merged model one of the adapter's config."""
+    return (source.folder / ADAPTER_CONFIG).is_file() and not source.holds(MANIFEST, INDEX, SINGLE)

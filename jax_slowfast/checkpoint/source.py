@@ -12,6 +12,9 @@ from jax_slowfast.textfiles import expanded
 
 DEMO = "demo"
 DEMO_FOLDER = Path(__file__).parents[1] / "demo" / "model"
+ADAPTER_CONFIG = "adapter_config.json"
+FIRST_FILES = ["config.json", MANIFEST, ADAPTER_CONFIG]
+"""Enough to tell what a folder holds."""
 
 
 @dataclass(frozen=True)
@@ -23,24 +26,30 @@ class Source:
     bucket_path: str | None = None
 
     @classmethod
-    def find(cls, name: str) -> "Source":
+    def find(cls, name: str, *, kind: str = "model", revision: str | None = None) -> "Source":
         path = expanded(name)
         if name == DEMO:
             return cls(DEMO_FOLDER)
         if buckets.is_remote(name):
-            return cls(buckets.mirror(name, ["config.json", MANIFEST]), bucket_path=name)
+            return cls(buckets.mirror(name, FIRST_FILES), bucket_path=name)
         if name and path.is_dir():
             return cls(path)
         if path.is_file():
-            raise InputError(f"{name} is a file: name the checkpoint's folder")
+            raise InputError(f"{name} is a file: name the {kind}'s folder")
         if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name):
-            raise InputError(f"the model {name!r} is neither a folder, a hub id nor {DEMO}")
-        return cls(_download(name, ["config.json", MANIFEST], revision=None), name)
+            others = f", a hub id nor {DEMO}" if kind == "model" else " nor a hub id"
+            raise InputError(f"the {kind} {name!r} is neither a folder{others}")
+        return cls(_download(name, FIRST_FILES, revision), name)
 
     @property
     def origin(self) -> str:
         """The hub id, or the full path."""
         return self.hub_id or self.bucket_path or str(self.folder.resolve())
+
+    def holds(self, *names: str) -> bool:
+        """Whether it has any of the files, which are fetched."""
+        self.fetch(list(names))
+        return any((self.folder / name).is_file() for name in names)
 
     def fetch(self, names: list[str]) -> None:
         """Downloads those of the named files that a remote model has."""

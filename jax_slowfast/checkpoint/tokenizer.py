@@ -18,6 +18,7 @@ TOKENIZER_FILES = [
     "merges.txt",
     "chat_template.jinja",
 ]
+VOCABULARY_FILES = ["tokenizer.json", "vocab.json"]
 
 
 class Tokenizer:

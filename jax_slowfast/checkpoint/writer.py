@@ -18,13 +18,18 @@ from jax_slowfast.textfiles import expanded
 
 
 def convert(
-    source: str, output: str | Path, *, dtype: str | None = None, quantize: str | None = None
+    source: str,
+    output: str | Path,
+    *,
+    dtype: str | None = None,
+    quantize: str | None = None,
+    adapter: str | None = None,
 ) -> None:
     remote, path = buckets.is_remote(str(output)), expanded(output).resolve()
     taken = path.exists() and (not path.is_dir() or any(path.iterdir()))
     if _taken_in_bucket(str(output).rstrip("/")) if remote else taken:
         raise InputError(f"{output} exists: name a new or empty folder (hidden files count)")
-    checkpoint = Checkpoint(source, quantize=quantize)
+    checkpoint = Checkpoint(source, quantize=quantize, adapter=adapter)
     # Both are checked before anything is written.
     _ = checkpoint.tokenizer, checkpoint.tensors
 
@@ -56,9 +61,10 @@ def _taken_in_bucket(name: str) -> bool:
 
 def _write(checkpoint: Checkpoint, folder: Path, dtype: str | None) -> None:
     folder.mkdir()
-    for name in ("config.json", *TOKENIZER_FILES):
-        if (checkpoint.source.folder / name).is_file():
-            shutil.copyfile(checkpoint.source.folder / name, folder / name)
+    shutil.copyfile(checkpoint.source.folder / "config.json", folder / "config.json")
+    for name in TOKENIZER_FILES:
+        if (checkpoint.tokenizer_folder / name).is_file():
+            shutil.copyfile(checkpoint.tokenizer_folder / name, folder / name)
     with tqdm(total=len(checkpoint.placements), desc="converting", disable=None) as bar:
 
         def read(name: str) -> np.ndarray:

@@ -135,6 +135,7 @@ class BatchRun:
             **self._figures,
             **environment(),
             "model": self.generator.checkpoint.name,
+            "adapter": self.generator.checkpoint.adapter,
             "dtype": self.generator.dtype,
             "quantize": self.generator.checkpoint.quantize,
             "mesh": self.generator.plan.mesh,

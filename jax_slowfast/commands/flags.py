@@ -17,6 +17,7 @@ def add_model_flags(parser: argparse.ArgumentParser, *, many_hosts: bool = True)
         default="demo",
         help="a hub id, a folder or gs:// path (published or converted), or demo (default: demo)",
     )
+    add("--adapter", help="a PEFT LoRA adapter to merge in: a hub id, a folder or gs:// path")
     add(
         "--dtype",
         choices=["float32", "bfloat16"],

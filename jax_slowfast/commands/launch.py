@@ -69,7 +69,7 @@ def _open_model(arguments: argparse.Namespace, leading: Hosts | None = None) -> 
     note_idle_accelerator()
     if arguments.model == "demo":
         notice(DEMO_NOTICE)
-    checkpoint = Checkpoint(arguments.model, quantize=arguments.quantize)
+    checkpoint = Checkpoint(arguments.model, quantize=arguments.quantize, adapter=arguments.adapter)
     names = ("dtype", "mesh", "batch_size", "context_length")
     options: dict[str, Any] = {name: getattr(arguments, name) for name in names}
     return Leader(checkpoint, leading, **options) if leading else Generator(checkpoint, **options)

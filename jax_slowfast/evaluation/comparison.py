@@ -69,7 +69,7 @@ class Comparison:
 
     @property
     def table(self) -> str:
-        return report.markdown(self.generator.checkpoint.name, self._figures)
+        return report.markdown(self.generator.checkpoint.title, self._figures)
 
     @property
     def errors(self) -> int:
@@ -87,6 +87,7 @@ class Comparison:
             "complete": done == sum(map(len, self._trials.values())),
             "command": ["slowfast", "evaluate", *command],
             "model": self.generator.checkpoint.name,
+            "adapter": self.generator.checkpoint.adapter,
             "model_fingerprint": self.generator.checkpoint.fingerprint(),
             "harness": {name: version(name) for name in ("lm-eval", "datasets")},
             "tasks": {task: configs[0] for task, configs in self._figures.items()},

@@ -164,7 +164,8 @@ class Trial:
 
     def _published(self) -> Row | None:
         published, checkpoint = self.contender.published, self.generator.checkpoint
-        if not published or checkpoint.quantize or self.settings != self.contender.settings:
+        altered = checkpoint.quantize or checkpoint.adapter
+        if not published or altered or self.settings != self.contender.settings:
             return None
         ours, theirs = (PurePath(name).name.lower() for name in (checkpoint.name, published.model))
         return asdict(published) if ours == theirs else None

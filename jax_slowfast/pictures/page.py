@@ -28,7 +28,7 @@ def render(
     tokenizer, last = checkpoint.tokenizer, frames[-1]
     assert last.result is not None
     run = {
-        "model": checkpoint.name,
+        "model": checkpoint.title,
         "settings": {name: str(value) for name, value in settings.items() if value is not None},
         "prompt": tokenizer.decode(prompt),
         "suffix": suffix,

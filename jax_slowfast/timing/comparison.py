@@ -112,6 +112,7 @@ def compare(
         "kind": "slowfast bench",
         **environment(),
         "model": generator.checkpoint.name,
+        "adapter": generator.checkpoint.adapter,
         "dtype": generator.dtype,
         "quantize": generator.checkpoint.quantize,
         "mesh": generator.plan.mesh,

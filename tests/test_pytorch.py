@@ -1,0 +1,113 @@
+"""The conversions and adapters against transformers' and peft's own modules, on random weights."""
+
+import numpy as np
+import pytest
+from support import A2D_SIZES, edit_json
+
+from jax_slowfast.checkpoint.reader import Checkpoint
+
+pytestmark = [pytest.mark.external, pytest.mark.filterwarnings("ignore:::peft")]
+TOKENS = np.random.default_rng(0).integers(0, 200, (1, 48))
+SIZES = {key: size for key, size in A2D_SIZES.items() if key != "head_dim"}
+# The head's eight frequencies fall on both sides of the ramp, and on it.
+LLAMA3 = {"rope_type": "llama3", "rope_theta": 500.0, "factor": 8.0, "low_freq_factor": 1.0}
+LLAMA3 |= {"high_freq_factor": 4.0, "original_max_position_embeddings": 64}
+MODELS = {
+    "qwen2": ("qwen2", {"rope_theta": 1e6}),
+    "qwen2-tied": ("qwen2", {"tie_word_embeddings": True}),
+    "qwen3": ("qwen3", {"head_dim": 16}),
+    "qwen3-tied": ("qwen3", {"head_dim": 4, "tie_word_embeddings": True}),
+    "llama": ("llama", {}),
+    "llama3": ("llama", {"head_dim": 16, "rope_parameters": LLAMA3}),
+    "modernbert": ("modernbert", {"local_attention": 16, "pad_token_id": 0}),
+}
+
+
+def shake(model):
+    """Moves every trainable weight, so that no norm is all ones, and no bias or factor zero."""
+    import torch
+
+    for weight in model.parameters():
+        if weight.requires_grad:
+            weight.data += torch.randn_like(weight) * 0.2
+    return model.eval()
+
+
+def saved_model(name, folder):
+    import torch
+    import transformers
+
+    torch.manual_seed(0)
+    kind, options = MODELS[name]
+    config = transformers.AutoConfig.for_model(kind, **SIZES, **options)
+    if kind == "modernbert":
+        model = shake(transformers.AutoModelForMaskedLM.from_config(config))
+        model.save_pretrained(folder)
+    else:
+        model = shake(transformers.AutoModelForCausalLM.from_config(config))
+        model.save_pretrained(folder)
+        edit_json(folder / "config.json", model_type=f"a2d-{kind}")
+    return model
+
+
+def bidirectional_logits(model):
+    import torch
+
+    # A mask with four axes takes the causal one's place. ModernBERT's own has its windows.
+    mask = None if model.config.model_type == "modernbert" else torch.zeros(1, 1, 48, 48)
+    with torch.no_grad():
+        return model(input_ids=torch.tensor(TOKENS), attention_mask=mask).logits.numpy()
+
+
+def error(checkpoint, expected):
+    return abs(checkpoint.load_model("float32")(TOKENS) - expected).max()
+
+
+@pytest.mark.parametrize("name", [name for name in MODELS if name != "modernbert"])
+def test_a_conversion_matches_transformers(tmp_path, name):
+    expected = bidirectional_logits(saved_model(name, tmp_path))
+    assert error(Checkpoint(str(tmp_path)), expected) < 1e-4
+
+
+PATTERNS = {
+    "rank_pattern": {"q_proj": 2, r"^model.layers.1.mlp.(up|down)_proj": 6, "proj": 1},
+    "alpha_pattern": {r"0\.self_attn\..*": 3, "v_proj": 20},
+}
+ENDS = ["embed_tokens", "lm_head", "q_proj"]
+ADAPTERS = {
+    "plain": ("qwen3-tied", {}),
+    "patterns": ("qwen3", PATTERNS),
+    "rslora": ("qwen3", {"use_rslora": True, **PATTERNS}),
+    "dora": ("qwen2", {"use_dora": True}),
+    "embedding and head": ("qwen2", {"target_modules": ENDS}),
+    "dora on both": ("qwen2", {"target_modules": ENDS, "use_dora": True}),
+    "saved modules": ("qwen2", {"modules_to_save": ["embed_tokens", "lm_head", "norm"]}),
+    "all biases": ("qwen2", {"target_modules": ["q_proj"], "bias": "all"}),
+    "own biases": ("qwen2", {"target_modules": ["q_proj"], "bias": "lora_only"}),
+    "fused": ("modernbert", {"bias": "all"}),
+}
+
+
+@pytest.mark.parametrize("case", ADAPTERS)
+def test_a_merged_adapter_matches_pefts_unmerged_one(tmp_path, case):
+    import peft
+
+    name, options = ADAPTERS[case]
+    base = saved_model(name, tmp_path / "base")
+    before = bidirectional_logits(base)
+    options = {"r": 4, "lora_alpha": 6, "target_modules": "all-linear", **options}
+    model = shake(peft.get_peft_model(base, peft.LoraConfig(**options)))
+    model.save_pretrained(tmp_path / "lora")
+    expected = bidirectional_logits(model)
+    assert abs(expected - before).max() > 0.1
+    assert (
+        error(Checkpoint(str(tmp_path / "base"), adapter=str(tmp_path / "lora")), expected) < 1e-4
+    )
+
+
+def test_the_peer_refuses_heads_that_it_does_not_implement(tmp_path):
+    from peer.model import Model
+
+    saved_model("qwen3", tmp_path)
+    with pytest.raises(ValueError, match="LLaDA and Dream"):
+        Model(Checkpoint(str(tmp_path)).load_model("float32"), 8)
