@@ -11,6 +11,7 @@ from jax_slowfast.errors import InputError, suggestion
 COMMANDS = {
     "generate": "answer a prompt, or a file of prompts",
     "evaluate": "score benchmarks, and compare settings on them",
+    "tune": "find the fastest settings within an accuracy budget",
     "bench": "time settings side by side",
     "convert": "write a checkpoint as a self-contained Orbax folder",
 }

@@ -42,7 +42,7 @@ def build_parser() -> shell.Parser:
     add("--profile", metavar="DIR", help="a trace of one more round, for Perfetto or XProf")
 
     flags.add_model_flags(parser, many_hosts=False)
-    flags.add_settings_flags(parser, many_configs=True)
+    flags.add_settings_flags(parser, configs="many")
     return parser
 
 

@@ -9,7 +9,14 @@ import jax
 import numpy as np
 from flax import struct
 
-from jax_slowfast.caches.rules import CacheRule, DllmCache, DualCache, NoCache, PrefixCache
+from jax_slowfast.caches.rules import (
+    CacheRule,
+    DllmCache,
+    DualCache,
+    NoCache,
+    PrefixCache,
+    RollingCache,
+)
 from jax_slowfast.prediction import Predictor
 from jax_slowfast.samplers.entropy import EntropyBounded
 from jax_slowfast.samplers.fixed import Fixed, step_counts
@@ -120,4 +127,6 @@ def _cache(values: dict[str, Any]) -> CacheRule:
     if values["cache"] == "dllm":
         intervals = values["prompt_interval"], values["response_interval"]
         return DllmCache(*intervals, values["refresh_ratio"], "suffix_window" in values)
+    if values["cache"] == "rolling":
+        return RollingCache(values["block_length"])
     return {"none": NoCache, "prefix": PrefixCache, "dual": DualCache}[values["cache"]]()

@@ -107,7 +107,9 @@ class Settings:
         off="none",
     )
     cache: str = _setting(
-        "which rows a step recomputes", _words("none", "dllm", "prefix", "dual"), default="none"
+        "which rows a step recomputes",
+        _words("none", "dllm", "prefix", "dual", "rolling"),
+        default="none",
     )
     speculate: int | None = _setting(
         "drafts that a pass verifies: the same tokens in fewer, wider passes (default: 0)",
@@ -179,10 +181,10 @@ class Settings:
                 raise InputError(f"{name} would have no effect: {reason}")
         if self.speculate and self.temperature:
             raise InputError("speculate is for greedy sampling: it cannot go with a temperature")
-        if self.speculate and self.cache not in ("none", "prefix", "dual"):
+        if self.speculate and self.cache == "dllm":
             raise InputError(
-                f"speculate cannot go with cache {self.cache}, where each step changes what the "
-                "next one reads: use cache none, prefix or dual"
+                "speculate cannot go with cache dllm, where each step changes what the "
+                "next one reads: use cache none, prefix, dual or rolling"
             )
 
     def override(self, changes: Mapping[str, Any]) -> "Settings":

@@ -112,14 +112,20 @@ class Run:
         o, n = self.o, len(self.views)
         offset = np.arange(len(self.tokens)) - self.P
         given, in_view = (offset < 0) | (offset >= self.G), (offset >= 0) & (offset < view)
+        starting, window = len(self.masked(lo, hi)) == hi - lo, o.get("suffix_window")
+        if window is not None:
+            in_view &= (offset < hi + window) | (offset == self.G - 1)
+            view = int(in_view.sum())
         due, verified, picks = given | in_view, [], 0
         if o["cache"] == "dllm":
-            response_due = n % o["response_interval"] == 0
+            response_due = n % o["response_interval"] == 0 or (window is not None and starting)
             due = (given & (n % o["prompt_interval"] == 0)) | (in_view & response_due)
             if not response_due and o["refresh_ratio"] > 0:
                 verified, picks = np.flatnonzero(in_view), math.floor(view * o["refresh_ratio"])
-        elif o["cache"] != "none" and len(self.masked(lo, hi)) < hi - lo:
-            due = in_view & (offset >= lo) & (offset < (hi if o["cache"] == "dual" else view))
+        elif o["cache"] != "none" and not starting:
+            due = in_view & (offset >= lo) & (offset < (self.G if o["cache"] == "prefix" else hi))
+        elif o["cache"] == "rolling" and n:
+            due = in_view & (offset >= lo - o["block_length"])
         logits = self.networks[0](self.tokens, given | in_view, due, verified, picks)
         if o["cfg_scale"]:
             blind = np.where(offset < 0, self.conventions.mask_id, self.tokens)
@@ -145,6 +151,14 @@ class Run:
     def threshold(self, lo, hi):
         while candidates := self.masked(lo, hi):
             self.commit(candidates, self.predict(lo, hi, self.G), self.o["threshold"], 1)
+
+    def entropy(self, lo, hi):
+        while candidates := self.masked(lo, hi):
+            self.predict(lo, hi, self.G)
+            entropy = -(self.p * np.log(self.p + 1e-10)).sum(1)
+            rising = np.sort(entropy[candidates])
+            count = (rising.cumsum() - rising <= self.o["entropy_bound"]).sum()
+            self.commit(candidates, -entropy, "none", count)
 
     def fixed(self, lo, hi):
         m = hi - lo

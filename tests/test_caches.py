@@ -1,6 +1,7 @@
 """The caches where no trace covers them, and the store's life in memory."""
 
 import re
+from itertools import product
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +14,14 @@ from support import SCRIPT, TRACES, assert_matches, random_script, sample, tiny
 from jax_slowfast import loop
 from jax_slowfast import recipe as recipes
 from jax_slowfast.caches.cached_pass import Rows, _movement
-from jax_slowfast.caches.rules import DllmCache, DualCache, Extent, NoCache, PrefixCache
+from jax_slowfast.caches.rules import (
+    DllmCache,
+    DualCache,
+    Extent,
+    NoCache,
+    PrefixCache,
+    RollingCache,
+)
 from jax_slowfast.canvas import lay_out
 from jax_slowfast.engine.scheduler import Engine
 from jax_slowfast.engine.slots import Job
@@ -33,6 +41,7 @@ SAMPLERS = {
     "slowfast": {"slow_steps": 2, "high_confidence": 0.97, "slow_threshold": 0.97},
     "threshold": {"threshold": 0.95},
     "fixed": {"steps": 17},
+    "entropy": {"entropy_bound": 0.8},
 }
 CACHES = {
     "none": {},
@@ -40,6 +49,7 @@ CACHES = {
     "dllm-0": {"cache": "dllm", "prompt_interval": 2, "response_interval": 3, "refresh_ratio": 0},
     "prefix": {"cache": "prefix"},
     "dual": {"cache": "dual"},
+    "rolling": {"cache": "rolling"},
 }
 
 
@@ -62,9 +72,26 @@ CACHES = {
     ],
 )
 def test_blocks_suffixes_and_guidance_follow_the_plain_rules(family, sampler, cache, cfg_scale):
+    follows_the_plain_rules(family, sampler, cache, block_length=16, cfg_scale=cfg_scale)
+
+
+@pytest.mark.parametrize(
+    ("family", "sampler", "cache", "window"),
+    [
+        ("modernbert", "threshold", "none", 0),
+        ("llada-tiny", "slowfast", "dllm", 7),
+        ("llada-tiny", "entropy", "prefix", 3),
+        ("dream-tiny", "slowfast", "rolling", 5),
+        ("llada-tiny", "threshold", "rolling", None),
+    ],
+)
+def test_suffix_windows_and_the_rolling_cache_do_too(family, sampler, cache, window):
+    follows_the_plain_rules(family, sampler, cache, block_length=9, suffix_window=window)
+
+
+def follows_the_plain_rules(family, sampler, cache, **more):
     model, conventions = tiny(family)
-    options = {"gen_length": 40, "block_length": 16, "sampler": sampler, "cfg_scale": cfg_scale}
-    options |= SAMPLERS[sampler] | CACHES[cache]
+    options = {"gen_length": 40, "sampler": sampler, **SAMPLERS[sampler], **CACHES[cache], **more}
     rows = sample(model, conventions, PROMPTS, suffixes=SUFFIXES, **options)
     for row, prompt, suffix in zip(rows, PROMPTS, SUFFIXES, strict=True):
         record = plain.generate(
@@ -109,19 +136,29 @@ def test_cosines_from_the_cut_off_up_tie_and_go_by_position():
     assert ranks(_movement(old, new, rows)).tolist() == [[2, 3, 1, 0]]
 
 
-@pytest.mark.parametrize(
-    "rule", [NoCache(), DllmCache(2, 3, 0.7), PrefixCache(), DualCache()], ids=str
-)
-def test_some_compiled_shape_holds_every_pass(rule):
-    for context, response, block_length in [(0, 1, 1), (3, 5, 2), (64, 90, 90), (1024, 256, 32)]:
-        shapes = rule.shapes(Extent(context, response, block_length, shortens_view=True))
-        for step in range(6):
-            for view in {1, (response + 3) // 4, response}:
-                masked = jnp.arange(response) < block_length - step % 2
-                refresh = rule.refresh(
-                    Block(0, block_length, masked, jnp.int32(step)), jnp.int32(view)
-                )
-                given = context * int(refresh.context)
+RULES = {
+    "none": lambda block, window: NoCache(),
+    "dllm": lambda block, window: DllmCache(2, 3, 0.7, window is not None),
+    "prefix": lambda block, window: PrefixCache(),
+    "dual": lambda block, window: DualCache(),
+    "rolling": lambda block, window: RollingCache(block),
+}
+
+
+@pytest.mark.parametrize("window", [None, 0, 20])
+@pytest.mark.parametrize("name", RULES)
+def test_some_compiled_shape_holds_every_pass(name, window):
+    for context, response, length in [(0, 1, 1), (3, 5, 2), (64, 90, 90), (1024, 256, 48)]:
+        rule = RULES[name](length, window)
+        shapes = rule.shapes(Extent(context, response, length, True, window))
+        for lo, step in product(range(0, response, length), range(6)):
+            hi = min(lo + length, response)
+            masked = np.isin(np.arange(response), range(lo + step % 2, hi))
+            block = Block(lo, hi, masked, np.int32(step + 6 * lo))
+            full = response if window is None else min(response, hi + window + 1)
+            for view in {lo + 1, (3 * lo + full + 3) // 4, full}:
+                refresh = jax.tree.map(int, rule.refresh(block, np.int32(view)))
+                given = context * refresh.context
                 assert any(
                     shape.width >= given + refresh.hi - refresh.lo
                     and (not shape.whole or (refresh.context and refresh.hi == view))
@@ -129,6 +166,16 @@ def test_some_compiled_shape_holds_every_pass(rule):
                     and (shape.picks is None or shape.picks >= given + refresh.picks)
                     for shape in shapes
                 )
+
+
+@pytest.mark.parametrize("name", RULES)
+def test_with_a_window_the_first_block_s_passes_do_not_grow_with_gen_length(name):
+    def narrowest(gen_length, rows):
+        shapes = RULES[name](32, 32).shapes(Extent(512, gen_length, 32, False, 32))
+        return min(shape.width for shape in shapes if shape.width >= rows)
+
+    for rows in (32, 65, 400, 512 + 65):
+        assert narrowest(4096, rows) <= 1.1 * narrowest(256, rows)
 
 
 def start(model, conventions, prompts, **options):

@@ -16,7 +16,7 @@ from jax_slowfast import evaluate
 from jax_slowfast.commands import progress
 from jax_slowfast.engine.generator import Generator
 from jax_slowfast.evaluation import report
-from jax_slowfast.evaluation.scores import paired_difference
+from jax_slowfast.evaluation.paired import paired_difference
 
 DEMO = ["--tasks", "demo", "--gen-length", "64", "--mesh", "data=1", "--limit", "8"]
 

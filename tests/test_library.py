@@ -57,7 +57,7 @@ ATTRIBUTES = {
     "Settings": "sampler gen_length block_length cache cfg_scale temperature top_k top_p seed "
     "early_stop rules min_confidence high_confidence slow_steps slow_threshold slow_tokens "
     "fast_tokens window max_variance threshold steps schedule confidence prompt_interval "
-    "response_interval refresh_ratio",
+    "response_interval refresh_ratio suffix_window speculate entropy_bound",
     "InputError": "",
 }
 

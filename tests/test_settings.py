@@ -35,6 +35,10 @@ def test_the_rule_sets(rules, expected):
         ({"threshold": 0.5}, "belongs to sampler threshold"),
         ({"refresh_ratio": 0.5}, "belongs to cache dllm"),
         ({"top_p": 0.5}, "needs a temperature"),
+        ({"suffix_window": 8}, "needs a block_length"),
+        ({"speculate": 17}, "speculate must be a whole number from 0 to 16"),
+        ({"speculate": 4, "cache": "dllm"}, "speculate cannot go with cache dllm"),
+        ({"speculate": 4, "temperature": 0.5}, "speculate is for greedy sampling"),
         ({"gen-length": 5}, "did you mean gen_length"),
     ],
     ids=str,
@@ -48,6 +52,14 @@ def test_another_sampler_or_cache_drops_the_old_ones_values():
     changed = load_settings("fast-dllm").override({"sampler": "fixed"})
     assert changed == Settings(sampler="fixed", block_length=32, cache="dual")
     assert load_settings("slowfast-cache").override({"cache": "none"}) == Settings()
+
+
+def test_a_feature_that_is_turned_off_leaves_no_trace():
+    on = Settings(block_length=8, suffix_window=0, speculate=2)
+    assert on.in_force("llada").items() >= {"suffix_window": 0, "speculate": 2}.items()
+    off = on.override({"suffix_window": "none", "speculate": 0})
+    assert off == Settings(block_length=8)
+    assert not {"suffix_window", "speculate"} & off.in_force("llada").keys()
 
 
 def test_the_presets():

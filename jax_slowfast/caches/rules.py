@@ -163,6 +163,24 @@ class DualCache(CacheRule):
         return _ladder(views, extent.block) + _plain_passes(extent)
 
 
+class RollingCache(DualCache):
+    """The dual cache, but a later block's first step goes back only to the block before it.
+
+    So the prompt is computed once, and with a suffix window no later pass grows with the canvas.
+    """
+
+    block_length: int
+
+    def refresh(self, block: Block, view: Int[Array, ""]) -> Refresh:
+        lo = jnp.maximum(0, block.lo - self.block_length * block.untouched)
+        return Refresh(block.step == 0, lo, super().refresh(block, view).hi)
+
+    def shapes(self, extent: Extent) -> list[PassShape]:
+        widest = min(extent.response, extent.block + extent.first_view)
+        views = [extent.block, widest // 2] + [extent.block // 4] * extent.shortens_view
+        return _ladder(views, widest) + _plain_passes(extent._replace(response=extent.first_view))
+
+
 def _plain_passes(extent: Extent, more: Sequence[int] = ()) -> list[PassShape]:
     """For contexts that fill more or less of their bucket, and for views that grow."""
     first, widest = extent.context + extent.first_view, extent.context + extent.response

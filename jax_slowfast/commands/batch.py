@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import hashlib
 import json
-import time
 from collections import Counter
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -52,8 +51,8 @@ class BatchRun:
         self.generator, self.settings, self.rows, self.raw = generator, settings, rows, raw
         self._watchers = watchers
         self.in_force = settings.in_force(generator.checkpoint.conventions.rules)
-        self._model_print = _digest([generator.checkpoint.fingerprint(), generator.dtype])
-        self._settings_print = _digest([self.in_force, raw])
+        self._model_print = model_print(generator)
+        self._settings_print = digest([self.in_force, raw])
         self._finished: set[int] = set()
         self._totals: Counter[str] = Counter()
         self._figures: dict[str, Any] = {}
@@ -88,7 +87,7 @@ class BatchRun:
             raise _mismatch(output, row_id, "input")
 
     def run(self, sink: Sink, total: int, title: str | None = None) -> None:
-        began, before = time.perf_counter(), dataclasses.replace(self.generator.usage)
+        began, before = self.generator.usage.clock(), dataclasses.replace(self.generator.usage)
         in_flight: dict[int, tuple[int, InputRow]] = {}
 
         def requests() -> Iterator[Request]:
@@ -113,7 +112,7 @@ class BatchRun:
             name: value - getattr(before, name)
             for name, value in vars(self.generator.usage).items()
         }
-        seconds = time.perf_counter() - began - used["load_seconds"] - used["compile_seconds"]
+        seconds = self.generator.usage.clock() - began
         self._figures = {
             "load_seconds": used["load_seconds"],
             "compile_seconds": used["compile_seconds"],
@@ -183,11 +182,15 @@ class BatchRun:
         return row
 
     def _fingerprint(self, row: InputRow) -> str:
-        source = _digest([vars(row.request), row.extras])
+        source = digest([vars(row.request), row.extras])
         return f"v{FORMAT_VERSION}-{self._model_print}-{self._settings_print}-{source}"
 
 
-def _digest(value: Any) -> str:
+def model_print(generator: Generator) -> str:
+    return digest([generator.checkpoint.fingerprint(), generator.dtype])
+
+
+def digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:10]
 
 

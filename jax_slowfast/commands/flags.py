@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 from jax_slowfast.presets import load_settings, presets
 from jax_slowfast.settings import OPTIONS, Settings, Values
@@ -52,15 +52,18 @@ def add_model_flags(parser: argparse.ArgumentParser, *, many_hosts: bool = True)
     add("--host-index", type=int, metavar="I", help="which host this is, with --coordinator")
 
 
-def add_settings_flags(parser: argparse.ArgumentParser, *, many_configs: bool = False) -> None:
+def add_settings_flags(
+    parser: argparse.ArgumentParser, *, configs: Literal["none", "one", "many"] = "one"
+) -> None:
     """One flag for each field of `Settings`, grouped by the sampler or cache that it belongs to."""
     groups = {None: parser.add_argument_group("sampling")}
-    groups[None].add_argument(
-        "--config",
-        action="append" if many_configs else "store",
-        help=f"a JSON file of settings, or {', '.join(presets())}; flags override it"
-        + "; repeat it to compare" * many_configs,
-    )
+    if configs != "none":
+        groups[None].add_argument(
+            "--config",
+            action="append" if configs == "many" else "store",
+            help=f"a JSON file of settings, or {', '.join(presets())}; flags override it"
+            + "; repeat it to compare" * (configs == "many"),
+        )
     for name, option in OPTIONS.items():
         needs: Any = option.needs
         if needs not in groups:

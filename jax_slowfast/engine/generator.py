@@ -72,6 +72,13 @@ class Generator:
     def scorer(self) -> Scorer:
         return Scorer(self.engine)
 
+    @property
+    def setup(self) -> str:
+        """What a time depends on, in words."""
+        mesh, device = self.plan.mesh, self.plan.replicas[0].devices[0].device_kind
+        devices = f"{mesh['data']} × {mesh['model']} {device}".removeprefix("1 × 1 ")
+        return f"{devices}, batch up to {self.most_slots}"
+
     def generate_many(
         self,
         prompts: Iterable[str | Request],

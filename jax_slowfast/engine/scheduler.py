@@ -55,6 +55,10 @@ class Usage:
     live_steps: int = 0
     """The part of `slot_steps` in which the slot held a running row."""
 
+    def clock(self) -> float:
+        """Seconds on a clock that stands still while loading and compiling."""
+        return time.perf_counter() - self.load_seconds - self.compile_seconds
+
     @contextmanager
     def compiling(self) -> Iterator[None]:
         began = time.perf_counter()

@@ -11,7 +11,7 @@ from jax_slowfast import buckets
 from jax_slowfast.commands.files import OutputFile
 from jax_slowfast.errors import InputError
 from jax_slowfast.evaluation import report
-from jax_slowfast.evaluation.scores import paired_difference
+from jax_slowfast.evaluation.paired import paired_difference
 from jax_slowfast.evaluation.trial import Trial
 
 if TYPE_CHECKING:

@@ -15,14 +15,13 @@ from jax_slowfast.errors import InputError
 from jax_slowfast.evaluation.requests import response_of
 
 if TYPE_CHECKING:
-    from collections.abc import Iterable, Iterator, Sequence
+    from collections.abc import Iterable, Iterator
 
     from lm_eval.api.instance import Instance
 
     from jax_slowfast.evaluation.tasks import Posed
 
 Row = dict[str, Any]
-Z_95 = statistics.NormalDist().inv_cdf(0.975)
 FILTERED_TOGETHER = 64
 
 
@@ -108,21 +107,6 @@ class Marks:
                 for name, part in by_task[main].items()
             },
         }
-
-
-def paired_difference(ours: Sequence[float], theirs: Sequence[float]) -> Row:
-    """The mean difference of scores from 0 to 1, and its 95% interval.
-
-    As Agresti and Min (2005) do, the interval adds half a row to each of the four outcomes. So two
-    runs that agree on a few rows do not get an interval of no width.
-    """
-    differences = [a - b for a, b in zip(ours, theirs, strict=True)]
-    count = len(differences) + 2
-    centre = sum(differences) / count
-    variance = (sum(d * d for d in differences) + 1) / count - centre**2
-    reach = Z_95 * math.sqrt(variance / count)
-    low, high = max(-1.0, centre - reach), min(1.0, centre + reach)
-    return {"mean": statistics.fmean(differences), "low": low, "high": high}
 
 
 def _respond(instances: list[Instance], answers: Iterator[Row]) -> str | None:

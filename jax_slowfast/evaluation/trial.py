@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import tempfile
-import time
 from collections import Counter
 from dataclasses import asdict
 from pathlib import Path, PurePath
@@ -177,19 +176,14 @@ class _TimedFile(ResultFile):
     def __init__(self, file: OutputFile, generator: Generator) -> None:
         super().__init__(file)
         self._usage, self._last = generator.usage, 0.0
-        mesh, device = generator.plan.mesh, generator.plan.replicas[0].devices[0].device_kind
-        devices = f"{mesh['data']} × {mesh['model']} {device}".removeprefix("1 × 1 ")
-        self._setup = f"{devices}, batch up to {generator.most_slots}"
+        self._setup = generator.setup
 
     def start(self) -> None:
-        self._last = self._clock()
+        self._last = self._usage.clock()
 
     def add(self, index: int, row: Row) -> None:
-        before, self._last = self._last, self._clock()
+        before, self._last = self._last, self._usage.clock()
         super().add(index, {**row, "seconds": self._last - before, "timed_on": self._setup})
-
-    def _clock(self) -> float:
-        return time.perf_counter() - self._usage.load_seconds - self._usage.compile_seconds
 
 
 def _read(path: Path) -> Iterator[Any]:

@@ -1,0 +1,75 @@
+"""All that a search has measured, kept in a file so that it can go on."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import asdict, dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from jax_slowfast.errors import InputError
+from jax_slowfast.textfiles import read_json_object
+
+if TYPE_CHECKING:
+    from collections.abc import Mapping
+
+    from jax_slowfast.commands.files import OutputFile
+    from jax_slowfast.tuning.questions import Outcome
+
+FORMAT_VERSION = 1
+KIND = "slowfast tune"
+
+
+@dataclass
+class Run:
+    """One choice of settings on some rows, a round of them at a time."""
+
+    point: dict[str, Any] = field(default_factory=dict)
+    outcomes: list[Outcome] = field(default_factory=list)
+    seconds: list[float] = field(default_factory=list)
+    """Of each round, without compiling."""
+
+    @property
+    def pace(self) -> float:
+        """Seconds a row."""
+        return sum(self.seconds) / len(self.outcomes)
+
+
+@dataclass
+class Journal:
+    file: OutputFile
+    fingerprint: Mapping[str, str]
+    """What the measurements depend on, by the name that a message gives it."""
+    plain: Run = field(default_factory=Run)
+    candidates: list[Run] = field(default_factory=list)
+
+    def resume(self) -> None:
+        entries, cannot = read_json_object(self.file.path), f"cannot resume {self.file.name}"
+        if entries.get("kind") != KIND:
+            raise InputError(f"{cannot}: it is not from this command")
+        if (version := entries.get("format_version")) != FORMAT_VERSION:
+            raise InputError(
+                f"{cannot}: format_version is {version!r}, and this release reads {FORMAT_VERSION}"
+            )
+        try:
+            changed = [
+                k for k, ours in self.fingerprint.items() if entries["fingerprint"][k] != ours
+            ]
+            self.plain = Run(**entries["plain"])
+            self.candidates = [Run(**each) for each in entries["candidates"]]
+        except (KeyError, TypeError):
+            raise InputError(f"{cannot}: it is damaged; use --overwrite") from None
+        if changed:
+            raise InputError(
+                f"{cannot}: it came from another {changed[0]}; "
+                "restore that, or use --overwrite or another output"
+            )
+
+    def save(self) -> None:
+        entries = {
+            "format_version": FORMAT_VERSION,
+            "kind": KIND,
+            "fingerprint": self.fingerprint,
+            "plain": asdict(self.plain),
+            "candidates": [asdict(each) for each in self.candidates],
+        }
+        self.file.write(json.dumps(entries) + "\n")

@@ -1,0 +1,124 @@
+"""What a search found: the config, the verdict in words, and the frontier."""
+
+from __future__ import annotations
+
+import json
+import math
+from typing import TYPE_CHECKING, Any
+
+from jax_slowfast.evaluation.paired import Z_95
+from jax_slowfast.presets import FORMAT_VERSION
+
+if TYPE_CHECKING:
+    from collections.abc import Iterator, Sequence
+    from pathlib import Path
+
+    from jax_slowfast.tuning.journal import Run
+    from jax_slowfast.tuning.judge import Loss
+    from jax_slowfast.tuning.search import Finalist, Search
+
+OPENING = "Tuned for "
+"""How the description in one of our configs starts."""
+
+
+class Report:
+    def __init__(self, search: Search, finalists: Sequence[Finalist]) -> None:
+        self.search, self.finalists = search, finalists
+        self.winner = next((each for each in finalists if each.loss.points <= search.budget), None)
+        self.checkpoint = search.judge.generator.checkpoint
+
+    def config(self) -> str:
+        settings = self.winner.settings if self.winner else self.search.space.plain
+        entries = {
+            "format_version": FORMAT_VERSION,
+            "description": " ".join(self.sentences()),
+            **settings.in_force(self.checkpoint.conventions.rules),
+        }
+        return json.dumps(entries, indent=2) + "\n"
+
+    def sentences(self) -> Iterator[str]:
+        search, judge = self.search, self.search.judge
+        searched, budget = len(judge.rows(held_out=False)), search.budget
+        yield (
+            f"{OPENING}{self.checkpoint.title} ({judge.generator.setup}), "
+            f"with a budget of {budget:g} in points of {judge.questions.measure}."
+        )
+        yield f"The search tried {len(search.journal.candidates)} candidates on {searched} rows."
+        if not self.winner:
+            yield (
+                "No faster one was shown to keep the budget, so these are the plain sampler's "
+                "settings: raise --max-loss or --time-limit, and add --resume."
+            )
+            return
+        loss = self.winner.loss
+        yield (
+            f"On {loss.rows} held-out rows the winner is {self._speed_up(self.winner.run):.1f}× as "
+            f"fast as the plain sampler, and loses {loss.points:.2f} points "
+            f"(95% interval {loss.least:.2f} to {loss.most:.2f})."
+        )
+        if rejected := len(self.finalists) - 1:
+            yield f"{rejected} faster ones failed on those rows first, so that interval is hopeful."
+        if loss.most <= budget:
+            yield "That confirms the budget."
+        else:
+            needed = _rows_needed(loss, budget)
+            yield "That is too few rows to tell whether it keeps the budget" + (
+                f": at this loss, about {needed} held-out rows would do." if needed else "."
+            )
+
+    def plot(self, path: Path) -> None:
+        from matplotlib.figure import Figure
+        from matplotlib.ticker import LogFormatter
+
+        search, figure = self.search, Figure(figsize=(8, 4.5), layout="constrained")
+        axes = figure.add_subplot(xscale="log", xlabel="speed-up over the plain sampler")
+        axes.set_ylabel(f"points lost in {search.judge.questions.measure}", parse_math=False)
+        points: dict[bool, list[tuple[float, float]]] = {True: [(1, 0)], False: []}
+        for each in (each for each in search.journal.candidates if each.outcomes):
+            points[search.is_complete(each)].append(
+                (self._speed_up(each), search.loss(each).points)
+            )
+
+        def draw(places: Sequence[tuple[float, float]], style: str, **how: Any) -> None:
+            axes.plot([x for x, _ in places], [y for _, y in places], style, **how)
+
+        draw(points[False], "x", color="grey", label="dropped early")
+        draw(points[True], "o", color="C0", label="all the search's rows")
+        draw(frontier(points[True]), "-", color="C0", label="frontier")
+        axes.axhline(search.budget, color="C3", linestyle="--", label="budget")
+        if self.winner:
+            loss, speed_up = self.winner.loss, self._speed_up(self.winner.run)
+            draw([(speed_up, loss.least), (speed_up, loss.most)], "-_", color="C1")
+            draw(
+                [(speed_up, loss.points)], "*", color="C1", markersize=14, label="winner, held out"
+            )
+        axes.set_yscale("symlog", linthresh=max(1, 2 * search.budget))
+        axes.yaxis.set_major_formatter("{x:g}")
+        axes.xaxis.set_major_formatter("{x:g}")
+        axes.xaxis.set_minor_formatter(LogFormatter(minor_thresholds=(1.5, 0.5)))
+        axes.grid(alpha=0.3)
+        figure.legend(loc="outside right upper")
+        figure.savefig(path, format="png", dpi=150)
+
+    def _speed_up(self, run: Run) -> float:
+        return self.search.judge.plain.pace / run.pace
+
+
+def frontier(points: Sequence[tuple[float, float]]) -> list[tuple[float, float]]:
+    """The pairs of speed and loss that no other beats in both, slowest first."""
+    best: list[tuple[float, float]] = []
+    for speed, loss in sorted(points, key=lambda point: (-point[0], point[1])):
+        if not best or loss < best[-1][1]:
+            best.append((speed, loss))
+    return best[::-1]
+
+
+def _rows_needed(loss: Loss, budget: float) -> int | None:
+    """How many would bring the interval within the budget, if the rows went on as they began."""
+    room = (budget - loss.points) / 100
+    if room <= 0:
+        return None
+    # With n rows the interval reaches about Z·√(1 + n·differing) / n above the loss.
+    differing = loss.points / 100 + 2 * loss.gains / loss.rows
+    half = Z_95**2 * differing / (2 * room**2)
+    return 10 * math.ceil((half + math.hypot(half, Z_95 / room)) / 10)

@@ -1,0 +1,111 @@
+"""The settings that a search may try."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution
+
+from jax_slowfast.errors import InputError
+from jax_slowfast.settings import OPTIONS, Settings
+
+if TYPE_CHECKING:
+    from collections.abc import Mapping
+
+    import optuna
+
+Point = dict[str, Any]
+"""A value for each searched setting that has an effect."""
+
+SHAPING = ("sampler", "block_length", "suffix_window", "cache", "refresh_ratio")
+"""The searched settings that fix a shape. Points that agree in them share a compiled program."""
+
+
+def _one_of(*choices: Any) -> BaseDistribution:
+    return CategoricalDistribution(choices)
+
+
+def _sure(least: float) -> BaseDistribution:
+    return FloatDistribution(least, 0.995, step=0.005)
+
+
+RANGES = {
+    "sampler": _one_of("threshold", "slowfast", "entropy"),
+    "block_length": _one_of(16, 32, 64, 128, 2**20),
+    "suffix_window": _one_of(0, 32, 128, "none"),
+    "cache": _one_of("none", "dllm", "prefix", "dual", "rolling"),
+    "threshold": _sure(0.6),
+    "entropy_bound": FloatDistribution(0.01, 2, log=True),
+    "high_confidence": _sure(0.6),
+    "slow_threshold": _sure(0.6),
+    "min_confidence": FloatDistribution(0.1, 0.7, step=0.1),
+    "slow_steps": _one_of(2, 4, 6, 8),
+    "prompt_interval": _one_of(5, 15, 50, 100),
+    "response_interval": _one_of(1, 2, 5, 10),
+    "refresh_ratio": _one_of(0.25),
+}
+"""A setting comes after the one that it belongs to."""
+
+_SLOWFAST = {"sampler": "slowfast", "high_confidence": 0.9, "slow_threshold": 0.9, "slow_steps": 6}
+_DLLM = {"cache": "dllm", "prompt_interval": 15, "response_interval": 5}
+_FAST = {"sampler": "threshold", "block_length": 64, "suffix_window": 32, "cache": "rolling"}
+STARTS: list[Point] = [
+    _FAST | {"threshold": 0.9},
+    _FAST | {"threshold": 0.99},
+    _SLOWFAST | _DLLM | {"min_confidence": 0.3, "block_length": 2**20, "suffix_window": "none"},
+    _FAST | {"threshold": 0.95, "block_length": 32, "cache": "dual"},
+    {"sampler": "threshold", "threshold": 0.99, "block_length": 2**20, "cache": "none"},
+]
+"""Tried first: settings that are known to be good, and cautious ones to fall back on."""
+
+
+class Space:
+    """All of `RANGES`, but for the settings that the user holds fixed."""
+
+    def __init__(self, held: Mapping[str, Any]) -> None:
+        # To hold a threshold is to hold the sampler that it belongs to.
+        owners = dict(needs for name in held if (needs := OPTIONS[name].needs))
+        self.held = {**owners, **held}
+        whole = {"block_length": 2**20}
+        checked = Settings().override(whole | self.held)
+        if checked.sampler == "fixed":
+            raise InputError("the fixed sampler is what tune compares with, and is not searched")
+        common = {name: value for name, value in held.items() if not OPTIONS[name].needs}
+        plain = {"sampler": "fixed", "cache": "none", "suffix_window": None, "speculate": None}
+        self.plain = Settings().override(common | plain)
+        self.ranges = {name: each for name, each in RANGES.items() if name not in self.held}
+        if checked.speculate and "cache" in self.ranges:
+            self.ranges["cache"] = _one_of("none", "prefix", "dual", "rolling")
+        self.starts = [
+            {name: value for name, value in start.items() if self._offers(name, value)}
+            for start in STARTS
+        ]
+
+    def draw(self, trial: optuna.Trial) -> Point:
+        point: Point = {}
+        for name, values in self.ranges.items():
+            needs = OPTIONS[name].needs
+            if needs and {**point, **self.held}[needs[0]] != needs[1]:
+                continue
+            if isinstance(values, FloatDistribution):
+                how: Any = {"step": values.step, "log": values.log}
+                point[name] = trial.suggest_float(name, values.low, values.high, **how)
+            else:
+                assert isinstance(values, CategoricalDistribution)
+                point[name] = trial.suggest_categorical(name, values.choices)
+        return point
+
+    def settings(self, point: Point) -> Settings:
+        values = {name: round(v, 3) if type(v) is float else v for name, v in point.items()}
+        if values.get("block_length", 0) >= self.plain.gen_length:
+            # One block, with nothing past it. Saying so in one way saves programs.
+            values |= {"block_length": self.plain.gen_length, "suffix_window": None}
+            values["cache"] = "dual" if values.get("cache") == "rolling" else values.get("cache")
+        return Settings().override(values | self.held)
+
+    def program(self, point: Point) -> tuple[Any, ...]:
+        settings = self.settings(point)
+        return tuple(getattr(settings, name) for name in SHAPING)
+
+    def _offers(self, name: str, value: Any) -> bool:
+        return name in self.ranges and value in getattr(self.ranges[name], "choices", [value])
