@@ -47,7 +47,7 @@ def build_parser() -> shell.Parser:
         help="percentage points that may be lost against the plain sampler (default: 1)",
     )
     add("--time-limit", type=float, default=60.0, metavar="MINUTES", help="(default: 60)")
-    add("--trials", type=int, default=40, metavar="N", help="most candidates (default: 40)")
+    add("--trials", type=int, default=60, metavar="N", help="most candidates (default: 60)")
 
     group = parser.add_argument_group("results")
     group.add_argument(

@@ -39,6 +39,8 @@ CACHES = {
     "dllm": Settings(cache="dllm"),
     "prefix": Settings(cache="prefix", block_length=32),
     "dual": Settings(cache="dual", block_length=32),
+    "rolling": Settings(cache="rolling", block_length=32, suffix_window=32),
+    "drafts": Settings(cache="dual", block_length=32, speculate=4),
 }
 RTX_4090 = """
 platform_name: "CUDA"

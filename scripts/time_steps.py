@@ -28,11 +28,19 @@ if TYPE_CHECKING:
 PROMPT, RESPONSE, SPAN = 768, 256, 32
 PLAIN = Settings(sampler="fixed", gen_length=RESPONSE)
 RESPONSE_FRESH = {"cache": "dllm", "prompt_interval": LONGEST, "response_interval": 1}
+DUAL = {"cache": "dual", "block_length": 32}
+WINDOW, LONG = {"block_length": 32, "suffix_window": 32}, {"gen_length": 2048}
 STEPS: dict[str, dict[str, Any]] = {
     "plain": {},
     "`dllm`, response fresh and prompt stale": RESPONSE_FRESH,
     "`dllm`, V-verify at 0.25": RESPONSE_FRESH | {"response_interval": LONGEST},
-    "`dual`, block 32": {"cache": "dual", "block_length": 32},
+    "`dual`, block 32": DUAL,
+    "`dual`, block 32, 4 drafts": DUAL | {"speculate": 4},
+    "plain, length 2048": LONG,
+    "window 32": WINDOW,
+    "window 32, length 2048": WINDOW | LONG,
+    "`dual`, window 32": DUAL | WINDOW,
+    "`dual`, window 32, length 2048": DUAL | WINDOW | LONG,
     f"fast phase, view {SPAN}, no cache": {"sampler": "slowfast"},
     f"fast phase, view {SPAN}, `dllm`, response fresh": RESPONSE_FRESH | {"sampler": "slowfast"},
 }
@@ -44,7 +52,7 @@ def second_steps(
     """Takes a batch's second step again and again, and gives the seconds and work of a row."""
     recipe = Recipe.build(settings, Conventions(mask_id=0))
     prompts = np.random.default_rng(0).integers(1, model.architecture.vocab_size, (batch, PROMPT))
-    canvas = lay_out(prompts.tolist(), RESPONSE, mask_id=0)
+    canvas = lay_out(prompts.tolist(), settings.gen_length, mask_id=0)
     state = loop.init(recipe, canvas)
     state, store = loop.run(
         model, recipe, state, loop.init_store(model, recipe, canvas), max_steps=1
@@ -55,13 +63,13 @@ def second_steps(
         state = state.replace(
             memory=state.memory._replace(fast=ones > 0, phase_step=ones, end=ones * SPAN)
         )
-    view = SPAN if settings.sampler == "slowfast" else RESPONSE
-    predicted = min(view, settings.block_length or view)
     jax.block_until_ready(state)
     while True:
         began = time.perf_counter()
         after, store = jax.block_until_ready(loop.run(model, recipe, state, store, max_steps=1))
         seconds, fresh = time.perf_counter() - began, int(after.fresh_rows[0, 1])
+        view = int(after.views[0, 1])
+        predicted = min(view, settings.block_length or view) * recipe.canvases
         verified = view - fresh if settings.response_interval == LONGEST else 0
         yield seconds / batch, Pass(fresh, PROMPT + view, predicted, verified)
 

@@ -68,7 +68,11 @@ def test_traces_match_with_the_layers_stacked_as_on_a_tpu(monkeypatch, mesh, cas
 
 @pytest.mark.parametrize(
     ("shape", "cache", "chips", "int8"),
-    [("llada-8b", "dllm", 1, True), ("llada-8b", "none", 1, False), ("dream-7b", "dual", 4, False)],
+    [
+        ("llada-8b", "dllm", 1, True),
+        ("llada-8b", "none", 1, False),
+        ("dream-7b", "drafts", 4, False),
+    ],
 )
 def test_the_full_size_loop_lowers_for_a_tpu(monkeypatch, shape, cache, chips, int8):
     """This goes as far as the program and kernels that a TPU's compiler is given."""

@@ -104,19 +104,21 @@ class Plan:
         store = sharded(jax.eval_shape(loop.init_store, self.models[0], recipe, canvas), mesh)
         length = width + gen_length
         # Counted in float32 numbers, of which each stage keeps a few copies.
-        features = 2 * recipe.lanes_per_row * gen_length * sizes.width
+        features = 2 * recipe.lanes_per_row * recipe.canvases * gen_length * sizes.width
         widest = max(sizes.width, sizes.query_width)
-        layer = max(length, recipe.turn_rows) * (8 * widest + 3 * sizes.mlp_width // mesh.size)
-        scores = 2 * CHUNK_ROWS * length * sizes.heads // mesh.size
+        pass_rows = max(length * recipe.canvases, recipe.turn_rows)
+        layer = pass_rows * (8 * widest + 3 * sizes.mlp_width // mesh.size)
+        scores = 2 * recipe.canvases * CHUNK_ROWS * length * sizes.heads // mesh.size
         logits = 2 * recipe.lanes_per_row * recipe.head_rows * sizes.vocab_size // mesh.size
-        lanes = recipe.lanes_per_row * recipe.cache.stores
+        lanes = recipe.lanes_per_row * recipe.canvases * recipe.cache.stores
+        most_lanes = max(MOST_LANES, recipe.canvases)
         keys = 2 * length * sizes.kv_heads * sizes.head_size // mesh.size
         fixed, row = 4 * (layer + scores + logits), bytes_on_a_device(store) + 4 * features
         if (self.platform, self.dtype) == ("cpu", "bfloat16"):
             # To look tokens up, a CPU makes a float32 copy of the embedding.
             fixed += 4 * sizes.vocab_size * sizes.width // mesh.size
         return lambda slots: (
-            self.weight_bytes + fixed + slots * row + 4 * keys * min(MOST_LANES, slots * lanes)
+            self.weight_bytes + fixed + slots * row + 4 * keys * min(most_lanes, slots * lanes)
         )
 
     def largest_batch(self, recipe: Recipe, width: int) -> int:
@@ -134,6 +136,7 @@ class Plan:
             "--dtype bfloat16": self.dtype == "float32",
             "--quantize int8": not self.architecture.int8,
             "--cache none": weights_fit and recipe.cache.stores,
+            "--speculate 0": weights_fit and recipe.drafts > 0,
             "a shorter prompt or --gen-length": weights_fit,
             "more devices for --mesh model=N": True,
         }

@@ -89,6 +89,7 @@ class Judge:
         self, run: Run, settings: Settings, rows: Sequence[int], deadline: float
     ) -> Iterator[None]:
         """Adds a round to `run` before each yield. A round that the deadline cuts is left out."""
+        seconds = 0.0
 
         def answer(requests: Sequence[Request], settings: Settings) -> list[Result]:
             nonlocal seconds
@@ -119,4 +120,4 @@ class Judge:
         theirs, ours = list(map(mark, plain, plain)), list(map(mark, run.outcomes, plain))
         lost = paired_difference(theirs, ours)
         gains = sum(max(0, a - b) for a, b in zip(ours, theirs, strict=True))
-        return Loss(*(100 * lost[name] for name in ("mean", "low", "high")), len(ours), gains)
+        return Loss(100 * lost["mean"], 100 * lost["low"], 100 * lost["high"], len(ours), gains)

@@ -24,7 +24,7 @@ Outcome = float | str | None
 
 class Questions(Protocol):
     measure: str
-    requests: Sequence[Sequence[Request]]
+    requests: list[list[Request]]
     """Each row's."""
 
     def ask(self, rows: Sequence[int], settings: Settings, answer: Answer) -> list[Outcome]:

@@ -25,14 +25,14 @@ class Report:
     def __init__(self, search: Search, finalists: Sequence[Finalist]) -> None:
         self.search, self.finalists = search, finalists
         self.winner = next((each for each in finalists if each.loss.points <= search.budget), None)
+        self.settings = self.winner.settings if self.winner else search.space.plain
         self.checkpoint = search.judge.generator.checkpoint
 
     def config(self) -> str:
-        settings = self.winner.settings if self.winner else self.search.space.plain
         entries = {
             "format_version": FORMAT_VERSION,
             "description": " ".join(self.sentences()),
-            **settings.in_force(self.checkpoint.conventions.rules),
+            **self.settings.in_force(self.checkpoint.conventions.rules),
         }
         return json.dumps(entries, indent=2) + "\n"
 
@@ -41,7 +41,7 @@ class Report:
         searched, budget = len(judge.rows(held_out=False)), search.budget
         yield (
             f"{OPENING}{self.checkpoint.title} ({judge.generator.setup}), "
-            f"with a budget of {budget:g} in points of {judge.questions.measure}."
+            f"to lose at most {budget:g} of 100 points in {judge.questions.measure}."
         )
         yield f"The search tried {len(search.journal.candidates)} candidates on {searched} rows."
         if not self.winner:
@@ -57,7 +57,7 @@ class Report:
             f"(95% interval {loss.least:.2f} to {loss.most:.2f})."
         )
         if rejected := len(self.finalists) - 1:
-            yield f"{rejected} faster ones failed on those rows first, so that interval is hopeful."
+            yield f"It was finalist {rejected + 1} on those rows, so that interval is on the hopeful side."
         if loss.most <= budget:
             yield "That confirms the budget."
         else:
@@ -73,7 +73,7 @@ class Report:
         search, figure = self.search, Figure(figsize=(8, 4.5), layout="constrained")
         axes = figure.add_subplot(xscale="log", xlabel="speed-up over the plain sampler")
         axes.set_ylabel(f"points lost in {search.judge.questions.measure}", parse_math=False)
-        points: dict[bool, list[tuple[float, float]]] = {True: [(1, 0)], False: []}
+        points: dict[bool, list[tuple[float, float]]] = {True: [], False: []}
         for each in (each for each in search.journal.candidates if each.outcomes):
             points[search.is_complete(each)].append(
                 (self._speed_up(each), search.loss(each).points)
@@ -84,7 +84,13 @@ class Report:
 
         draw(points[False], "x", color="grey", label="dropped early")
         draw(points[True], "o", color="C0", label="all the search's rows")
-        draw(frontier(points[True]), "-", color="C0", label="frontier")
+        draw(
+            frontier(points[True] + points[False]),
+            "-",
+            color="black",
+            linewidth=1,
+            label="frontier",
+        )
         axes.axhline(search.budget, color="C3", linestyle="--", label="budget")
         if self.winner:
             loss, speed_up = self.winner.loss, self._speed_up(self.winner.run)

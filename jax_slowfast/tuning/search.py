@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
 import optuna
+from optuna.trial import create_trial
 
 from jax_slowfast.commands.progress import progress
 from jax_slowfast.commands.shell import notice
@@ -127,8 +128,8 @@ class Search:
         study = optuna.create_study(sampler=optuna.samplers.TPESampler(seed=seed))
         for each in self.journal.candidates:
             ranges = {name: self.space.ranges[name] for name in each.point}
-            known = {"params": each.point, "distributions": ranges, "value": self._cost(each)}
-            study.add_trial(optuna.trial.create_trial(**known))
+            cost = self._cost(each)
+            study.add_trial(create_trial(params=each.point, distributions=ranges, value=cost))
         return study
 
     def _compiled_shape(self, number: int) -> Point:

@@ -1,0 +1,220 @@
+"""The search, on a made-up model whose speed and errors are known, and the command on the demo."""
+
+import json
+import random
+from types import SimpleNamespace
+
+import pytest
+from support import generator
+
+from jax_slowfast import tune
+from jax_slowfast.commands.files import OutputFile
+from jax_slowfast.demo.problems import unseen_chats
+from jax_slowfast.engine.request import Request, Result
+from jax_slowfast.errors import InputError
+from jax_slowfast.evaluation.paired import paired_difference
+from jax_slowfast.presets import load_settings
+from jax_slowfast.tuning import judge as judging
+from jax_slowfast.tuning import search as searching
+from jax_slowfast.tuning.journal import Journal
+from jax_slowfast.tuning.judge import Judge
+from jax_slowfast.tuning.questions import Prompts
+from jax_slowfast.tuning.report import Report, frontier
+from jax_slowfast.tuning.search import Search
+from jax_slowfast.tuning.space import SHAPING, Space
+
+HELD = {"sampler": "threshold"}
+
+
+class Model:
+    """Stands in for a generator and for the clock. A row is wrong below its own threshold."""
+
+    most_slots, setup, plan = 8, "nothing", SimpleNamespace(replicas=[None])
+
+    def __init__(self, needs, compile_seconds=0):
+        self.needs, self.seconds_to_compile = needs, compile_seconds
+        self.checkpoint, self.usage = generator("demo").checkpoint, self
+        self.now = self.compile_seconds = 0
+        self.asked, self.programs = [], set()
+
+    def monotonic(self):
+        return self.now
+
+    def clock(self):
+        return self.now - self.compile_seconds
+
+    def generate_many(self, requests, settings, raw):
+        program = tuple(getattr(settings, name) for name in SHAPING)
+        if program not in self.programs:
+            self.programs.add(program)
+            self.now += self.seconds_to_compile
+            self.compile_seconds += self.seconds_to_compile
+        for index, request in reversed(list(enumerate(requests))):
+            plain, row = settings.sampler == "fixed", int(request.prompt)
+            self.now += 5 if plain else settings.threshold**4
+            self.asked.append((row, settings))
+            text = "right" if plain or settings.threshold >= (self.needs[row] or 0) else "wrong"
+            error = "too long" if self.needs[row] is None else None
+            yield Result(index=index, id=index, text=text, finish_reason="eos", error=error)
+
+
+@pytest.fixture
+def search(tmp_path, monkeypatch):
+    def run(model, budget=1, trials=30, seconds=1e9, resume=False):
+        monkeypatch.setattr(searching, "time", model)
+        monkeypatch.setattr(judging, "time", model)
+        journal = Journal(OutputFile(str(tmp_path / "journal"), tmp_path), {"input": "same"})
+        if resume:
+            journal.resume()
+        prompts = Prompts(Request(str(row)) for row in range(len(model.needs)))
+        judge = Judge(model, prompts, False, journal.plain, seed=0, limit=10**6)
+        search = Search(judge, Space(HELD), journal, budget, model.now, seconds)
+        return Report(search, search.run(trials))
+
+    return run
+
+
+def spread(rows):
+    """A threshold of 0.8 gets none wrong, and each 0.01 less gets 5% more."""
+    rng = random.Random(0)
+    return [rng.uniform(0.6, 0.8) for _ in range(rows)]
+
+
+def said(report):
+    return " ".join(report.sentences())
+
+
+@pytest.mark.parametrize(("budget", "least", "most"), [(1, 0.8, 0.83), (30, 0.74, 0.78)])
+def test_it_spends_the_budget_and_no_more(search, budget, least, most):
+    report = search(Model(spread(900)), budget)
+    assert least <= report.settings.threshold <= most
+    assert report.winner.loss.points <= budget
+
+
+def test_enough_rows_confirm_the_budget(search):
+    assert "That confirms the budget" in said(search(Model(spread(900)), trials=1))
+
+
+def test_bad_candidates_stop_early_and_only_the_winner_sees_the_held_out_rows(search):
+    report = search(model := Model(spread(300)))
+    judge, candidates = report.search.judge, report.search.journal.candidates
+    held_out = [judge.order[row] for row in judge.rows(held_out=True)]
+    asked = [(row, each) for row, each in model.asked if each.sampler != "fixed"]
+    assert [each for row, each in asked if row in held_out] == [report.settings] * 100
+    assert {row for row, _ in asked[-100:]} == set(held_out)
+    wrong = {len(each.outcomes) for each in candidates if each.point["threshold"] < 0.75}
+    assert wrong == {34}
+    assert "too few rows to tell" in said(report) and "about 200 held-out rows" in said(report)
+    assert paired_difference([1] * 200, [1] * 200)["high"] < 0.01
+
+
+def test_a_winner_that_fails_on_held_out_rows_is_not_written(search):
+    judge = search(Model([0] * 90), trials=1).search.judge
+    held_out = {judge.order[row] for row in judge.rows(held_out=True)}
+    report = search(Model([0.95 * (row in held_out) for row in range(90)]), trials=2)
+    assert report.settings.threshold == 0.99
+    assert "It was finalist 2" in said(report)
+    report = search(Model([2 * (row in held_out) for row in range(90)]))
+    assert report.settings == load_settings("baseline")
+    assert "the plain sampler's settings" in said(report)
+
+
+def test_the_time_limit_holds_and_compiling_takes_about_half(search, capsys):
+    report = search(model := Model(spread(900), compile_seconds=100), trials=1000, seconds=4000)
+    assert 3500 < model.now <= 4000 and report.winner
+    assert "had time for 356 of the 900 rows" in capsys.readouterr().err
+    assert len(report.search.journal.candidates) > len(model.programs)
+    assert model.compile_seconds <= 1600 / 2 + 200
+    with pytest.raises(InputError, match="raise --time-limit"):
+        search(Model(spread(900)), seconds=10)
+
+
+@pytest.mark.parametrize("rows_before_the_kill", [100, 1000])
+def test_a_killed_search_goes_on_from_its_journal(search, rows_before_the_kill):
+    class Killed(Model):
+        def clock(self):
+            if len(self.asked) > rows_before_the_kill:
+                raise KeyboardInterrupt
+            return super().clock()
+
+    with pytest.raises(KeyboardInterrupt):
+        search(Killed(spread(300)))
+    report = search(model := Model(spread(300)), resume=True)
+    plain = sum(each.sampler == "fixed" for _, each in model.asked)
+    assert plain == (0 if rows_before_the_kill > 300 else 300 - 68)
+    assert len(report.search.journal.candidates) == 30
+    assert 0.8 <= report.settings.threshold <= 0.83
+
+
+def test_rows_that_the_plain_sampler_fails_on_are_left_out(search, capsys):
+    report = search(Model([None] * 30 + [0] * 60), trials=1)
+    assert "30 rows are left out, as they fail: too long" in capsys.readouterr().err
+    assert report.winner.loss.rows == 20
+
+
+@pytest.mark.parametrize(
+    "held",
+    [{}, {"speculate": 2}, {"suffix_window": 8}, {"slow_steps": 3}, {"cache": "dllm"}],
+    ids=str,
+)
+def test_every_point_is_valid_and_keeps_what_is_held(held):
+    import optuna
+
+    space = Space({"gen_length": 64, **held})
+    study = optuna.create_study(sampler=optuna.samplers.RandomSampler(0))
+    for start in space.starts:
+        study.enqueue_trial(start)
+    for _ in range(60):
+        assert vars(space.settings(space.draw(study.ask()))).items() >= held.items()
+
+
+def test_the_frontier():
+    assert frontier([(1, 0), (3, 2), (2, 0), (2.5, 3), (4, 2.5)]) == [(2, 0), (3, 2), (4, 2.5)]
+
+
+@pytest.fixture
+def prompts(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    lines = [chat[0]["content"] for chat, _ in unseen_chats(6, 0)]
+    (tmp_path / "p.txt").write_text("\r\n".join(lines * 2), "utf-8-sig")
+    (tmp_path / "few.txt").write_text("\n".join(lines[:2] * 5))
+
+
+ONE_PROGRAM = "--gen-length 48 --sampler threshold --cache none --batch-size 2 --mesh data=1"
+
+
+@pytest.mark.parametrize("rows", ["--input p.txt", "--tasks demo --limit 6"])
+def test_the_command_writes_a_config_and_resumes(prompts, tmp_path, capsys, rows):
+    flags = f"{rows} --output t.json --max-loss 50 {ONE_PROGRAM}".split()
+    assert tune.main([*flags, "--trials", "2"]) == 0
+    assert "2 candidates on 4 rows" in capsys.readouterr().out
+    assert load_settings("t.json").sampler == "threshold"
+    assert (tmp_path / "t.frontier.png").read_bytes().startswith(b"\x89PNG")
+
+    before = json.loads((tmp_path / "t.search.json").read_text())
+    assert tune.main(flags) == 2
+    assert tune.main([*flags, "--resume", "--seed", "1"]) == 2
+    assert "another choice of settings" in capsys.readouterr().err
+    assert tune.main([*flags, "--resume", "--trials", "3"]) == 0
+    after = json.loads((tmp_path / "t.search.json").read_text())
+    assert (after["plain"], after["candidates"][:-1]) == (before["plain"], before["candidates"])
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("", "give either --input"),
+        ("--input few.txt", "at least 6 different rows"),
+        ("--input p.txt --max-loss nan", "--max-loss must be"),
+        ("--input p.txt --shots 0", "--shots needs --tasks"),
+        ("--input p.txt --temperature 1", "needs --tasks"),
+        ("--input p.txt --threshold 0.5 --slow-steps 2", "would have no effect"),
+        ("--input p.txt --sampler fixed", "is not searched"),
+        ("--input p.txt --output p.txt --overwrite", "is also the input"),
+        ("--input p.txt --output few.txt --resume", "holds no tuned config"),
+    ],
+)
+def test_mistakes_are_named_and_nothing_is_written(prompts, tmp_path, capsys, flags, message):
+    assert tune.main(["--output", "t.json", *flags.split()]) == 2
+    assert message in capsys.readouterr().err
+    assert {path.name for path in tmp_path.iterdir()} == {"p.txt", "few.txt"}
