@@ -1,7 +1,7 @@
 """Times the product beside eager PyTorch, on the same weights and four-shot problems.
 
 python scripts/grow.py grown
-python scripts/compare_peer.py grown same    # each preset, doing just what the peer does
+python scripts/compare_peer.py grown same    # the published methods, doing just what the peer does
 python scripts/compare_peer.py grown gains   # from the peer's plain sampler to `fast`
 """
 
@@ -126,13 +126,14 @@ def same_work(arena: Arena, names: Sequence[str], rounds: int, steps: int) -> It
 def gains(arena: Arena, rounds: int, plain_problems: int) -> Iterator[Any]:
     fast, every = load_settings("fast"), len(arena.prompts)
     whole = fast.override({"early_stop": False})
+    uncached = whole.override({"cache": "none", "suffix_window": None})
     plain, few = load_settings("baseline").override({"early_stop": False}), min(every, 2 * rounds)
     stages: dict[str, tuple[Solver, Settings, int]] = {
         "PyTorch, plain": (arena.peer, plain, plain_problems),
         "PyTorch, SlowFast with dLLM-Cache": (arena.peer, load_settings("slowfast-cache"), every),
         "ours, plain": (arena.alone, plain, plain_problems),
-        "+ fewer steps: `fast`'s sampler": (arena.alone, whole.override({"cache": "none"}), few),
-        "+ cheaper steps: its cache": (arena.alone, whole, few),
+        "+ fewer steps: `fast`'s sampler": (arena.alone, uncached, few),
+        "+ cheaper steps: its cache and window": (arena.alone, whole, few),
         "+ early stop": (arena.alone, fast, few),
         "+ batching: `fast` as it ships": (arena.batched, fast, every),
     }
@@ -181,7 +182,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("model", help="the demo, or a grown one")
     add("comparison", choices=["same", "gains", "llama.cpp"])
     add("--rounds", type=int, default=5)
-    add("--presets", nargs="+", default=list(presets()), help="for same")
+    add(
+        "--presets",
+        nargs="+",
+        default=[name for name in presets() if name != "fast"],
+        help="for same",
+    )
     add("--steps", type=int, default=256, help="of the plain sampler, for same and llama.cpp")
     add("--problems", type=int, default=200, help="for gains")
     add("--plain-problems", type=int, default=1, help="of those, how many the plain sampler gets")

@@ -141,8 +141,10 @@ def test_the_paired_interval_covers_the_truth():
 
 def test_a_flag_goes_to_the_configs_that_it_applies_to(tmp_path, monkeypatch):
     answer_with(monkeypatch, itertools.repeat(""))
-    found = results(tmp_path, *DEMO, "--config", "baseline", "--config", "fast", "--threshold", 0.5)
-    assert found["compared"]["fast"]["demo"]["settings"]["threshold"] == 0.5
+    found = results(
+        tmp_path, *DEMO, "--config", "baseline", "--config", "fast", "--entropy-bound", 1
+    )
+    assert found["compared"]["fast"]["demo"]["settings"]["entropy_bound"] == 1
 
 
 @pytest.mark.parametrize(

@@ -24,5 +24,5 @@ def test_the_peer_matches_the_traces(trace):
 def test_the_comparison_runs(capsys):
     import compare_peer
 
-    compare_peer.main(["demo", "same", "--presets", "fast", "--rounds", "2"])
-    assert "| fast | 2 of 2 | " in capsys.readouterr().out
+    compare_peer.main(["demo", "same", "--presets", "fast-dllm", "--rounds", "2"])
+    assert "| fast-dllm | 2 of 2 | " in capsys.readouterr().out

@@ -106,7 +106,8 @@ class Plan:
         # Counted in float32 numbers, of which each stage keeps a few copies.
         features = 2 * recipe.lanes_per_row * recipe.canvases * gen_length * sizes.width
         widest = max(sizes.width, sizes.query_width)
-        pass_rows = max(length * recipe.canvases, recipe.turn_rows)
+        drafted_rows = recipe.canvases * (gen_length if recipe.cache.stores else length)
+        pass_rows = max(length, drafted_rows, recipe.turn_rows)
         layer = pass_rows * (8 * widest + 3 * sizes.mlp_width // mesh.size)
         scores = 2 * recipe.canvases * CHUNK_ROWS * length * sizes.heads // mesh.size
         logits = 2 * recipe.lanes_per_row * recipe.head_rows * sizes.vocab_size // mesh.size

@@ -56,8 +56,8 @@ class Report:
             f"fast as the plain sampler, and loses {loss.points:.2f} points "
             f"(95% interval {loss.least:.2f} to {loss.most:.2f})."
         )
-        if rejected := len(self.finalists) - 1:
-            yield f"It was finalist {rejected + 1} on those rows, so that interval is on the hopeful side."
+        if (place := len(self.finalists)) > 1:
+            yield f"It was finalist {place} on those rows, so that interval is on the hopeful side."
         if loss.most <= budget:
             yield "That confirms the budget."
         else:

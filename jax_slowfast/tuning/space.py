@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution
 
 from jax_slowfast.errors import InputError
-from jax_slowfast.settings import OPTIONS, Settings
+from jax_slowfast.settings import LONGEST, OPTIONS, Settings
 
 if TYPE_CHECKING:
     from collections.abc import Mapping
@@ -31,7 +31,7 @@ def _sure(least: float) -> BaseDistribution:
 
 RANGES = {
     "sampler": _one_of("threshold", "slowfast", "entropy"),
-    "block_length": _one_of(16, 32, 64, 128, 2**20),
+    "block_length": _one_of(16, 32, 64, 128, LONGEST),
     "suffix_window": _one_of(0, 32, 128, "none"),
     "cache": _one_of("none", "dllm", "prefix", "dual", "rolling"),
     "threshold": _sure(0.6),
@@ -48,13 +48,15 @@ RANGES = {
 
 _SLOWFAST = {"sampler": "slowfast", "high_confidence": 0.9, "slow_threshold": 0.9, "slow_steps": 6}
 _DLLM = {"cache": "dllm", "prompt_interval": 15, "response_interval": 5}
-_FAST = {"sampler": "threshold", "block_length": 64, "suffix_window": 32, "cache": "rolling"}
+_NEAR = {"block_length": 64, "suffix_window": 32, "cache": "rolling"}
 STARTS: list[Point] = [
-    _FAST | {"threshold": 0.9},
-    _FAST | {"threshold": 0.99},
-    _SLOWFAST | _DLLM | {"min_confidence": 0.3, "block_length": 2**20, "suffix_window": "none"},
-    _FAST | {"threshold": 0.95, "block_length": 32, "cache": "dual"},
-    {"sampler": "threshold", "threshold": 0.99, "block_length": 2**20, "cache": "none"},
+    _NEAR | {"sampler": "entropy", "entropy_bound": 0.5},
+    _NEAR | {"sampler": "entropy", "entropy_bound": 0.05},
+    _NEAR | {"sampler": "threshold", "threshold": 0.9},
+    _NEAR | {"sampler": "threshold", "threshold": 0.99},
+    _NEAR | {"sampler": "threshold", "threshold": 0.99, "cache": "none"},
+    _SLOWFAST | _DLLM | {"min_confidence": 0.3, "block_length": LONGEST, "suffix_window": "none"},
+    _NEAR | {"sampler": "threshold", "threshold": 0.95, "block_length": 32, "cache": "dual"},
 ]
 """Tried first: settings that are known to be good, and cautious ones to fall back on."""
 
@@ -66,7 +68,7 @@ class Space:
         # To hold a threshold is to hold the sampler that it belongs to.
         owners = dict(needs for name in held if (needs := OPTIONS[name].needs))
         self.held = {**owners, **held}
-        whole = {"block_length": 2**20}
+        whole = {"block_length": LONGEST}
         checked = Settings().override(whole | self.held)
         if checked.sampler == "fixed":
             raise InputError("the fixed sampler is what tune compares with, and is not searched")
@@ -79,6 +81,7 @@ class Space:
         self.starts = [
             {name: value for name, value in start.items() if self._offers(name, value)}
             for start in STARTS
+            if start["sampler"] == self.held.get("sampler", start["sampler"])
         ]
 
     def draw(self, trial: optuna.Trial) -> Point:

@@ -34,6 +34,9 @@ class Generation:
     ) -> None:
         if options["temperature"] or options.get("confidence") == "random":
             raise ValueError("the peer draws nothing")
+        ours_alone = options["sampler"] == "entropy" or options["cache"] == "rolling"
+        if ours_alone or {"suffix_window", "speculate"} & options.keys():
+            raise ValueError("the peer has only the methods of the recorded traces")
         self.conventions, self.options = conventions, options
         self.length, self.offset = options["gen_length"], len(prompt)
         self.passes = [Passes(model, len(prompt), options)]
