@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_slowfast.caches.cached_pass import Rows, cached_pass, draft_pass
-from jax_slowfast.caches.rules import Extent, PassShape
+from jax_slowfast.caches.rules import Extent, PassShape, near_passes
 from jax_slowfast.caches.store import Store, take_rows, wipe
 from jax_slowfast.groups import for_groups
 
@@ -132,8 +132,11 @@ def _plain(
 
 def _shapes(model: MaskPredictor, recipe: Recipe, demand: Demand) -> list[PassShape]:
     sizes = demand.canvas.context_width, recipe.gen_length, recipe.block_length
-    shapes = recipe.cache.shapes(Extent(*sizes, recipe.sampler.shortens_view, recipe.suffix_window))
-    return shapes[-1:] if getattr(model, "needs_whole_canvas", False) else shapes
+    extent = Extent(*sizes, recipe.sampler.shortens_view, recipe.suffix_window)
+    shapes = recipe.cache.shapes(extent)
+    if getattr(model, "needs_whole_canvas", False):
+        return shapes[-1:]
+    return near_passes(shapes, extent) + shapes
 
 
 def _in_turns(
@@ -153,12 +156,13 @@ def _in_turns(
         lanes = (runs[:, None] * copies + jnp.arange(copies)[None]).ravel()
         group = jax.tree.map(lambda array: array[lanes], demand)
         count, length = demand.rows.shape
-        starts = jnp.minimum(group.rows.argmax(1), length - shape.width)
+        starts = jnp.minimum(group.rows.argmax(1), (shape.reach or length) - shape.width)
         starts = jnp.where(lanes < count, starts, length)  # Ties even a lone lane to its turn.
         columns = starts[:, None] + jnp.arange(shape.width)[None]
         real = take_rows(group.rows, columns)
         wanted = real & take_rows(group.wanted, columns) & (lanes < count)[:, None]
-        rows = Rows(lanes, group.canvas, group.visible, columns, real, wanted, group.fresh_count)
+        visible = group.visible[:, : shape.reach]
+        rows = Rows(lanes, group.canvas, visible, columns, real, wanted, group.fresh_count)
         with jax.named_scope(f"pass_of_{shape.width}"):
             return run(rows, shape, carry)
 
@@ -171,6 +175,8 @@ def _in_turns(
             fits = ~demand.verify
         else:
             fits = demand.verify & (demand.fresh_count <= shape.picks)
+        if shape.reach is not None:
+            fits &= ~demand.visible[:, shape.reach :].any(1)
         fits = (counts == 0) | (fits & (counts <= shape.width))
         served = waiting & fits.reshape(-1, copies).all(1)
         lanes_at_once = min(MOST_LANES, recipe.turn_rows // (shape.picks or shape.width))

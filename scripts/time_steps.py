@@ -35,14 +35,18 @@ STEPS: dict[str, dict[str, Any]] = {
     "`dllm`, response fresh and prompt stale": RESPONSE_FRESH,
     "`dllm`, V-verify at 0.25": RESPONSE_FRESH | {"response_interval": LONGEST},
     "`dual`, block 32": DUAL,
+    f"fast phase, view {SPAN}, no cache": {"sampler": "slowfast"},
+    f"fast phase, view {SPAN}, `dllm`, response fresh": RESPONSE_FRESH | {"sampler": "slowfast"},
+}
+OPTIONS: dict[str, dict[str, Any]] = {
+    "plain": {},
+    "`dual`, block 32": DUAL,
     "`dual`, block 32, 4 drafts": DUAL | {"speculate": 4},
     "plain, length 2048": LONG,
     "window 32": WINDOW,
     "window 32, length 2048": WINDOW | LONG,
     "`dual`, window 32": DUAL | WINDOW,
     "`dual`, window 32, length 2048": DUAL | WINDOW | LONG,
-    f"fast phase, view {SPAN}, no cache": {"sampler": "slowfast"},
-    f"fast phase, view {SPAN}, `dllm`, response fresh": RESPONSE_FRESH | {"sampler": "slowfast"},
 }
 
 
@@ -78,12 +82,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--batch-sizes", type=int, nargs="+", default=[1, 8])
+    parser.add_argument("--options", action="store_true", help="time drafts and the suffix window")
     arguments = parser.parse_args()
+    steps = OPTIONS if arguments.options else STEPS
     prepare_jax()
     model = Transformer(SHAPES["100m"], nnx.Rngs(0))
     timers = {
         (name, batch): second_steps(model, PLAIN.override(changes), batch)
-        for name, changes in STEPS.items()
+        for name, changes in steps.items()
         for batch in arguments.batch_sizes
     }
     rates, rounds = Rates.measure(model), []
@@ -94,7 +100,7 @@ def main() -> None:
     del rounds[0]
     unit = "plain", arguments.batch_sizes[0]
     rows = []
-    for name in STEPS:
+    for name in steps:
         work = rounds[0][name, unit[1]][1]
         row = {"step": name, "rows computed": work.fresh}
         for batch in arguments.batch_sizes:

@@ -13,6 +13,7 @@ from support import SCRIPT, TRACES, assert_matches, random_script, sample, tiny
 
 from jax_slowfast import loop
 from jax_slowfast import recipe as recipes
+from jax_slowfast.caches import rules
 from jax_slowfast.caches.cached_pass import Rows, _movement
 from jax_slowfast.caches.rules import (
     DllmCache,
@@ -80,12 +81,13 @@ def test_blocks_suffixes_and_guidance_follow_the_plain_rules(family, sampler, ca
     [
         ("modernbert", "threshold", "none", 0),
         ("llada-tiny", "slowfast", "dllm", 7),
-        ("llada-tiny", "entropy", "prefix", 3),
+        ("dream-tiny", "entropy", "prefix", 3),
         ("dream-tiny", "slowfast", "rolling", 5),
         ("llada-tiny", "threshold", "rolling", None),
     ],
 )
-def test_suffix_windows_and_the_rolling_cache_do_too(family, sampler, cache, window):
+def test_suffix_windows_and_the_rolling_cache_do_too(monkeypatch, family, sampler, cache, window):
+    monkeypatch.setattr(rules, "NEAR_VIEWS", [20])  # So that some passes read a part of the store.
     follows_the_plain_rules(family, sampler, cache, block_length=9, suffix_window=window)
 
 

@@ -7,6 +7,7 @@ import plain
 import pytest
 from support import SCRIPT, TRACES, assert_matches, generator, random_script, sample, tiny
 
+from jax_slowfast.caches import rules
 from jax_slowfast.engine.request import Request
 from jax_slowfast.settings import Settings
 
@@ -43,12 +44,16 @@ def test_four_drafts_replay_the_original_code_in_far_fewer_passes(name):
     ("family", "options"),
     [
         ("dream-tiny", {"sampler": "slowfast", "slow_steps": 2, "cache": "dual", "cfg_scale": 0.5}),
-        ("llada-tiny", {"sampler": "threshold", "threshold": 0.98, "cache": "prefix"}),
-        ("dream-tiny", {"sampler": "fixed", "steps": 25, "cache": "rolling", "suffix_window": 3}),
+        (
+            "llada-tiny",
+            {"sampler": "threshold", "threshold": 0.98, "cache": "prefix", "suffix_window": 3},
+        ),
+        ("dream-tiny", {"sampler": "fixed", "steps": 25, "cache": "rolling"}),
     ],
     ids=["dual", "prefix", "rolling"],
 )
-def test_drafts_share_a_store_without_changing_it(family, options):
+def test_drafts_share_a_store_without_changing_it(monkeypatch, family, options):
+    monkeypatch.setattr(rules, "NEAR_VIEWS", [20])
     model, conventions = tiny(family)
     options, suffixes = {"gen_length": 40, "block_length": 16, **options}, [[7, 8], [], [197]]
     records = [

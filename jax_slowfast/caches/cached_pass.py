@@ -41,7 +41,7 @@ class Rows(NamedTuple):
 
     lanes: Int[Array, " B"]
     canvas: Canvas
-    visible: Bool[Array, "B S"]
+    visible: Bool[Array, "B reach"]
     columns: Int[Array, "B W"]
     """The window's columns, which are consecutive."""
     real: Bool[Array, "B W"]
@@ -102,7 +102,7 @@ def draft_pass(
 
     def visit(layer: Layer, index: ArrayLike, carry: Passing) -> Passing:
         x, stored = carry
-        lanes, length = owners * layer.depth + index, stored.keys.shape[2]
+        lanes, length = owners * layer.depth + index, rows.visible.shape[1]
         copies = jax.tree.map(
             lambda a: read_window(a, lanes, jnp.zeros_like(lanes), length), stored
         )
@@ -176,8 +176,9 @@ def _verified_layer(
 
 
 def _seen(keys: Float[Array, "N K S E"], values: Float[Array, "N K S E"], rows: Rows) -> Keys:
-    keys, values = read_lanes(keys, rows.lanes), read_lanes(values, rows.lanes)
-    return Keys(keys, values, rows.canvas.positions, rows.visible)
+    reach = rows.visible.shape[1]
+    keys, values = read_lanes(keys, rows.lanes, reach), read_lanes(values, rows.lanes, reach)
+    return Keys(keys, values, rows.canvas.positions[:, :reach], rows.visible)
 
 
 def _movement(

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
     from jax_slowfast.samplers.base import Block
 
+NEAR_VIEWS = (256, 1024)
+
 
 class Refresh(NamedTuple):
     """The rows of one pass: the context or not, and the response positions [lo, hi).
@@ -42,6 +44,8 @@ class PassShape(NamedTuple):
     """Under V-verify, the most of them that can be fresh in one layer."""
     whole: bool = False
     """All that is in view is fresh, so attention can skip the store, and its padding with it."""
+    reach: int | None = None
+    """The canvas's columns that attention reads from the store, if not all."""
 
 
 class Extent(NamedTuple):
@@ -179,6 +183,17 @@ class RollingCache(DualCache):
         widest = min(extent.response, extent.block + extent.first_view)
         views = [extent.block, widest // 2] + [extent.block // 4] * extent.shortens_view
         return _ladder(views, widest) + _plain_passes(extent._replace(response=extent.first_view))
+
+
+def near_passes(shapes: Sequence[PassShape], extent: Extent) -> list[PassShape]:
+    """The cached passes again, for a suffix window that leaves most of a long store unread."""
+    return [
+        shape._replace(reach=extent.context + view)
+        for view in NEAR_VIEWS
+        for shape in shapes
+        if extent.first_view <= view <= extent.response // 2
+        if shape.width <= view and not shape.whole
+    ]
 
 
 def _plain_passes(extent: Extent, more: Sequence[int] = ()) -> list[PassShape]:

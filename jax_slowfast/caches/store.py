@@ -68,10 +68,12 @@ def wipe(store: Store, lanes: Bool[Array, " N"]) -> Store:
     return for_groups(lanes, 1, wipe_lane, store)
 
 
-def read_lanes(array: Float[Array, "N K S E"], lanes: Int[Array, " B"]) -> Float[Array, "B K S E"]:
-    if len(lanes) == len(array):
+def read_lanes(
+    array: Float[Array, "N K S E"], lanes: Int[Array, " B"], reach: int
+) -> Float[Array, "B K reach E"]:
+    if (len(lanes), reach) == (len(array), array.shape[2]):
         return array
-    return read_window(array, lanes, jnp.zeros_like(lanes), array.shape[2])
+    return read_window(array, lanes, jnp.zeros_like(lanes), reach)
 
 
 def read_window(
