@@ -36,7 +36,7 @@ def build_parser() -> shell.Parser:
     add("--input", metavar="FILE", help="prompts, whose answers must be the plain sampler's")
     add("--prompt-field", metavar="NAME", help="the input's field that holds the prompt")
     add_benchmark_flags(group, required=False)
-    add("--limit", type=int, default=1000, metavar="N", help="most rows to use (default: 1000)")
+    add("--limit", type=int, default=1500, metavar="N", help="most rows to use (default: 1500)")
 
     add = parser.add_argument_group("search").add_argument
     add(

@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from evaluating import ROWS, TINY, answer_with, data_flags, read_rows, results, write_rows
+from scipy.stats import binom, binomtest
 
 from jax_slowfast import evaluate
 from jax_slowfast.commands import progress
@@ -136,7 +137,22 @@ def test_the_paired_interval_covers_the_truth():
     draws = rng.choice(outcomes, (2000, 100), p=[0.7, 0.01, 0.04, 0.25])
     intervals = [paired_difference(*draw.T.tolist()) for draw in draws]
     assert 0.94 <= np.mean([each["low"] <= -0.03 <= each["high"] for each in intervals]) <= 0.99
-    assert paired_difference([1] * 8, [1] * 8)["high"] == pytest.approx(0.196, abs=1e-3)
+
+
+@pytest.mark.parametrize(("lost", "rows"), [(0, 2), (0, 200), (3, 200), (7, 8)])
+def test_where_rows_only_lose_the_interval_ends_as_wilsons_does(lost, rows):
+    ways = "wilson", "wilsoncc"
+    plain, corrected = (binomtest(lost, rows).proportion_ci(method=m) for m in ways)
+    worse = [0] * lost + [1] * (rows - lost)
+    high = paired_difference([1] * rows, worse)["high"]
+    assert plain.high < high < corrected.high
+    assert paired_difference(worse, [1] * rows)["low"] == -high
+
+
+@pytest.mark.parametrize("rows", [100, 200, 400, 1000])
+def test_a_loss_of_a_point_is_seldom_ruled_out(rows):
+    ends = [paired_difference([1] * n + [0] * (rows - n), [0] * rows)["high"] for n in range(12)]
+    assert sum(binom.pmf(n, rows, 0.01) for n, end in enumerate(ends) if end < 0.01) < 0.03
 
 
 def test_a_flag_goes_to_the_configs_that_it_applies_to(tmp_path, monkeypatch):

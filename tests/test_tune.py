@@ -5,7 +5,7 @@ import random
 from types import SimpleNamespace
 
 import pytest
-from support import generator
+from support import REFERENCE, generator
 
 from jax_slowfast import tune
 from jax_slowfast.commands.files import OutputFile
@@ -92,7 +92,7 @@ def test_it_spends_the_budget_and_no_more(search, budget, least, most):
 
 
 def test_enough_rows_confirm_the_budget(search):
-    assert "That confirms the budget" in said(search(Model(spread(900)), trials=1))
+    assert "That confirms the budget" in said(search(Model(spread(1290)), trials=1))
 
 
 def test_bad_candidates_stop_early_and_only_the_winner_sees_the_held_out_rows(search):
@@ -104,8 +104,8 @@ def test_bad_candidates_stop_early_and_only_the_winner_sees_the_held_out_rows(se
     assert {row for row, _ in asked[-100:]} == set(held_out)
     wrong = {len(each.outcomes) for each in candidates if each.point["threshold"] < 0.75}
     assert wrong == {34}
-    assert "too few rows to tell" in said(report) and "about 200 held-out rows" in said(report)
-    assert paired_difference([1] * 200, [1] * 200)["high"] < 0.01
+    assert "too few rows to tell" in said(report) and "about 430 held-out rows" in said(report)
+    assert paired_difference([1] * 430, [1] * 430)["high"] < 0.01
 
 
 def test_a_winner_that_fails_on_held_out_rows_is_not_written(search):
@@ -197,6 +197,15 @@ def test_the_command_writes_a_config_and_resumes(prompts, tmp_path, capsys, rows
     assert "another choice of settings" in capsys.readouterr().err
     assert tune.main([*flags, "--resume", "--trials", "3"]) == 0
     after = json.loads((tmp_path / "t.search.json").read_text())
+    assert (after["plain"], after["candidates"][:-1]) == (before["plain"], before["candidates"])
+
+
+def test_a_journal_of_format_version_1_still_resumes(prompts, tmp_path):
+    stored = (REFERENCE / "search-v1.json").read_text()
+    (tmp_path / "t.search.json").write_text(stored)
+    flags = f"--input p.txt --output t.json --max-loss 50 {ONE_PROGRAM} --resume --trials 3"
+    assert tune.main(flags.split()) == 0
+    before, after = json.loads(stored), json.loads((tmp_path / "t.search.json").read_text())
     assert (after["plain"], after["candidates"][:-1]) == (before["plain"], before["candidates"])
 
 

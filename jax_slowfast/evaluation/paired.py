@@ -1,22 +1,40 @@
-"""How two runs differ on the same rows."""
+"""How two runs differ on the same rows, by the score interval of Tango (1998).
+
+It holds where few rows differ, or none, which is where a loss of a point is decided.
+"""
 
 import math
-import statistics
+from bisect import bisect_left
 from collections.abc import Sequence
+from statistics import NormalDist, fmean
 
-Z_95 = statistics.NormalDist().inv_cdf(0.975)
+Z_95 = NormalDist().inv_cdf(0.975)
+GRID = 10**6
 
 
 def paired_difference(ours: Sequence[float], theirs: Sequence[float]) -> dict[str, float]:
-    """The mean difference of scores from 0 to 1, and its 95% interval.
-
-    As Agresti and Min (2005) do, the interval adds half a row to each of the four outcomes. So two
-    runs that agree on a few rows do not get an interval of no width.
-    """
+    """The mean difference of scores from 0 to 1, and its 95% interval."""
     differences = [a - b for a, b in zip(ours, theirs, strict=True)]
-    count = len(differences) + 2
-    centre = sum(differences) / count
-    variance = (sum(d * d for d in differences) + 1) / count - centre**2
-    reach = Z_95 * math.sqrt(variance / count)
-    low, high = max(-1.0, centre - reach), min(1.0, centre + reach)
-    return {"mean": statistics.fmean(differences), "low": low, "high": high}
+    mean = fmean(differences)
+    # Partial scores count as whole ones that vary at least as much.
+    differing = max(abs(mean), fmean(d * d for d in differences))
+
+    def highest(mean: float) -> float:
+        def is_ruled_out(bound: int) -> bool:
+            return rows_to_rule_out(bound / GRID, mean, differing) <= len(differences)
+
+        return (bisect_left(range(-GRID, GRID), True, key=is_ruled_out) - GRID) / GRID
+
+    return {"mean": mean, "low": -highest(-mean), "high": highest(mean)}
+
+
+def rows_to_rule_out(bound: float, mean: float, differing: float) -> float:
+    """How many rows bring the interval below `bound`, if the share `differing` of them differ."""
+    if bound <= mean:
+        return math.inf
+    # The likeliest share of rows that differ downwards, were `bound` the true mean.
+    half = (differing - (2 - mean) * bound) / 4
+    down = half + math.sqrt(max(0, half**2 + (differing - mean) * bound * (1 - bound) / 4))
+    reach, gap = Z_95 * math.sqrt(2 * down + bound * (1 - bound)), bound - mean
+    # This solves gap·n = reach·√n + ¼. Without the quarter row, small counts cover too little.
+    return ((reach + math.sqrt(reach**2 + gap)) / (2 * gap)) ** 2

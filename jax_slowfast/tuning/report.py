@@ -6,7 +6,7 @@ import json
 import math
 from typing import TYPE_CHECKING, Any
 
-from jax_slowfast.evaluation.paired import Z_95
+from jax_slowfast.evaluation.paired import rows_to_rule_out
 from jax_slowfast.presets import FORMAT_VERSION
 
 if TYPE_CHECKING:
@@ -121,10 +121,6 @@ def frontier(points: Sequence[tuple[float, float]]) -> list[tuple[float, float]]
 
 def _rows_needed(loss: Loss, budget: float) -> int | None:
     """How many would bring the interval within the budget, if the rows went on as they began."""
-    room = (budget - loss.points) / 100
-    if room <= 0:
-        return None
-    # With n rows the interval reaches about Z·√(1 + n·differing) / n above the loss.
-    differing = loss.points / 100 + 2 * loss.gains / loss.rows
-    half = Z_95**2 * differing / (2 * room**2)
-    return 10 * math.ceil((half + math.hypot(half, Z_95 / room)) / 10)
+    mean = loss.points / 100
+    rows = rows_to_rule_out(budget / 100, mean, mean + 2 * loss.gains / loss.rows)
+    return 10 * math.ceil(rows / 10) if rows < math.inf else None
