@@ -19,6 +19,15 @@ os.environ["EPATH_USE_TF"] = "false"
 REFERENCE = Path(__file__).parent / "reference"
 
 
+def pytest_addoption(parser):
+    parser.addoption("--sample", action="store_true", help="run only every third test")
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--sample"):
+        items[:] = items[::3]
+
+
 @pytest.fixture(scope="session", autouse=True)
 def program_cache(tmp_path_factory, worker_id):
     """One folder of compiled programs for all workers and subprocesses, and not the user's own."""
