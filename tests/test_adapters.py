@@ -125,12 +125,22 @@ def test_the_stats_name_the_adapter_and_resume_notices_it(lora, tmp_path, monkey
     assert "came from another model" in capsys.readouterr().err
 
 
-def test_an_adapters_own_tokenizer_is_used_and_converted(lora, tmp_path):
-    for path in (REFERENCE / "llada-tiny").glob("tokenizer*"):
-        shutil.copy(path, lora)
-    (lora / "chat_template.jinja").write_text("w7 {{ messages[0].content }}")
+@pytest.mark.parametrize(("tokenizer", "template"), [(True, True), (True, False), (False, True)])
+def test_an_adapters_tokenizer_and_template_are_used_and_converted(
+    lora, llada_copy, tmp_path, tokenizer, template
+):
+    edit_json(llada_copy / "tokenizer_config.json", chat_template="w5 {{ messages[0].content }}")
+    edit_json(lora / CONFIG, base_model_name_or_path=str(llada_copy))
+    if tokenizer:
+        vocabulary = (llada_copy / "tokenizer.json").read_text()
+        (lora / "tokenizer.json").write_text(vocabulary.replace('"w1"', '"new"'))
+    if template:
+        (lora / "chat_template.jinja").write_text("w7 {{ messages[0].content }}")
     assert convert.main([str(lora), str(tmp_path / "out")]) == 0
-    assert [sf.load(each).encode("w1") for each in (lora, tmp_path / "out")] == [[7, 1]] * 2
+    models = [sf.load(each) for each in (lora, tmp_path / "out")]
+    for model in models:
+        assert model.encode("new" if tokenizer else "w1") == [7 if template else 5, 1]
+    assert Checkpoint(str(lora)).fingerprint() == Checkpoint(str(tmp_path / "out")).fingerprint()
 
 
 def refusal(*arguments, **options):
@@ -138,6 +148,10 @@ def refusal(*arguments, **options):
         Checkpoint(*map(str, arguments), **{key: str(value) for key, value in options.items()})
     (message,) = str(caught.value).splitlines()
     return message
+
+
+def test_an_adapter_for_another_model_names_both(lora):
+    assert f"the model is demo, and the adapter names {BASE}" in refusal("demo", adapter=lora)
 
 
 @pytest.mark.parametrize(

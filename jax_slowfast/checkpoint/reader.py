@@ -14,7 +14,13 @@ from jax_slowfast.checkpoint.published import INDEX, SINGLE, PublishedTensors
 from jax_slowfast.checkpoint.quantized import QuantizedTensors
 from jax_slowfast.checkpoint.source import ADAPTER_CONFIG, Source
 from jax_slowfast.checkpoint.tensors import SCALE, Tensors, check_shapes, load, place
-from jax_slowfast.checkpoint.tokenizer import TOKENIZER_FILES, VOCABULARY_FILES, Tokenizer
+from jax_slowfast.checkpoint.tokenizer import (
+    TEMPLATE,
+    TOKENIZER_FILES,
+    VOCABULARY_FILES,
+    Tokenizer,
+    read_template,
+)
 from jax_slowfast.devices.plan import Plan
 from jax_slowfast.errors import InputError
 from jax_slowfast.models.config import Config
@@ -62,16 +68,36 @@ class Checkpoint:
 
     @cached_property
     def tokenizer_folder(self) -> Path:
-        """An adapter's own, if it has one, since tuning may add a mask token or a template."""
-        source = self.source
+        self._tokenizer_source.fetch(TOKENIZER_FILES)
+        return self._tokenizer_source.folder
+
+    @cached_property
+    def _tokenizer_source(self) -> Source:
+        """An adapter's own, if it has one, since tuning may add a mask token."""
         if self._adapter and self._adapter.source.holds(*VOCABULARY_FILES):
-            source = self._adapter.source
-        source.fetch(TOKENIZER_FILES)
-        return source.folder
+            return self._adapter.source
+        return self.source
+
+    @cached_property
+    def _borrowed_template(self) -> str | None:
+        """The adapter's template, or else the base's, where the tokenizer in use has another."""
+        if not self._adapter:
+            return None
+        template = read_template(self._adapter.source) or read_template(self.source)
+        return None if template == read_template(self._tokenizer_source) else template
+
+    def tokenizer_files(self) -> dict[str, bytes]:
+        paths = (self.tokenizer_folder / name for name in TOKENIZER_FILES)
+        files = {path.name: path.read_bytes() for path in paths if path.is_file()}
+        if self._borrowed_template:
+            files[TEMPLATE] = self._borrowed_template.encode()
+        return files
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        return Tokenizer(self.tokenizer_folder, self.description, self.family)
+        return Tokenizer(
+            self.tokenizer_folder, self.description, self.family, self._borrowed_template
+        )
 
     @cached_property
     def tensors(self) -> Tensors:
@@ -107,8 +133,8 @@ class Checkpoint:
         """The same for a checkpoint and its conversion. It covers the chat template too."""
         identity = [self.config.entries, self.tensors.fingerprint(), self.quantize]
         digest = hashlib.sha256(json.dumps(identity, sort_keys=True).encode())
-        for path in (self.tokenizer_folder / name for name in TOKENIZER_FILES):
-            digest.update(path.read_bytes() if path.is_file() else b"")
+        for content in self.tokenizer_files().values():
+            digest.update(content)
         return digest.hexdigest()
 
     def load(self, plan: Plan) -> list[Transformer]:
@@ -128,7 +154,14 @@ class Checkpoint:
             )
         shapes = {name: shape for name, (shape, _) in self.placements.items()}
         floats = {name: shape for name, shape in shapes.items() if not name.endswith(SCALE)}
-        return Changes(adapter, floats, self.family)
+        try:
+            return Changes(adapter, floats, self.family)
+        except InputError as error:
+            if (base := adapter.config.base) in (None, self.name):
+                raise
+            raise InputError(
+                f"{error} (the model is {self.name}, and the adapter names {base})"
+            ) from None
 
 
 def _find(name: str, adapter_name: str | None) -> tuple[str, Source, Adapter | None]:

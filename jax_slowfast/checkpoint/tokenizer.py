@@ -6,24 +6,30 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from jax_slowfast.checkpoint.source import Source
 from jax_slowfast.errors import InputError
 from jax_slowfast.models.family import Description, Family
+from jax_slowfast.textfiles import ENCODING, read_json_object, reading
 
+TEMPLATE, TOKENIZER_CONFIG = "chat_template.jinja", "tokenizer_config.json"
 TOKENIZER_FILES = [
     "tokenizer.json",
-    "tokenizer_config.json",
+    TOKENIZER_CONFIG,
     "special_tokens_map.json",
     "added_tokens.json",
     "vocab.json",
     "merges.txt",
-    "chat_template.jinja",
+    TEMPLATE,
 ]
 VOCABULARY_FILES = ["tokenizer.json", "vocab.json"]
 
 
 class Tokenizer:
-    def __init__(self, folder: Path, description: Description, family: Family) -> None:
+    def __init__(
+        self, folder: Path, description: Description, family: Family, borrowed_template: str | None
+    ) -> None:
         self.backend = _load(folder)
+        self.backend.chat_template = borrowed_template or self.backend.chat_template
         self.opening_ids, self.closing_ids = description.opening_ids, description.closing_ids
         added, turn_ends = self.backend.get_added_vocab(), family.turn_ends
         for token, spare in family.spare_templates.items():
@@ -100,6 +106,18 @@ class Tokenizer:
 
         step = partial(DecodeStream(skip_special_tokens=True).step, self.backend.backend_tokenizer)
         return [None if token is None else step(token) or "" for token in ids]
+
+
+def read_template(source: Source) -> str | None:
+    if source.holds(TEMPLATE):
+        with reading(path := source.folder / TEMPLATE):
+            return path.read_text(ENCODING)
+    if not source.holds(TOKENIZER_CONFIG):
+        return None
+    template = read_json_object(source.folder / TOKENIZER_CONFIG).get("chat_template")
+    if isinstance(template, list):  # Of named ones, as transformers once saved them.
+        template = {each["name"]: each["template"] for each in template}.get("default")
+    return template
 
 
 def _load(folder: Path) -> Any:

@@ -12,7 +12,6 @@ from jax_slowfast import buckets
 from jax_slowfast.checkpoint.converted import write_tensors
 from jax_slowfast.checkpoint.manifest import MANIFEST, Manifest
 from jax_slowfast.checkpoint.reader import Checkpoint
-from jax_slowfast.checkpoint.tokenizer import TOKENIZER_FILES
 from jax_slowfast.errors import InputError
 from jax_slowfast.textfiles import expanded
 
@@ -62,9 +61,8 @@ def _taken_in_bucket(name: str) -> bool:
 def _write(checkpoint: Checkpoint, folder: Path, dtype: str | None) -> None:
     folder.mkdir()
     shutil.copyfile(checkpoint.source.folder / "config.json", folder / "config.json")
-    for name in TOKENIZER_FILES:
-        if (checkpoint.tokenizer_folder / name).is_file():
-            shutil.copyfile(checkpoint.tokenizer_folder / name, folder / name)
+    for name, content in checkpoint.tokenizer_files().items():
+        (folder / name).write_bytes(content)
     with tqdm(total=len(checkpoint.placements), desc="converting", disable=None) as bar:
 
         def read(name: str) -> np.ndarray:
