@@ -1,14 +1,13 @@
 """Tunes the demo with many seeds, and holds each result to its budget on unseen problems.
 
-Each seed draws its problems from one pool, which the plain sampler answers once for all. Its result
-is scored on problems from outside the pool, where every wrong answer counts as lost.
+Each seed has problems of its own. The plain sampler, which would take most of the time, is not
+run: it is taken to be always right, so every wrong answer counts as lost.
 """
 
 from __future__ import annotations
 
 import argparse
 import math
-import random
 import tempfile
 import time
 from pathlib import Path
@@ -38,13 +37,13 @@ if TYPE_CHECKING:
 
     Chat = tuple[list[dict[str, str]], int]
 
-TIMED_PROBLEMS, ROUNDS = 64, 5
+TIMED_PROBLEMS, ROUNDS = 64, 3
 
 
 class Problems:
     """The demo's task, without the harness around it."""
 
-    measure = "score"
+    measure, standing = "score", ""
 
     def __init__(self, chats: Sequence[Chat]) -> None:
         self.requests = [[Request(messages=chat)] for chat, _ in chats]
@@ -60,15 +59,13 @@ class Study:
     def __init__(self, arguments: argparse.Namespace) -> None:
         self.arguments, self.generator = arguments, Generator(Checkpoint("demo"))
         self.held = {"gen_length": arguments.gen_length}
-        chats = unseen_chats(arguments.pool + arguments.unseen, arguments.shots)
-        self.chats, self.unseen = chats[: arguments.pool], chats[arguments.pool :]
-        self.pool = self._judge(self.chats, Run(), seed=0)
-        self.pool.answer_plainly(Space(self.held).plain, math.inf, save=lambda: None)
-        self.plain = dict(zip(self.pool.order, self.pool.plain.outcomes, strict=True))
+        chats = unseen_chats(
+            arguments.unseen + arguments.seeds * arguments.problems, arguments.shots
+        )
+        self.unseen, self.chats = chats[: arguments.unseen], chats[arguments.unseen :]
 
     def seed(self, seed: int, scratch: Path) -> dict[str, Any]:
-        rows = random.Random(seed).sample(range(len(self.chats)), self.arguments.problems)
-        settings = self._tune(rows, seed, scratch)
+        settings = self._tune(self.chats[seed :: self.arguments.seeds], seed, scratch)
         judge, run = self._judge(self.unseen, Run(), seed), Run()
         list(judge.rounds(run, settings, range(len(self.unseen)), math.inf))
         values, shown = settings.in_force("llada"), (*SHAPING, "threshold", "entropy_bound")
@@ -79,11 +76,10 @@ class Study:
             "over slowfast-cache": self._speed_up(settings),
         }
 
-    def _tune(self, rows: list[int], seed: int, scratch: Path) -> Settings:
-        journal = Journal(OutputFile(str(scratch / "search.json"), scratch), {})
-        judge = self._judge([self.chats[row] for row in rows], journal.plain, seed)
-        journal.plain.outcomes = [self.plain[rows[place]] for place in judge.order]
-        journal.plain.seconds = [self.pool.plain.pace * len(rows)]
+    def _tune(self, chats: Sequence[Chat], seed: int, scratch: Path) -> Settings:
+        plain = Run(outcomes=[1.0] * len(chats), seconds=[math.inf])
+        journal = Journal(OutputFile(str(scratch / "search.json"), scratch), {}, plain)
+        judge = self._judge(chats, plain, seed)
         limits = self.arguments.max_loss, time.monotonic(), 60 * self.arguments.time_limit
         search = Search(judge, Space(self.held), journal, *limits)
         return Report(search, search.run(self.arguments.trials)).settings
@@ -105,10 +101,9 @@ def main() -> None:
     add = parser.add_argument
     add("--seeds", type=int, default=10)
     add("--problems", type=int, default=300, help="that each seed's search is given")
-    add("--pool", type=int, default=900)
     add("--unseen", type=int, default=1000)
     add("--shots", type=int, default=0)
-    add("--gen-length", type=int, default=64)
+    add("--gen-length", type=int, default=256)
     add("--max-loss", type=float, default=1)
     add("--trials", type=int, default=60)
     add("--time-limit", type=float, default=60, help="minutes for each seed")

@@ -31,11 +31,11 @@ class Model:
 
     most_slots, setup, plan = 8, "nothing", SimpleNamespace(replicas=[None])
 
-    def __init__(self, needs, compile_seconds=0):
+    def __init__(self, needs, compile_seconds=0, plain_seconds=5):
         self.needs, self.seconds_to_compile = needs, compile_seconds
         self.checkpoint, self.usage = generator("demo").checkpoint, self
         self.now = self.compile_seconds = 0
-        self.asked, self.programs = [], set()
+        self.asked, self.programs, self.plain_seconds = [], set(), plain_seconds
 
     def monotonic(self):
         return self.now
@@ -51,7 +51,7 @@ class Model:
             self.compile_seconds += self.seconds_to_compile
         for index, request in reversed(list(enumerate(requests))):
             plain, row = settings.sampler == "fixed", int(request.prompt)
-            self.now += 5 if plain else settings.threshold**4
+            self.now += self.plain_seconds if plain else settings.threshold**4
             self.asked.append((row, settings))
             text = "right" if plain or settings.threshold >= (self.needs[row] or 0) else "wrong"
             error = "too long" if self.needs[row] is None else None
@@ -113,10 +113,11 @@ def test_a_winner_that_fails_on_held_out_rows_is_not_written(search):
     held_out = {judge.order[row] for row in judge.rows(held_out=True)}
     report = search(Model([0.95 * (row in held_out) for row in range(90)]), trials=2)
     assert report.settings.threshold == 0.99
-    assert "It was finalist 2" in said(report)
+    assert "2 finalists saw" in said(report)
     report = search(Model([2 * (row in held_out) for row in range(90)]))
     assert report.settings == load_settings("baseline")
     assert "the plain sampler's settings" in said(report)
+    assert len(report.search.journal.finalists) <= 4 and "steps" not in json.loads(report.config())
 
 
 def test_the_time_limit_holds_and_compiling_takes_about_half(search, capsys):
@@ -146,6 +147,41 @@ def test_a_killed_search_goes_on_from_its_journal(search, rows_before_the_kill):
     assert 0.8 <= report.settings.threshold <= 0.83
 
 
+def test_a_larger_budget_takes_up_the_candidates_that_were_dropped(search):
+    needs = [2 * (row % 10 == 0) for row in range(600)]
+    assert search(Model(needs), budget=1).winner is None
+    assert search(Model(needs), budget=20, resume=True).settings.threshold < 0.7
+
+
+def test_a_slow_candidate_is_dropped_after_one_round(search):
+    fast, slow = search(Model([0] * 300), trials=2).search.journal.candidates
+    assert [(c.point["threshold"], len(c.outcomes)) for c in (fast, slow)] == [
+        (0.9, 200),
+        (0.99, 34),
+    ]
+
+
+def test_a_winner_outlasts_a_resume_with_no_time(search):
+    first = search(Model(spread(300)))
+    again = search(model := Model(spread(300)), seconds=0, resume=True)
+    assert (again.config(), model.asked) == (first.config(), [])
+
+
+def test_the_search_leaves_time_for_a_winner_that_is_barely_faster(search):
+    report = search(Model([0.89] * 300, plain_seconds=0.8), trials=1000, seconds=500)
+    assert report.winner and len(report.search.journal.candidates) < 1000
+
+
+def test_a_finalist_that_the_time_cuts_short_is_named_and_resumed(search):
+    class Stalled(Model):
+        def monotonic(self):
+            return self.now + 1e9 * (len(self.asked) > 300 + 200 + 40)
+
+    assert "time ran out on the held-out rows" in said(search(Stalled([0] * 300), trials=1))
+    assert search(model := Model([0] * 300), trials=1, resume=True).winner
+    assert len(model.asked) == 100 - 34
+
+
 def test_rows_that_the_plain_sampler_fails_on_are_left_out(search, capsys):
     report = search(Model([None] * 30 + [0] * 60), trials=1)
     assert "30 rows are left out, as they fail: too long" in capsys.readouterr().err
@@ -166,6 +202,12 @@ def test_every_point_is_valid_and_keeps_what_is_held(held):
         study.enqueue_trial(start)
     for _ in range(60):
         assert vars(space.settings(space.draw(study.ask()))).items() >= held.items()
+
+
+def test_one_block_is_one_program_whatever_lies_past_it():
+    space = Space({"gen_length": 64, "block_length": 64, "sampler": "threshold"})
+    points = {"cache": "dual", "suffix_window": 0}, {"cache": "rolling", "suffix_window": 32}
+    assert len(set(map(space.program, points))) == 1
 
 
 def test_the_frontier():
@@ -198,6 +240,13 @@ def test_the_command_writes_a_config_and_resumes(prompts, tmp_path, capsys, rows
     assert tune.main([*flags, "--resume", "--trials", "3"]) == 0
     after = json.loads((tmp_path / "t.search.json").read_text())
     assert (after["plain"], after["candidates"][:-1]) == (before["plain"], before["candidates"])
+
+
+def test_a_plain_sampler_with_nothing_to_lose_is_refused(prompts, tmp_path, capsys):
+    flags = f"--tasks demo --limit 6 --output t.json {ONE_PROGRAM} --gen-length 4"
+    assert tune.main(flags.split()) == 2
+    assert "The plain sampler scores 0.0" in capsys.readouterr().err
+    assert not (tmp_path / "t.json").exists()
 
 
 def test_a_journal_of_format_version_1_still_resumes(prompts, tmp_path):

@@ -41,6 +41,8 @@ class Journal:
     """What the measurements depend on, by the name that a message gives it."""
     plain: Run = field(default_factory=Run)
     candidates: list[Run] = field(default_factory=list)
+    finalists: list[Run] = field(default_factory=list)
+    """Candidates again, on the held-out rows."""
 
     def resume(self) -> None:
         entries, cannot = read_json_object(self.file.path), f"cannot resume {self.file.name}"
@@ -56,6 +58,7 @@ class Journal:
             ]
             self.plain = Run(**entries["plain"])
             self.candidates = [Run(**each) for each in entries["candidates"]]
+            self.finalists = [Run(**each) for each in entries["finalists"]]
         except (KeyError, TypeError):
             raise InputError(f"{cannot}: it is damaged; use --overwrite") from None
         if changed:
@@ -71,5 +74,6 @@ class Journal:
             "fingerprint": self.fingerprint,
             "plain": asdict(self.plain),
             "candidates": [asdict(each) for each in self.candidates],
+            "finalists": [asdict(each) for each in self.finalists],
         }
         self.file.write(json.dumps(entries) + "\n")

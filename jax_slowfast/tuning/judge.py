@@ -6,6 +6,7 @@ import math
 import random
 import time
 from dataclasses import dataclass
+from statistics import fmean
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -13,7 +14,7 @@ import numpy as np
 from jax_slowfast.commands.progress import progress
 from jax_slowfast.errors import InputError
 from jax_slowfast.evaluation.paired import paired_difference
-from jax_slowfast.tuning.questions import mark
+from jax_slowfast.tuning.questions import mark, worth
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterator, Sequence
@@ -77,9 +78,13 @@ class Judge:
     def answer_plainly(self, settings: Settings, deadline: float, save: Callable[[], None]) -> None:
         done, total = len(self.plain.outcomes), len(self.order)
         with progress(title="plain sampler", total=total, initial=done) as bar:
-            for _ in self.rounds(self.plain, settings, range(done, total), deadline):
+            for _ in self.rounds(self.plain, settings, range(total), deadline):
                 save()
                 bar.update(len(self.plain.outcomes) - bar.n)
+
+    def plain_points(self) -> float:
+        """The plain sampler's score, or its share of answers with text."""
+        return 100 * fmean(worth(each) for each in self.plain.outcomes if each is not None)
 
     def rows(self, *, held_out: bool) -> list[int]:
         answered = (row for row, each in enumerate(self.plain.outcomes) if each is not None)
@@ -88,8 +93,8 @@ class Judge:
     def rounds(
         self, run: Run, settings: Settings, rows: Sequence[int], deadline: float
     ) -> Iterator[None]:
-        """Adds a round to `run` before each yield. A round that the deadline cuts is left out."""
-        seconds = 0.0
+        """Takes `run` on through `rows`, a round before each yield. One that is cut is left out."""
+        rows, seconds = rows[len(run.outcomes) :], 0.0
 
         def answer(requests: Sequence[Request], settings: Settings) -> list[Result]:
             nonlocal seconds

@@ -24,6 +24,8 @@ Outcome = float | str | None
 
 class Questions(Protocol):
     measure: str
+    standing: str
+    """What the plain sampler achieves, with a place for its points."""
     requests: list[list[Request]]
     """Each row's."""
 
@@ -35,10 +37,15 @@ def mark(outcome: Outcome, plain: Outcome) -> float:
     return outcome if isinstance(outcome, float) else float(outcome == plain)
 
 
+def worth(plain: Outcome) -> float:
+    return plain if isinstance(plain, float) else float(plain != digest(""))
+
+
 class Prompts:
     """An answer counts if it is the plain sampler's, to the letter. No score can lose more."""
 
     measure = "agreement with the plain sampler"
+    standing = "The plain sampler gives {:.1f}% of the rows an answer that is not empty"
 
     def __init__(self, requests: Iterable[Request]) -> None:
         # A prompt that came twice could be both searched on and held out.
@@ -51,6 +58,8 @@ class Prompts:
 
 class Tasks:
     """The problems of some benchmarks, pooled, each marked by its own main metric."""
+
+    standing = "The plain sampler scores {:.1f}"
 
     def __init__(self, exams: Sequence[Exam], plain: Settings) -> None:
         self.measure = "score on " + ", ".join(exam.suite.name for exam in exams)

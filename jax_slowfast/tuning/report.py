@@ -22,17 +22,21 @@ OPENING = "Tuned for "
 
 
 class Report:
-    def __init__(self, search: Search, finalists: Sequence[Finalist]) -> None:
-        self.search, self.finalists = search, finalists
-        self.winner = next((each for each in finalists if each.loss.points <= search.budget), None)
+    def __init__(self, search: Search, winner: Finalist | None) -> None:
+        self.search, self.winner = search, winner
         self.settings = self.winner.settings if self.winner else search.space.plain
         self.checkpoint = search.judge.generator.checkpoint
 
     def config(self) -> str:
+        values = self.settings.in_force(self.checkpoint.conventions.rules)
+        # These two follow gen_length unless they are set, as they must if a flag changes it.
+        for name in ("steps", "block_length"):
+            if getattr(self.settings, name) is None:
+                values.pop(name, None)
         entries = {
             "format_version": FORMAT_VERSION,
             "description": " ".join(self.sentences()),
-            **self.settings.in_force(self.checkpoint.conventions.rules),
+            **values,
         }
         return json.dumps(entries, indent=2) + "\n"
 
@@ -43,11 +47,15 @@ class Report:
             f"{OPENING}{self.checkpoint.title} ({judge.generator.setup}), "
             f"to lose at most {budget:g} of 100 points in {judge.questions.measure}."
         )
+        yield judge.questions.standing.format(judge.plain_points()) + "."
         yield f"The search tried {len(search.journal.candidates)} candidates on {searched} rows."
         if not self.winner:
             yield (
-                "No faster one was shown to keep the budget, so these are the plain sampler's "
-                "settings: raise --max-loss or --time-limit, and add --resume."
+                "The time ran out on the held-out rows, so these are the plain sampler's "
+                "settings: add --resume."
+                if search.cut_short
+                else "No faster one was shown to keep the budget, so these are the plain sampler's "
+                "settings: raise --max-loss or --trials, and add --resume."
             )
             return
         loss = self.winner.loss
@@ -56,8 +64,10 @@ class Report:
             f"fast as the plain sampler, and loses {loss.points:.2f} points "
             f"(95% interval {loss.least:.2f} to {loss.most:.2f})."
         )
-        if (place := len(self.finalists)) > 1:
-            yield f"It was finalist {place} on those rows, so that interval is on the hopeful side."
+        if (count := len(search.journal.finalists)) > 1:
+            yield f"{count} finalists saw those rows, so that interval is on the hopeful side."
+        if search.cut_short:
+            yield "The time ran out on a faster one: add --resume to finish it."
         if loss.most <= budget:
             yield "That confirms the budget."
         else:
@@ -84,13 +94,8 @@ class Report:
 
         draw(points[False], "x", color="grey", label="dropped early")
         draw(points[True], "o", color="C0", label="all the search's rows")
-        draw(
-            frontier(points[True] + points[False]),
-            "-",
-            color="black",
-            linewidth=1,
-            label="frontier",
-        )
+        line = frontier(points[True] + points[False])
+        draw(line, "-", color="black", linewidth=1, label="frontier (rough at ×)")
         axes.axhline(search.budget, color="C3", linestyle="--", label="budget")
         if self.winner:
             loss, speed_up = self.winner.loss, self._speed_up(self.winner.run)

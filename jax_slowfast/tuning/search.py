@@ -6,7 +6,7 @@ import math
 import random
 import time
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
 import optuna
@@ -29,7 +29,8 @@ PLAIN_ENDS, SEARCH_ENDS = 0.5, 0.9
 """As shares of the time limit."""
 TOO_SLOW = 1.3
 """Times the leader's seconds on the same rows."""
-MOST_FINALISTS = 4
+MOST_MISSES = 4
+"""Finalists that may miss the budget on the held-out rows, before one would pass by luck."""
 
 
 class Finalist(NamedTuple):
@@ -50,19 +51,17 @@ class Search:
     began: float
     time_limit: float
     """In seconds from `began`, which is on the monotonic clock."""
+    cut_short: bool = field(default=False, init=False)
+    """Whether the time ran out on a finalist."""
 
-    def run(self, trials: int) -> list[Finalist]:
-        """Gives the finalists in the order of their trial. Only the last can be within budget."""
+    def run(self, trials: int) -> Finalist | None:
+        """The fastest candidate that kept the budget on the held-out rows too."""
         self._answer_plainly()
         with suppress(OutOfTime):
+            self._take_up()
             self._explore(trials)
-        finalists: list[Finalist] = []
-        with suppress(OutOfTime):
-            for candidate in self.leaders()[:MOST_FINALISTS]:
-                finalists.append(self._confirm(candidate.point))
-                if finalists[-1].loss.points <= self.budget:
-                    break
-        return finalists
+        finalists = filter(None, map(self._confirm, self.leaders()))
+        return next((each for each in finalists if each.loss.points <= self.budget), None)
 
     def loss(self, candidate: Run) -> Loss:
         return self.judge.loss(candidate, self.judge.rows(held_out=False))
@@ -80,6 +79,12 @@ class Search:
     def _deadline(self, share: float) -> float:
         return self.began + share * self.time_limit
 
+    def _search_ends(self) -> float:
+        """Early enough for the leader to do the held-out rows, with half as long again to spare."""
+        rows = len(self.judge.rows(held_out=True))
+        needed = max((1.5 * rows * each.pace for each in self.leaders()[:1]), default=0)
+        return min(self._deadline(SEARCH_ENDS), self._deadline(1) - needed)
+
     def _answer_plainly(self) -> None:
         judge, plain = self.judge, self.judge.plain
         if not self.journal.candidates:  # More rows would make the earlier ones incomparable.
@@ -95,18 +100,31 @@ class Search:
         if done - failed < FEWEST_ROWS:
             advice = "; raise --time-limit, and add --resume" * (done < len(judge.order))
             raise InputError(f"too few rows have an answer from the plain sampler{advice}")
+        if (points := judge.plain_points()) <= self.budget:
+            raise InputError(
+                f"{judge.questions.standing.format(points)}, so any settings would keep the "
+                "budget: check --gen-length and --raw, or try --block-length 32"
+            )
+
+    def _take_up(self) -> None:
+        """Goes on with the candidates that a smaller budget dropped."""
+        dropped = (c for c in self.journal.candidates if c.outcomes and not self.is_complete(c))
+        for each in sorted(dropped, key=lambda each: each.pace):
+            if not self._is_beaten(each):
+                self._try(each)
+                self.journal.save()
 
     def _explore(self, trials: int) -> None:
         candidates, usage = self.journal.candidates, self.judge.generator.usage
         study, compiled_before = self._study(), usage.compile_seconds
-        began, deadline, longest_compile = time.monotonic(), self._deadline(SEARCH_ENDS), 0.0
+        began, longest_compile = time.monotonic(), 0.0
         numbers = range(len(candidates), trials)
         for number in progress(
             numbers, title="search", total=trials, initial=numbers.start, unit="trial"
         ):
             compiling, now = usage.compile_seconds, time.monotonic()
             if candidates and (
-                now + longest_compile > deadline
+                now + longest_compile > self._search_ends()
                 or (
                     number >= len(self.space.starts)
                     and 2 * (compiling - compiled_before) > now - began
@@ -116,7 +134,7 @@ class Search:
             elif number < len(self.space.starts):
                 study.enqueue_trial(self.space.starts[number])
             trial = study.ask()
-            candidates.append(self._try(self.space.draw(trial), deadline))
+            candidates.append(self._try(Run(self.space.draw(trial))))
             study.tell(trial, self._cost(candidates[-1]))
             self.journal.save()
             longest_compile = max(longest_compile, usage.compile_seconds - compiling)
@@ -140,24 +158,21 @@ class Search:
             shapes.setdefault(self.space.program(each.point), shape)
         return random.Random(number).choice(list(shapes.values())[:2])
 
-    def _try(self, point: Point, deadline: float) -> Run:
-        rows, settings, run = (
-            self.judge.rows(held_out=False),
-            self.space.settings(point),
-            Run(point),
-        )
-        leader = next(iter(self.leaders()), None)
+    def _try(self, run: Run) -> Run:
+        rows, settings = self.judge.rows(held_out=False), self.space.settings(run.point)
         try:
-            for _ in self.judge.rounds(run, settings, rows, deadline):
-                slow = leader and sum(run.seconds) > TOO_SLOW * sum(
-                    leader.seconds[: len(run.seconds)]
-                )
-                if slow or self.loss(run).is_hopeless(self.budget, len(rows)):
+            for _ in self.judge.rounds(run, settings, rows, self._search_ends()):
+                if self._is_beaten(run):
                     break
         except InputError as error:  # Its store may not fit in memory, for one.
             notice(f"note: a candidate cannot run{_because(str(error))}")
-            return Run(point)
         return run
+
+    def _is_beaten(self, run: Run) -> bool:
+        rounds, all_rows = len(run.seconds), len(self.judge.rows(held_out=False))
+        limits = (TOO_SLOW * sum(each.seconds[:rounds]) for each in self.leaders()[:1])
+        slow = any(sum(run.seconds) > limit for limit in limits)
+        return slow or self.loss(run).is_hopeless(self.budget, all_rows)
 
     def _cost(self, candidate: Run) -> float:
         """What Optuna minimises. A candidate that misses the budget is behind all that do not."""
@@ -166,9 +181,26 @@ class Search:
         loss = self.loss(candidate)
         return math.log(candidate.pace) + (0 if loss.clears(self.budget) else 100 + loss.points)
 
-    def _confirm(self, point: Point) -> Finalist:
-        rows, settings, run = self.judge.rows(held_out=True), self.space.settings(point), Run(point)
-        list(self.judge.rounds(run, settings, rows, self._deadline(1)))
+    def _confirm(self, candidate: Run) -> Finalist | None:
+        """None if there is no time for it, or the held-out rows have been used too often."""
+        tried = self.journal.finalists
+        rows, settings = self.judge.rows(held_out=True), self.space.settings(candidate.point)
+        run = next((each for each in tried if self.space.settings(each.point) == settings), None)
+        if run is None:
+            if (
+                sum(self.judge.loss(each, rows).points > self.budget for each in tried)
+                >= MOST_MISSES
+            ):
+                return None
+            run = Run(candidate.point)
+        try:
+            for _ in self.judge.rounds(run, settings, rows, self._deadline(1)):
+                if len(run.seconds) == 1:
+                    tried.append(run)
+                self.journal.save()
+        except OutOfTime:
+            self.cut_short = True
+            return None
         return Finalist(settings, run, self.judge.loss(run, rows))
 
 

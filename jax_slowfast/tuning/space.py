@@ -50,7 +50,7 @@ _SLOWFAST = {"sampler": "slowfast", "high_confidence": 0.9, "slow_threshold": 0.
 _DLLM = {"cache": "dllm", "prompt_interval": 15, "response_interval": 5}
 _NEAR = {"block_length": 64, "suffix_window": 32, "cache": "rolling"}
 STARTS: list[Point] = [
-    _NEAR | {"sampler": "entropy", "entropy_bound": 0.5},
+    _NEAR | {"sampler": "entropy", "entropy_bound": 0.2},
     _NEAR | {"sampler": "entropy", "entropy_bound": 0.05},
     _NEAR | {"sampler": "threshold", "threshold": 0.9},
     _NEAR | {"sampler": "threshold", "threshold": 0.99},
@@ -100,7 +100,7 @@ class Space:
 
     def settings(self, point: Point) -> Settings:
         values = {name: round(v, 3) if type(v) is float else v for name, v in point.items()}
-        if values.get("block_length", 0) >= self.plain.gen_length:
+        if (values | self.held)["block_length"] >= self.plain.gen_length:
             # One block, with nothing past it. Saying so in one way saves programs.
             values |= {"block_length": self.plain.gen_length, "suffix_window": None}
             values["cache"] = "dual" if values.get("cache") == "rolling" else values.get("cache")
