@@ -60,7 +60,7 @@ def commit(
     chosen, memory = recipe.sampler.select(row.memory, block, guess.scores)
     # Whatever a sampler says, only candidates are written, and at least one, so the loop ends.
     chosen &= focus.candidates
-    chosen = jnp.where(chosen.any(), chosen, surest(guess.scores, 1))
+    chosen = jnp.where(chosen.any(), chosen, block.apply(surest, guess.scores, 1))
     broken = jnp.isnan(guess.confidence).any()
     chosen &= ~broken
 
@@ -91,4 +91,4 @@ def _block(recipe: Recipe, row: State) -> Block:
     masked = row.unmask_step < 0
     lo = masked.argmax() // recipe.block_length * recipe.block_length
     hi = jnp.minimum(lo + recipe.block_length, len(masked))
-    return Block(lo, hi, masked & (jnp.arange(len(masked)) < hi), row.steps)
+    return Block(lo, hi, masked & (jnp.arange(len(masked)) < hi), row.steps, recipe.block_length)

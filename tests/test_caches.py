@@ -124,7 +124,7 @@ def test_intervals_of_one_equal_no_cache(case):
 
 
 def test_the_verified_share_is_that_of_float64():
-    block = Block(0, 90, jnp.ones(90, bool), jnp.int32(1))
+    block = Block(0, 90, jnp.ones(90, bool), jnp.int32(1), 90)
     assert DllmCache(15, 5, 0.7).refresh(block, jnp.int32(90)).picks == 62
 
 
@@ -156,7 +156,7 @@ def test_some_compiled_shape_holds_every_pass(name, window):
         for lo, step in product(range(0, response, length), range(6)):
             hi = min(lo + length, response)
             masked = np.isin(np.arange(response), range(lo + step % 2, hi))
-            block = Block(lo, hi, masked, np.int32(step + 6 * lo))
+            block = Block(lo, hi, masked, np.int32(step + 6 * lo), length)
             full = response if window is None else min(response, hi + window + 1)
             for view in {lo + 1, (3 * lo + full + 3) // 4, full}:
                 refresh = jax.tree.map(int, rule.refresh(block, np.int32(view)))

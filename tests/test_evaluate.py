@@ -62,7 +62,7 @@ def test_an_interrupted_run_computes_only_the_rest(tmp_path, monkeypatch, capsys
     assert figures["tokens"] == sum(row["tokens"] for row in rows)
     assert figures["generate_seconds"] == pytest.approx(sum(row["seconds"] for row in rows))
 
-    for change in (["--threshold", "0.5"], ["--shots", "1"], ["--dtype", "bfloat16"], TINY):
+    for change in (["--entropy-bound", "1"], ["--shots", "1"], ["--dtype", "bfloat16"], TINY):
         assert evaluate.main([*flags, *change, "--output", str(tmp_path)]) == 2
         assert "cannot resume" in capsys.readouterr().err
     assert read_rows(answers) == rows

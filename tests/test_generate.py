@@ -261,12 +261,12 @@ def test_an_interrupted_run_keeps_its_rows(sent, status):
 def test_a_full_disk_keeps_the_rows_for_resume():
     assert run(base=SAMPLED) == 0
     whole = Path("out.jsonl").read_text()
-    room = len(whole.partition("\n")[0]) // 2
-    # A write past this limit is cut short and then fails, as on a full disk.
+    # A write past this limit is cut short and then fails, as on a full disk. It leaves a full batch
+    # to do, since a smaller one may round in another way.
     code = f"""
 import resource, sys
 from jax_slowfast import generate
-resource.setrlimit(resource.RLIMIT_FSIZE, ({len(whole) - room}, -1))
+resource.setrlimit(resource.RLIMIT_FSIZE, ({len(whole) // 2}, -1))
 sys.exit(generate.main())
 """
     flags = [*SAMPLED, "--input", "in.jsonl", "--output", "out.jsonl", "--overwrite"]
@@ -275,7 +275,7 @@ sys.exit(generate.main())
     assert done.stderr.endswith("the finished rows are kept, for --resume\n")
     assert run("--resume", "--stats", "stats.json", base=SAMPLED) == 0
     assert Path("out.jsonl").read_text() == whole
-    assert json.loads(Path("stats.json").read_text())["resumed_rows"] > 0
+    assert json.loads(Path("stats.json").read_text())["resumed_rows"] == 1
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,8 @@ import jax_slowfast as sf
 ROOT = Path(__file__).parents[1]
 PROMPTING = "config=None, *, raw=False, **settings)"
 SIGNATURES = {
-    "load": "(name, *, dtype=None, quantize=None, mesh=None, batch_size=None, context_length=None)",
+    "load": "(name, *, adapter=None, dtype=None, quantize=None, mesh=None, batch_size=None, "
+    "context_length=None)",
     "load_settings": "(name)",
     "TextModel.generate": f"(self, prompt, {PROMPTING}",
     "TextModel.generate_many": f"(self, prompts, {PROMPTING}",
@@ -53,7 +54,7 @@ ATTRIBUTES = {
     "seconds result",
     "Canvas": "tokens positions real gen_length",
     "State": "response unmask_step confidence steps running",
-    "Block": "lo hi masked step",
+    "Block": "lo hi masked step length apply",
     "Settings": "sampler gen_length block_length cache cfg_scale temperature top_k top_p seed "
     "early_stop rules min_confidence high_confidence slow_steps slow_threshold slow_tokens "
     "fast_tokens window max_variance threshold steps schedule confidence prompt_interval "

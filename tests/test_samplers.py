@@ -140,7 +140,7 @@ def spans(horizons, **options):
     """The (end, stable) after each slow step, where the model is fairly sure up to each horizon."""
     settings = Settings(gen_length=G, slow_threshold="none", slow_steps=9, **options)
     sampler = Recipe.build(settings, SCRIPT).sampler
-    block = Block(jnp.int32(0), jnp.int32(G), jnp.ones(G, bool), jnp.int32(0))
+    block = Block(jnp.int32(0), jnp.int32(G), jnp.ones(G, bool), jnp.int32(0), G)
     cycle, seen = sampler.begin(block), []
     for horizon in horizons:
         _, cycle = sampler.select(cycle, block, jnp.where(jnp.arange(G) < horizon, 0.5, 0.01))

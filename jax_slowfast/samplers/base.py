@@ -4,19 +4,23 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
+import jax
 import jax.numpy as jnp
+from flax import struct
 
 from jax_slowfast.parts import Part
 from jax_slowfast.ranking import ranks
 
 if TYPE_CHECKING:
+    from collections.abc import Callable
+
     from jax.typing import ArrayLike
     from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
     from jax_slowfast.prediction import Belief
 
 
-class Block(NamedTuple):
+class Block(struct.PyTreeNode):
     """Where a row stands before a step: in the block [lo, hi), which is not yet finished."""
 
     lo: Int[Array, ""]
@@ -25,10 +29,20 @@ class Block(NamedTuple):
     """The masked positions of this block alone."""
     step: Int[Array, ""]
     """The steps taken so far, over all blocks."""
+    length: int = struct.field(pytree_node=False)
+    """Of a full block."""
 
     @property
     def untouched(self) -> Bool[Array, ""]:
         return self.masked.sum() == self.hi - self.lo
+
+    def apply(
+        self, rule: Callable[..., Bool[Array, " L"]], scores: Float[Array, " G"], *arguments: Any
+    ) -> Bool[Array, " G"]:
+        """A rule's choice among this block's scores alone, as ranking n of them costs n²."""
+        own = jax.lax.dynamic_slice_in_dim(scores, self.lo, min(self.length, len(scores)))
+        none = jnp.zeros(len(scores), bool)
+        return jax.lax.dynamic_update_slice_in_dim(none, rule(own, *arguments), self.lo, 0)
 
 
 class Focus(NamedTuple):

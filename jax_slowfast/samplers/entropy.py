@@ -28,6 +28,9 @@ class EntropyBounded(Sampler):
     def select(
         self, memory: tuple[()], block: Block, scores: Float[Array, " G"]
     ) -> tuple[Bool[Array, " G"], tuple[()]]:
+        return block.apply(self._affordable, scores), memory
+
+    def _affordable(self, scores: Float[Array, " L"]) -> Bool[Array, " L"]:
         rank = ranks(scores)
         spent = jnp.where(rank[None, :] < rank[:, None], -scores[None, :], 0).sum(1)
-        return spent <= self.bound, memory
+        return spent <= self.bound

@@ -38,7 +38,7 @@ class Fixed(Sampler):
     def select(
         self, memory: tuple[()], block: Block, scores: Float[Array, " G"]
     ) -> tuple[Bool[Array, " G"], tuple[()]]:
-        return surest(scores, jnp.asarray(self.counts)[block.step]), memory
+        return block.apply(surest, scores, jnp.asarray(self.counts)[block.step]), memory
 
 
 def step_counts(

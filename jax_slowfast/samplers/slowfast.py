@@ -61,7 +61,7 @@ class SlowFast(Sampler):
     ) -> tuple[Bool[Array, " G"], Cycle]:
         threshold = jnp.where(memory.fast, self.high_confidence, self.slow_threshold)
         at_least = jnp.where(memory.fast, self.fast_tokens, self.slow_tokens)
-        commit = confident(scores, threshold, at_least)
+        commit = block.apply(confident, scores, threshold, at_least)
 
         cycle = memory._replace(phase_step=memory.phase_step + 1)
         cycle = _either(cycle.fast | cycle.stable, cycle, self._explore(cycle, scores))

@@ -20,4 +20,4 @@ class Threshold(Sampler):
     def select(
         self, memory: tuple[()], block: Block, scores: Float[Array, " G"]
     ) -> tuple[Bool[Array, " G"], tuple[()]]:
-        return confident(scores, self.threshold), memory
+        return block.apply(confident, scores, self.threshold), memory
