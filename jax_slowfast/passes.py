@@ -22,10 +22,10 @@ if TYPE_CHECKING:
 
     from jaxtyping import Array, Bool, Float, Int
 
-    from jax_slowfast.canvas import Canvas
+    from jax_slowfast.decoding.canvas import Canvas
+    from jax_slowfast.decoding.recipe import Recipe
     from jax_slowfast.models.interface import MaskPredictor
     from jax_slowfast.models.transformer import Transformer
-    from jax_slowfast.recipe import Recipe
     from jax_slowfast.samplers.base import Block
 
 Carry = TypeVar("Carry")

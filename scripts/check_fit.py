@@ -23,12 +23,12 @@ from jax.experimental import topologies
 from shapes import SHAPES
 
 from jax_slowfast.commands.runtime import GPU_SHARE
+from jax_slowfast.decoding.recipe import ACCELERATOR_ROWS, Recipe
 from jax_slowfast.devices.plan import GIB, Plan, bytes_on_a_device
 from jax_slowfast.engine.scheduler import bytes_needed
 from jax_slowfast.engine.slots import Slots
 from jax_slowfast.models.interface import Conventions
 from jax_slowfast.passes import MOST_LANES
-from jax_slowfast.recipe import ACCELERATOR_ROWS, Recipe
 from jax_slowfast.settings import Settings
 from jax_slowfast.tables import print_table
 

@@ -12,12 +12,12 @@ import numpy as np
 from flax import nnx
 from shapes import SHAPES
 
-from jax_slowfast import loop
-from jax_slowfast.canvas import lay_out
 from jax_slowfast.commands.runtime import prepare_jax
+from jax_slowfast.decoding import loop
+from jax_slowfast.decoding.canvas import lay_out
+from jax_slowfast.decoding.recipe import Recipe
 from jax_slowfast.models.interface import Conventions
 from jax_slowfast.models.transformer import Transformer
-from jax_slowfast.recipe import Recipe
 from jax_slowfast.settings import LONGEST, Settings
 from jax_slowfast.tables import print_table, with_spread
 from jax_slowfast.timing.floor import Pass, Rates

@@ -13,6 +13,7 @@ from safetensors.numpy import save_file
 
 from jax_slowfast.checkpoint.reader import Checkpoint
 from jax_slowfast.checkpoint.tensors import parameters
+from jax_slowfast.decoding.recipe import Recipe
 from jax_slowfast.engine.generator import Generator
 from jax_slowfast.engine.scheduler import Engine
 from jax_slowfast.engine.slots import Job
@@ -21,7 +22,6 @@ from jax_slowfast.models.config import Config
 from jax_slowfast.models.interface import Conventions
 from jax_slowfast.models.modernbert import MODERNBERT
 from jax_slowfast.models.transformer import Transformer, abstract_model
-from jax_slowfast.recipe import Recipe
 from jax_slowfast.settings import Settings
 
 REFERENCE = Path(__file__).parent / "reference"

@@ -11,8 +11,6 @@ import pytest
 from flax import nnx
 from support import SCRIPT, TRACES, assert_matches, random_script, sample, tiny
 
-from jax_slowfast import loop
-from jax_slowfast import recipe as recipes
 from jax_slowfast.caches import rules
 from jax_slowfast.caches.cached_pass import Rows, _movement
 from jax_slowfast.caches.rules import (
@@ -23,18 +21,20 @@ from jax_slowfast.caches.rules import (
     PrefixCache,
     RollingCache,
 )
-from jax_slowfast.canvas import lay_out
+from jax_slowfast.decoding import loop
+from jax_slowfast.decoding import recipe as recipes
+from jax_slowfast.decoding.canvas import lay_out
+from jax_slowfast.decoding.recipe import Recipe
+from jax_slowfast.decoding.state import Status
 from jax_slowfast.engine.scheduler import Engine
 from jax_slowfast.engine.slots import Job
 from jax_slowfast.errors import InputError
 from jax_slowfast.models.architecture import Architecture, Reach
 from jax_slowfast.models.transformer import Transformer
 from jax_slowfast.ranking import ranks
-from jax_slowfast.recipe import Recipe
 from jax_slowfast.samplers.base import Block
 from jax_slowfast.samplers.threshold import Threshold
 from jax_slowfast.settings import Settings
-from jax_slowfast.state import Status
 
 PROMPTS = [trace["prompt_ids"] for trace in TRACES[3:6]]
 SUFFIXES = [[7, 8, 9], [], [197]]

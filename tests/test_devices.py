@@ -14,6 +14,7 @@ from jax_slowfast.checkpoint.published import PublishedTensors
 from jax_slowfast.checkpoint.reader import Checkpoint
 from jax_slowfast.checkpoint.tensors import parameters
 from jax_slowfast.commands import runtime
+from jax_slowfast.decoding.recipe import Recipe
 from jax_slowfast.devices import plan as planning
 from jax_slowfast.devices.plan import GIB, Plan
 from jax_slowfast.engine.generator import Generator
@@ -21,7 +22,6 @@ from jax_slowfast.engine.request import Request
 from jax_slowfast.engine.slots import Slots
 from jax_slowfast.errors import InputError
 from jax_slowfast.models.attention import Hardware
-from jax_slowfast.recipe import Recipe
 from jax_slowfast.settings import Settings
 
 LLADA_8B = SHAPES["llada-8b"]

@@ -8,11 +8,11 @@ from support import SCRIPT, TRACES, edit_json, generator, random_script
 
 from jax_slowfast import TextModel
 from jax_slowfast.checkpoint.reader import Checkpoint
+from jax_slowfast.decoding.recipe import Recipe
 from jax_slowfast.engine import scheduler, slots
 from jax_slowfast.engine.generator import Generator
 from jax_slowfast.engine.request import Request
 from jax_slowfast.errors import InputError
-from jax_slowfast.recipe import Recipe
 from jax_slowfast.settings import Settings
 
 SETTINGS = Settings(gen_length=64)

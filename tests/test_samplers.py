@@ -9,13 +9,13 @@ import plain
 import pytest
 from support import SCRIPT, SCRIPT_END, SCRIPT_MASK, Scripted, assert_matches, random_script, sample
 
-from jax_slowfast import loop
-from jax_slowfast.canvas import lay_out
-from jax_slowfast.recipe import CPU_HEAD_ROWS, Recipe
+from jax_slowfast.decoding import loop
+from jax_slowfast.decoding.canvas import lay_out
+from jax_slowfast.decoding.recipe import CPU_HEAD_ROWS, Recipe
+from jax_slowfast.decoding.state import Status
 from jax_slowfast.samplers.base import Block, Sampler
 from jax_slowfast.samplers.fixed import step_counts
 from jax_slowfast.settings import Settings
-from jax_slowfast.state import Status
 
 G = 24
 PROMPTS = [[2, 3], [SCRIPT_MASK, 4, SCRIPT_END, 5, 2], [3] * 9, []]

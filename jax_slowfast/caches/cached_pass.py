@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from jaxtyping import Array, Bool, Float, Int
 
     from jax_slowfast.caches.rules import PassShape
-    from jax_slowfast.canvas import Canvas
+    from jax_slowfast.decoding.canvas import Canvas
     from jax_slowfast.models.transformer import Layer, Transformer
 
     Passing = tuple[Float[Array, "B W D"], LayerStore]

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 
-from jax_slowfast import loop
-from jax_slowfast.canvas import lay_out
+from jax_slowfast.decoding import loop
+from jax_slowfast.decoding.canvas import lay_out
 from jax_slowfast.devices.sharding import MeshShape, sharded, undivided
 from jax_slowfast.errors import InputError
 from jax_slowfast.models.attention import CHUNK_ROWS, Hardware
@@ -25,9 +25,9 @@ if TYPE_CHECKING:
 
     from jax.sharding import Mesh
 
+    from jax_slowfast.decoding.recipe import Recipe
     from jax_slowfast.models.architecture import Architecture
     from jax_slowfast.models.transformer import Transformer
-    from jax_slowfast.recipe import Recipe
 
 GIB = 2**30
 DTYPES = ("float32", "bfloat16")

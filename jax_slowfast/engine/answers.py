@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING
 import jax
 import numpy as np
 
+from jax_slowfast.decoding.state import Status
 from jax_slowfast.engine.request import FinishReason, Frame, Result
-from jax_slowfast.state import Status
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterator, Sequence
 
-    from jax_slowfast.state import State
+    from jax_slowfast.decoding.state import State
 
 NON_FINITE = "the model's logits were not finite: check its weights, or try float32"
 

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 import jax
 
+from jax_slowfast.decoding.recipe import Recipe
 from jax_slowfast.devices.plan import Plan
 from jax_slowfast.engine.answers import AnswerReader
 from jax_slowfast.engine.request import Continuation, Frame, Likelihood, Request, Result
@@ -19,15 +20,14 @@ from jax_slowfast.engine.scheduler import BUCKETS, Engine, Usage, width_for
 from jax_slowfast.engine.scorer import Pair, Scorer
 from jax_slowfast.engine.slots import Job
 from jax_slowfast.errors import InputError
-from jax_slowfast.recipe import Recipe
 from jax_slowfast.settings import LONGEST, Settings, Values
 
 if TYPE_CHECKING:
     from collections.abc import Iterable, Iterator
 
     from jax_slowfast.checkpoint.reader import Checkpoint
+    from jax_slowfast.decoding.state import State
     from jax_slowfast.samplers.base import Sampler
-    from jax_slowfast.state import State
 
 READ_AHEAD = 256
 """Requests sorted into buckets at a time, for each slot. It bounds memory on an endless input."""

@@ -17,9 +17,9 @@ if TYPE_CHECKING:
     import jax
 
     from jax_slowfast.caches.store import Store
+    from jax_slowfast.decoding.recipe import Recipe
+    from jax_slowfast.decoding.state import State
     from jax_slowfast.models.interface import MaskPredictor
-    from jax_slowfast.recipe import Recipe
-    from jax_slowfast.state import State
 
 BUCKETS = (64, 256, 512, 1024, 1536, 2048)
 """Widths for a prompt and its suffix, each a compiled program. Then come multiples of 1024."""

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
+from jax_slowfast.decoding.likelihood import Judged, Masked, draw_counts, draw_rates, judge
 from jax_slowfast.engine.answers import NON_FINITE
 from jax_slowfast.engine.request import Likelihood
 from jax_slowfast.engine.scheduler import bucket_for
-from jax_slowfast.likelihood import Judged, Masked, draw_counts, draw_rates, judge
 
 if TYPE_CHECKING:
     from collections.abc import Iterable, Iterator, Sequence

@@ -11,10 +11,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_slowfast import loop
-from jax_slowfast.canvas import Canvas, lay_out
+from jax_slowfast.decoding import loop
+from jax_slowfast.decoding.canvas import Canvas, lay_out
+from jax_slowfast.decoding.state import State, Status, choose_rows
 from jax_slowfast.devices.sharding import mesh_of, sharded
-from jax_slowfast.state import State, Status, choose_rows
 
 if TYPE_CHECKING:
     from collections import deque
@@ -23,8 +23,8 @@ if TYPE_CHECKING:
     from jaxtyping import Array, Bool, Int, UInt32
 
     from jax_slowfast.caches.store import Store
+    from jax_slowfast.decoding.recipe import Recipe
     from jax_slowfast.models.interface import MaskPredictor
-    from jax_slowfast.recipe import Recipe
 
 WATCH_STEPS = 4
 """Steps between the host's looks at a row that it watches."""

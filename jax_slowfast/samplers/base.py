@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from jax.typing import ArrayLike
     from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-    from jax_slowfast.prediction import Belief
+    from jax_slowfast.decoding.logits import Belief
 
 
 class Block(struct.PyTreeNode):

@@ -12,7 +12,7 @@ from jax_slowfast.samplers.base import Block, Sampler
 if TYPE_CHECKING:
     from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
-    from jax_slowfast.prediction import Belief
+    from jax_slowfast.decoding.logits import Belief
 
 
 class EntropyBounded(Sampler):

@@ -14,7 +14,7 @@ from jax_slowfast.samplers.base import Block, Sampler, surest
 if TYPE_CHECKING:
     from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-    from jax_slowfast.prediction import Belief
+    from jax_slowfast.decoding.logits import Belief
 
 
 class Fixed(Sampler):

@@ -13,7 +13,7 @@ from flax import struct
 if TYPE_CHECKING:
     from jaxtyping import Array, Bool, Float, Int, UInt32
 
-    from jax_slowfast.canvas import Canvas
+    from jax_slowfast.decoding.canvas import Canvas
     from jax_slowfast.samplers.base import Phase
 
 

@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING
 import jax
 import jax.numpy as jnp
 
+from jax_slowfast.decoding.state import Guess, State
 from jax_slowfast.groups import for_groups
-from jax_slowfast.state import Guess, State
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Bool, Float, Int
 
+    from jax_slowfast.decoding.recipe import Recipe
     from jax_slowfast.models.interface import MaskPredictor
-    from jax_slowfast.recipe import Recipe
 
 
 @jax.named_scope("head")

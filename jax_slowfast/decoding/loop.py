@@ -8,18 +8,20 @@ from typing import TYPE_CHECKING, Any, cast
 import jax
 import jax.numpy as jnp
 
-from jax_slowfast import head, passes, row, speculation
+from jax_slowfast import passes
 from jax_slowfast.caches.store import Store, empty_store
+from jax_slowfast.decoding import commit as row
+from jax_slowfast.decoding import head, speculation
+from jax_slowfast.decoding.state import State, choose_rows
 from jax_slowfast.errors import InputError
-from jax_slowfast.state import State, choose_rows
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Bool, Int, PRNGKeyArray, UInt32
 
-    from jax_slowfast.canvas import Canvas
+    from jax_slowfast.decoding.canvas import Canvas
+    from jax_slowfast.decoding.recipe import Recipe
     from jax_slowfast.models.interface import MaskPredictor
     from jax_slowfast.models.transformer import Transformer
-    from jax_slowfast.recipe import Recipe
 
 
 def init(recipe: Recipe, canvas: Canvas, key: PRNGKeyArray | None = None) -> State:

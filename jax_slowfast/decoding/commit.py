@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING
 import jax
 import jax.numpy as jnp
 
+from jax_slowfast.decoding.state import Guess, State, Status
 from jax_slowfast.samplers.base import Block, Focus, surest
-from jax_slowfast.state import Guess, State, Status
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Int, UInt32
 
-    from jax_slowfast.canvas import Canvas
-    from jax_slowfast.recipe import Recipe
+    from jax_slowfast.decoding.canvas import Canvas
+    from jax_slowfast.decoding.recipe import Recipe
 
 
 def begin(recipe: Recipe, canvas: Canvas, key: UInt32[Array, " 2"]) -> State:

@@ -13,16 +13,17 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jax_slowfast import head, passes
-from jax_slowfast.row import aim, commit
-from jax_slowfast.state import Guess, State, Status
+from jax_slowfast import passes
+from jax_slowfast.decoding import head
+from jax_slowfast.decoding.commit import aim, commit
+from jax_slowfast.decoding.state import Guess, State, Status
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Bool, Int
 
     from jax_slowfast.caches.store import Store
+    from jax_slowfast.decoding.recipe import Recipe
     from jax_slowfast.models.interface import MaskPredictor
-    from jax_slowfast.recipe import Recipe
     from jax_slowfast.samplers.base import Focus
 
 

@@ -17,7 +17,7 @@ from jax_slowfast.caches.rules import (
     PrefixCache,
     RollingCache,
 )
-from jax_slowfast.prediction import Predictor
+from jax_slowfast.decoding.logits import Predictor
 from jax_slowfast.samplers.entropy import EntropyBounded
 from jax_slowfast.samplers.fixed import Fixed, step_counts
 from jax_slowfast.samplers.slowfast import SlowFast

@@ -1,0 +1,1 @@
+"""The compiled loop: what a step recomputes, its forward pass, and what it commits."""
