@@ -1,7 +1,7 @@
 """Checks the product on this machine's device, times it, and writes one report.
 
-It replays the traces, compares bfloat16 and the fused kernel with float32, and times each preset on
-the demo model grown in device memory: to LLaDA-8B's shape on an accelerator, and a little on a CPU.
+The model is the demo, grown in device memory: to LLaDA-8B's shape on an accelerator, and a little
+on a CPU. The most telling results come first, and each is written as it comes.
 """
 
 from __future__ import annotations
@@ -12,7 +12,10 @@ import os
 import sys
 import tempfile
 import threading
+import traceback
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from importlib.util import find_spec
 from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -22,6 +25,7 @@ import jax.numpy as jnp
 import numpy as np
 from compare_presets import solve
 from grow import grow, sizes_of
+from schedule import time_schedule
 from shapes import SHAPES
 
 from jax_slowfast.checkpoint.reader import Checkpoint
@@ -29,13 +33,17 @@ from jax_slowfast.commands.runtime import environment, prepare_jax
 from jax_slowfast.demo.problems import unseen_chats
 from jax_slowfast.engine.generator import Generator
 from jax_slowfast.engine.request import Request
-from jax_slowfast.models.attention import Hardware, Keys, attend
+from jax_slowfast.library import TextModel
+from jax_slowfast.models.kernels import packed, padded
+from jax_slowfast.models.kernels.inputs import KeyRange, Queries
 from jax_slowfast.presets import load_settings, presets
 from jax_slowfast.settings import Settings
 from jax_slowfast.tables import markdown
 
 if TYPE_CHECKING:
-    from collections.abc import Iterator, Sequence
+    from collections.abc import Callable, Iterator, Sequence
+
+    from jax_slowfast.models.hardware import Hardware
 
 REFERENCE = Path(__file__).parents[1] / "tests" / "reference"
 Row = dict[str, Any]
@@ -82,22 +90,47 @@ def compare_logits() -> Iterator[Row]:
             yield check(f"{name} in {quantize or dtype}: {measure} logit error", error, limit)
 
 
-def compare_kernel(hardware: Hardware) -> Iterator[Row]:
-    """With padding, a shortened view, grouped heads, and fewer queries than keys."""
-    rng, columns = np.random.default_rng(0), np.arange(768)
-    visible = (columns >= [[0], [300]]) & (columns < [[768], [600]])
-    run = jax.jit(attend, static_argnums=(3, 4))
-    for rows in (8, 32, 768):
-        shapes = (2, rows, 28, 128), (2, 4, 768, 128), (2, 4, 768, 128)
-        inputs = [rng.normal(size=shape).astype(jnp.bfloat16) for shape in shapes]
-        outputs = []
-        for dtype in (jnp.bfloat16, jnp.float32):
-            queries, keys, values = (jnp.asarray(array, dtype) for array in inputs)
-            positions = jnp.zeros(visible.shape, jnp.int32)
-            seen = Keys(keys, values, positions, jnp.asarray(visible))
-            outputs.append(np.float32(run(queries, positions[:, :rows], seen, None, hardware)))
-        error = abs(outputs[0] - outputs[1]).max()
-        yield check(f"{hardware.kernel} attention, {rows} queries: max error", error, 0.02)
+def compare_kernels(hardware: Hardware) -> Iterator[Row]:
+    """Each in bfloat16 against the portable one in float32, with grouped heads."""
+    rng, length = np.random.default_rng(0), 768
+    queries = rng.normal(size=(length, 28, 128)).astype(jnp.bfloat16)
+    keys, values = rng.normal(size=(2, 4, length, 4, 128)).astype(jnp.bfloat16)
+    counts, lengths = np.array([32, 600, 5]), np.array([768, 600, 70])
+    positions = np.zeros((len(counts), length), np.int32)
+
+    def on_packed_tokens(queries: Any, keys: Any, values: Any) -> jax.Array:
+        limits = np.pad(lengths.repeat(counts), (0, length - counts.sum()))
+        own = Queries(queries.reshape(length, -1), *map(jnp.asarray, (counts, limits, limits)))
+        runs = map(jnp.asarray, (np.arange(3) * length, lengths, 0 * lengths, positions))
+        seen = KeyRange(keys.reshape(4 * length, -1), values.reshape(4 * length, -1), *runs)
+        attend = partial(packed.attend, head_size=128, window=None, hardware=hardware)
+        return attend(own, [seen], tiles=hardware.query_tiles)[: counts.sum()]
+
+    def on_a_padded_batch(queries: Any, keys: Any, values: Any) -> jax.Array:
+        visible, zeros = jnp.arange(length) < lengths[:, None], jnp.asarray(positions)
+        seen = padded.Keys(keys[:3].swapaxes(1, 2), values[:3].swapaxes(1, 2), zeros, visible)
+        return padded.attend(queries.reshape(3, -1, 28, 128), zeros[:, :256], seen, None, hardware)
+
+    for kernel in (on_packed_tokens, on_a_padded_batch):
+        rounded, exact = (
+            np.float32(jax.jit(kernel)(*(a.astype(dtype) for a in (queries, keys, values))))
+            for dtype in (jnp.bfloat16, jnp.float32)
+        )
+        name = kernel.__name__.replace("_", " ")
+        yield check(f"attention {name}: max error", abs(rounded - exact).max(), 0.02)
+
+
+def race_the_peer(grown: Generator, rounds: int) -> Iterator[Row]:
+    """Without PyTorch, or with one that cannot reach the device, it times ours alone."""
+    prompts = [grown.encode(Request(messages=chat)) for chat, _ in unseen_chats(8, shots=4)]
+    peer, network = None, TextModel(grown).network
+    if find_spec("torch") and not network.architecture.int8:
+        import torch
+        from peer.model import Model
+
+        if grown.plan.platform == "cpu" or torch.cuda.is_available():
+            peer = Model(network, grown.context_length)
+    return time_schedule(grown, prompts, rounds, peer)
 
 
 def time_presets(grown: Generator, names: Sequence[str], problems: int) -> Iterator[Row]:
@@ -113,6 +146,27 @@ def time_presets(grown: Generator, names: Sequence[str], problems: int) -> Itera
         }
 
 
+class Report:
+    def __init__(self, path: Path) -> None:
+        self.path, self.failed = path, False
+        path.write_text("")
+
+    def write(self, line: str) -> None:
+        self.failed |= "FAILED" in line
+        with self.path.open("a") as file:
+            print(line, file=file)
+        print(line, flush=True)
+
+    def table(self, title: str, measure: Callable[..., Iterator[Row]], *arguments: Any) -> None:
+        """A part that breaks is reported, and the others still run."""
+        self.write(f"\n## {title}\n")
+        try:
+            for line in markdown(measure(*arguments)):
+                self.write(line)
+        except Exception:
+            self.write(f"\nFAILED:\n\n```\n{traceback.format_exc()}```")
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
@@ -120,48 +174,38 @@ def main(argv: Sequence[str] | None = None) -> int:
     add("--shape", choices=SHAPES, help="(default: llada-8b, or 3m on a CPU)")
     add("--quantize", choices=["int8"])
     add("--presets", nargs="+", default=list(presets()))
-    add("--problems", type=int, default=3)
+    add("--problems", type=int, default=3, help="for each preset")
+    add("--rounds", type=int, default=3, help="of the race with PyTorch")
     add("--traces", default="", metavar="PREFIX", help="replay only the ids that start so")
     add("--minutes", type=float, default=9.5, help="when to give up, and report what is done")
     arguments = parser.parse_args(argv)
     prepare_jax()
     shape = arguments.shape or ("3m" if jax.default_backend() == "cpu" else "llada-8b")
-    checks: list[Row] = []
-    timings: list[Row] = []
-
-    def report(ending: str) -> None:
-        peak = (jax.local_devices()[0].memory_stats() or {}).get("peak_bytes_in_use")
-        parts = [
-            f"# Device report\n\n`{json.dumps(environment())}`",
-            "\n".join(markdown(checks)),
-            f"Shape {shape}, batch 1, {arguments.problems} four-shot problems:",
-            "\n".join(markdown(timings)),
-            peak and f"Peak device memory: {peak / 2**30:.1f} GiB.",
-            ending,
-        ]
-        arguments.output.write_text("\n\n".join(map(str, filter(None, parts))) + "\n")
-        print(arguments.output.read_text(), flush=True)
+    report = Report(arguments.output)
+    report.write(f"# Device report\n\n`{json.dumps(environment())}`")
 
     def give_up() -> None:
-        report("Out of time. Compiled programs are kept, so another run gets further.")
+        report.write("\nOut of time. Compiled programs are kept, so another run gets further.")
         os._exit(1)
 
     alarm = threading.Timer(60 * arguments.minutes, give_up)
+    alarm.daemon = True
     alarm.start()
-    ending = "Stopped by an error."
-    try:
-        with tempfile.TemporaryDirectory() as scratch:
-            checkpoint = grow(Path(scratch, "grown"), sizes_of(SHAPES[shape]), arguments.quantize)
-            grown = Generator(checkpoint, batch_size=1)
-            checks.extend(compare_logits())
-            checks.extend(compare_kernel(Hardware.of(grown.plan.replicas[0])))
-            checks.extend(replay_traces(arguments.traces))
-            timings.extend(time_presets(grown, arguments.presets, arguments.problems))
-        ending = f"Finished, in {grown.dtype} on the mesh {grown.plan.mesh}."
-    finally:
-        alarm.cancel()
-        report(ending)
-    return int(any(row["result"] != "ok" for row in checks))
+    with tempfile.TemporaryDirectory() as scratch:
+        checkpoint = grow(Path(scratch, "grown"), sizes_of(SHAPES[shape]), arguments.quantize)
+        grown = Generator(checkpoint, batch_size=1)
+        report.write(f"\nShape {shape}, in {grown.dtype}, on the mesh {grown.plan.mesh}.")
+        report.table("Kernels", compare_kernels, grown.plan.hardware)
+        report.table("A real model's schedule", race_the_peer, grown, arguments.rounds)
+        report.table("Logits", compare_logits)
+        report.table("Traces", replay_traces, arguments.traces)
+        report.table(
+            "Presets, at batch 1", time_presets, grown, arguments.presets, arguments.problems
+        )
+    alarm.cancel()
+    if peak := (jax.local_devices()[0].memory_stats() or {}).get("peak_bytes_in_use"):
+        report.write(f"\nPeak device memory: {peak / 2**30:.1f} GiB.")
+    return int(report.failed)
 
 
 if __name__ == "__main__":

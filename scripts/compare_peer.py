@@ -1,8 +1,9 @@
 """Times the product beside eager PyTorch, on the same weights and four-shot problems.
 
 python scripts/grow.py grown
-python scripts/compare_peer.py grown same    # the published methods, doing just what the peer does
-python scripts/compare_peer.py grown gains   # from the peer's plain sampler to `fast`
+python scripts/compare_peer.py grown schedule  # a real model's mix of narrow and wide steps
+python scripts/compare_peer.py grown same      # the published methods, doing what the peer does
+python scripts/compare_peer.py grown gains     # from the peer's plain sampler to `fast`
 """
 
 from __future__ import annotations
@@ -17,6 +18,7 @@ from typing import TYPE_CHECKING, Any
 
 from peer.model import Model
 from peer.samplers import Generation
+from schedule import time_schedule
 
 from jax_slowfast.checkpoint.reader import Checkpoint
 from jax_slowfast.commands.runtime import prepare_jax
@@ -43,9 +45,9 @@ class Arena:
 
     def __init__(self, name: str, problems: int) -> None:
         self.checkpoint = Checkpoint(name)
-        self._generator = Generator(self.checkpoint, mesh="data=1")
-        self.text = TextModel(self._generator)
-        self.peer_model = Model(self.text.network, self._generator.context_length)
+        self.generator = Generator(self.checkpoint, mesh="data=1")
+        self.text = TextModel(self.generator)
+        self.peer_model = Model(self.text.network, self.generator.context_length)
         chats, self._expected = zip(*unseen_chats(problems, MOST_SHOTS), strict=True)
         self.prompts = [self.text.encode(chat) for chat in chats]
 
@@ -81,7 +83,7 @@ class Runner:
         self.answers: Answers = {}
         # With few steps, since their number is no part of the program.
         brief = settings.override({"steps": 2} if settings.sampler == "fixed" else {})
-        # The first pass of each width is slow, so take the shortest prompt and the longest.
+        # The shortest prompt and the longest may need programs of their own.
         by_length = sorted(range(problems), key=lambda n: len(arena.prompts[n]))
         more = by_length[:6] if solver == arena.batched else []
         solver(brief, [by_length[0], by_length[-1], *more])
@@ -180,7 +182,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     )
     add = parser.add_argument
     add("model", help="the demo, or a grown one")
-    add("comparison", choices=["same", "gains", "llama.cpp"])
+    add("comparison", choices=["schedule", "same", "gains", "llama.cpp"])
     add("--rounds", type=int, default=5)
     add(
         "--presets",
@@ -196,6 +198,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     prepare_jax()
     arena = Arena(arguments.model, max(arguments.problems, rounds := arguments.rounds))
     match arguments.comparison:
+        case "schedule":
+            print_table(time_schedule(arena.generator, arena.prompts, rounds, arena.peer_model))
         case "same":
             print_table(same_work(arena, arguments.presets, rounds, arguments.steps))
         case "gains":

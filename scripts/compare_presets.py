@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import time
-from itertools import groupby
 from statistics import fmean
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -13,7 +12,6 @@ from jax_slowfast.commands.runtime import prepare_jax
 from jax_slowfast.demo.problems import final_number, unseen_chats
 from jax_slowfast.engine.generator import Generator
 from jax_slowfast.engine.request import Request
-from jax_slowfast.engine.scheduler import bucket_for
 from jax_slowfast.presets import load_settings, presets
 from jax_slowfast.tables import print_table
 
@@ -61,15 +59,10 @@ def solve(generator: Generator, settings: Settings, *batches: Sequence[Chat]) ->
     )
 
 
-def fixed_batches(generator: Generator, chats: Sequence[Chat]) -> list[list[Chat]]:
-    """The problems in batches of like length, which leave the engine nothing to refill with."""
-
-    def bucket(chat: Chat) -> int:
-        return bucket_for(len(generator.encode(Request(messages=chat[0]))))
-
-    groups = [list(group) for _, group in groupby(sorted(chats, key=bucket), bucket)]
+def fixed_batches(generator: Generator, chats: Sequence[Chat]) -> list[Sequence[Chat]]:
+    """The problems in batches, which leave the engine nothing to refill with."""
     size = generator.most_slots
-    return [group[start : start + size] for group in groups for start in range(0, len(group), size)]
+    return [chats[start : start + size] for start in range(0, len(chats), size)]
 
 
 def main() -> None:

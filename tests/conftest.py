@@ -58,6 +58,12 @@ def bucket(tmp_path_factory, monkeypatch):
     return root
 
 
+@pytest.fixture(autouse=True)
+def no_notice_of_compiling(monkeypatch):
+    """Whether it comes depends on the clock."""
+    monkeypatch.setattr("jax_slowfast.engine.replicas.QUIET_SECONDS", None)
+
+
 @pytest.fixture(scope="session")
 def shared():
     """The folder that holds `published/` and `data/`, which may not be redistributed."""

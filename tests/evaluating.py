@@ -90,7 +90,7 @@ def results(folder, *flags, status=0):
 def answer_with(monkeypatch, answers):
     """Has the model give these texts in turn, each cut at its request's stop strings."""
 
-    def generate_many(self, requests, settings, *, raw):
+    def generate_many(self, requests, settings, *, raw, longest):
         for index, request in enumerate(requests):
             text = next(answers)
             for stop in request.stops:

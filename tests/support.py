@@ -13,10 +13,11 @@ from safetensors.numpy import save_file
 
 from jax_slowfast.checkpoint.reader import Checkpoint
 from jax_slowfast.checkpoint.tensors import parameters
-from jax_slowfast.decoding.recipe import Recipe
 from jax_slowfast.engine.generator import Generator
-from jax_slowfast.engine.scheduler import Engine
-from jax_slowfast.engine.slots import Job
+from jax_slowfast.engine.memory import MemoryPlan
+from jax_slowfast.engine.replicas import Engine
+from jax_slowfast.engine.scheduler import Scheduler, context_width_for
+from jax_slowfast.engine.sequence import Sequence
 from jax_slowfast.models.a2d import QWEN3
 from jax_slowfast.models.config import Config
 from jax_slowfast.models.interface import Conventions
@@ -63,16 +64,33 @@ def tiny(name):
     return model, Conventions(mask_id=198, end_ids=(197,))
 
 
-def sample(model, conventions, prompts, *, suffixes=None, slots=2, keys=None, **options):
-    """Each prompt's finished row, from the batch engine. `model` may be a list of replicas."""
+def on_devices(name, mesh):
+    """A tiny model's replicas."""
+    checkpoint = Checkpoint(str(REFERENCE / name))
+    return checkpoint.load(MemoryPlan.choose(checkpoint.description.architecture, mesh=mesh))
+
+
+def sample(model, conventions, prompts, *, suffixes=None, slots=2, ids=None, **options):
+    """Each prompt's last state. `model` may be a list of replicas, or an engine."""
     settings = Settings(**{"early_stop": False, **options})
-    jobs = [
-        Job(index, prompt, suffixes[index] if suffixes else (), (0, keys[index] if keys else index))
-        for index, prompt in enumerate(prompts)
+    sequences = [
+        Sequence(ids[n] if ids else n, prompt, settings, suffixes[n] if suffixes else [])
+        for n, prompt in enumerate(prompts)
     ]
-    engine = Engine(*model) if isinstance(model, list) else Engine(model)
-    done = engine.run(jobs, Recipe.build(settings, conventions), slots)
-    return [row for _, row in sorted(done, key=lambda pair: pair[0].index)]
+    if not isinstance(engine := model, Engine):
+        engine = Engine(*model) if isinstance(model, list) else Engine(model)
+    width = context_width_for(max(each.context_length for each in sequences))
+    with Scheduler(engine, conventions, settings, context_width=width, slots=slots) as scheduler:
+        return finish(scheduler, sequences)
+
+
+def finish(scheduler, sequences):
+    for sequence in sequences:
+        scheduler.add(sequence)
+    states = {}
+    while scheduler.has_work:
+        states |= {output.sequence: output.state for output in scheduler.step()}
+    return [states[sequence] for sequence in sequences]
 
 
 def assert_matches(row, expected):

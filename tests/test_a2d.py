@@ -13,8 +13,8 @@ from jax_slowfast.checkpoint.reader import Checkpoint
 from jax_slowfast.errors import InputError
 from jax_slowfast.models.a2d import LLAMA, QWEN2, QWEN3
 from jax_slowfast.models.architecture import Reach, Stretch
-from jax_slowfast.models.attention import Hardware
 from jax_slowfast.models.config import Config
+from jax_slowfast.models.hardware import Hardware
 from jax_slowfast.models.interface import Conventions
 from jax_slowfast.settings import Settings
 
@@ -39,7 +39,7 @@ def test_qwen3_in_int8_is_the_same_when_stacked_and_sharded(qwen3, monkeypatch):
     tokens = np.arange(3, 23)[None]
     expected = Checkpoint(str(qwen3), quantize="int8").load_model()(tokens)
     assert 0 < abs(expected - tiny("a2d-qwen3")[0](tokens)).mean() < 0.1
-    monkeypatch.setattr(Hardware, "of", lambda _: Hardware(stacks_layers=True))
+    monkeypatch.setattr(Hardware, "of", lambda *_: Hardware(stacks_layers=True))
     model = Checkpoint(str(qwen3), quantize="int8").load_model(mesh="model=2")
     assert model.layers[0].out.weight[...].addressable_shards[0].data.shape == (2, 24, 32)
     np.testing.assert_allclose(model(tokens), expected, atol=1e-4)

@@ -7,45 +7,89 @@ import jax
 import numpy as np
 import pytest
 
-from jax_slowfast.models import attention
-from jax_slowfast.models.attention import Hardware, Keys
+from jax_slowfast.models.hardware import Hardware
+from jax_slowfast.models.kernels import cuda, padded, portable, tpu
+from jax_slowfast.models.kernels.inputs import KeyRange, Queries
+
+SIZE = 128
 
 
-def portable(queries, keys, values, visible):
-    seen = Keys(keys, values, visible * 0, visible)
-    return attention.portable(queries, np.zeros(queries.shape[:2], int), seen, None)
+def on_paper(queries, keys, values, allowed):
+    """Queries are [W, H, E], keys and values [S, K, E], and `allowed` is [W, S]."""
+    keys, values = (each.repeat(queries.shape[1] // keys.shape[1], 1) for each in (keys, values))
+    weights = np.exp(np.einsum("whe,she->whs", queries, keys) / np.sqrt(SIZE)) * allowed[:, None]
+    totals = weights.sum(-1)
+    return np.einsum("whs,she->whe", weights / totals[..., None], values), np.log(totals)
 
 
-KERNELS = {
-    "portable": portable,
-    "splash": partial(attention.splash, interpret=True),
-    # cuDNN itself needs a GPU. This checks what is handed to it.
-    "cudnn": partial(attention.cudnn, implementation="xla"),
+PACKED = {
+    "portable": partial(portable.attend, window=None),
+    "portable, window": partial(portable.attend, window=20),
+    "cuda": partial(cuda.attend, window=None, interpret=True),
+    "cuda, window": partial(cuda.attend, window=20, interpret=True),
+    "tpu": partial(tpu.attend, interpret=True),
 }
 
 
-@pytest.mark.parametrize("kernel", KERNELS)
-@pytest.mark.parametrize(("rows", "kv_heads"), [(5, 4), (301, 2)])
-def test_padding_views_groups_and_gathered_queries(kernel, rows, kv_heads):
+@pytest.mark.parametrize("name", PACKED)
+@pytest.mark.parametrize("kv_heads", [4, 2])
+def test_packed_queries_with_a_length_for_each_sequence_and_a_limit_for_each_query(name, kv_heads):
+    """All that lies outside a range is NaN, as a neighbour's keys may be."""
     rng = np.random.default_rng(0)
-    queries = rng.normal(size=(2, rows, 4, 128)).astype(np.float32)
-    keys, values = rng.normal(size=(2, 2, kv_heads, 330, 128)).astype(np.float32)
+    counts, starts = np.array([70, 0, 5, 32]), np.array([3, 350, 410, 777])
+    lengths, first = np.array([330, 50, 1, 290]), np.array([0, 0, 0, 9])
+    queries = rng.normal(size=(128, 4, SIZE)).astype(np.float32)
+    keys, values = np.full((2, 2000, kv_heads, SIZE), np.nan, np.float32)
+    limits, positions = np.zeros((2, len(queries)), np.int32)
+    key_positions = np.stack([rng.permutation(340) for _ in counts])
+    expected = []
+    for n in np.flatnonzero(counts):
+        rows = slice(counts[:n].sum(), counts[: n + 1].sum())
+        run, numbers = slice(starts[n], starts[n] + lengths[n]), first[n] + np.arange(lengths[n])
+        keys[run], values[run] = rng.normal(size=(2, lengths[n], kv_heads, SIZE))
+        limits[rows] = first[n] + rng.integers(1, lengths[n] + 30, counts[n])
+        positions[rows] = key_positions[n, first[n]] + rng.integers(-20, 21, counts[n])
+        allowed = numbers < limits[rows, None]
+        if "window" in name:
+            allowed &= abs(positions[rows, None] - key_positions[n, numbers]) <= 20
+        expected.append(on_paper(queries[rows], keys[run], values[run], allowed))
+
+    queries, keys, values = (each.reshape(len(each), -1) for each in (queries, keys, values))
+    found = jax.jit(partial(PACKED[name], head_size=SIZE, tiles=(64, 32)))(
+        Queries(queries, counts, limits, positions),
+        KeyRange(keys, values, starts, lengths, first, key_positions),
+    )
+    for own, parts in zip(found, zip(*expected, strict=True), strict=True):
+        wanted = np.concatenate(parts).reshape(counts.sum(), -1)
+        np.testing.assert_allclose(own[: counts.sum()], wanted, atol=1e-5)
+
+
+def padded_portable(queries, keys, values, visible):
+    seen = padded.Keys(keys, values, visible * 0, visible)
+    return padded.portable(queries, np.zeros(queries.shape[:2], int), seen, None)
+
+
+# cuDNN itself needs a GPU. This checks what is handed to it.
+@pytest.mark.parametrize("kernel", [padded_portable, partial(padded.cudnn, implementation="xla")])
+@pytest.mark.parametrize(("rows", "kv_heads"), [(5, 4), (301, 2)])
+def test_a_padded_batch(kernel, rows, kv_heads):
+    rng = np.random.default_rng(0)
+    queries = rng.normal(size=(2, rows, 4, SIZE)).astype(np.float32)
+    keys, values = rng.normal(size=(2, 2, kv_heads, 330, SIZE)).astype(np.float32)
     columns = np.arange(330)
     visible = (columns >= [[0], [140]]) & (columns < [[330], [200]])
-
-    own_keys, own_values = (each.repeat(4 // kv_heads, 1) for each in (keys, values))
-    scores = np.einsum("bwhe,bhse->bwhs", queries, own_keys) / np.sqrt(128)
-    weights = np.exp(scores) * visible[:, None, None]
-    expected = np.einsum("bwhs,bhse->bwhe", weights / weights.sum(-1, keepdims=True), own_values)
-    found = jax.jit(KERNELS[kernel])(queries, keys, values, visible)
-    np.testing.assert_allclose(found, expected, atol=1e-5)
+    for n, found in enumerate(jax.jit(kernel)(queries, keys, values, visible)):
+        own = keys[n].swapaxes(0, 1), values[n].swapaxes(0, 1)
+        np.testing.assert_allclose(
+            found, on_paper(queries[n], *own, visible[n, None])[0], atol=1e-5
+        )
 
 
-def test_memory_grows_with_the_length_and_not_its_square():
+def test_a_padded_batch_s_memory_grows_with_the_length_and_not_its_square():
     def temporary(length):
         queries = jax.ShapeDtypeStruct((1, length, 2, 16), "float32")
         keys = jax.ShapeDtypeStruct((1, 2, length, 16), "float32")
-        program = jax.jit(portable).lower(queries, keys, keys, np.ones((1, length), bool))
+        program = jax.jit(padded_portable).lower(queries, keys, keys, np.ones((1, length), bool))
         return program.compile().memory_analysis().temp_size_in_bytes
 
     assert temporary(4096) < 4.4 * temporary(1024)
@@ -54,9 +98,9 @@ def test_memory_grows_with_the_length_and_not_its_square():
 @pytest.mark.parametrize(
     ("platform", "capability", "kernel"),
     [
-        ("tpu", "", "splash"),
-        ("gpu", "8.9", "cudnn"),
-        ("gpu", "12.0", "cudnn"),
+        ("tpu", "", "tpu"),
+        ("gpu", "8.9", "cuda"),
+        ("gpu", "12.0", "cuda"),
         ("gpu", "7.5", "portable"),
         ("gpu", "gfx942", "portable"),
         ("cpu", "", "portable"),
@@ -64,5 +108,4 @@ def test_memory_grows_with_the_length_and_not_its_square():
 )
 def test_the_kernel_follows_the_device(platform, capability, kernel):
     device = SimpleNamespace(platform=platform, compute_capability=capability)
-    mesh = SimpleNamespace(devices=np.array([device]), abstract_mesh=None)
-    assert Hardware.of(mesh).kernel == kernel
+    assert Hardware.of_device(device).kernel == kernel

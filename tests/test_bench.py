@@ -28,7 +28,7 @@ def test_a_comparison_with_a_profile(tmp_path, capsys, monkeypatch):
     assert [each["rows"] for each in figures["fast-dllm"]["passes_by_width"]] == [rows, 32]
     assert f"| slowfast | {rows} | 14 | " in capsys.readouterr().out
     (profile,) = tmp_path.glob("profile/**/*.xplane.pb")
-    assert all(scope in profile.read_bytes() for scope in (b"pass_of_32", b"/mlp/", b"/head/"))
+    assert all(scope in profile.read_bytes() for scope in (b"tiled_pass", b"/mlp/", b"/head/"))
 
 
 @pytest.mark.parametrize("name", ["dream-tiny", "a2d-qwen3"])

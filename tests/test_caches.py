@@ -1,7 +1,7 @@
-"""The caches where no trace covers them, and the store's life in memory."""
+"""The caches where no trace covers them, and the KV cache's life in memory."""
 
+import dataclasses
 import re
-from itertools import product
 
 import jax
 import jax.numpy as jnp
@@ -9,27 +9,18 @@ import numpy as np
 import plain
 import pytest
 from flax import nnx
-from support import SCRIPT, TRACES, assert_matches, random_script, sample, tiny
+from support import SCRIPT, TRACES, assert_matches, on_devices, random_script, sample, tiny
 
-from jax_slowfast.caches import rules
-from jax_slowfast.caches.cached_pass import Rows, _movement
-from jax_slowfast.caches.rules import (
-    DllmCache,
-    DualCache,
-    Extent,
-    NoCache,
-    PrefixCache,
-    RollingCache,
-)
-from jax_slowfast.decoding import loop
-from jax_slowfast.decoding import recipe as recipes
+from jax_slowfast.caches.rules import CacheRule, DllmCache, DualCache, NoCache, PrefixCache, Refresh
+from jax_slowfast.decoding import loop, packing
 from jax_slowfast.decoding.canvas import lay_out
 from jax_slowfast.decoding.recipe import Recipe
 from jax_slowfast.decoding.state import Status
-from jax_slowfast.engine.scheduler import Engine
-from jax_slowfast.engine.slots import Job
+from jax_slowfast.decoding.verify import movement
+from jax_slowfast.engine.replicas import Engine
 from jax_slowfast.errors import InputError
 from jax_slowfast.models.architecture import Architecture, Reach
+from jax_slowfast.models.hardware import GPU, TPU
 from jax_slowfast.models.transformer import Transformer
 from jax_slowfast.ranking import ranks
 from jax_slowfast.samplers.base import Block
@@ -86,8 +77,7 @@ def test_blocks_suffixes_and_guidance_follow_the_plain_rules(family, sampler, ca
         ("llada-tiny", "threshold", "rolling", None),
     ],
 )
-def test_suffix_windows_and_the_rolling_cache_do_too(monkeypatch, family, sampler, cache, window):
-    monkeypatch.setattr(rules, "NEAR_VIEWS", [20])  # So that some passes read a part of the store.
+def test_suffix_windows_and_the_rolling_cache_do_too(family, sampler, cache, window):
     follows_the_plain_rules(family, sampler, cache, block_length=9, suffix_window=window)
 
 
@@ -102,11 +92,33 @@ def follows_the_plain_rules(family, sampler, cache, **more):
         assert_matches(row, record)
 
 
-def test_an_accelerator_s_wider_turns_follow_the_plain_rules(monkeypatch):
-    monkeypatch.setattr(recipes, "CPU_TURN_ROWS", recipes.ACCELERATOR_ROWS)
-    model, conventions = tiny("llada-tiny")
-    options = {"gen_length": 37, "cfg_scale": 0.5, **SAMPLERS["slowfast"], **CACHES["dllm"]}
-    rows = sample(model, conventions, PROMPTS * 4, suffixes=SUFFIXES * 4, slots=7, **options)
+@pytest.mark.parametrize(
+    ("hardware", "family", "sampler", "cache", "more"),
+    [
+        (GPU, "llada-tiny", "slowfast", "dllm", {"cfg_scale": 0.5}),
+        (GPU, "dream-tiny", "threshold", "dual", {"block_length": 9, "suffix_window": 4}),
+        (TPU, "dream-tiny", "fixed", "dllm", {}),
+        (TPU, "llada-tiny", "threshold", "prefix", {"block_length": 16}),
+    ],
+    ids=["gpu-dllm", "gpu-dual", "tpu-dllm", "tpu-prefix"],
+)
+def test_an_accelerator_s_passes_follow_the_plain_rules(
+    monkeypatch, hardware, family, sampler, cache, more
+):
+    """Its shapes, with a budget so small that a step takes several passes."""
+    monkeypatch.setattr(packing, "TOKEN_BUDGET", 300)
+    model, conventions = tiny(family)
+    hardware = dataclasses.replace(hardware, kernel="portable", token_tiles=(128,))
+    monkeypatch.setattr(type(hardware), "of", lambda *_: hardware)
+    options = {"gen_length": 37, "sampler": sampler, **SAMPLERS[sampler], **CACHES[cache], **more}
+    rows = sample(
+        on_devices(family, "data=1"),
+        conventions,
+        PROMPTS * 4,
+        suffixes=SUFFIXES * 4,
+        slots=7,
+        **options,
+    )
     for index, (prompt, suffix) in enumerate(zip(PROMPTS, SUFFIXES, strict=True)):
         record = plain.generate(
             lambda: plain.Network(model), conventions, prompt, Settings(**options), suffix
@@ -130,54 +142,38 @@ def test_the_verified_share_is_that_of_float64():
 
 def test_cosines_from_the_cut_off_up_tie_and_go_by_position():
     angles = np.arccos([0.99999, 0.99992, 0.99988, 0.5])
-    new = jnp.asarray(np.stack([np.cos(angles), np.sin(angles)], -1)[None, None], jnp.float32)
-    old = jnp.zeros_like(new).at[..., 0].set(2)
-    canvas = lay_out([[]], 4, 0)
-    lanes, columns = jnp.array([0]), jnp.arange(4)[None]
-    rows = Rows(lanes, canvas, canvas.real, columns, canvas.real, canvas.real, jnp.array([4]))
-    assert ranks(_movement(old, new, rows)).tolist() == [[2, 3, 1, 0]]
+    new = jnp.asarray(np.stack([np.cos(angles), np.sin(angles)], -1), jnp.float32)
+    assert ranks(movement(jnp.zeros_like(new).at[:, 0].set(2), new)).tolist() == [2, 3, 1, 0]
 
 
-RULES = {
-    "none": lambda block, window: NoCache(),
-    "dllm": lambda block, window: DllmCache(2, 3, 0.7, window is not None),
-    "prefix": lambda block, window: PrefixCache(),
-    "dual": lambda block, window: DualCache(),
-    "rolling": lambda block, window: RollingCache(block),
-}
+class Ranged(CacheRule):
+    """Asks for one range at every step, whatever the view."""
+
+    outlasts_block = True
+    context: bool
+    lo: int
+    hi: int
+
+    def refresh(self, block, view):
+        return Refresh(self.context, self.lo, self.hi)
 
 
-@pytest.mark.parametrize("window", [None, 0, 20])
-@pytest.mark.parametrize("name", RULES)
-def test_some_compiled_shape_holds_every_pass(name, window):
-    for context, response, length in [(0, 1, 1), (3, 5, 2), (64, 90, 90), (1024, 256, 48)]:
-        rule = RULES[name](length, window)
-        shapes = rule.shapes(Extent(context, response, length, True, window))
-        for lo, step in product(range(0, response, length), range(6)):
-            hi = min(lo + length, response)
-            masked = np.isin(np.arange(response), range(lo + step % 2, hi))
-            block = Block(lo, hi, masked, np.int32(step + 6 * lo), length)
-            full = response if window is None else min(response, hi + window + 1)
-            for view in {lo + 1, (3 * lo + full + 3) // 4, full}:
-                refresh = jax.tree.map(int, rule.refresh(block, np.int32(view)))
-                given = context * refresh.context
-                assert any(
-                    shape.width >= given + refresh.hi - refresh.lo
-                    and (not shape.whole or (refresh.context and refresh.hi == view))
-                    and (shape.picks is not None) == refresh.verify
-                    and (shape.picks is None or shape.picks >= given + refresh.picks)
-                    for shape in shapes
-                )
+def test_any_range_that_a_rule_asks_for_is_computed():
+    trace = TRACES[0]
+    model, recipe, state, _ = start(
+        *tiny(trace["model"]), [trace["prompt_ids"]], **trace["options"]
+    )
+    given, length = len(trace["prompt_ids"]), recipe.gen_length
 
+    def run(*fields):
+        own = recipe.replace(cache=Ranged(*fields), early_stop=False)
+        done, _ = loop.run(model, own, state, loop.init_store(model, own, state.canvas))
+        assert done.status == Status.DONE and not done.masked.any()
+        return jax.tree.map(lambda a: a[0], done)
 
-@pytest.mark.parametrize("name", RULES)
-def test_with_a_window_the_first_block_s_passes_do_not_grow_with_gen_length(name):
-    def narrowest(gen_length, rows):
-        shapes = RULES[name](32, 32).shapes(Extent(512, gen_length, 32, False, 32))
-        return min(shape.width for shape in shapes if shape.width >= rows)
-
-    for rows in (32, 65, 400, 512 + 65):
-        assert narrowest(4096, rows) <= 1.1 * narrowest(256, rows)
+    assert_matches(run(True, -5, 999), trace)
+    assert run(False, 3, 40).fresh_rows[:2].tolist() == [given + length, 37]
+    assert run(False, 9, 2).fresh_rows[:2].tolist() == [given + length, 0]
 
 
 def start(model, conventions, prompts, **options):
@@ -208,7 +204,7 @@ def test_temporaries_hold_no_second_store(cache):
     architecture = Architecture(**sizes, layers=(Reach(1e4),) * 3, norm_eps=1e-5)
     model = Transformer(architecture, nnx.Rngs(0))
     arguments = start(
-        model, SCRIPT, [[2] * 96] * 64, gen_length=16, block_length=8, cache=cache, sampler="fixed"
+        model, SCRIPT, [[2] * 96] * 512, gen_length=16, block_length=8, cache=cache, sampler="fixed"
     )
     memory = loop.run.lower(*arguments).compile().memory_analysis()
     store = arguments[-1]
@@ -218,16 +214,15 @@ def test_temporaries_hold_no_second_store(cache):
 
 
 @pytest.mark.parametrize("cache", ["none", "prefix"])
-def test_a_lone_row_runs_one_width_and_not_all(cache):
-    """XLA moves a pass out of its loop, and so always runs it, unless it depends on the turn."""
-    arguments = start(
-        *tiny("llada-tiny"), [[2] * 256], gen_length=128, sampler="threshold", cache=cache
-    )
+def test_no_tile_s_work_is_hoisted_out_of_its_loop(cache):
+    """XLA would then always run it. It does that to whatever depends on neither tile nor carry."""
+    arguments = start(*tiny("modernbert"), [[2] * 20], gen_length=128, sampler="fixed", cache=cache)
     bodies = loop.run.lower(*arguments).compile().as_text().split("\n}\n")
-    # Results of the layers' matrix products, by their rows.
-    widths = [set(re.findall(r"= f32\[(\d{3}),(?:64|176)\].*dot_general", body)) for body in bodies]
-    assert len(set().union(*widths)) > 2
-    assert max(map(len, widths)) == 1
+    # The MLP's products, by their tokens.
+    found = (re.findall(r"= f32\[(?:48,(\d+)|(\d+),48)\].*mlp/.*dot_general", b) for b in bodies)
+    tiles = [{a or b for a, b in pairs} for pairs in found]
+    assert set().union(*tiles) == {"32", "128"}
+    assert max(map(len, tiles)) == 1
 
 
 @pytest.mark.parametrize("cache", ["none", "dllm", "dual"])
@@ -247,12 +242,11 @@ def test_a_request_after_a_non_finite_one_is_clean(cache):
 
 def test_an_engine_reuses_its_store_from_batch_to_batch():
     model, conventions = tiny("llada-tiny")
-    settings = Settings(sampler="threshold", gen_length=48, block_length=16, cache="dual")
     engine, seen = Engine(model), []
     for prompt in PROMPTS[:2]:
-        list(engine.run([Job(0, prompt)], Recipe.build(settings, conventions), 1))
-        seen.append((engine.replicas[0].spare_store[0], buffers(engine.replicas[0].spare_store[0])))
-    assert seen[0][0].drift.is_deleted()
+        sample(engine, conventions, [prompt], sampler="threshold", gen_length=48, cache="dual")
+        seen.append((cache := engine.replicas[0].spare_cache, buffers(cache)))
+    assert seen[0][0].total_deltas.is_deleted()
     assert seen[0][1] == seen[1][1]
 
 

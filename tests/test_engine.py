@@ -2,16 +2,21 @@
 
 import dataclasses
 import itertools
+import json
+from types import SimpleNamespace
 
 import pytest
-from support import SCRIPT, TRACES, edit_json, generator, random_script
+from support import REFERENCE, TRACES, edit_json, generator
 
-from jax_slowfast import TextModel
+from jax_slowfast import TextModel, generate
 from jax_slowfast.checkpoint.reader import Checkpoint
-from jax_slowfast.decoding.recipe import Recipe
-from jax_slowfast.engine import scheduler, slots
+from jax_slowfast.commands.progress import progress
+from jax_slowfast.engine import generator as generating
+from jax_slowfast.engine import scheduler
 from jax_slowfast.engine.generator import Generator
+from jax_slowfast.engine.replicas import Engine
 from jax_slowfast.engine.request import Request
+from jax_slowfast.engine.usage import Usage
 from jax_slowfast.errors import InputError
 from jax_slowfast.settings import Settings
 
@@ -46,7 +51,7 @@ def test_early_stop_is_the_full_run_cut_at_the_end_token():
 
 @pytest.mark.parametrize("watch_steps", [1, 4, 64])
 def test_a_stop_string_ends_its_own_row_however_late_it_is_seen(monkeypatch, watch_steps):
-    monkeypatch.setattr(slots, "WATCH_STEPS", watch_steps)
+    monkeypatch.setattr(scheduler, "STOP_CHECK_STEPS", watch_steps)
     trace = CASES[2]
     ids, text = trace["token_ids"], words(trace["token_ids"])
     stop = words(ids[3:5])
@@ -67,7 +72,7 @@ def test_a_stop_string_saves_the_steps():
     (result,) = answers(
         [Request(prompt_ids=trace["prompt_ids"], stop=words(trace["token_ids"][:1]))]
     )
-    assert usage.live_steps - before < result.steps + slots.WATCH_STEPS < trace["steps"]
+    assert usage.live_steps - before < result.steps + scheduler.STOP_CHECK_STEPS < trace["steps"]
 
 
 def test_a_bad_request_fails_its_own_row_only():
@@ -111,19 +116,66 @@ def test_results_come_as_they_are_ready_from_an_endless_input():
     assert [result.index for result in itertools.islice(results, 2)] == [1, 2]
 
 
-def test_the_loop_returns_only_when_a_row_ends_and_slots_stay_busy():
-    engine = scheduler.Engine(random_script(0))
-    jobs = [slots.Job(index, [2 + index % 4] * (1 + index % 9)) for index in range(64)]
-    rows = [row for _, row in engine.run(jobs, Recipe.build(Settings(gen_length=24), SCRIPT), 4)]
-    assert engine.usage.calls <= len(rows) == 64
-    assert (
-        engine.usage.live_steps == sum(row.steps for row in rows) > 0.85 * engine.usage.slot_steps
+@pytest.fixture
+def compiled(monkeypatch):
+    """The titles of the programs that were asked for."""
+    titles, compile = [], Engine.compile
+
+    def counting(self, title, traces):
+        titles.append(title)
+        return compile(self, title, traces)
+
+    monkeypatch.setattr(Engine, "compile", counting)
+    return titles
+
+
+def test_one_program_serves_a_whole_file_of_mixed_lengths(monkeypatch, tmp_path, compiled):
+    monkeypatch.setattr(generating, "READ_AHEAD", 1)
+    (tmp_path / "in.txt").write_text("".join("w1 " * n + "\n" for n in (3, 9, 70, 5, 300, 1)))
+    flags = f"--gen-length 64 --batch-size 2 --mesh data=1 --input {tmp_path / 'in.txt'}"
+    assert generate.main(["--model", str(REFERENCE / "llada-tiny"), *flags.split()]) == 0
+    assert compiled == ["the sampling loop for 2 × 576 positions"]
+
+
+def test_a_longer_prompt_late_in_an_iterator_gets_a_wider_program(monkeypatch, compiled):
+    monkeypatch.setattr(generating, "READ_AHEAD", 1)
+    short = Request(prompt_ids=CASES[0]["prompt_ids"])
+    results = answers([short, short, Request("w1 " * 300), short, short])
+    assert len(compiled) == 2 and not results[2].error
+    for result in results[:2] + results[3:]:
+        assert result.token_ids == CASES[0]["token_ids"][: result.tokens]
+
+
+def test_a_slow_compile_gets_a_notice(monkeypatch, capsys):
+    monkeypatch.setattr("jax_slowfast.engine.replicas.QUIET_SECONDS", 0)
+    flags = ["--prompt", "w1", "--gen-length", "7", "--sampler", "entropy"]
+    assert generate.main(["--model", str(REFERENCE / "llada-tiny"), *flags]) == 0
+    assert "note: compiling the sampling loop for 1 × 71 positions" in capsys.readouterr().err
+
+
+def test_the_time_left_leaves_compiling_out(monkeypatch):
+    now, usage = [0.0], Usage()
+    monkeypatch.setattr(
+        "jax_slowfast.engine.usage.time", SimpleNamespace(perf_counter=lambda: now[0])
     )
+    with progress(title="rows", total=100, initial=10, clock=usage.clock) as bar:
+        with usage.compiling():
+            now[0] += 600
+        now[0] += 10
+        bar.update(30)
+        assert "00:20" in str(bar)
 
 
-def test_prompts_up_to_2000_tokens_fall_into_six_buckets():
-    assert len({scheduler.bucket_for(length) for length in range(10, 2001)}) == 6
-    assert all(length <= scheduler.bucket_for(length) for length in range(9000))
+RELEASED = json.loads((REFERENCE / "draws-v1.json").read_text())
+
+
+@pytest.mark.parametrize("case", RELEASED, ids=lambda case: case["model"])
+def test_a_seed_and_an_id_give_the_released_draws(case):
+    requests = [
+        Request(prompt_ids=CASES[n]["prompt_ids"], id=id) for n, id in enumerate([7, "a", None])
+    ]
+    results = answers(requests, Settings(**case["settings"]), case["model"])
+    assert [result.token_ids for result in results] == case["token_ids"]
 
 
 def test_text_that_spells_the_mask_stays_text():

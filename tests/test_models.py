@@ -167,7 +167,7 @@ def test_the_array_level_code_imports_only_jax_flax_and_numpy():
 import sys, jax, flax.nnx, flax.struct
 before = set(sys.modules)
 import jax_slowfast.engine.slots, jax_slowfast.decoding.recipe, jax_slowfast.models.llada
-import jax_slowfast.engine.scheduler, jax_slowfast.devices.plan
+import jax_slowfast.engine.scheduler, jax_slowfast.engine.memory
 print(*{name.split(".")[0] for name in set(sys.modules) - before} - set(sys.stdlib_module_names))
 """
     imported = subprocess.check_output([sys.executable, "-c", code], text=True).split()

@@ -11,7 +11,7 @@ from support import SCRIPT, SCRIPT_END, SCRIPT_MASK, Scripted, assert_matches, r
 
 from jax_slowfast.decoding import loop
 from jax_slowfast.decoding.canvas import lay_out
-from jax_slowfast.decoding.recipe import CPU_HEAD_ROWS, Recipe
+from jax_slowfast.decoding.recipe import Recipe
 from jax_slowfast.decoding.state import Status
 from jax_slowfast.samplers.base import Block, Sampler
 from jax_slowfast.samplers.fixed import step_counts
@@ -133,7 +133,7 @@ def test_a_sweep_compiles_once():
         )
         steps.add(int(row.steps))
     assert len(steps) > 1
-    assert traced == [(CPU_HEAD_ROWS, 6)]
+    assert len(traced) == 1
 
 
 def spans(horizons, **options):
@@ -219,7 +219,7 @@ def test_draws_depend_on_the_rows_key_alone():
             random_script(2),
             SCRIPT,
             prompts,
-            keys=order,
+            ids=order,
             slots=slots,
             gen_length=G,
             temperature=1.0,

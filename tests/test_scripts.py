@@ -11,9 +11,10 @@ SCRIPTS = Path(check_device.__file__).parent
 
 def test_the_device_check_runs_on_a_cpu(tmp_path):
     report = tmp_path / "report.md"
-    flags = ["--traces", "llada-00", "--presets", "fast-dllm", "--problems", "1"]
+    flags = ["--traces", "llada-00", "--presets", "fast-dllm", "--problems", "1", "--rounds", "1"]
     assert check_device.main([*flags, "--output", str(report)]) == 0
     assert "| traces that differ, of 3 | 0 |" in report.read_text()
+    assert "| a 32-token pass over its floor | " in report.read_text()
     assert "| fast-dllm | " in report.read_text()
 
 

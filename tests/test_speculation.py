@@ -7,7 +7,6 @@ import plain
 import pytest
 from support import SCRIPT, TRACES, assert_matches, generator, random_script, sample, tiny
 
-from jax_slowfast.caches import rules
 from jax_slowfast.engine.request import Request
 from jax_slowfast.settings import Settings
 
@@ -52,8 +51,7 @@ def test_four_drafts_replay_the_original_code_in_far_fewer_passes(name):
     ],
     ids=["dual", "prefix", "rolling"],
 )
-def test_drafts_share_a_store_without_changing_it(monkeypatch, family, options):
-    monkeypatch.setattr(rules, "NEAR_VIEWS", [20])
+def test_drafts_share_a_store_without_changing_it(family, options):
     model, conventions = tiny(family)
     options, suffixes = {"gen_length": 40, "block_length": 16, **options}, [[7, 8], [], [197]]
     records = [

@@ -1,12 +1,14 @@
 """The original code's tokens, steps and views."""
 
-from itertools import groupby
+from functools import partial
+from itertools import cycle, groupby
 
 import numpy as np
 import plain
 import pytest
-from support import TRACES, assert_matches, sample, tiny
+from support import TRACES, assert_matches, on_devices, sample, tiny
 
+from jax_slowfast.engine.replicas import Engine
 from jax_slowfast.settings import Settings
 
 CASES = {name: list(rows) for name, rows in groupby(TRACES, lambda row: row["id"][:-2])}
@@ -17,17 +19,28 @@ def test_every_trace_is_here():
     assert (len(TRACES), len(cached), sum(map(len, CASES.values()))) == (105, 48, 105)
 
 
-@pytest.mark.parametrize("case", CASES)
-@pytest.mark.parametrize("slots", [1, 2], ids=["alone", "batched_with_refill"])
-def test_traces_match(case, slots):
+def replay(case, mesh, *, alone):
     traces = CASES[case]
-    prompts = [trace["prompt_ids"] for trace in traces]
+    name, prompts = traces[0]["model"], [trace["prompt_ids"] for trace in traces]
+    run = partial(sample, Engine(*on_devices(name, mesh)), tiny(name)[1], **traces[0]["options"])
     # A neighbour of another length, since the three prompts of a case may be equally long.
-    rows = sample(
-        *tiny(traces[0]["model"]), [[5] * 40, *prompts], slots=slots, **traces[0]["options"]
-    )
-    for row, trace in zip(rows[1:], traces, strict=True):
+    rows = run([[5] * 40, *prompts])[1:]
+    rows += [run([prompt])[0] for prompt in prompts if alone]
+    for row, trace in zip(rows, cycle(traces)):
         assert_matches(row, trace)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_traces_match_batched_with_refill_and_alone(case):
+    replay(case, "data=1", alone=True)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [pytest.param(case, marks=[pytest.mark.slow] * (n % 8 > 0)) for n, case in enumerate(CASES)],
+)
+def test_traces_match_on_a_mesh(case):
+    replay(case, "model=2", alone=False)
 
 
 @pytest.mark.parametrize("case", CASES)

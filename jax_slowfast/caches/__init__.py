@@ -1,1 +1,1 @@
-"""Caches: one store, and the rules that say which rows a pass recomputes."""
+"""Cache rules: which positions a step recomputes."""

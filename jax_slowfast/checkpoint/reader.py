@@ -21,7 +21,7 @@ from jax_slowfast.checkpoint.tokenizer import (
     Tokenizer,
     read_template,
 )
-from jax_slowfast.devices.plan import Plan
+from jax_slowfast.engine.memory import MemoryPlan
 from jax_slowfast.errors import InputError
 from jax_slowfast.models.config import Config
 from jax_slowfast.models.families import family_of
@@ -137,13 +137,13 @@ class Checkpoint:
             digest.update(content)
         return digest.hexdigest()
 
-    def load(self, plan: Plan) -> list[Transformer]:
+    def load(self, plan: MemoryPlan) -> list[Transformer]:
         """One model for each of the plan's replicas."""
         return load(self.tensors, self.placements, plan.models)
 
     def load_model(self, dtype: str | None = None, *, mesh: str = "data=1") -> Transformer:
         """The model on one device, or spread over several by a `mesh` such as `model=4`."""
-        plan = Plan.choose(self.description.architecture, dtype=dtype, mesh=mesh)
+        plan = MemoryPlan.choose(self.description.architecture, dtype=dtype, mesh=mesh)
         return load(self.tensors, self.placements, plan.models[:1])[0]
 
     def _fit(self, adapter: Adapter) -> Changes:

@@ -45,11 +45,8 @@ class BatchRun:
         watchers: Sequence[Callable[[Frame], None]] = (),
     ) -> None:
         generator.check(settings)
-        self._answer: Any = (
-            generator.score_many if scores else partial(generator.generate_many, raw=raw)
-        )
         self.generator, self.settings, self.rows, self.raw = generator, settings, rows, raw
-        self._watchers = watchers
+        self._scores, self._watchers = scores, watchers
         self.in_force = settings.in_force(generator.checkpoint.conventions.rules)
         self._model_print = model_print(generator)
         self._settings_print = digest([self.in_force, raw])
@@ -91,15 +88,16 @@ class BatchRun:
         in_flight: dict[int, tuple[int, InputRow]] = {}
 
         def requests() -> Iterator[Request]:
-            pending = (pair for pair in enumerate(self.rows) if pair[0] not in self._finished)
-            for number, (index, row) in enumerate(pending):
+            for number, (index, row) in enumerate(self._pending()):
                 in_flight[number] = index, row
                 yield row.request
 
         complete = False
         try:
-            with progress(title=title, total=total, initial=len(self._finished)) as bar:
-                for result in self._results(requests()):
+            longest, done = self._longest_context(total), len(self._finished)
+            clock = self.generator.usage.clock
+            with progress(title=title, total=total, initial=done, clock=clock) as bar:
+                for result in self._results(requests(), longest):
                     index, row = in_flight.pop(result.index)
                     sink.add(index, self._result_row(result, row))
                     self._count(result)
@@ -138,13 +136,25 @@ class BatchRun:
             "dtype": self.generator.dtype,
             "quantize": self.generator.checkpoint.quantize,
             "mesh": self.generator.plan.mesh,
-            "batch_size": max(self.generator.slots_used, default=None),
+            "batch_size": self.generator.latest and self.generator.latest.slots,
             "context_length": self.generator.context_length,
             "chat_template": self.generator.checkpoint.tokenizer.chats and not self.raw,
             "settings": self.in_force,
         }
 
-    def _results(self, requests: Iterator[Request]) -> Iterator[Result]:
+    def _pending(self) -> Iterator[tuple[int, InputRow]]:
+        return (pair for pair in enumerate(self.rows) if pair[0] not in self._finished)
+
+    def _longest_context(self, total: int) -> int:
+        """Measured only where the generator would not see the whole input before it compiles."""
+        count = total - len(self._finished)
+        if self._scores or count <= self.generator.read_ahead:
+            return 0
+        rows = progress(self._pending(), title="measuring prompts", total=count, leave=False)
+        requests = (row.request for _, row in rows)
+        return self.generator.longest_context(requests, self.settings, raw=self.raw)
+
+    def _results(self, requests: Iterator[Request], longest: int) -> Iterator[Result]:
         taken, unwatched = 0, bool(self._watchers)
         while unwatched and (request := next(requests, None)):
             for event in self.generator.stream(request, self.settings, raw=self.raw):
@@ -155,7 +165,9 @@ class BatchRun:
                 if result := event.result if isinstance(event, Frame) else event:
                     yield dataclasses.replace(result, index=taken)
             taken += 1
-        for result in self._answer(requests, self.settings):
+        answer: Any = partial(self.generator.generate_many, raw=self.raw, longest=longest)
+        answer = self.generator.score_many if self._scores else answer
+        for result in answer(requests, self.settings):
             yield dataclasses.replace(result, index=taken + result.index)
 
     def _count(self, result: Result) -> None:

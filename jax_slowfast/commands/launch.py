@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from jax_slowfast.commands.shell import INTERRUPTED, NOTHING_RAN, notice
+from jax_slowfast.commands.shell import INTERRUPTED, NOTHING_RAN, notice, show_log
 from jax_slowfast.errors import InputError
 
 if TYPE_CHECKING:
@@ -24,6 +24,7 @@ DEMO_NOTICE = (
 def launch(arguments: argparse.Namespace, command: Callable[[Callable[[], Generator]], int]) -> int:
     """Runs `command` on host 0, with a function that opens the model, while the others help."""
     _check_host_flags(arguments)
+    show_log()
     if not arguments.distributed:
         return command(partial(_open_model, arguments))
 

@@ -2,11 +2,14 @@
 
 import argparse
 import gc
+import logging
 import os
 import re
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
+
+from tqdm import tqdm
 
 from jax_slowfast.errors import InputError, suggestion
 
@@ -38,6 +41,19 @@ def printable(text: str) -> str:
 
 def notice(message: str) -> None:
     print(printable(message), file=sys.stderr, flush=True)
+
+
+class _Notices(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        # By way of tqdm, so that a progress bar moves down and is not cut in two.
+        tqdm.write(printable(f"note: {record.getMessage()}"), sys.stderr)
+
+
+def show_log() -> None:
+    """Prints what the library logs, such as that it is compiling, as notices."""
+    log = logging.getLogger("jax_slowfast")
+    log.handlers, log.propagate = [_Notices()], False
+    log.setLevel(logging.INFO)
 
 
 def exit_status(command: Callable[..., int], *arguments: Any) -> int:

@@ -1,4 +1,4 @@
-"""The canvas: each row's given tokens, and then its response."""
+"""The canvas: each sequence's given tokens, and then its response."""
 
 from __future__ import annotations
 
@@ -16,23 +16,31 @@ if TYPE_CHECKING:
 
 
 class Canvas(struct.PyTreeNode):
-    """Rows laid out as `padding, suffix, prompt, response`.
+    """Sequences laid out as `padding, suffix, prompt, response`.
 
     A model goes by `positions` and not by order, so the suffix can lie with the prompt. Together
-    they are the *context*, which is always in view and is cached as one. Every row's response
+    they are the *context*, which is always in view and is cached as one. Every response
     starts at the same column, just after its last prompt token.
     """
 
     tokens: Int[Array, "B S"]
     positions: Int[Array, "B S"]
     real: Bool[Array, "B S"]
-    """False on padding, which cannot be told by its id."""
+    """False on padding, which cannot be told by its id, and past the end of a shorter response."""
     is_prompt: Bool[Array, "B S"]
     gen_length: int = struct.field(pytree_node=False)
 
     @property
     def context_width(self) -> int:
         return self.tokens.shape[-1] - self.gen_length
+
+    @property
+    def context_length(self) -> Int[Array, " B"]:
+        return self.real[..., : self.context_width].sum(-1)
+
+    @property
+    def response_length(self) -> Int[Array, " B"]:
+        return self.real[..., self.context_width :].sum(-1)
 
     @property
     def response(self) -> Int[Array, "B G"]:
@@ -47,7 +55,7 @@ def lay_out(
     suffixes: Sequence[Sequence[int]] | None = None,
     context_width: int | None = None,
 ) -> Canvas:
-    """Builds a canvas on the host. By default it is just wide enough for the longest row."""
+    """Builds a canvas on the host. By default it is just wide enough for the longest prompt."""
     suffixes = [()] * len(prompts) if suffixes is None else suffixes
     if not 0 < len(prompts) == len(suffixes):
         raise InputError("give at least one prompt and, if any suffixes, one for each prompt")

@@ -7,14 +7,28 @@ from typing import TYPE_CHECKING
 import jax
 import jax.numpy as jnp
 
-from jax_slowfast.decoding.state import Guess, State
-from jax_slowfast.groups import for_groups
+from jax_slowfast.decoding.packing import NARROW_TOKENS
+from jax_slowfast.decoding.state import Predictions, State
+from jax_slowfast.models.hardware import Hardware
+from jax_slowfast.models.tiles import Tile, for_tiles, indices_of, round_up
+from jax_slowfast.models.transformer import Transformer
 
 if TYPE_CHECKING:
-    from jaxtyping import Array, Bool, Float, Int
+    from jaxtyping import Array, Bool, Int, PRNGKeyArray
 
+    from jax_slowfast.decoding.forward import Features
     from jax_slowfast.decoding.recipe import Recipe
     from jax_slowfast.models.interface import MaskPredictor
+
+
+def head_tile(hardware: Hardware, recipe: Recipe, sequences: int) -> int:
+    """How many candidates go through the head at a time. It bounds the logits' memory."""
+    most = sequences * recipe.block_length
+    # A batch of narrow blocks reads the head's weights once, as it does the layers'.
+    is_narrow = (
+        hardware.bandwidth_bound and recipe.cache.stores and recipe.block_length <= NARROW_TOKENS
+    )
+    return min(most, hardware.head_tile * (2 if is_narrow else 1))
 
 
 @jax.named_scope("head")
@@ -22,34 +36,42 @@ def predict(
     model: MaskPredictor,
     recipe: Recipe,
     state: State,
-    features: Float[Array, "N G D"],
+    features: Features,
     candidates: Bool[Array, "B G"],
-) -> Guess:
-    """Runs the head on the whole batch's candidates, a group at a time, so logits stay small."""
+) -> Predictions:
+    """Packs the whole batch's candidates, and runs the head on those alone."""
     batch, length = candidates.shape
+    hardware = (
+        model.hardware if isinstance(model, Transformer) else Hardware.of_device(jax.devices()[0])
+    )
+    size, most = head_tile(hardware, recipe, batch), batch * recipe.block_length
+    order = indices_of(candidates.ravel(), round_up(most, size))
 
-    def predict_position(
-        logits: Float[Array, " V"], row: Int[Array, ""], position: Int[Array, ""]
-    ) -> Guess:
-        key = jax.random.wrap_key_data(state.keys[row], impl="threefry2x32")
-        key = jax.random.fold_in(jax.random.fold_in(key, state.steps[row]), position)
-        token_key, score_key = jax.random.split(key)
-        belief = recipe.predictor(logits, token_key)
-        return Guess(belief.token, belief.confidence, recipe.sampler.score(belief, score_key))
-
-    def predict_group(indices: Int[Array, " W"], guess: Guess) -> Guess:
-        rows, positions = jnp.divmod(indices, length)
-        logits = model.logits(features[rows, positions]).astype(jnp.float32)
-        if recipe.cfg_scale is not None:
-            unconditional = model.logits(features[batch + rows, positions]).astype(jnp.float32)
-            # A token that the model rules out on both sides would give -inf + inf.
-            logits += recipe.cfg_scale * jnp.where(
-                logits == unconditional, 0, logits - unconditional
-            )
-        found = jax.vmap(predict_position)(logits, rows, positions)
-        return jax.tree.map(
-            lambda a, new: a.at[rows, positions].set(new, mode="drop"), guess, found
+    def keys_for(sequence: Int[Array, ""], position: Int[Array, ""]) -> PRNGKeyArray:
+        key = jax.random.wrap_key_data(state.keys[sequence], impl="threefry2x32")
+        return jax.random.split(
+            jax.random.fold_in(jax.random.fold_in(key, state.steps[sequence]), position)
         )
 
-    size = min(recipe.head_rows, batch * recipe.block_length)
-    return for_groups(candidates.ravel(), size, predict_group, Guess.blank(candidates.shape))
+    def predict_tile(tile: Tile, predictions: Predictions) -> Predictions:
+        sequences, positions = jnp.divmod(tile.read(order), length)
+        own, logits = recipe.of(sequences), model.logits(features(sequences, positions))
+        if own.cfg_scale is not None:
+            logits = logits.astype(jnp.float32)
+            blind = model.logits(features(batch + sequences, positions)).astype(jnp.float32)
+            # A token that the model rules out on both sides would give -inf + inf.
+            pull = jnp.where(logits == blind, 0, logits - blind)
+            logits += jnp.reshape(own.cfg_scale, (-1, 1)) * pull
+        token_keys, score_keys = jax.vmap(keys_for, out_axes=1)(sequences, positions)
+        found = own.predictor(logits, token_keys, real=sequences < batch)
+        scores = own.vmap(lambda own, *inputs: own.sampler.score(*inputs))(found, score_keys)
+        return jax.tree.map(
+            lambda a, new: a.at[sequences, positions].set(new, mode="drop"),
+            predictions,
+            Predictions(found.token, found.confidence, scores),
+        )
+
+    blank = Predictions.blank(candidates.shape)
+    if size == most:
+        return predict_tile(Tile(0, size), blank)
+    return for_tiles(candidates.sum(), [size], predict_tile, blank)

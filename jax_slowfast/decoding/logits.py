@@ -1,4 +1,4 @@
-"""From one position's logits to its token and confidence, in float32."""
+"""From logits to tokens and their confidences, in float32."""
 
 from __future__ import annotations
 
@@ -8,11 +8,13 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
+from jax_slowfast.decoding.filters import cutoffs
+
 if TYPE_CHECKING:
     from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 
-class Belief(NamedTuple):
+class Distribution(NamedTuple):
     """What the model makes of one position."""
 
     token: Int[Array, ""]
@@ -28,55 +30,54 @@ class Belief(NamedTuple):
 
 
 class Predictor(struct.PyTreeNode):
-    """Takes the likeliest token or, with a temperature, draws one."""
+    """Takes the likeliest token or, with a temperature, draws one.
+
+    Its numbers may differ for each position. A greedy batch skips the draws.
+    """
 
     mask_id: int = struct.field(pytree_node=False)
-    temperature: float | None = None
-    top_k: int | None = None
-    top_p: float | None = None
+    temperature: float = 0.0
+    top_k: int = 0
+    """0 keeps every token."""
+    top_p: float = 1.0
     tempered_confidence: bool = struct.field(pytree_node=False, default=False)
 
-    def __call__(self, logits: Float[Array, " V"], key: PRNGKeyArray) -> Belief:
-        allowed = jnp.arange(len(logits)) != self.mask_id
+    def __call__(
+        self, logits: Float[Array, "W V"], keys: PRNGKeyArray, real: Bool[Array, " W"]
+    ) -> Distribution:
+        """One distribution for each of W positions. Those that are not `real` are padding."""
+        allowed = jnp.arange(logits.shape[1])[None] != self.mask_id
         choices = jnp.where(allowed, logits, -jnp.inf)
-        best = choices.max()
-        if self.temperature is None:
-            token = choices.argmax()
-        else:
-            # Measured from the best, so that a tiny temperature cannot overflow.
-            limits = jnp.finfo(jnp.float32)
-            temperature = jnp.maximum(self.temperature, limits.tiny)
-            tempered = jnp.minimum((logits - best) / temperature, limits.max)
-            tempered = jnp.where(self._kept(tempered, allowed), tempered, -jnp.inf)
-            token = jax.random.categorical(key, jnp.where(allowed, tempered, -jnp.inf))
-            logits = tempered if self.tempered_confidence else logits
-        probabilities = jax.nn.softmax(logits)
-        confidence = jnp.where(jnp.isfinite(best), probabilities[token], jnp.nan)
-        return Belief(token, confidence, probabilities, allowed)
+        best, likeliest = choices.max(1).astype(jnp.float32), choices.argmax(1)
+        drawing = real & (jnp.asarray(self.temperature) > 0)
 
-    def _kept(self, logits: Float[Array, " V"], allowed: Bool[Array, " V"]) -> Bool[Array, " V"]:
-        """The tokens that pass both top-k and top-p, each taken over the whole distribution."""
-        shortfall = jnp.maximum(-logits, 0)
-        kept = jnp.ones_like(allowed)
-        if self.top_k is not None:
-            kept &= _best_until(shortfall, allowed.astype(jnp.float32), self.top_k)
-        if self.top_p is not None:
-            kept &= _best_until(shortfall, jax.nn.softmax(logits, where=allowed), self.top_p)
-        return kept
+        def draw() -> tuple[Int[Array, " W"], Float[Array, " W"]]:
+            tempered = jnp.where(allowed, self._tempered(logits, best), -jnp.inf)
+            top_k, top_p = jnp.where(drawing, self.top_k, 0), jnp.where(drawing, self.top_p, 1)
+            cutoff = cutoffs(tempered, top_k, top_p)
+            kept = jnp.where(tempered >= cutoff[:, None], tempered, -jnp.inf)
+            return jnp.where(
+                drawing, jax.vmap(jax.random.categorical)(keys, kept), likeliest
+            ), cutoff
 
+        tokens, cutoff = jax.lax.cond(drawing.any(), draw, lambda: (likeliest, best))
+        measured = logits.astype(jnp.float32)
+        if self.tempered_confidence:
+            tempered = self._tempered(logits, best)
+            tempered = jnp.where(tempered >= cutoff[:, None], tempered, -jnp.inf)
+            measured = jnp.where(drawing[:, None], tempered, measured)
+        # Spelt out, so that XLA need not store all probabilities for the sake of one.
+        shifted = measured - measured.max(1, keepdims=True)
+        total = jnp.exp(shifted).sum(1, keepdims=True)
+        confidence = jnp.exp(jnp.take_along_axis(shifted, tokens[:, None], 1)) / total
+        confidence = jnp.where(jnp.isfinite(best), confidence[:, 0], jnp.nan)
+        allowed = jnp.broadcast_to(allowed, logits.shape)
+        return Distribution(tokens, confidence, jnp.exp(shifted) / total, allowed)
 
-def _best_until(
-    shortfall: Float[Array, " V"], weights: Float[Array, " V"], total: float
-) -> Bool[Array, " V"]:
-    """The tokens of least shortfall whose weights reach `total`, with any that tie with the last.
-
-    Floats that are not negative order as their bits do, so 31 comparisons find the cut-off exactly,
-    for a traced `total` and without sorting the vocabulary.
-    """
-    bits = jax.lax.bitcast_convert_type(jnp.abs(shortfall), jnp.int32)
-
-    def refine(index: Int[Array, ""], cutoff: Int[Array, ""]) -> Int[Array, ""]:
-        trial = cutoff | (1 << (30 - index))
-        return jnp.where(jnp.where(bits < trial, weights, 0).sum() < total, trial, cutoff)
-
-    return bits <= jax.lax.fori_loop(0, 31, refine, jnp.int32(0))
+    def _tempered(
+        self, logits: Float[Array, "W V"], best: Float[Array, " W"]
+    ) -> Float[Array, "W V"]:
+        """Measured from the best, so that a tiny temperature cannot overflow."""
+        limits = jnp.finfo(jnp.float32)
+        temperature = jnp.maximum(jnp.reshape(self.temperature, (-1, 1)), limits.tiny)
+        return jnp.minimum((logits.astype(jnp.float32) - best[:, None]) / temperature, limits.max)

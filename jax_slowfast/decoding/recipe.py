@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import jax
 import numpy as np
@@ -24,13 +24,15 @@ from jax_slowfast.samplers.slowfast import SlowFast
 from jax_slowfast.samplers.threshold import Threshold
 
 if TYPE_CHECKING:
+    from collections.abc import Callable
+
     from jaxtyping import Array, Int, UInt32
 
     from jax_slowfast.models.interface import Conventions
     from jax_slowfast.samplers.base import Block, Sampler
     from jax_slowfast.settings import Settings
 
-CPU_TURN_ROWS, CPU_HEAD_ROWS, ACCELERATOR_ROWS = 128, 32, 512
+Output = TypeVar("Output")
 
 
 class Recipe(struct.PyTreeNode):
@@ -47,57 +49,70 @@ class Recipe(struct.PyTreeNode):
     gen_length: int = struct.field(pytree_node=False)
     block_length: int = struct.field(pytree_node=False)
     shifted: bool = struct.field(pytree_node=False)
-    turn_rows: int = struct.field(pytree_node=False)
-    """About how many rows keep the device busy. Narrower work is grouped up to this size."""
-    head_rows: int = struct.field(pytree_node=False)
-    """How many candidates go through the head at a time."""
     suffix_window: int | None = struct.field(pytree_node=False, default=None)
     drafts: int = struct.field(pytree_node=False, default=0)
-    records: bool = struct.field(pytree_node=False, default=False)
-    """Keeps each step's predictions in the state, and has the engine hand back every step."""
+    per_sequence: bool = struct.field(pytree_node=False, default=False)
+    """Whether each number has a leading axis, with an entry for each sequence of the batch."""
 
     @property
-    def lanes_per_row(self) -> int:
+    def slots_per_sequence(self) -> int:
+        """Guidance runs each sequence twice, with a KV cache for each side."""
         return 1 if self.cfg_scale is None else 2
 
     @property
     def canvases(self) -> int:
-        """How many a row's pass holds, and so the most steps that it yields."""
+        """How many a sequence's pass holds, and so the most steps that it yields."""
         return 1 + self.drafts
 
-    def sight(self, block: Block) -> Int[Array, ""] | int:
+    def longest_view(self, block: Block) -> Int[Array, ""] | int:
         """The most response positions in view: to the suffix window's end, and the last one."""
         return self.gen_length if self.suffix_window is None else block.hi + self.suffix_window + 1
 
+    def vmap(self, function: Callable[..., Output]) -> Callable[..., Output]:
+        """Maps `function(recipe, ...)` over a batch, giving each sequence its own numbers."""
+
+        def batched(*arguments: Any) -> Output:
+            axes = 0 if self.per_sequence else None, *[0] * len(arguments)
+            return jax.vmap(function, axes)(self, *arguments)
+
+        return batched
+
+    def of(self, sequences: Int[Array, " W"]) -> Recipe:
+        """The recipe for a batch that is made of these sequences."""
+        return jax.tree.map(lambda a: a[sequences], self) if self.per_sequence else self
+
     @classmethod
     def build(cls, settings: Settings, conventions: Conventions) -> Recipe:
-        values, on_a_cpu = settings.in_force(conventions.rules), jax.default_backend() == "cpu"
-        predictor = Predictor(
-            mask_id=conventions.mask_id,
-            temperature=settings.temperature or None,
-            top_k=settings.top_k,
-            top_p=None if settings.top_p == 1 else settings.top_p,
-            tempered_confidence=conventions.tempered_confidence,
-        )
-        return cls(
-            sampler=_sampler(values),
-            cache=_cache(values),
-            predictor=predictor,
-            cfg_scale=settings.cfg_scale or None,
-            early_stop=settings.early_stop,
-            seed=np.array(divmod(settings.seed, 2**32), np.uint32),
-            end_ids=conventions.end_ids,
-            gen_length=settings.gen_length,
-            block_length=values["block_length"],
-            shifted=conventions.shifted,
-            turn_rows=CPU_TURN_ROWS if on_a_cpu else ACCELERATOR_ROWS,
-            head_rows=CPU_HEAD_ROWS if on_a_cpu else ACCELERATOR_ROWS,
-            suffix_window=settings.suffix_window,
-            drafts=settings.speculate or 0,
-        )
+        return build_recipe(settings, conventions, settings.gen_length)
 
 
-def _sampler(values: dict[str, Any]) -> Sampler:
+def build_recipe(settings: Settings, conventions: Conventions, gen_length: int) -> Recipe:
+    """For a canvas with room for `gen_length` positions, of which the settings may use fewer."""
+    values = settings.in_force(conventions.rules)
+    predictor = Predictor(
+        mask_id=conventions.mask_id,
+        temperature=settings.temperature,
+        top_k=settings.top_k or 0,
+        top_p=1.0 if settings.top_p is None else settings.top_p,
+        tempered_confidence=conventions.tempered_confidence,
+    )
+    return Recipe(
+        sampler=_sampler(values, gen_length),
+        cache=_cache(values),
+        predictor=predictor,
+        cfg_scale=settings.cfg_scale or None,
+        early_stop=settings.early_stop,
+        seed=np.array(divmod(settings.seed, 2**32), np.uint32),
+        end_ids=conventions.end_ids,
+        gen_length=gen_length,
+        block_length=min(settings.block_length or gen_length, gen_length),
+        shifted=conventions.shifted,
+        suffix_window=settings.suffix_window,
+        drafts=settings.speculate or 0,
+    )
+
+
+def _sampler(values: dict[str, Any], gen_length: int) -> Sampler:
     match values["sampler"]:
         case "threshold":
             return Threshold(values["threshold"])
@@ -107,7 +122,7 @@ def _sampler(values: dict[str, Any]) -> Sampler:
             counts = step_counts(
                 values["gen_length"], values["block_length"], values["steps"], values["schedule"]
             )
-            return Fixed(counts, values["confidence"])
+            return Fixed(np.pad(counts, (0, gen_length - len(counts))), values["confidence"])
     return SlowFast(
         min_confidence=values["min_confidence"],
         high_confidence=values["high_confidence"],
@@ -127,6 +142,5 @@ def _cache(values: dict[str, Any]) -> CacheRule:
     if values["cache"] == "dllm":
         intervals = values["prompt_interval"], values["response_interval"]
         return DllmCache(*intervals, values["refresh_ratio"], "suffix_window" in values)
-    if values["cache"] == "rolling":
-        return RollingCache(values["block_length"])
-    return {"none": NoCache, "prefix": PrefixCache, "dual": DualCache}[values["cache"]]()
+    rules = {"none": NoCache, "prefix": PrefixCache, "dual": DualCache, "rolling": RollingCache}
+    return rules[values["cache"]]()

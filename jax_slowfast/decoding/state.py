@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from enum import IntEnum
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from jax_slowfast.decoding.canvas import Canvas
     from jax_slowfast.samplers.base import Phase
 
+Tree = TypeVar("Tree")
+
 
 class Status(IntEnum):
     IDLE = 0
@@ -25,7 +27,7 @@ class Status(IntEnum):
 
 
 class State(struct.PyTreeNode):
-    """A batch of rows, each at its own step and in its own phase."""
+    """A batch of sequences, each at its own step and in its own phase."""
 
     canvas: Canvas
     status: Int[Array, " B"]
@@ -36,17 +38,19 @@ class State(struct.PyTreeNode):
     views: Int[Array, "B G"]
     """Each step's view."""
     fresh_rows: Int[Array, "B G"]
-    """How many rows each step put through a layer."""
+    """How many positions each step recomputed."""
+    padding: Int[Array, " B"]
+    """Padding that went through the dense layers. A step's count goes to its first sequence."""
     drafted: Bool[Array, "B G"]
     """The steps that took no pass, since an earlier one had tried their canvas as a draft."""
     memory: Any
     """The sampler's own."""
     keys: UInt32[Array, "B 2"]
-    """Each row's Threefry key, from which all its draws come."""
-    latest: Guess | None = None
+    """Each sequence's Threefry key, from which all its draws come."""
+    latest: Predictions | None = None
     """What drafts are made from, if the recipe speculates."""
-    record: tuple[Guess, Phase] | None = None
-    """Of the latest pass's steps, if the recipe records. Step n is at n % `recipe.canvases`."""
+    record: tuple[Predictions, Phase] | None = None
+    """Of the latest pass's steps, for streaming. Step n is at n % `recipe.canvases`."""
 
     @property
     def response(self) -> Int[Array, "B G"]:
@@ -54,11 +58,15 @@ class State(struct.PyTreeNode):
         return self.canvas.response
 
     @property
+    def masked(self) -> Bool[Array, "B G"]:
+        return (self.unmask_step < 0) & self.canvas.real[..., self.canvas.context_width :]
+
+    @property
     def running(self) -> Bool[Array, " B"]:
         return self.status == Status.RUNNING.value
 
 
-class Guess(NamedTuple):
+class Predictions(NamedTuple):
     """A step's predictions. Positions that were not candidates score -inf."""
 
     tokens: Int[Array, "*B G"]
@@ -66,13 +74,16 @@ class Guess(NamedTuple):
     scores: Float[Array, "*B G"]
 
     @classmethod
-    def blank(cls, shape: tuple[int, ...]) -> Guess:
+    def blank(cls, shape: tuple[int, ...]) -> Predictions:
         zeros = jnp.zeros(shape, jnp.float32)
         return cls(zeros.astype(jnp.int32), zeros, zeros - jnp.inf)
 
-    def at(self, candidates: Bool[Array, "*B G"]) -> Guess:
-        return jax.tree.map(partial(jnp.where, candidates), self, Guess.blank(candidates.shape))
+    def at(self, candidates: Bool[Array, "*B G"]) -> Predictions:
+        return jax.tree.map(
+            partial(jnp.where, candidates), self, Predictions.blank(candidates.shape)
+        )
 
 
-def choose_rows(rows: Bool[Array, " B"], chosen: State, otherwise: State) -> State:
-    return jax.tree.map(partial(jax.vmap(jnp.where), rows), chosen, otherwise)
+def choose(where: Bool[Array, " B"], chosen: Tree, otherwise: Tree) -> Tree:
+    """Takes each sequence whole from one batch or the other."""
+    return jax.tree.map(partial(jax.vmap(jnp.where), where), chosen, otherwise)

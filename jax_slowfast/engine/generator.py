@@ -2,36 +2,46 @@
 
 from __future__ import annotations
 
-import hashlib
-import json
-import struct
 import time
+from contextlib import ExitStack, suppress
 from functools import cache, cached_property
 from itertools import islice
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import jax
 
 from jax_slowfast.decoding.recipe import Recipe
-from jax_slowfast.devices.plan import Plan
 from jax_slowfast.engine.answers import AnswerReader
+from jax_slowfast.engine.memory import MemoryPlan
+from jax_slowfast.engine.replicas import Engine, bytes_needed
 from jax_slowfast.engine.request import Continuation, Frame, Likelihood, Request, Result
-from jax_slowfast.engine.scheduler import BUCKETS, Engine, Usage, width_for
+from jax_slowfast.engine.scheduler import CONTEXT_WIDTHS, Scheduler, context_width_for
 from jax_slowfast.engine.scorer import Pair, Scorer
-from jax_slowfast.engine.slots import Job
+from jax_slowfast.engine.sequence import Output, Sequence, random_key
+from jax_slowfast.engine.usage import Usage
 from jax_slowfast.errors import InputError
 from jax_slowfast.settings import LONGEST, Settings, Values
 
 if TYPE_CHECKING:
-    from collections.abc import Iterable, Iterator
+    from collections.abc import Callable, Iterable, Iterator
 
     from jax_slowfast.checkpoint.reader import Checkpoint
-    from jax_slowfast.decoding.state import State
     from jax_slowfast.samplers.base import Sampler
 
 READ_AHEAD = 256
-"""Requests sorted into buckets at a time, for each slot. It bounds memory on an endless input."""
+"""Requests read at a time, for each slot. It bounds memory on an endless input."""
 TOO_LONG = "the prompt is too long"
+
+
+class Launch(NamedTuple):
+    """A batch that was started."""
+
+    slots: int
+    program: jax.stages.Compiled
+
+    @property
+    def peak_bytes(self) -> int:
+        return bytes_needed(self.program)
 
 
 class Generator:
@@ -48,11 +58,11 @@ class Generator:
     ) -> None:
         count = Values(int, 1, LONGEST)
         self.checkpoint = checkpoint
-        self.plan = Plan.choose(checkpoint.description.architecture, dtype=dtype, mesh=mesh)
+        self.plan = MemoryPlan.choose(checkpoint.description.architecture, dtype=dtype, mesh=mesh)
         self.dtype = self.plan.dtype
         self.batch_size = None if batch_size is None else count.check("batch_size", batch_size)
         self.most_slots = self.batch_size or (8 if self.plan.platform == "cpu" else 32)
-        self.slots_used: set[int] = set()
+        self.latest: Launch | None = None
         self.usage = Usage()
         self.context_length = (
             checkpoint.description.context_length
@@ -73,6 +83,10 @@ class Generator:
         return Scorer(self.engine)
 
     @property
+    def read_ahead(self) -> int:
+        return READ_AHEAD * self.most_slots * len(self.plan.replicas)
+
+    @property
     def setup(self) -> str:
         """What a time depends on, in words."""
         mesh, device = self.plan.mesh, self.plan.replicas[0].devices[0].device_kind
@@ -86,13 +100,16 @@ class Generator:
         *,
         raw: bool = False,
         sampler: Sampler | None = None,
+        longest: int = 0,
     ) -> Iterator[Result]:
         """Yields each result as it is ready, which is not the input's order: see `Result.index`.
 
-        A request that cannot be answered gives a result with an `error`, and the others go on.
+        A request that cannot be answered gives a result with an `error`, and the others go on. One
+        program serves them all, unless a prompt far down the input is longer than all before it.
+        To rule that out, give the `longest` context.
         """
-        for reader, row in self._rows(prompts, settings or Settings(), raw, sampler):
-            yield reader.failure(str(row)) if isinstance(row, InputError) else reader.result(row)
+        for reader, output in self._outputs(prompts, settings or Settings(), raw, sampler, longest):
+            yield reader.failure(output) if isinstance(output, str) else reader.result(output.state)
 
     def stream(
         self,
@@ -103,55 +120,121 @@ class Generator:
         sampler: Sampler | None = None,
     ) -> Iterator[Frame | Result]:
         """A frame after each step or, for a request that cannot start, a result with the error."""
-        spent = self.usage.loop_seconds
-        for reader, row in self._rows([prompt], settings, raw, sampler, records=True):
-            seconds, spent = self.usage.loop_seconds - spent, self.usage.loop_seconds
-            if isinstance(row, InputError):
-                yield reader.failure(str(row))
+        for reader, output in self._outputs([prompt], settings, raw, sampler, streams=True):
+            if isinstance(output, str):
+                yield reader.failure(output)
             else:
-                yield from reader.frames(row, seconds)
+                yield from reader.frames(output.state, output.seconds)
 
-    def _rows(
+    def longest_context(self, requests: Iterable[Request], settings: Settings, *, raw: bool) -> int:
+        """The most tokens in a prompt and suffix, among the requests that can be answered."""
+        room, longest = self._room(settings), 0
+        for request in requests:
+            with suppress(InputError):
+                sequence, _ = self.prepare(request, 0, settings, raw=raw)
+                if room(context_width_for(sequence.context_length)):
+                    longest = max(longest, sequence.context_length)
+        return longest
+
+    def prepare(
+        self, request: Request, index: int, settings: Settings, *, raw: bool = False
+    ) -> tuple[Sequence, AnswerReader]:
+        """The request as a scheduler takes it, and what turns its outputs into text."""
+        tokenizer, reader = self.checkpoint.tokenizer, self._reader(index, request, settings)
+        prompt = self.encode(request, raw=raw)
+        suffix = [*tokenizer.encode(request.suffix), *tokenizer.closing_ids]
+        self._check_tokens(prompt + suffix, settings.gen_length)
+        if not prompt and self.checkpoint.family.shifted:
+            raise InputError("the prompt is empty, and this model predicts from the token before")
+        should_stop = reader.has_stopped if reader.stops and settings.early_stop else None
+        return Sequence(reader.id, prompt, settings, suffix, should_stop=should_stop), reader
+
+    def _outputs(
         self,
         prompts: Iterable[str | Request],
         settings: Settings,
         raw: bool,
         sampler: Sampler | None,
-        records: bool = False,
-    ) -> Iterator[tuple[AnswerReader, State | InputError]]:
+        longest: int = 0,
+        streams: bool = False,
+    ) -> Iterator[tuple[AnswerReader, Output | str]]:
+        """Each request's outputs, or why it cannot be answered."""
         self.check(settings)
-        recipe = Recipe.build(settings, self.checkpoint.conventions)
-        recipe = recipe.replace(sampler=sampler or recipe.sampler, records=records)
+        recipe, room = Recipe.build(settings, self.checkpoint.conventions), self._room(settings)
         numbered = enumerate(Request(each) if isinstance(each, str) else each for each in prompts)
-        replicas, most = len(self.plan.replicas), 0
+        readers: dict[Sequence, AnswerReader] = {}
+        scheduler, replicas, slots = None, len(self.plan.replicas), 0
+
+        def run(*, to_the_end: bool) -> Iterator[tuple[AnswerReader, Output]]:
+            while scheduler and (scheduler.has_work if to_the_end else scheduler.waiting):
+                for output in scheduler.step():
+                    sequence = output.sequence
+                    yield (
+                        readers[sequence] if output.state.running else readers.pop(sequence),
+                        output,
+                    )
+
+        with ExitStack() as stack:
+            while window := list(islice(numbered, self.read_ahead)):
+                sequences, failures = [], []
+                for index, request in window:
+                    try:
+                        sequence, reader = self.prepare(request, index, settings, raw=raw)
+                        if not room(width := context_width_for(sequence.context_length)):
+                            raise self.plan.shortage(recipe, width, 1)
+                    except InputError as error:
+                        failures.append((self._reader(index, request, settings), str(error)))
+                        continue
+                    sequence.sampler, sequence.streams, readers[sequence] = sampler, streams, reader
+                    sequences.append(sequence)
+                longest = max([longest, *(each.context_length for each in sequences)])
+                width, first = context_width_for(longest), not slots
+                # A short input gets fewer slots, in few sizes, so its program is likely on disk.
+                slots = slots or min(
+                    self.most_slots, 1 << ((len(window) - 1) // replicas).bit_length()
+                )
+                # Once some have run, a smaller batch for long prompts is better than giving up.
+                if first and self.batch_size and room(width) < slots:
+                    raise self.plan.shortage(recipe, width, slots)
+                yield from failures
+                if sequences and (scheduler is None or scheduler.context_width < width):
+                    yield from run(to_the_end=True)
+                    stack.close()
+                    size = min(slots, room(width))
+                    scheduler = stack.enter_context(
+                        self._scheduler(settings, sampler, width, size, -(-len(window) // size))
+                    )
+                for sequence in sequences:
+                    assert scheduler
+                    scheduler.add(sequence)
+                yield from run(to_the_end=False)
+            yield from run(to_the_end=True)
+
+    def _scheduler(
+        self, settings: Settings, sampler: Sampler | None, width: int, slots: int, replicas: int
+    ) -> Scheduler:
+        scheduler = Scheduler(
+            self.engine,
+            self.checkpoint.conventions,
+            settings,
+            context_width=width,
+            slots=slots,
+            sampler=sampler,
+            replicas=replicas,
+        )
+        self.latest = Launch(slots, next(iter(scheduler.runners.values())).program)
+        return scheduler
+
+    def _room(self, settings: Settings) -> Callable[[int], int]:
+        """How many sequences a replica has memory for, by the width of their contexts."""
+        recipe = Recipe.build(settings, self.checkpoint.conventions)
 
         @cache
         def room(width: int) -> int:
             with self.usage.compiling():
                 return self.plan.largest_batch(recipe, width)
 
-        while window := list(islice(numbered, READ_AHEAD * self.most_slots * replicas)):
-            # A short input gets fewer slots, in few sizes, so that its program is likely on disk.
-            most = most or min(self.most_slots, 1 << ((len(window) - 1) // replicas).bit_length())
-            jobs, readers, failed = [], {}, []
-            for index, request in window:
-                reader = readers[index] = self._reader(index, request, settings)
-                try:
-                    job = self._job(request, reader, settings, raw)
-                    if not room(width := width_for(job)):
-                        raise self.plan.shortage(recipe, width, 1)
-                    jobs.append(job)
-                except InputError as error:
-                    failed.append((reader, error))
-            slots = {width: min(most, room(width)) for width in map(width_for, jobs)}
-            # Once rows have run, a smaller batch for the long ones is better than giving up.
-            first = window[0][0] == 0
-            if first and self.batch_size and min(slots.values(), default=most) < most:
-                raise self.plan.shortage(recipe, max(slots), most)
-            self.slots_used.update(slots.values())
-            yield from failed
-            for job, row in self.engine.run(jobs, recipe, slots) if jobs else ():
-                yield readers[job.index], row
+        return room
 
     def score_many(
         self, requests: Iterable[Continuation], settings: Settings
@@ -169,7 +252,7 @@ class Generator:
                         Likelihood(index=index, id=row_id, finish_reason="error", error=str(error))
                     )
                     continue
-                key = row_key(settings.seed, row_id)
+                key = random_key(settings.seed, row_id)
                 yield Pair(index, row_id, parts, self.checkpoint.conventions, request.draws, key)
 
         yield from self.scorer.run(pairs(), settings.cfg_scale or None)
@@ -184,11 +267,9 @@ class Generator:
                 f"gen_length {settings.gen_length} leaves no room for a prompt in the model's "
                 f"context of {self.context_length} tokens"
             )
-        smallest = (Recipe.build(settings, self.checkpoint.conventions), BUCKETS[0])
-        with self.usage.compiling():
-            fits = self.plan.largest_batch(*smallest)
-        if not fits:
-            raise self.plan.shortage(*smallest, slots=1)
+        if not self._room(settings)(CONTEXT_WIDTHS[0]):
+            recipe = Recipe.build(settings, self.checkpoint.conventions)
+            raise self.plan.shortage(recipe, CONTEXT_WIDTHS[0], slots=1)
 
     def encode(self, request: Request, *, raw: bool = False) -> list[int]:
         """The prompt's tokens. Text goes through the chat template, if any, unless `raw`."""
@@ -213,16 +294,6 @@ class Generator:
             decode=tokenizer.decode,
         )
 
-    def _job(self, request: Request, reader: AnswerReader, settings: Settings, raw: bool) -> Job:
-        tokenizer = self.checkpoint.tokenizer
-        prompt = self.encode(request, raw=raw)
-        suffix = [*tokenizer.encode(request.suffix), *tokenizer.closing_ids]
-        self._check_tokens(prompt + suffix, settings.gen_length)
-        if not prompt and self.checkpoint.family.shifted:
-            raise InputError("the prompt is empty, and this model predicts from the token before")
-        watch = reader.has_stopped if reader.stops and settings.early_stop else None
-        return Job(reader.index, prompt, suffix, row_key(settings.seed, reader.id), watch)
-
     def _parts(self, request: Continuation) -> list[list[int]]:
         """The prompt, continuation and closing tokens, split as the models' own code does."""
         tokenizer, prompt = self.checkpoint.tokenizer, request.prompt or ""
@@ -245,9 +316,3 @@ class Generator:
         for token in given:
             if not 0 <= token < vocab_size:
                 raise InputError(f"token {token} is outside the model's vocabulary of {vocab_size}")
-
-
-def row_key(seed: int, row_id: str | int) -> tuple[int, int]:
-    """A row's random key, which depends on the seed and its id alone."""
-    digest = hashlib.sha256(json.dumps([seed, row_id]).encode()).digest()
-    return struct.unpack_from("<2I", digest)

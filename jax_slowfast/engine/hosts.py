@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 
-from jax_slowfast.engine.generator import READ_AHEAD, Generator
+from jax_slowfast.engine.generator import Generator
 from jax_slowfast.engine.request import Continuation, Likelihood, Request, Result
 from jax_slowfast.errors import InputError
 from jax_slowfast.settings import Settings
@@ -106,12 +106,13 @@ class Leader(Generator):
         *,
         raw: bool = False,
         sampler: Sampler | None = None,
+        longest: int = 0,
     ) -> Iterator[Result]:
         assert sampler is None, "only settings can be sent to another host"
         settings = settings or Settings()
         self.check(settings)
         requests = (Request(each) if isinstance(each, str) else each for each in prompts)
-        yield from self._deal("generate_many", requests, settings, raw=raw)
+        yield from self._deal("generate_many", requests, settings, raw=raw, longest=longest)
 
     def score_many(
         self, requests: Iterable[Continuation], settings: Settings
@@ -123,7 +124,7 @@ class Leader(Generator):
     ) -> Iterator[Any]:
         hosts, (_, result_type) = self.hosts, MAIL[method]
         numbered = ((index, _with_id(request, index)) for index, request in enumerate(requests))
-        size = READ_AHEAD * self.most_slots * len(self.plan.replicas) * hosts.count
+        size = self.read_ahead * hosts.count
         while window := list(itertools.islice(numbered, size)):
             for host in hosts.followers:
                 share = [(index, vars(request)) for index, request in window[host :: hosts.count]]

@@ -1,133 +1,151 @@
-"""The batch engine: keeps every replica's slots busy with jobs of like length."""
+"""Continuous batching: sequences join and leave a running batch between steps."""
 
 from __future__ import annotations
 
-import time
-from collections import defaultdict, deque
-from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from contextlib import contextmanager
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from collections import deque
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from typing import TYPE_CHECKING, Any, Self
 
-from jax_slowfast.engine.slots import Job, Slots
+import jax
+
+from jax_slowfast.decoding.recipe import Recipe, build_recipe
+from jax_slowfast.engine.runner import Runner, as_array
+from jax_slowfast.errors import InputError
 
 if TYPE_CHECKING:
-    from collections.abc import Iterable, Iterator, Mapping
+    from jax_slowfast.engine.replicas import Engine, Replica
+    from jax_slowfast.engine.sequence import Output, Sequence
+    from jax_slowfast.models.interface import Conventions
+    from jax_slowfast.samplers.base import Sampler
+    from jax_slowfast.settings import Settings
 
-    import jax
-
-    from jax_slowfast.caches.store import Store
-    from jax_slowfast.decoding.recipe import Recipe
-    from jax_slowfast.decoding.state import State
-    from jax_slowfast.models.interface import MaskPredictor
-
-BUCKETS = (64, 256, 512, 1024, 1536, 2048)
-"""Widths for a prompt and its suffix, each a compiled program. Then come multiples of 1024."""
+STOP_CHECK_STEPS = 4
+"""Steps between the host's looks at a sequence that has `should_stop`."""
+CONTEXT_WIDTHS = (64, 256, 512, 1024, 1536, 2048)
 
 
-def bucket_for(length: int) -> int:
-    """Depends on the row alone, so that its neighbours cannot change its arithmetic."""
-    return next((width for width in BUCKETS if length <= width), length + -length % 1024)
+def context_width_for(length: int) -> int:
+    """Room for a prompt and suffix. It takes few sizes, so that the program is likely on disk."""
+    return next((width for width in CONTEXT_WIDTHS if length <= width), length + -length % 1024)
 
 
-def width_for(job: Job) -> int:
-    return bucket_for(len(job.prompt) + len(job.suffix))
+class Scheduler:
+    """Runs sequences on an engine's replicas, which take them from one queue.
+
+    It compiles once, when it is made. `settings` fix the shapes and the code: the longest response,
+    the sampler, the cache and so on. A sequence's own may have a shorter response and any other
+    numbers. `add` and `abort` may be called at any time, from any thread.
+    """
+
+    def __init__(
+        self,
+        engine: Engine,
+        conventions: Conventions,
+        settings: Settings,
+        *,
+        context_width: int,
+        slots: int,
+        sampler: Sampler | None = None,
+        replicas: int | None = None,
+    ) -> None:
+        self.context_width, self.gen_length = context_width, settings.gen_length
+        self._conventions, self._usage = conventions, engine.usage
+        recipe = self._recipe(settings, sampler)
+        self._signature = _signature(recipe)
+        self._waiting: deque[tuple[Sequence, Recipe]] = deque()
+        self._calls: dict[Future[None], Replica] = {}
+        with engine.usage.compiling():
+            self.runners = {
+                replica: Runner(replica.model, recipe, context_width, slots)
+                for replica in engine.replicas[:replicas]
+            }
+        title = f"the sampling loop for {slots} × {context_width + self.gen_length} positions"
+        programs = engine.compile(title, {key: each.trace for key, each in self.runners.items()})
+        with engine.usage.compiling():
+            for (replica, runner), program in zip(self.runners.items(), programs, strict=True):
+                runner.start(program, replica)
+
+    def add(self, sequence: Sequence) -> None:
+        """Queues a sequence, which starts as soon as a slot is free."""
+        if sequence.context_length > self.context_width:
+            raise InputError(
+                f"a prompt and suffix of {sequence.context_length} tokens do not fit "
+                f"in this scheduler's {self.context_width}"
+            )
+        if (length := sequence.settings.gen_length) > self.gen_length:
+            raise InputError(f"gen_length {length} is above this scheduler's {self.gen_length}")
+        recipe = self._recipe(sequence.settings, sequence.sampler)
+        if _signature(recipe) != self._signature:
+            raise InputError(
+                "these settings need another program than this scheduler's: the sampler, cache, "
+                "block_length, suffix_window, speculate, window, confidence, refresh_ratio "
+                "and the use of guidance must all be the same"
+            )
+        self._waiting.append((sequence, recipe))
+
+    def abort(self, sequence: Sequence) -> None:
+        """Gives the sequence no more outputs, and frees its slot for the next step."""
+        sequence.aborted = True
+
+    @property
+    def waiting(self) -> int:
+        """How many sequences have no slot yet."""
+        return len(self._waiting)
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._waiting or self._calls) or any(
+            any(runner.sequences) for runner in self.runners.values()
+        )
+
+    def step(self, max_steps: int | None = None) -> list[Output]:
+        """Fills the free slots and runs every replica, until one of them has something to report.
+
+        That is when a sequence ends, after each step while one streams, or after `max_steps`.
+        """
+        for replica, runner in self.runners.items():
+            if replica not in self._calls.values():
+                self._fill(runner)
+                if any(runner.sequences):
+                    steps = min(max_steps or self.gen_length, self._steps_unwatched(runner))
+                    self._calls[replica.thread.submit(runner.advance, steps)] = replica
+        outputs = []
+        for call in wait(self._calls, return_when=FIRST_COMPLETED).done:
+            runner = self.runners[self._calls.pop(call)]
+            call.result()
+            outputs += runner.collect(self._usage)
+        return outputs
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        """Leaves the KV caches to the next scheduler, but for any that a call still holds."""
+        for replica, runner in self.runners.items():
+            if replica not in self._calls.values() and not any(runner.sequences):
+                replica.spare_cache = runner.cache
+        self.runners = {}
+
+    def _recipe(self, settings: Settings, sampler: Sampler | None) -> Recipe:
+        recipe = build_recipe(settings, self._conventions, self.gen_length)
+        return recipe if sampler is None else recipe.replace(sampler=sampler)
+
+    def _fill(self, runner: Runner) -> None:
+        runner.drop_aborted()
+        while self._waiting and None in runner.sequences:
+            sequence, recipe = self._waiting.popleft()
+            if not sequence.aborted:
+                runner.admit(sequence, recipe)
+
+    def _steps_unwatched(self, runner: Runner) -> int:
+        return min(
+            1 if each.streams else STOP_CHECK_STEPS if each.should_stop else self.gen_length
+            for each in runner.sequences
+            if each
+        )
 
 
-def bytes_needed(program: jax.stages.Compiled) -> int:
-    """On one device, with the weights and the store."""
-    memory: Any = program.memory_analysis()
-    held = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
-    return held + memory.temp_size_in_bytes
-
-
-@dataclass
-class Usage:
-    """What an engine has done so far."""
-
-    load_seconds: float = 0
-    compile_seconds: float = 0
-    loop_seconds: float = 0
-    calls: int = 0
-    """Times that the loop came back to the host."""
-    slot_steps: int = 0
-    """The loop's steps times the slots in its batch."""
-    live_steps: int = 0
-    """The part of `slot_steps` in which the slot held a running row."""
-
-    def clock(self) -> float:
-        """Seconds on a clock that stands still while loading and compiling."""
-        return time.perf_counter() - self.load_seconds - self.compile_seconds
-
-    @contextmanager
-    def compiling(self) -> Iterator[None]:
-        began = time.perf_counter()
-        yield
-        self.compile_seconds += time.perf_counter() - began
-
-
-@dataclass
-class Replica:
-    model: MaskPredictor
-    spare_store: list[Store | None] = field(default_factory=list)
-    """The last batch's store, if no batch has it now."""
-    thread: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(1))
-    """Waits for the device, so that other replicas and the host's own work go on meanwhile."""
-
-
-class Engine:
-    """Runs jobs on the replicas of one model, which take them from one queue."""
-
-    def __init__(self, *models: MaskPredictor, usage: Usage | None = None) -> None:
-        self.replicas = [Replica(model) for model in models]
-        self.usage = usage or Usage()
-        self.programs: dict[int, jax.stages.Compiled] = {}
-        """The latest for each bucket."""
-
-    def run(
-        self, jobs: Iterable[Job], recipe: Recipe, slots: int | Mapping[int, int]
-    ) -> Iterator[tuple[Job, State]]:
-        """Yields each job with its row as soon as it ends. `slots` may differ by bucket."""
-        queues: dict[int, deque[Job]] = defaultdict(deque)
-        for job in jobs:
-            queues[width_for(job)].append(job)
-        for width, queue in queues.items():
-            count = slots if isinstance(slots, int) else slots[width]
-            replicas = self.replicas[: -(-len(queue) // count)]
-            with self.usage.compiling():
-                batches = [Slots(each.model, recipe, width, count) for each in replicas]
-                self._prepare(replicas, batches)
-            yield from self._drain(queue, replicas, batches)
-
-    def _prepare(self, replicas: list[Replica], batches: list[Slots]) -> None:
-        pairs = list(zip(replicas, batches, strict=True))
-        compiling = [replica.thread.submit(batch.compile) for replica, batch in pairs]
-        for (replica, batch), program in zip(pairs, compiling, strict=True):
-            self.programs[batch.width] = program.result()
-            batch.allocate(replica.spare_store)
-
-    def _drain(
-        self, queue: deque[Job], replicas: list[Replica], batches: list[Slots]
-    ) -> Iterator[tuple[Job, State]]:
-        running: dict[Future[Any], tuple[Replica, Slots]] = {}
-
-        def keep_busy(replica: Replica, batch: Slots) -> None:
-            batch.seat(queue)
-            if batch.seated:
-                running[replica.thread.submit(batch.advance)] = replica, batch
-            else:
-                replica.spare_store, batch.store = [batch.store], None
-
-        for pair in zip(replicas, batches, strict=True):
-            keep_busy(*pair)
-        while running:
-            for call in wait(running, return_when=FIRST_COMPLETED).done:
-                replica, batch = running.pop(call)
-                steps, seconds = call.result()
-                self.usage.loop_seconds += seconds
-                self.usage.calls += 1
-                self.usage.slot_steps += int(steps.max()) * len(steps)
-                self.usage.live_steps += int(steps.sum())
-                ended = batch.release()
-                keep_busy(replica, batch)
-                yield from ended
+def _signature(recipe: Recipe) -> Any:
+    """All that selects a program."""
+    numbers, structure = jax.tree.flatten(recipe)
+    return structure, [(array.shape, array.dtype) for array in map(as_array, numbers)]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from functools import partial
 from itertools import cycle
 from typing import TYPE_CHECKING, Any
 
@@ -12,14 +13,14 @@ import numpy as np
 from jax_slowfast.decoding.likelihood import Judged, Masked, draw_counts, draw_rates, judge
 from jax_slowfast.engine.answers import NON_FINITE
 from jax_slowfast.engine.request import Likelihood
-from jax_slowfast.engine.scheduler import bucket_for
+from jax_slowfast.engine.scheduler import context_width_for
 
 if TYPE_CHECKING:
     from collections.abc import Iterable, Iterator, Sequence
 
     from jaxtyping import Bool
 
-    from jax_slowfast.engine.scheduler import Engine
+    from jax_slowfast.engine.replicas import Engine, Replica
     from jax_slowfast.models.interface import Conventions
 
     Mask = Bool[np.ndarray, " L"]
@@ -58,7 +59,7 @@ class Pair:
     @property
     def shape(self) -> tuple[int, int]:
         """The compiled widths of the whole sequence and of the continuation."""
-        width = bucket_for(len(self.tokens))
+        width = context_width_for(len(self.tokens))
         return width, min(width, next(8**n for n in range(1, 9) if self.length <= 8**n))
 
     def wanted(self) -> list[Mask]:
@@ -138,26 +139,26 @@ class Scorer:
         by_shape = defaultdict(list)
         for pair, mask in wanted:
             by_shape[pair.shape].append((pair, mask))
-        calls, replicas = [], cycle(enumerate(self.engine.replicas))
+        calls, replicas = [], cycle(self.engine.replicas)
         for shape, rows in by_shape.items():
             size = max(1, BATCH_TOKENS // shape[0])
             for start in range(0, len(rows), size):
-                some, (number, replica) = rows[start : start + size], next(replicas)
+                some, replica = rows[start : start + size], next(replicas)
                 filled = [pair.masked(mask) for pair, mask in some]
                 filled += filled[:1] * (size - len(some))
                 batch = Masked(*(np.array(part, np.int32) for part in zip(*filled, strict=True)))
                 arguments = replica.model, batch, cfg_scale
-                program = self._program((number, shape, cfg_scale is None), arguments)
+                program = self._program(replica, (shape, cfg_scale is None), arguments)
                 calls.append((some, replica.thread.submit(_wait_for, program, arguments)))
         for some, call in calls:
             for (pair, mask), *row in zip(some, *call.result(), strict=False):
                 pair.judged[mask.tobytes()] = Judged(*(part[: pair.length] for part in row))
 
-    def _program(self, name: Any, arguments: Any) -> jax.stages.Compiled:
-        if name not in self._programs:
-            with self.engine.usage.compiling():
-                self._programs[name] = judge.lower(*arguments).compile()
-        return self._programs[name]
+    def _program(self, replica: Replica, shapes: Any, arguments: Any) -> jax.stages.Compiled:
+        if (replica, shapes) not in self._programs:
+            traces = {replica: partial(judge.trace, *arguments)}
+            (self._programs[replica, shapes],) = self.engine.compile("the likelihood pass", traces)
+        return self._programs[replica, shapes]
 
 
 def _wait_for(program: jax.stages.Compiled, arguments: Any) -> Judged:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -21,8 +21,6 @@ if TYPE_CHECKING:
 
 class _InReadingOrder(Part):
     """Shows a function each row as text is written: from position 0, with the padding last."""
-
-    needs_whole_canvas: ClassVar[bool] = True
 
     def features(
         self,

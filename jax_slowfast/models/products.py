@@ -37,8 +37,8 @@ def _weight_first(
     x: Float[Array, "*rows I"], weight: Real[Array, "O I"]
 ) -> Float[Array, "*rows O"]:
     """A CPU repacks a product's second operand each time, so that had better be the small one."""
-    y = jax.lax.dot(weight, x.reshape(-1, x.shape[-1]).T)
-    # Otherwise XLA swaps the operands back, to save the transpose.
+    # Without the barriers XLA folds both transposes into the product, which is slower.
+    y = jax.lax.dot(weight, jax.lax.optimization_barrier(x.reshape(-1, x.shape[-1]).T))
     return jax.lax.optimization_barrier(y).T.reshape(*x.shape[:-1], len(weight))
 
 

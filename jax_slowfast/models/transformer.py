@@ -10,8 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from jax_slowfast.models.attention import Hardware, Keys, attend
+from jax_slowfast.models.hardware import Hardware
+from jax_slowfast.models.kernels.padded import Keys, attend
 from jax_slowfast.models.products import project
+from jax_slowfast.models.tiles import Tile, for_tiles, indices_of, round_up
 
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -29,18 +31,22 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
 }
 
 
-def rotate(
-    x: Float[Array, "B W H E"], positions: Int[Array, "B W"], reach: Reach, dtype: DTypeLike
-) -> Float[Array, "B W H E"]:
-    """RoPE: turns channels j and j + E/2 by position · theta^(-2j/E), working in `dtype`."""
-    size = x.shape[-1]
+def rotation(positions: Int[Array, "*T"], reach: Reach, size: int) -> Float[Array, "*T E"]:
+    """RoPE's cosines and then sines, of position · theta^(-2j/E). All heads share them."""
     frequencies = 1 / reach.rope_theta ** (np.arange(0, size, 2, dtype=np.float32) / size)
     if stretch := reach.stretch:
         turns = frequencies * stretch.original_context / (2 * np.pi)
         ramp = (stretch.few_turns, stretch.many_turns), (1 / stretch.factor, 1)
         frequencies *= np.interp(turns, *ramp)
-    angles = positions.astype(jnp.float32)[:, :, None, None] * frequencies[None, None, None]
-    cos, sin = jnp.cos(angles).astype(dtype), jnp.sin(angles).astype(dtype)
+    angles = positions.astype(jnp.float32)[..., None] * frequencies
+    return jnp.concatenate([jnp.cos(angles), jnp.sin(angles)], axis=-1)
+
+
+def rotate(
+    x: Float[Array, "*T H E"], rotation: Float[Array, "*T E"], dtype: DTypeLike
+) -> Float[Array, "*T H E"]:
+    """Turns channels j and j + E/2, working in `dtype`."""
+    cos, sin = jnp.split(rotation[..., None, :].astype(dtype), 2, axis=-1)
     u, v = jnp.split(x.astype(dtype), 2, axis=-1)
     return jnp.concatenate([u * cos - v * sin, v * cos + u * sin], axis=-1).astype(x.dtype)
 
@@ -79,10 +85,7 @@ class Norm(nnx.Module):
 
 
 class Layer(nnx.Module):
-    """Attention and a gated MLP, in parts, so that a cache can stand between keys and queries.
-
-    The parts are jitted only so that Python traces one layer and not all of them.
-    """
+    """Attention and a gated MLP, in parts, so that a cache can stand between keys and queries."""
 
     def __init__(
         self,
@@ -124,63 +127,80 @@ class Layer(nnx.Module):
 
         return jax.lax.scan(turn, carry, (self, jnp.arange(self.depth)))[0]
 
-    @jax.jit
+    def normed(self, x: Float[Array, "*T D"]) -> Float[Array, "*T D"]:
+        """The input to `queries`, `keys` and `values`."""
+        return x if self.attention_norm is None else self.attention_norm(x)
+
+    def rotation(self, positions: Int[Array, "*T"]) -> Float[Array, "*T E"]:
+        return rotation(positions, self.reach, self.architecture.head_size)
+
+    def queries(
+        self, h: Float[Array, "*T D"], rotation: Float[Array, "*T E"]
+    ) -> Float[Array, "*T H*E"]:
+        return self._rotated(self.query(h), self.query_norm, rotation)
+
     def keys(
-        self, x: Float[Array, "B W D"], positions: Int[Array, "B W"]
-    ) -> Float[Array, "B K W E"]:
-        return self._rotated(self._heads(self.key, x), self.key_norm, positions).swapaxes(1, 2)
+        self, h: Float[Array, "*T D"], rotation: Float[Array, "*T E"]
+    ) -> Float[Array, "*T K*E"]:
+        return self._rotated(self.key(h), self.key_norm, rotation)
 
-    @jax.jit
-    def values(self, x: Float[Array, "B W D"]) -> Float[Array, "B K W E"]:
-        return self._heads(self.value, x).swapaxes(1, 2)
+    def values(self, h: Float[Array, "*T D"]) -> Float[Array, "*T K*E"]:
+        return self.value(h)
 
+    @jax.named_scope("mlp")
+    def finish(
+        self, x: Float[Array, "*T D"], attended: Float[Array, "*T H*E"]
+    ) -> Float[Array, "*T D"]:
+        """The layer's output, from its input and what attention gave."""
+        x += self.out(attended)
+        h, activation = self.mlp_norm(x), ACTIVATIONS[self.architecture.activation]
+        return x + self.down(activation(self.gate(h)) * self.up(h))
+
+    @jax.jit  # So that Python traces one layer and not all of them.
     def __call__(
         self,
-        x: Float[Array, "B W D"],
-        positions: Int[Array, "B W"],
-        seen: Keys,
-        wanted: Bool[Array, "B W"] | None = None,
-    ) -> Float[Array, "B W D"]:
-        """The layer's output for the rows `x`, which attend to the visible keys.
+        x: Float[Array, "B S D"],
+        positions: Int[Array, "B S"],
+        visible: Bool[Array, "B S"],
+        wanted: Bool[Array, "B S"] | None = None,
+    ) -> Float[Array, "B S D"]:
+        """The output for a padded batch. Tokens that are not `wanted` may come back unchanged."""
+        h = self.normed(x)
+        keys, values = (
+            self._split(a).swapaxes(1, 2)
+            for a in (self.keys(h, self.rotation(positions)), self.values(h))
+        )
+        seen = Keys(keys, values, positions, visible)
 
-        Rows that are not `wanted` may come back unchanged.
-        """
-        (batch, width, _), least = x.shape, self.hardware.tile_rows
-        if wanted is None or width <= least:
-            return self._outputs(x, positions, seen)
-        tile = least * max(1, width // (8 * least))
-        queue = jax.vmap(partial(jnp.flatnonzero, size=width + -width % tile, fill_value=width))
-        tiles = queue(wanted).reshape(batch, -1, tile)
+        def outputs(
+            x: Float[Array, "B W D"], positions: Int[Array, "B W"]
+        ) -> Float[Array, "B W D"]:
+            queries = self._split(self.queries(self.normed(x), self.rotation(positions)))
+            attended = attend(queries, positions, seen, self.reach.window, self.hardware)
+            return self.finish(x, attended.reshape(*x.shape[:2], -1))
 
-        def turn(index: Int[Array, ""], x: Float[Array, "B W D"]) -> Float[Array, "B W D"]:
-            rows = jnp.arange(batch)[:, None], tiles[:, index]
-            return x.at[rows].set(self._outputs(x[rows], positions[rows], seen), mode="drop")
+        (batch, length, _), size = x.shape, self.hardware.token_tiles[-1]
+        if wanted is None or length <= size:
+            return outputs(x, positions)
+        columns = jax.vmap(partial(indices_of, size=round_up(length, size)), out_axes=1)(wanted)
 
-        return jax.lax.fori_loop(0, -(-wanted.sum(1).max() // tile), turn, x)
+        def update(tile: Tile, x: Float[Array, "B S D"]) -> Float[Array, "B S D"]:
+            tokens = jnp.arange(batch)[:, None], tile.read(columns).T
+            return x.at[tokens].set(outputs(x[tokens], positions[tokens]), mode="drop")
 
-    @jax.jit
-    def _outputs(
-        self, x: Float[Array, "B W D"], positions: Int[Array, "B W"], seen: Keys
-    ) -> Float[Array, "B W D"]:
-        with jax.named_scope("attention"):
-            queries = self._rotated(self._heads(self.query, x), self.query_norm, positions)
-            mixed = attend(queries, positions, seen, self.reach.window, self.hardware)
-            x += self.out(mixed.reshape(*x.shape[:2], -1))
-        with jax.named_scope("mlp"):
-            h, activation = self.mlp_norm(x), ACTIVATIONS[self.architecture.activation]
-            return x + self.down(activation(self.gate(h)) * self.up(h))
+        return for_tiles(wanted.sum(1).max(), [size], update, x)
 
-    def _heads(self, linear: Linear, x: Float[Array, "B W D"]) -> Float[Array, "B W H E"]:
-        h = x if self.attention_norm is None else self.attention_norm(x)
+    def _split(self, x: Float[Array, "*T H*E"]) -> Float[Array, "*T H E"]:
         # Otherwise a TPU moves the reshape to the weight, which it then copies out of its stack.
-        y = jax.lax.optimization_barrier(linear(h)) if self.depth > 1 else linear(h)
-        return y.reshape(*x.shape[:2], -1, self.architecture.head_size)
+        x = jax.lax.optimization_barrier(x) if self.depth > 1 else x
+        return x.reshape(*x.shape[:-1], -1, self.architecture.head_size)
 
     def _rotated(
-        self, x: Float[Array, "B W H E"], norm: Norm | None, positions: Int[Array, "B W"]
-    ) -> Float[Array, "B W H E"]:
+        self, x: Float[Array, "*T H*E"], norm: Norm | None, rotation: Float[Array, "*T E"]
+    ) -> Float[Array, "*T H*E"]:
         dtype = jnp.float32 if self.architecture.rope_in_float32 else x.dtype
-        return rotate(x if norm is None else norm(x), positions, self.reach, dtype)
+        heads = self._split(x) if norm is None else norm(self._split(x))
+        return rotate(heads, rotation, dtype).reshape(x.shape)
 
 
 class HeadTransform(nnx.Module):
@@ -202,6 +222,7 @@ class Transformer(nnx.Module):
         width, vocab_size = architecture.width, architecture.vocab_size
         normed = architecture.embedding_norm
         self.architecture = architecture
+        self.hardware = hardware
         self.embedding = nnx.Param(jax.random.normal(rngs.params(), (vocab_size, width)))
         self.embedding_norm = Norm(architecture) if normed else None
         layers = [
@@ -232,8 +253,7 @@ class Transformer(nnx.Module):
         """The last layer's output for the wanted rows. Every row attends to the visible rows."""
 
         def visit(layer: Layer, _: ArrayLike, x: Float[Array, "B W D"]) -> Float[Array, "B W D"]:
-            seen = Keys(layer.keys(x, positions), layer.values(x), positions, visible)
-            return layer(x, positions, seen, wanted if self.is_last(layer) else None)
+            return layer(x, positions, visible, wanted if self.is_last(layer) else None)
 
         x = self.embed(tokens)
         for layer in self.layers:

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from jax.typing import ArrayLike
     from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-    from jax_slowfast.decoding.logits import Belief
+    from jax_slowfast.decoding.logits import Distribution
 
 
 class Block(struct.PyTreeNode):
@@ -71,8 +71,6 @@ class Sampler(Part):
     its `memory`, a pytree of fixed shapes that `begin` makes anew for each block.
     """
 
-    shortens_view: ClassVar[bool] = False
-    """Whether `focus` may give a view below G, for which narrower passes are then compiled."""
     scores_at_random: ClassVar[bool] = True
     """Whether `score` may use its key. If not, a draft serves whichever step reaches its canvas."""
 
@@ -82,9 +80,9 @@ class Sampler(Part):
     def focus(self, memory: Any, block: Block) -> Focus:
         return Focus(jnp.int32(len(block.masked)), block.masked)
 
-    def score(self, belief: Belief, key: PRNGKeyArray) -> Float[Array, ""]:
+    def score(self, distribution: Distribution, key: PRNGKeyArray) -> Float[Array, ""]:
         """The figure that `select` gets for one candidate."""
-        return belief.confidence
+        return distribution.confidence
 
     def select(
         self, memory: Any, block: Block, scores: Float[Array, " G"]

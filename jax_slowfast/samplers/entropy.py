@@ -12,7 +12,7 @@ from jax_slowfast.samplers.base import Block, Sampler
 if TYPE_CHECKING:
     from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
-    from jax_slowfast.decoding.logits import Belief
+    from jax_slowfast.decoding.logits import Distribution
 
 
 class EntropyBounded(Sampler):
@@ -22,8 +22,8 @@ class EntropyBounded(Sampler):
 
     bound: float  # γ, in nats
 
-    def score(self, belief: Belief, key: PRNGKeyArray) -> Float[Array, ""]:
-        return -belief.entropy
+    def score(self, distribution: Distribution, key: PRNGKeyArray) -> Float[Array, ""]:
+        return -distribution.entropy
 
     def select(
         self, memory: tuple[()], block: Block, scores: Float[Array, " G"]

@@ -14,7 +14,7 @@ from jax_slowfast.samplers.base import Block, Sampler, surest
 if TYPE_CHECKING:
     from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-    from jax_slowfast.decoding.logits import Belief
+    from jax_slowfast.decoding.logits import Distribution
 
 
 class Fixed(Sampler):
@@ -23,17 +23,17 @@ class Fixed(Sampler):
     counts: Int[Array | np.ndarray, " G"]
     measure: str = struct.field(pytree_node=False, default="probability")
 
-    def score(self, belief: Belief, key: PRNGKeyArray) -> Float[Array, ""]:
-        p = belief.probabilities
+    def score(self, distribution: Distribution, key: PRNGKeyArray) -> Float[Array, ""]:
+        p = distribution.probabilities
         match self.measure:
             case "margin":
-                p = jnp.where(belief.allowed, p, 0)
+                p = jnp.where(distribution.allowed, p, 0)
                 return p.max() - jnp.where(jnp.arange(len(p)) == p.argmax(), 0, p).max()
             case "entropy":
-                return -belief.entropy
+                return -distribution.entropy
             case "random":
                 return jax.random.uniform(key)
-        return belief.confidence
+        return distribution.confidence
 
     def select(
         self, memory: tuple[()], block: Block, scores: Float[Array, " G"]

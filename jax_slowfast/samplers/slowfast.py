@@ -32,7 +32,6 @@ class SlowFast(Sampler):
     The last three fields are where the paper and its authors' code differ.
     """
 
-    shortens_view: ClassVar[bool] = True
     scores_at_random: ClassVar[bool] = False
 
     min_confidence: float  # τ_min

@@ -13,7 +13,6 @@ import jax
 
 from jax_slowfast.commands.runtime import environment
 from jax_slowfast.engine.request import Frame
-from jax_slowfast.engine.scheduler import bytes_needed
 from jax_slowfast.errors import InputError
 from jax_slowfast.timing.floor import Pass, Rates
 from jax_slowfast.timing.rounds import interleaved
@@ -47,15 +46,14 @@ class Entrant:
         """Compiles, and gives the figures that are the same in every round."""
         engine = self.generator.engine
         compiled = engine.usage.compile_seconds
-        engine.programs.clear()
-        self.generator.slots_used.clear()
-        results = self.answer()
+        results, launch = self.answer(), self.generator.latest
+        assert launch is not None
         counts = ("tokens", "passes", "rows_computed")
         return {
             **{name: sum(getattr(result, name) for result in results) for name in counts},
             "compile_seconds": engine.usage.compile_seconds - compiled,
-            "peak_bytes": max(map(bytes_needed, engine.programs.values())),
-            "batch_size": max(self.generator.slots_used),
+            "peak_bytes": launch.peak_bytes,
+            "batch_size": launch.slots,
             "settings": self.settings.in_force(self.generator.checkpoint.conventions.rules),
         }
 

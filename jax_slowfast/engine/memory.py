@@ -5,23 +5,25 @@ from __future__ import annotations
 import math
 from bisect import bisect_right
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import jax
+import numpy as np
 
-from jax_slowfast.decoding import loop
-from jax_slowfast.decoding.canvas import lay_out
-from jax_slowfast.devices.sharding import MeshShape, sharded, undivided
+from jax_slowfast.decoding.head import head_tile
+from jax_slowfast.decoding.kv_cache import cache_bytes
+from jax_slowfast.decoding.packing import pass_shapes
 from jax_slowfast.errors import InputError
-from jax_slowfast.models.attention import CHUNK_ROWS, Hardware
+from jax_slowfast.models.hardware import Hardware
+from jax_slowfast.models.kernels.portable import KEY_TILE
+from jax_slowfast.models.sharding import MeshShape, sharded, undivided
 from jax_slowfast.models.transformer import abstract_model
-from jax_slowfast.passes import MOST_LANES
 from jax_slowfast.settings import LONGEST
 
 if TYPE_CHECKING:
-    from collections.abc import Callable, Sequence
+    from collections.abc import Sequence
 
     from jax.sharding import Mesh
 
@@ -39,12 +41,13 @@ CONTAINER_LIMITS = [
 
 
 @dataclass(frozen=True)
-class Plan:
+class MemoryPlan:
     """One host's replicas of a model, as shapes alone."""
 
     architecture: Architecture
     dtype: str
     replicas: Sequence[Mesh]
+    hardware: Hardware
     capacity: int
     """Bytes of memory on each device."""
 
@@ -57,7 +60,7 @@ class Plan:
         mesh: str | None = None,
         devices: Sequence[Any] | None = None,
         capacity: int | None = None,
-    ) -> Plan:
+    ) -> MemoryPlan:
         """By default, as many replicas as leave room. Only a CPU is faster in float32."""
         if dtype not in (*DTYPES, None):
             raise InputError(f"dtype must be one of {', '.join(DTYPES)}, not {dtype!r}")
@@ -74,14 +77,16 @@ class Plan:
         for each in [dtype] if dtype else DTYPES[devices[0].platform != "cpu" :]:
             for shape in shapes:
                 room = capacity or _capacity(devices[0], shape.data * shape.model)
-                plan = cls(architecture, each, shape.replicas(devices), room)
+                replicas = shape.replicas(devices)
+                hardware = Hardware.of(replicas[0], architecture.width)
+                plan = cls(architecture, each, replicas, hardware, room)
                 if plan.weight_bytes <= WEIGHTS_SHARE * room:
                     return plan
         return plan
 
     @cached_property
     def models(self) -> list[Transformer]:
-        model = abstract_model(self.architecture, self.dtype, Hardware.of(self.replicas[0]))
+        model = abstract_model(self.architecture, self.dtype, self.hardware)
         return [sharded(model, mesh) for mesh in self.replicas]
 
     @cached_property
@@ -95,41 +100,40 @@ class Plan:
 
     @property
     def platform(self) -> str:
-        return self.replicas[0].devices[0].platform
+        return self.hardware.platform
 
-    def bytes_needed(self, recipe: Recipe, width: int) -> Callable[[int], int]:
-        """By batch size: a device's weights and store, and a bound on the loop's temporaries."""
-        sizes, mesh, gen_length = self.architecture, self.replicas[0], recipe.gen_length
-        canvas = lay_out([[]], gen_length, 0, context_width=width)
-        store = sharded(jax.eval_shape(loop.init_store, self.models[0], recipe, canvas), mesh)
-        length = width + gen_length
+    def bytes_needed(self, recipe: Recipe, width: int, slots: int) -> int:
+        """A device's weights and KV cache, and a bound on the loop's temporaries."""
+        sizes, model, shards = self.architecture, self.models[0], self.replicas[0].size
+        length, item = width + recipe.gen_length, np.dtype(model.embedding.dtype).itemsize
+        sequences = slots * recipe.slots_per_sequence * recipe.canvases
+        shapes = pass_shapes(model.hardware, recipe, sequences, length)
+        tile = max(each.token_tiles[0] if each.token_tiles else each.recomputed for each in shapes)
+        candidates = head_tile(model.hardware, recipe, slots * recipe.canvases)
         # Counted in float32 numbers, of which each stage keeps a few copies.
-        features = 2 * recipe.lanes_per_row * recipe.canvases * gen_length * sizes.width
         widest = max(sizes.width, sizes.query_width)
-        drafted_rows = recipe.canvases * (gen_length if recipe.cache.stores else length)
-        pass_rows = max(length, drafted_rows, recipe.turn_rows)
-        layer = pass_rows * (8 * widest + 3 * sizes.mlp_width // mesh.size)
-        scores = 2 * recipe.canvases * CHUNK_ROWS * length * sizes.heads // mesh.size
-        logits = 2 * recipe.lanes_per_row * recipe.head_rows * sizes.vocab_size // mesh.size
-        lanes = recipe.lanes_per_row * recipe.canvases * recipe.cache.stores
-        most_lanes = max(MOST_LANES, recipe.canvases)
-        keys = 2 * length * sizes.kv_heads * sizes.head_size // mesh.size
-        fixed, row = 4 * (layer + scores + logits), bytes_on_a_device(store) + 4 * features
+        layer = 4 * shapes[0].tokens * widest + tile * (6 * widest + 3 * sizes.mlp_width // shards)
+        scores = 4 * model.hardware.query_tiles[0] * KEY_TILE * sizes.heads // shards
+        copies = 12 if self.platform == "cpu" else 3  # A CPU does not fuse the draws.
+        logits = copies * recipe.slots_per_sequence * candidates * sizes.vocab_size // shards
+        state = sequences * (32 * length + 64 * recipe.gen_length)
+        temporaries = 4 * (max(layer + scores, logits) + state)
         if (self.platform, self.dtype) == ("cpu", "bfloat16"):
             # To look tokens up, a CPU makes a float32 copy of the embedding.
-            fixed += 4 * sizes.vocab_size * sizes.width // mesh.size
-        return lambda slots: (
-            self.weight_bytes + fixed + slots * row + 4 * keys * min(most_lanes, slots * lanes)
-        )
+            temporaries += 4 * sizes.vocab_size * sizes.width // shards
+        if not recipe.cache.stores:
+            outputs = 2 * sequences * recipe.gen_length * sizes.width * item
+            return self.weight_bytes + temporaries + outputs
+        return self.weight_bytes + temporaries + cache_bytes(model, recipe, slots, length, shards)
 
     def largest_batch(self, recipe: Recipe, width: int) -> int:
-        """How many rows a replica has room for, which may be none."""
-        needed = self.bytes_needed(recipe, width)
+        """How many sequences a replica has room for, which may be none."""
+        needed = partial(self.bytes_needed, recipe, width)
         return bisect_right(range(1, LONGEST + 1), self.capacity, key=needed)
 
     def shortage(self, recipe: Recipe, width: int, slots: int) -> InputError:
         """Says why a batch does not fit, and what would help."""
-        needed = self.bytes_needed(recipe, width)(slots)
+        needed = self.bytes_needed(recipe, width, slots)
         largest = self.largest_batch(recipe, width)
         weights_fit = self.weight_bytes < self.capacity
         remedies = {

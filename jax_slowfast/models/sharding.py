@@ -29,7 +29,7 @@ RULES = {
     r"\.(query|key|value|gate|up)\.weight$": ("model", None),  # heads and MLP
     r"\.(query|key|value|gate|up)\.(bias|scale)$": ("model",),
     r"\.(out|down)\.weight$": (None, "model"),  # the same, summed over
-    r"\.(keys|values)$": ("model", None, None),  # the store's heads
+    r"^\.layers\.\d+\.(keys|values)$": ("model",),  # the KV cache's heads
 }
 """An array's last axes, by its name. One that matches no rule is whole on every device."""
 
@@ -77,7 +77,7 @@ def undivided(architecture: Architecture, shards: int) -> list[str]:
 
 
 def sharded(tree: Tree, mesh: Mesh) -> Tree:
-    """The shapes of a model or a store, each with its place on one replica's devices."""
+    """The shapes of a model or a KV cache, each with its place on one replica's devices."""
 
     def place(path: Any, array: Any) -> jax.ShapeDtypeStruct:
         name = "." + jax.tree_util.keystr(path, simple=True, separator=".")

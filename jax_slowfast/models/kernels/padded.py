@@ -1,8 +1,11 @@
-"""Bidirectional attention, by the best kernel for the device. None holds all the scores at once."""
+"""Attention over a padded batch, for training and likelihoods.
+
+The kernels for packed tokens loop over lengths that depend on the data, which JAX cannot
+differentiate. These can be differentiated, and neither holds all the scores at once.
+"""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
@@ -12,36 +15,12 @@ import jax.numpy as jnp
 from jax_slowfast.models.products import precision_for
 
 if TYPE_CHECKING:
-    from jax.sharding import AbstractMesh, Mesh
     from jaxtyping import Array, Bool, Float, Int
 
-CHUNK_ROWS = 256
+    from jax_slowfast.models.hardware import Hardware
+
+QUERY_CHUNK = 256
 """The most queries whose scores the portable kernel holds."""
-TPU_TILE = 128
-
-
-@dataclass(frozen=True)
-class Hardware:
-    """What a model must know about the devices that it is compiled for."""
-
-    kernel: Literal["portable", "cudnn", "splash"] = "portable"
-    mesh: AbstractMesh | None = None
-    stacks_layers: bool = False
-    """Loops over like layers in one stack, which compiles many times sooner. That is free on a TPU;
-    elsewhere XLA copies each layer's weights out of the stack, which doubles a narrow pass."""
-    tile_rows: int = 32
-    """About the fewest rows whose arithmetic takes longer than reading the weights."""
-
-    @classmethod
-    def of(cls, mesh: Mesh) -> Hardware:
-        device = mesh.devices.flat[0]
-        if device.platform == "tpu":
-            return cls("splash", mesh.abstract_mesh, stacks_layers=True, tile_rows=256)
-        # cuDNN's kernel needs NVIDIA Ampere or later. AMD's GPUs have names such as gfx942 here.
-        generation = str(getattr(device, "compute_capability", "")).partition(".")[0]
-        if generation.isdigit() and int(generation) >= 8:
-            return cls("cudnn", mesh.abstract_mesh, tile_rows=256)
-        return cls() if device.platform == "cpu" else cls(tile_rows=256)
 
 
 class Keys(NamedTuple):
@@ -62,9 +41,9 @@ def attend(
 ) -> Float[Array, "B W H E"]:
     """softmax(q·k / √E) v over the visible keys in the window. H/K query heads share a key head."""
     fusable = window is None and queries.dtype == jnp.bfloat16 and queries.shape[-1] in (64, 128)
-    if hardware.kernel == "portable" or not fusable:
+    if hardware.kernel != "cuda" or not fusable:
         return portable(queries, positions, seen, window)
-    kernel: Any = {"cudnn": cudnn, "splash": splash}[hardware.kernel]
+    kernel: Any = cudnn
     if hardware.mesh is not None and hardware.mesh.size > 1:
         # XLA cannot split a kernel, so each device is given its own heads.
         own_queries, own_keys = jax.P(None, None, "model"), jax.P(None, "model")
@@ -105,7 +84,7 @@ def portable(
         mixed = (mixed / weights.sum(-1, keepdims=True)).astype(queries.dtype)
         return mixed.reshape(batch, heads, -1, size).swapaxes(1, 2)
 
-    chunks = -(-rows // CHUNK_ROWS)
+    chunks = -(-rows // QUERY_CHUNK)
     if chunks == 1:
         return attend_chunk((queries, positions))
 
@@ -133,36 +112,6 @@ def cudnn(
         key_value_seq_lengths=jnp.maximum(visible.sum(1, dtype=jnp.int32), 1),
         implementation=implementation,
     )
-
-
-def splash(
-    queries: Float[Array, "B W H E"],
-    keys: Float[Array, "B K S E"],
-    values: Float[Array, "B K S E"],
-    visible: Bool[Array, "B S"],
-    interpret: bool = False,
-) -> Float[Array, "B W H E"]:
-    """The TPU's Pallas kernel. It works in whole tiles, and hides keys by their segment."""
-    from jax.experimental.pallas.ops.tpu import splash_attention as pallas
-
-    _, rows, heads, size = queries.shape
-    queries = _padded(queries.swapaxes(1, 2) * size**-0.5, 2, TPU_TILE)
-    keys, values = _padded(keys, 2, TPU_TILE), _padded(values, 2, TPU_TILE)
-    lengths = queries.shape[2], keys.shape[2]
-    query_block, key_block = (
-        max(block for block in range(TPU_TILE, 1025, TPU_TILE) if length % block == 0)
-        for length in lengths
-    )
-    kernel = pallas.make_splash_mha_single_device(
-        pallas.MultiHeadMask([pallas.FullMask(lengths)] * heads),
-        block_sizes=pallas.BlockSizes(query_block, key_block),
-        interpret=interpret,
-    )
-    segments = pallas.SegmentIds(
-        q=jnp.ones((len(queries), lengths[0]), jnp.int32),
-        kv=_padded(visible, 1, TPU_TILE).astype(jnp.int32),
-    )
-    return jax.vmap(kernel)(queries, keys, values, segments)[:, :, :rows].swapaxes(1, 2)
 
 
 def _padded(x: Array, axis: int, multiple: int) -> Array:

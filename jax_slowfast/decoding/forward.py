@@ -1,0 +1,109 @@
+"""One step's forward pass, for a transformer with or without a KV cache, or for any other model."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jax_slowfast.decoding.kv_cache import KVCache, LayerCache, write
+from jax_slowfast.decoding.layers import run_layers
+from jax_slowfast.decoding.packing import PassShape, in_passes, pack, pass_shapes
+from jax_slowfast.decoding.plan import Plan, with_guidance
+from jax_slowfast.models.tiles import Tile, for_tiles, indices_of
+from jax_slowfast.models.transformer import Transformer
+
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from jaxtyping import Array, Bool, Float, Int
+
+    from jax_slowfast.decoding.recipe import Recipe
+    from jax_slowfast.models.interface import MaskPredictor
+
+    Features = Callable[[Int[Array, " W"], Int[Array, " W"]], Float[Array, "W D"]]
+    """The features that predict some response positions, by their sequences and positions."""
+
+
+class Forward(NamedTuple):
+    features: Features
+    cache: KVCache | None
+    padding: Int[Array, ""]
+    """How many tokens that belong to no sequence went through the dense layers."""
+
+
+def forward(model: MaskPredictor, recipe: Recipe, plan: Plan, cache: KVCache | None) -> Forward:
+    plan = with_guidance(recipe, plan)
+    if not isinstance(model, Transformer):
+        return Forward(_one_at_a_time(model, recipe, plan), None, jnp.int32(0))
+
+    (sequences, length), responses = plan.canvas.tokens.shape, recipe.gen_length
+    shift, dtype = int(recipe.shifted), model.embedding.dtype
+    Carry = tuple["Array", tuple[LayerCache, ...] | None, "Array"]
+
+    def run_pass(chosen: Bool[Array, " N"], shape: PassShape, carry: Carry) -> Carry:
+        outputs, layers, padding = carry
+        packed = pack(plan, chosen, shape.tokens)
+        predicted = packed.offsets + shift
+        wanted = (
+            (predicted >= 0) & (predicted < responses) & plan.wanted[packed.sequence, predicted]
+        )
+        addresses = packed.addresses(wanted, packed.sequence * responses + predicted)
+        hidden, layers = run_layers(model, plan, packed, wanted, shape, recipe.canvases, layers)
+
+        def keep(tile: Tile, outputs: Float[Array, "N*G D"]) -> Float[Array, "N*G D"]:
+            output = tile.read(hidden).astype(outputs.dtype)
+            if cache:
+                output -= model.embed(tile.read(packed.ids))
+            return write(outputs, tile.read(addresses), output)
+
+        outputs = shape.cover(packed.counts.sum(), shape.tokens, keep, outputs, cheap=True)
+        return outputs, layers, padding + shape.padding(plan.recomputed.sum(where=chosen))
+
+    if cache:
+        carry: Carry = cache.total_deltas, cache.layers, jnp.int32(0)
+    else:
+        carry = (
+            jnp.zeros((sequences * responses, model.architecture.width), dtype),
+            None,
+            jnp.int32(0),
+        )
+    shapes = pass_shapes(model.hardware, recipe, sequences, length)
+    outputs, layers, padding = in_passes(plan, shapes, run_pass, carry)
+    if layers is None:
+        return Forward(lambda sequence, at: outputs[sequence * responses + at], None, padding)
+
+    def features(sequence: Int[Array, " W"], position: Int[Array, " W"]) -> Float[Array, "W D"]:
+        """A token that was not recomputed adds its cached deltas to its present embedding."""
+        offset = position - shift
+        embedded = model.embed(plan.canvas.tokens[sequence, plan.canvas.context_width + offset])
+        # A draft has outputs only for what it recomputed, and takes the rest from its sequence.
+        is_own = (plan.lo[sequence] <= offset) & (offset < plan.hi[sequence])
+        source = jnp.where(is_own, sequence, sequence - sequence % recipe.canvases)
+        return (embedded + outputs[source * responses + position]).astype(dtype)
+
+    return Forward(features, KVCache(layers, outputs), padding)
+
+
+def _one_at_a_time(model: MaskPredictor, recipe: Recipe, plan: Plan) -> Features:
+    """A model without layers gets whole canvases, and singly, since its features may be logits."""
+    canvas, shift = plan.canvas, int(recipe.shifted)
+    sequences, length = canvas.tokens.shape
+    first = canvas.context_width - shift
+    visible = canvas.real & (jnp.arange(length)[None] < canvas.context_width + plan.view[:, None])
+    wanted = visible & jnp.pad(plan.wanted, [(0, 0), (first, shift)])
+    order = indices_of(plan.tokens > 0, sequences)
+
+    def features_of(sequence: Int[Array, " 1"]) -> Float[Array, "1 G D"]:
+        inputs = (a[sequence] for a in (canvas.tokens, canvas.positions, visible, wanted))
+        return model.features(*inputs)[:, first : first + canvas.gen_length]
+
+    def run(tile: Tile, outputs: Float[Array, "N G D"]) -> Float[Array, "N G D"]:
+        sequence = tile.read(order)
+        return outputs.at[sequence].set(features_of(sequence))
+
+    like = jax.eval_shape(features_of, order[:1])
+    outputs = jnp.zeros((sequences, *like.shape[1:]), like.dtype)
+    outputs = for_tiles((plan.tokens > 0).sum(), [1], run, outputs)
+    return lambda sequence, position: outputs[sequence, position]

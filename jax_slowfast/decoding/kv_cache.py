@@ -1,0 +1,94 @@
+"""The KV cache, and how it is updated without being copied.
+
+Each sequence has a slot, and under guidance two. A slot holds the context and then the response,
+aligned to the left, so the keys in view are always its first few. A slot is never cleared: no step
+reads a position that its own sequence has not written.
+"""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import TYPE_CHECKING, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.experimental.layout import Layout, with_layout_constraint
+
+from jax_slowfast.models.kernels.portable import KEY_TILE
+
+if TYPE_CHECKING:
+    from jaxtyping import Array, Float, Int
+
+    from jax_slowfast.decoding.recipe import Recipe
+    from jax_slowfast.models.transformer import Transformer
+
+NOWHERE = 2**30
+"""An address past the end of every array. A write there is dropped."""
+
+
+class LayerCache(NamedTuple):
+    """One layer's slots, end to end. In a stack of layers, each layer's follow the last one's."""
+
+    keys: Float[Array, "P K*E"]
+    values: Float[Array, "P K*E"]
+    deltas: Float[Array, "N*G D"] | None = None
+    """What the layer added to each response position. Only V-verify needs it."""
+
+
+class KVCache(NamedTuple):
+    layers: tuple[LayerCache, ...]
+    total_deltas: Float[Array, "N*G D"]
+    """What all layers together added to the token that predicts each response position."""
+
+
+def empty_cache(model: Transformer, recipe: Recipe, batch_size: int, length: int) -> KVCache:
+    slots, width = batch_size * recipe.slots_per_sequence, model.architecture.width
+    responses = slots * recipe.gen_length
+
+    def layer_cache(depth: int) -> LayerCache:
+        cache = empty_layer(model, slots * length, depth)
+        if not recipe.cache.verifies:
+            return cache
+        return cache._replace(deltas=jnp.zeros((depth * responses, width), cache.keys.dtype))
+
+    # In float32, so that an embedding plus its total gives back a bfloat16 output exactly.
+    total_deltas = jnp.zeros((responses * recipe.canvases, width), jnp.float32)
+    return KVCache(tuple(layer_cache(layer.depth) for layer in model.layers), total_deltas)
+
+
+def cache_bytes(
+    model: Transformer, recipe: Recipe, batch_size: int, length: int, shards: int
+) -> int:
+    """What `empty_cache` takes on each of `shards` devices."""
+    sizes, slots = model.architecture, batch_size * recipe.slots_per_sequence
+    heads = 2 * (slots * length + KEY_TILE) * sizes.kv_heads * sizes.head_size // shards
+    deltas = slots * recipe.gen_length * sizes.width
+    layer = (heads + deltas * recipe.cache.verifies) * model.embedding.dtype.itemsize
+    return len(sizes.layers) * layer + 4 * deltas * recipe.canvases
+
+
+def empty_layer(model: Transformer, positions: int, depth: int = 1) -> LayerCache:
+    sizes = model.architecture
+    shape = depth * (positions + KEY_TILE), sizes.kv_heads * sizes.head_size
+    return LayerCache(*(jnp.zeros(shape, model.embedding.dtype) for _ in range(2)))
+
+
+def write(
+    array: Float[Array, "P C"], addresses: Int[Array, " T"], new: Float[Array, "T C"]
+) -> Float[Array, "P C"]:
+    return array.at[addresses].set(
+        new, mode="drop", unique_indices=True, wrap_negative_indices=False
+    )
+
+
+def write_heads(
+    array: Float[Array, "P K*E"], addresses: Int[Array, " T"], new: Float[Array, "T K*E"]
+) -> Float[Array, "P K*E"]:
+    """The same, with the layout pinned: for another one inside the loop, XLA would take a copy."""
+    pin = partial(with_layout_constraint, layouts=Layout((0, 1)))
+    mesh = jax.typeof(array).sharding.mesh
+    if mesh.shape.get("model", 1) > 1:
+        # XLA cannot split the constraint, and would gather every device's heads for it.
+        heads = jax.P(None, "model")
+        pin = jax.shard_map(pin, mesh=mesh, in_specs=heads, out_specs=heads, check_vma=False)
+    return pin(write(array, addresses, new))

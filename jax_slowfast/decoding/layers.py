@@ -1,0 +1,275 @@
+"""Takes packed tokens through the layers, against the KV cache.
+
+In each layer the tokens write their keys and values to the cache, attend to all that is in view
+there, and go through the MLP. Two things narrow that work. V-verify computes every token's values,
+but the rest only for those that it picks. And the last layer needs queries only for the tokens
+whose output the head may read.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+
+from jax_slowfast.decoding import verify
+from jax_slowfast.decoding.kv_cache import NOWHERE, LayerCache, empty_layer, write, write_heads
+from jax_slowfast.models.kernels.inputs import KeyRange, Queries
+from jax_slowfast.models.kernels.packed import attend
+from jax_slowfast.models.tiles import Tile, indices_of
+
+if TYPE_CHECKING:
+    from jax.typing import ArrayLike
+    from jaxtyping import Array, Bool, Float, Int, Shaped
+
+    from jax_slowfast.decoding.packing import Packed, PassShape
+    from jax_slowfast.decoding.plan import Plan
+    from jax_slowfast.models.transformer import Layer, Transformer
+
+
+class Buffers(NamedTuple):
+    """What a pass updates in place, a tile at a time."""
+
+    hidden: Float[Array, "T D"]
+    queries: Float[Array, "T H*E"]
+    """Attention's outputs take their places."""
+    cache: LayerCache | None
+    own: LayerCache | None
+    """Keys and values in packed order, for drafts, and where there is no cache."""
+
+
+class Subset(NamedTuple):
+    """Some of the packed tokens, in order."""
+
+    counts: Int[Array, " N"]
+    indices: Int[Array, " R"] | None = None
+    """None for all of them."""
+
+    def read(self, tile: Tile, array: Shaped[Array, "T ..."]) -> Shaped[Array, "size ..."]:
+        return tile.read(array) if self.indices is None else array[tile.read(self.indices)]
+
+    def write(
+        self, tile: Tile, array: Float[Array, "T D"], new: Float[Array, "size D"]
+    ) -> Float[Array, "T D"]:
+        if self.indices is None:
+            return tile.write(array, new)
+        return write(array, tile.read(self.indices), new)
+
+    def addresses(self, tile: Tile, addresses: Int[Array, " T"]) -> Int[Array, " size"]:
+        """As `read`, but a tile's padding gets addresses past the end."""
+        real = tile.indices < self.counts.sum()
+        return jnp.where(real, self.read(tile, addresses), 2 * NOWHERE - 1 - tile.indices)
+
+
+def run_layers(
+    model: Transformer,
+    plan: Plan,
+    packed: Packed,
+    wanted: Bool[Array, " T"],
+    shape: PassShape,
+    canvases: int,
+    caches: tuple[LayerCache, ...] | None,
+) -> tuple[Float[Array, "T D"], tuple[LayerCache, ...] | None]:
+    """The last layer's output for the wanted tokens. Each slot serves `canvases` sequences."""
+    sizes, dtype = model.architecture, model.embedding.dtype
+
+    kinds = {layer.reach: layer for layer in model.layers}
+
+    def begin(tile: Tile, arrays: list[Float[Array, "T _"]]) -> list[Float[Array, "T _"]]:
+        rotations = (layer.rotation(tile.read(packed.positions)) for layer in kinds.values())
+        return list(map(tile.write, arrays, [model.embed(tile.read(packed.ids)), *rotations]))
+
+    # RoPE's sines are stored, since XLA would take them anew for each head of each layer.
+    blank = [jnp.zeros((shape.tokens, sizes.width), dtype)]
+    blank += [jnp.zeros((shape.tokens, sizes.head_size), jnp.float32)] * len(kinds)
+    hidden, *sines = shape.cover(packed.counts.sum(), shape.tokens, begin, blank, cheap=True)
+    rotations = dict(zip(kinds, sines, strict=True))
+    buffers = Buffers(
+        hidden=hidden,
+        queries=jnp.zeros((shape.recomputed, sizes.query_width), dtype),
+        cache=None,
+        own=empty_layer(model, shape.tokens) if caches is None or canvases > 1 else None,
+    )
+    layout, updated = _Layout.of(plan, packed, canvases, caches is not None), []
+
+    def visit(layer: Layer, index: ArrayLike, buffers: Buffers) -> Buffers:
+        # Without tiles, fewer tokens would cost the same.
+        last = wanted if model.is_last(layer) and shape.token_tiles else None
+        stages = _LayerPass(layer, index, packed, layout, rotations[layer.reach], shape)
+        return stages.run(buffers, plan.picks, last)
+
+    for layer, cache in zip(model.layers, caches or [None] * len(model.layers), strict=True):
+        buffers = layer.each(visit, buffers._replace(cache=cache))
+        updated.append(buffers.cache)
+    return buffers.hidden, caches and tuple(filter(None, updated))
+
+
+class _Range(NamedTuple):
+    starts: Int[Array, " N"]
+    lengths: Int[Array, " N"]
+    first: Int[Array, " N"]
+
+
+class _Layout(NamedTuple):
+    """Where the tokens' keys go, and which keys each sequence sees, in any layer."""
+
+    key_addresses: Int[Array, " T"]
+    delta_addresses: Int[Array, " T"]
+    limits: Int[Array, " T"]
+    key_positions: Int[Array, "N S"]
+    cached: list[_Range]
+    own: _Range
+
+    @classmethod
+    def of(cls, plan: Plan, packed: Packed, canvases: int, has_cache: bool) -> _Layout:
+        canvas, sequence = plan.canvas, packed.sequence
+        (count, length), context = canvas.tokens.shape, canvas.context_length
+        in_view, zeros = context + plan.view, jnp.zeros_like(context)
+        slots, is_draft = jnp.divmod(jnp.arange(count), canvases)
+        starts, is_draft = slots * length, is_draft > 0
+
+        # A draft reads its own keys for [lo, hi), and its sequence's slot before and after them.
+        lo = jnp.where(is_draft, context + plan.lo, in_view) if has_cache else zeros
+        hi = jnp.where(is_draft, context + plan.hi, in_view) if has_cache else in_view
+        cached = [_Range(starts, lo, zeros), _Range(starts + hi, in_view - hi, hi)]
+
+        columns = (canvas.context_width - context)[:, None] + jnp.arange(length)[None]
+        return cls(
+            key_addresses=packed.addresses(
+                ~is_draft[sequence], (starts + context)[sequence] + packed.offsets
+            ),
+            delta_addresses=packed.addresses(
+                packed.offsets >= 0, sequence * canvas.gen_length + packed.offsets
+            ),
+            limits=in_view[sequence],
+            key_positions=jnp.take_along_axis(canvas.positions, columns, 1, mode="clip"),
+            cached=cached[: min(canvases, 2) * has_cache],
+            own=_Range(jnp.cumsum(packed.counts) - packed.counts, hi - lo, lo),
+        )
+
+
+class _LayerPass(struct.PyTreeNode):
+    """One layer's stages."""
+
+    layer: Layer
+    index: ArrayLike
+    """The layer's place in its stack."""
+    packed: Packed
+    layout: _Layout
+    rotation: Float[Array, "T E"]
+    shape: PassShape = struct.field(pytree_node=False)
+
+    @jax.jit  # So that Python traces one layer and not all of them.
+    def run(
+        self, buffers: Buffers, picks: Int[Array, " N"], wanted: Bool[Array, " T"] | None
+    ) -> Buffers:
+        recomputed, chosen, parts = Subset(self.packed.counts), self.packed.real, {"keys", "values"}
+        if buffers.cache and buffers.cache.deltas is not None:
+            buffers, chosen = self._verify(buffers, picks)
+            recomputed, parts = self._subset(chosen), {"keys"}
+        if wanted is None:
+            buffers = self._project(buffers, recomputed, {*parts, "queries"})
+        else:
+            buffers = self._project(buffers, recomputed, parts)
+            recomputed = self._subset(chosen & wanted)
+            buffers = self._project(buffers, recomputed, {"queries"})
+        return self._finish(self._attend(buffers, recomputed), recomputed)
+
+    def _verify(
+        self, buffers: Buffers, picks: Int[Array, " N"]
+    ) -> tuple[Buffers, Bool[Array, " T"]]:
+        """Renews all values, and picks the tokens to recompute. Others add their old delta."""
+        cache, hidden, packed, shape = buffers.cache, buffers.hidden, self.packed, self.shape
+        assert cache is not None and cache.deltas is not None
+        deltas, count, places = cache.deltas, packed.counts.sum(), self.layout.delta_addresses
+
+        def renew(tile: Tile, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+            values, moved = carry
+            addresses = tile.read(self.layout.key_addresses) + self._key_offset(cache)
+            new = self.layer.values(self.layer.normed(tile.read(hidden)))
+            movement = verify.movement(values[addresses], new)
+            # Always true. It makes the write wait for the read, or XLA would copy the old values.
+            addresses = jnp.where(movement < 2, addresses, NOWHERE)
+            return write_heads(values, addresses, new), write(moved, tile.read(places), movement)
+
+        moved = jnp.full(len(deltas) // self.layer.depth, -jnp.inf)
+        values, moved = shape.cover(count, shape.tokens, renew, (cache.values, moved))
+        picked = verify.most_moved(moved.reshape(len(picks), -1), picks).ravel()
+        chosen = packed.real & ((packed.offsets < 0) | picked[places])
+
+        def add_deltas(tile: Tile, hidden: Float[Array, "T D"]) -> Float[Array, "T D"]:
+            x, delta = tile.read(hidden), deltas[tile.read(places) + self._delta_offset(deltas)]
+            return tile.write(hidden, jnp.where(tile.read(chosen)[:, None], x, x + delta))
+
+        hidden = shape.cover(count, shape.tokens, add_deltas, hidden, cheap=True)
+        return buffers._replace(hidden=hidden, cache=cache._replace(values=values)), chosen
+
+    def _project(self, buffers: Buffers, subset: Subset, parts: set[str]) -> Buffers:
+        """Computes some of the queries, keys and values."""
+        layer, hidden = self.layer, buffers.hidden
+
+        def project(tile: Tile, buffers: Buffers) -> Buffers:
+            h = layer.normed(subset.read(tile, hidden))
+            rotation, cache, own = subset.read(tile, self.rotation), *buffers[2:]
+            new = {"keys": layer.keys(h, rotation)} if "keys" in parts else {}
+            new |= {"values": layer.values(h)} if "values" in parts else {}
+            for name, vectors in new.items():
+                if cache:
+                    places = subset.addresses(
+                        tile, self.layout.key_addresses + self._key_offset(cache)
+                    )
+                    cache = cache._replace(
+                        **{name: write_heads(getattr(cache, name), places, vectors)}
+                    )
+                if own:
+                    own = own._replace(**{name: tile.write(getattr(own, name), vectors)})
+            queries = buffers.queries
+            if "queries" in parts:
+                queries = tile.write(queries, layer.queries(h, rotation))
+            return Buffers(buffers.hidden, queries, cache, own)
+
+        return self.shape.cover(subset.counts.sum(), self.shape.recomputed, project, buffers)
+
+    def _attend(self, buffers: Buffers, subset: Subset) -> Buffers:
+        layout, cache, whole = self.layout, buffers.cache, Tile(0, self.shape.recomputed)
+        limits, positions = (subset.read(whole, a) for a in (layout.limits, self.packed.positions))
+
+        def within(arrays: LayerCache, run: _Range, offset: ArrayLike = 0) -> KeyRange:
+            place = run.starts + offset, run.lengths, run.first
+            return KeyRange(arrays.keys, arrays.values, *place, layout.key_positions)
+
+        ranges = [within(cache, run, self._key_offset(cache)) for run in layout.cached if cache]
+        ranges += [within(buffers.own, layout.own)] if buffers.own else []
+        attended = attend(
+            Queries(buffers.queries, subset.counts, limits, positions),
+            ranges,
+            head_size=self.layer.architecture.head_size,
+            window=self.layer.reach.window,
+            tiles=self.shape.query_tiles,
+            hardware=self.layer.hardware,
+        )
+        return buffers._replace(queries=attended)
+
+    def _finish(self, buffers: Buffers, subset: Subset) -> Buffers:
+        def finish(tile: Tile, buffers: Buffers) -> Buffers:
+            x, cache = subset.read(tile, buffers.hidden), buffers.cache
+            output = self.layer.finish(x, tile.read(buffers.queries))
+            if cache and cache.deltas is not None:
+                places = self.layout.delta_addresses + self._delta_offset(cache.deltas)
+                deltas = write(cache.deltas, subset.addresses(tile, places), output - x)
+                cache = cache._replace(deltas=deltas)
+            return buffers._replace(hidden=subset.write(tile, buffers.hidden, output), cache=cache)
+
+        return self.shape.cover(subset.counts.sum(), self.shape.recomputed, finish, buffers)
+
+    def _subset(self, chosen: Bool[Array, " T"]) -> Subset:
+        owners = self.packed.sequence[None] == jnp.arange(len(self.packed.counts))[:, None]
+        return Subset((owners & chosen[None]).sum(1), indices_of(chosen, self.shape.recomputed))
+
+    def _key_offset(self, cache: LayerCache) -> ArrayLike:
+        return self.index * (len(cache.keys) // self.layer.depth)
+
+    def _delta_offset(self, deltas: Float[Array, "N*G D"]) -> ArrayLike:
+        return self.index * (len(deltas) // self.layer.depth)

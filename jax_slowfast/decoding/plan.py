@@ -1,0 +1,75 @@
+"""What a step's forward pass must compute for each sequence."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+if TYPE_CHECKING:
+    from jaxtyping import Array, Bool, Int
+
+    from jax_slowfast.decoding.canvas import Canvas
+    from jax_slowfast.decoding.recipe import Recipe
+    from jax_slowfast.decoding.state import State
+    from jax_slowfast.samplers.base import Block
+
+
+class Plan(NamedTuple):
+    """The tokens that go in: the context or not, and the response positions [lo, hi)."""
+
+    canvas: Canvas
+    view: Int[Array, "*N"]
+    context: Int[Array, "*N"]
+    """How many of the context's tokens: all or none."""
+    lo: Int[Array, "*N"]
+    hi: Int[Array, "*N"]
+    picks: Int[Array, "*N"]
+    """How many of [lo, hi) each layer recomputes: all, unless V-verify picks among them."""
+    wanted: Bool[Array, "*N G"]
+    """The positions that the head may predict from this pass, in this step or a later one."""
+
+    @property
+    def tokens(self) -> Int[Array, "*N"]:
+        return self.context + self.hi - self.lo
+
+    @property
+    def recomputed(self) -> Int[Array, "*N"]:
+        return self.context + self.picks
+
+
+def plan_pass(recipe: Recipe, sequence: State, block: Block, view: Int[Array, ""]) -> Plan:
+    """One sequence's plan, by the cache's rule. If it is not running, the plan has no tokens."""
+    canvas = sequence.canvas
+    if recipe.suffix_window is not None:
+        canvas = _close_gap(canvas, jnp.minimum(recipe.longest_view(block), canvas.response_length))
+
+    context, lo, hi, picks = recipe.cache.refresh(block, view)
+    # The slot still holds another sequence's keys wherever this one has not been in view.
+    computed = sequence.views.max()
+    is_new = view > computed
+    hi = jnp.where(is_new, view, jnp.clip(hi, 0, view)) * sequence.running
+    lo = jnp.clip(lo, 0, jnp.minimum(hi, computed))
+    picks = hi - lo if picks is None else jnp.where(is_new, hi - lo, jnp.clip(picks, 0, hi - lo))
+    context = canvas.context_length * (sequence.running & ((sequence.steps == 0) | context))
+
+    wanted = sequence.masked if recipe.cache.outlasts_block else block.masked
+    return Plan(canvas, view, context, lo, hi, picks, wanted)
+
+
+def with_guidance(recipe: Recipe, plan: Plan) -> Plan:
+    """Under guidance, the batch is followed by a copy whose prompts are masked."""
+    if recipe.cfg_scale is None:
+        return plan
+    canvas = plan.canvas
+    blind = canvas.replace(
+        tokens=jnp.where(canvas.is_prompt, recipe.predictor.mask_id, canvas.tokens)
+    )
+    return jax.tree.map(lambda a, b: jnp.concatenate([a, b]), plan, plan._replace(canvas=blind))
+
+
+def _close_gap(canvas: Canvas, view: Int[Array, ""]) -> Canvas:
+    """Moves the final position next to the suffix window, so that the keys in view are one run."""
+    pair = canvas.context_width + jnp.stack([view, canvas.response_length]) - 1
+    return canvas.replace(positions=canvas.positions.at[pair].set(canvas.positions[pair[::-1]]))

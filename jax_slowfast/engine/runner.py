@@ -1,0 +1,204 @@
+"""One replica's batch: slots that each hold a sequence, and the one program that runs them."""
+
+from __future__ import annotations
+
+import time
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_slowfast.decoding import loop
+from jax_slowfast.decoding.canvas import Canvas, lay_out
+from jax_slowfast.decoding.commit import begin
+from jax_slowfast.decoding.state import State, Status, choose
+from jax_slowfast.engine.sequence import Output, Sequence, random_key
+from jax_slowfast.models.sharding import mesh_of, sharded
+
+if TYPE_CHECKING:
+    from jaxtyping import Array, Bool, Int, UInt32
+
+    from jax_slowfast.decoding.kv_cache import KVCache
+    from jax_slowfast.decoding.recipe import Recipe
+    from jax_slowfast.engine.replicas import Replica
+    from jax_slowfast.engine.usage import Usage
+    from jax_slowfast.models.interface import MaskPredictor
+
+
+class Batch(NamedTuple):
+    """What stays on the device between calls, beside the KV cache."""
+
+    recipe: Recipe
+    state: State
+
+
+class Arrivals(NamedTuple):
+    """The sequences that start in this call, each at its slot."""
+
+    slots: Bool[Any, " B"]
+    recipe: Recipe
+    canvas: Canvas
+    keys: UInt32[Any, "B 2"]
+
+
+class Progress(NamedTuple):
+    """What comes back after every call."""
+
+    running: Bool[Any, " B"]
+    steps: Int[Any, " B"]
+    """Taken in this call."""
+    padding: Int[Any, ""]
+
+
+@partial(jax.jit, donate_argnames="cache")
+def admit_and_run(
+    model: MaskPredictor,
+    batch: Batch,
+    cache: KVCache | None,
+    arrivals: Arrivals,
+    occupied: Bool[Array, " B"],
+    max_steps: Int[Array, ""],
+) -> tuple[Batch, KVCache | None, Progress, Canvas]:
+    """Starts the arriving sequences, and steps until any sequence ends, or `max_steps` times."""
+    started = Batch(arrivals.recipe, arrivals.recipe.vmap(begin)(arrivals.canvas, arrivals.keys))
+    recipe, before = choose(arrivals.slots, started, batch)
+    before = before.replace(status=jnp.where(occupied, before.status, Status.IDLE.value))
+    running = before.running.sum()
+    state, cache = loop.run(model, recipe, before, cache, max_steps=max_steps, min_running=running)
+
+    batch = Batch(recipe, state)
+    if not (mesh := jax.typeof(state.steps).sharding.mesh).empty:
+        # The batch is the next call's input, so it must stay whole on every device.
+        batch = jax.lax.with_sharding_constraint(batch, jax.NamedSharding(mesh, jax.P()))
+    progress = Progress(
+        state.running, state.steps - before.steps, (state.padding - before.padding).sum()
+    )
+    return batch, cache, progress, jax.tree.map(lambda a: a[:, -recipe.gen_length :], state.canvas)
+
+
+class Runner:
+    """Making one touches no device, so its model may be shapes alone."""
+
+    def __init__(
+        self, model: MaskPredictor, recipe: Recipe, context_width: int, slots: int
+    ) -> None:
+        self.model, self.sequences = model, list[Sequence | None]([None] * slots)
+        self._mesh = mesh_of(model)
+        canvas = lay_out([[]] * slots, recipe.gen_length, 0, context_width=context_width)
+        recipes = jax.tree.map(
+            lambda a: np.stack([as_array(a)] * slots), recipe.replace(per_sequence=True)
+        )
+        keys = np.zeros((slots, 2), np.uint32)
+        self._arrivals = Arrivals(np.zeros(slots, bool), recipes, canvas, keys)
+        state = jax.eval_shape(_begin_all, recipes, canvas, keys)
+        self._batch: Batch = self._placed(Batch(recipes, state))
+        self._nobody: Arrivals = self._placed(self._arrivals)
+        self.cache: KVCache | None = self._placed(
+            jax.eval_shape(loop.init_store, model, recipe, canvas)
+        )
+
+    def trace(self) -> jax.stages.Traced:
+        arguments = self._batch, self.cache, self._nobody, self._arrivals.slots, 0
+        return admit_and_run.trace(self.model, *arguments)
+
+    def start(self, program: jax.stages.Compiled, replica: Replica) -> None:
+        """Takes the replica's spare KV cache if it fits, or else makes one once that is freed."""
+
+        def zeros(like: jax.ShapeDtypeStruct) -> Array:
+            return jnp.zeros(like.shape, like.dtype, device=like.sharding)
+
+        def from_host(like: jax.ShapeDtypeStruct) -> Array:
+            return jax.device_put(np.zeros(like.shape, like.dtype), like.sharding)
+
+        fits = jax.tree.map(np.shape, replica.spare_cache) == jax.tree.map(np.shape, self.cache)
+        spare, replica.spare_cache = replica.spare_cache if fits else None, None
+        self.program, self.cache = program, spare or jax.tree.map(zeros, self.cache)
+        self._batch, self._nobody = jax.tree.map(from_host, (self._batch, self._nobody))
+
+    def admit(self, sequence: Sequence, recipe: Recipe) -> None:
+        """Gives the sequence a free slot. It starts in the next call."""
+        slot, arrivals = self.sequences.index(None), self._arrivals
+        canvas = lay_out(
+            [sequence.prompt],
+            sequence.settings.gen_length,
+            recipe.predictor.mask_id,
+            suffixes=[sequence.suffix],
+            context_width=arrivals.canvas.context_width,
+        )
+        for array, new in zip(*map(jax.tree.leaves, (arrivals.canvas, canvas)), strict=True):
+            array[slot] = np.pad(new[0], (0, array.shape[1] - new.shape[1]))
+        for array, new in zip(*map(jax.tree.leaves, (arrivals.recipe, recipe)), strict=True):
+            array[slot] = new
+        arrivals.keys[slot] = random_key(sequence.settings.seed, sequence.id)
+        arrivals.slots[slot], self.sequences[slot] = True, sequence
+
+    def drop_aborted(self) -> None:
+        self.sequences = [None if each and each.aborted else each for each in self.sequences]
+
+    def advance(self, max_steps: int) -> None:
+        """Runs the program, and waits for it."""
+        began, occupied = time.perf_counter(), np.array([bool(each) for each in self.sequences])
+        arrivals = self._arrivals if self._arrivals.slots.any() else self._nobody
+        self._batch, self.cache, progress, self._responses = self.program(
+            self.model, self._batch, self.cache, arrivals, occupied, max_steps
+        )
+        self._progress: Progress = jax.device_get(progress)
+        self._arrivals.slots[:] = False
+        self._seconds = time.perf_counter() - began
+
+    def collect(self, usage: Usage) -> list[Output]:
+        """The latest call's outputs. It frees the slots of the sequences that have ended."""
+        running, steps, padding = self._progress
+        usage.calls += 1
+        usage.slot_steps += int(steps.max()) * len(steps)
+        usage.live_steps += int(steps.sum())
+        usage.padding += int(padding)
+
+        self.drop_aborted()
+        watched = {
+            slot: each
+            for slot, each in enumerate(self.sequences)
+            if each and (each.streams or each.should_stop or not running[slot])
+        }
+        if not watched:
+            return []
+        batch = self._batch.state.replace(canvas=self._responses, memory=(), latest=None)
+        streams = any(each.streams for each in watched.values())
+        batch = jax.device_get(batch if streams else batch.replace(record=None))
+        outputs = []
+        for slot, sequence in watched.items():
+            state = _one(batch, slot, sequence.settings.gen_length)
+            if state.running and sequence.should_stop and sequence.should_stop(state):
+                state = state.replace(status=np.int32(Status.DONE))
+            if not state.running:
+                self.sequences[slot] = None
+            if sequence.streams or not state.running:
+                outputs.append(Output(sequence, state, self._seconds))
+        return outputs
+
+    def _placed(self, tree: Any) -> Any:
+        """Its arrays' shapes, each with its place on the model's devices."""
+        if self._mesh:
+            return sharded(tree, self._mesh)
+        return jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), tree)
+
+
+def as_array(number: Any) -> np.ndarray:
+    """One of a recipe's numbers, in the dtype that JAX would give it."""
+    return np.asarray(number, jax.dtypes.result_type(number))
+
+
+@jax.jit
+def _begin_all(recipe: Recipe, canvas: Canvas, keys: UInt32[Array, "B 2"]) -> State:
+    return recipe.vmap(begin)(canvas, keys)
+
+
+def _one(batch: State, slot: int, length: int) -> State:
+    """One sequence's state, cut to its own length."""
+    state = jax.tree.map(lambda array: array[slot].copy(), batch)
+    canvas = jax.tree.map(lambda array: array[:length], state.canvas).replace(gen_length=length)
+    return state.replace(
+        canvas=canvas, unmask_step=state.unmask_step[:length], confidence=state.confidence[:length]
+    )

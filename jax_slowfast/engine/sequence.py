@@ -1,0 +1,50 @@
+"""A request while it is being generated, and what the scheduler reports of it."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import struct
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from jax_slowfast.decoding.state import State
+    from jax_slowfast.samplers.base import Sampler
+    from jax_slowfast.settings import Settings
+
+
+@dataclass(eq=False)
+class Sequence:
+    id: str | int
+    """With the settings' seed, fixes its random draws. It need not be unique."""
+    prompt: list[int]
+    settings: Settings
+    suffix: list[int] = field(default_factory=list)
+    sampler: Sampler | None = None
+    """Takes the place of the settings' own."""
+    should_stop: Callable[[State], bool] | None = None
+    """Sees the state every few steps, and ends the sequence by returning True."""
+    streams: bool = False
+    """Whether it has an output after every forward pass, and not only at its end."""
+    aborted: bool = field(default=False, init=False)
+
+    @property
+    def context_length(self) -> int:
+        return len(self.prompt) + len(self.suffix)
+
+
+class Output(NamedTuple):
+    sequence: Sequence
+    state: State
+    """On the host, with the response alone as its canvas. It is the last if it is not running."""
+    seconds: float
+    """What the device took for the whole batch, since it last came back to the host."""
+
+
+def random_key(seed: int, request_id: str | int) -> tuple[int, int]:
+    """A Threefry key's data, which depends on the seed and the id alone."""
+    digest = hashlib.sha256(json.dumps([seed, request_id]).encode()).digest()
+    return struct.unpack_from("<2I", digest)

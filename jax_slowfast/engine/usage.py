@@ -1,0 +1,35 @@
+"""What an engine has spent its time on."""
+
+from __future__ import annotations
+
+import time
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+
+
+@dataclass
+class Usage:
+    load_seconds: float = 0
+    compile_seconds: float = 0
+    calls: int = 0
+    """Times that the loop came back to the host."""
+    slot_steps: int = 0
+    """The loop's steps times the slots in its batch."""
+    live_steps: int = 0
+    """The part of `slot_steps` in which the slot held a running sequence."""
+    padding: int = 0
+    """Tokens that went through the dense layers only to fill a tile."""
+
+    def clock(self) -> float:
+        """Seconds on a clock that stands still while loading and compiling."""
+        return time.perf_counter() - self.load_seconds - self.compile_seconds
+
+    @contextmanager
+    def compiling(self) -> Iterator[None]:
+        began = time.perf_counter()
+        yield
+        self.compile_seconds += time.perf_counter() - began

@@ -1,0 +1,69 @@
+"""What a model must know about the devices that it is compiled for."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, Literal
+
+if TYPE_CHECKING:
+    from jax.sharding import AbstractMesh, Mesh
+
+
+@dataclass(frozen=True, kw_only=True)
+class Hardware:
+    """The defaults suit a CPU. Lists of tiles go from the largest size to the smallest."""
+
+    platform: Literal["cpu", "gpu", "tpu"] = "cpu"
+    kernel: Literal["portable", "cuda", "tpu"] = "portable"
+    mesh: AbstractMesh | None = None
+    stacks_layers: bool = False
+    """Loops over like layers in one stack, which compiles many times sooner. That is free on a TPU;
+    elsewhere XLA copies each layer's weights out of the stack, which doubles a narrow pass."""
+    token_tiles: tuple[int, ...] = (512, 128, 32)
+    """How many packed tokens go through a dense layer at a time. Each size is compiled once for
+    every layer, and the smallest sets the padding."""
+    query_tiles: tuple[int, ...] = (256, 32)
+    """How many queries of one sequence attend at a time."""
+    head_tile: int = 32
+    """How many candidates go through the head at a time."""
+
+    @property
+    def bandwidth_bound(self) -> bool:
+        """Whether a narrow pass's time goes into reading the weights, so that once must do."""
+        return self.platform != "cpu"
+
+    @classmethod
+    def of(cls, mesh: Mesh, width: int) -> Hardware:
+        hardware = cls.of_device(mesh.devices.flat[0])
+        if hardware.platform == "cpu" and width <= 256:
+            hardware = SMALL_ON_A_CPU
+        return replace(hardware, mesh=mesh.abstract_mesh)
+
+    @classmethod
+    def of_device(cls, device: Any) -> Hardware:
+        if device.platform == "cpu":
+            return cls()
+        if device.platform == "tpu":
+            return TPU
+        # The kernels need NVIDIA Ampere or later. AMD's GPUs have names such as gfx942 here.
+        generation = str(getattr(device, "compute_capability", "")).partition(".")[0]
+        return (
+            GPU
+            if generation.isdigit() and int(generation) >= 8
+            else replace(GPU, kernel="portable")
+        )
+
+
+SMALL_ON_A_CPU = Hardware(token_tiles=(64,), query_tiles=(64,))
+"""A small model gains nothing from large tiles, and compiles sooner with one size."""
+GPU = Hardware(
+    platform="gpu", kernel="cuda", token_tiles=(512, 128), query_tiles=(64, 32), head_tile=512
+)
+TPU = Hardware(
+    platform="tpu",
+    kernel="tpu",
+    stacks_layers=True,
+    token_tiles=(256,),
+    query_tiles=(128, 32),
+    head_tile=512,
+)

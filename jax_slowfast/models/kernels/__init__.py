@@ -1,0 +1,1 @@
+"""Attention kernels: for packed tokens on each backend, and for a padded batch."""

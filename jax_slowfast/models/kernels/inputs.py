@@ -1,0 +1,58 @@
+"""What the kernels for packed tokens take and give."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, NamedTuple
+
+import jax.numpy as jnp
+
+from jax_slowfast.models.tiles import spread
+
+if TYPE_CHECKING:
+    from jaxtyping import Array, Float, Int
+
+    Attended = tuple[Float[Array, "T H*E"], Float[Array, "T H"]]
+    """Each query's output, and the logarithm of its softmax's denominator."""
+
+HIDDEN = -1e30
+"""The score of a key that a query may not see. It is finite, so that seeing none gives no NaN."""
+
+
+class Queries(NamedTuple):
+    """The queries of N sequences, end to end. Those past the last sequence are padding."""
+
+    vectors: Float[Array, "T H*E"]
+    counts: Int[Array, " N"]
+    limits: Int[Array, " T"]
+    """A query sees its sequence's keys up to this number. Bidirectional attention gives all the
+    same limit, and causal attention gives each its own."""
+    positions: Int[Array, " T"]
+
+    def tiles(self, size: int) -> QueryTiles:
+        """Cuts each sequence's queries into tiles. Some tiles at the end are empty."""
+        most = (len(self.vectors) + len(self.counts) * (size - 1)) // size
+        sequence, number = spread(-(-self.counts // size), most)
+        used, sequence = sequence < len(self.counts), jnp.minimum(sequence, len(self.counts) - 1)
+        starts = (jnp.cumsum(self.counts) - self.counts)[sequence] + number * size
+        counts = jnp.minimum(self.counts[sequence] - number * size, size)
+        return QueryTiles(sequence, jnp.where(used, starts, 0), jnp.where(used, counts, 0))
+
+
+class QueryTiles(NamedTuple):
+    sequence: Int[Array, " M"]
+    starts: Int[Array, " M"]
+    counts: Int[Array, " M"]
+
+
+class KeyRange(NamedTuple):
+    """For each sequence, a run of its keys and values, inside arrays that all sequences share."""
+
+    keys: Float[Array, "P K*E"]
+    values: Float[Array, "P K*E"]
+    starts: Int[Array, " N"]
+    """Where the run lies in those arrays."""
+    lengths: Int[Array, " N"]
+    first: Int[Array, " N"]
+    """The number of the run's first key among all keys of its sequence."""
+    positions: Int[Array, "N S"]
+    """Of each sequence's keys, by their numbers. Only a layer with a window reads them."""

@@ -1,0 +1,67 @@
+"""Attention for packed tokens, which reads keys and values where they lie.
+
+Each backend has a flash-attention kernel: a tile of one sequence's queries goes over that
+sequence's keys a tile at a time, so the work follows the true lengths.
+"""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+
+from jax_slowfast.models.kernels import portable
+from jax_slowfast.models.kernels.inputs import KeyRange, Queries
+
+if TYPE_CHECKING:
+    from collections.abc import Callable, Sequence
+
+    from jaxtyping import Array, Float
+
+    from jax_slowfast.models.hardware import Hardware
+    from jax_slowfast.models.kernels.inputs import Attended
+
+
+@jax.named_scope("attention")
+def attend(
+    queries: Queries,
+    ranges: Sequence[KeyRange],
+    *,
+    head_size: int,
+    window: int | None,
+    tiles: Sequence[int],
+    hardware: Hardware,
+) -> Float[Array, "T H*E"]:
+    """softmax(q·k / √E) v over the keys of all the ranges. H/K query heads share a key head."""
+    kernel = _kernel(hardware, queries.vectors.dtype, head_size, window)
+    kernel = partial(kernel, head_size=head_size, tiles=tiles)
+    if hardware.mesh is not None and hardware.mesh.size > 1:
+        # XLA cannot split a kernel, so each device is given its own heads.
+        heads: Any = jax.P(None, "model")
+        whole: Any = jax.P()
+        specs = Queries(heads, *[whole] * 3), KeyRange(heads, heads, *[whole] * 4)
+        kernel = jax.shard_map(
+            kernel, mesh=hardware.mesh, in_specs=specs, out_specs=heads, check_vma=False
+        )
+    outputs, log_sums = zip(*(kernel(queries, keys) for keys in ranges), strict=True)
+    if len(ranges) == 1:
+        return outputs[0]
+    shares = jax.nn.softmax(jnp.stack(log_sums), axis=0).repeat(head_size, axis=2)
+    return (shares * jnp.stack(outputs)).sum(0).astype(queries.vectors.dtype)
+
+
+def _kernel(
+    hardware: Hardware, dtype: Any, head_size: int, window: int | None
+) -> Callable[..., Attended]:
+    # Pallas is slow to import, so only the devices that use it do.
+    if hardware.kernel == "cuda" and dtype == jnp.bfloat16 and head_size in (32, 64, 128):
+        from jax_slowfast.models.kernels import cuda
+
+        return partial(cuda.attend, window=window)
+    if hardware.kernel == "tpu" and dtype == jnp.bfloat16 and head_size == 128 and window is None:
+        from jax_slowfast.models.kernels import tpu
+
+        return tpu.attend
+    return partial(portable.attend, window=window)

@@ -1,0 +1,125 @@
+"""Flash attention for packed tokens in plain JAX, for any device and dtype."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import TYPE_CHECKING, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jax_slowfast.models.kernels.inputs import HIDDEN
+from jax_slowfast.models.products import precision_for
+from jax_slowfast.models.tiles import Tile, for_tiles, indices_of, round_up
+
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+
+    from jaxtyping import Array, Bool, Float, Int
+
+    from jax_slowfast.models.kernels.inputs import Attended, KeyRange, Queries
+
+KEY_TILE = 256
+"""A range of keys must be followed by enough rows to fill its last tile."""
+
+
+class Softmax(NamedTuple):
+    """A softmax-weighted sum over the keys so far. R counts the queries that share a key head."""
+
+    peak: Float[Array, "K R 1"]
+    total: Float[Array, "K R 1"]
+    weighted: Float[Array, "K R E"]
+
+
+def attend(
+    queries: Queries, seen: KeyRange, *, head_size: int, window: int | None, tiles: Sequence[int]
+) -> Attended:
+    tokens, heads = len(queries.vectors), queries.vectors.shape[1] // head_size
+    starts = jnp.cumsum(queries.counts) - queries.counts
+    order = indices_of(queries.counts > 0, len(starts))
+
+    def attend_sequence(index: Int[Array, ""], attended: Attended) -> Attended:
+        sequence = order[index]
+        own = seen._replace(**{name: getattr(seen, name)[sequence] for name in seen._fields[2:]})
+
+        def attend_tile(tile: Tile, attended: Attended) -> Attended:
+            real = tile.indices < queries.counts[sequence]
+            rows = jnp.where(real, starts[sequence], tokens) + tile.indices
+            vectors = attended[0][rows].reshape(tile.size, heads, head_size)
+            found = _over_keys(vectors, queries.limits[rows], queries.positions[rows], own, window)
+            return jax.tree.map(lambda a, new: a.at[rows].set(new, mode="drop"), attended, found)
+
+        # A large tile is so much more efficient that it pays when a quarter full.
+        count, large = queries.counts[sequence], tiles[0]
+        count = jnp.where(count % large > large // 4, round_up(count, large), count)
+        return for_tiles(count, tiles, attend_tile, attended)
+
+    # Each output replaces its query, so that no array of all T tokens is made.
+    attended = queries.vectors, jnp.zeros((tokens, heads), jnp.float32)
+    return jax.lax.fori_loop(0, (queries.counts > 0).sum(), attend_sequence, attended)
+
+
+def _over_keys(
+    vectors: Float[Array, "Q H E"],
+    limits: Int[Array, " Q"],
+    positions: Int[Array, " Q"],
+    seen: KeyRange,
+    window: int | None,
+) -> Attended:
+    """One tile of queries against one sequence's range."""
+    count, heads, size = vectors.shape
+    kv_heads = seen.keys.shape[1] // size
+    # A tile's steps are too small for XLA to share among threads, but two can run side by side.
+    halves = 2 if kv_heads % 2 == 0 and kv_heads * size >= 512 else 1
+    grouped = vectors.swapaxes(0, 1).reshape(halves, kv_heads // halves, -1, size) * size**-0.5
+
+    def add_keys(tile: Tile, softmaxes: list[Softmax]) -> list[Softmax]:
+        numbers, present = seen.first + tile.indices, tile.indices < seen.lengths
+        allowed = present[None] & (numbers[None] < limits[:, None])
+        if window is not None:
+            allowed &= abs(positions[:, None] - seen.positions[numbers][None]) <= window
+        allowed = jnp.tile(allowed, (heads // kv_heads, 1))
+
+        def read(array: Float[Array, "P K*E"], half: int) -> Float[Array, "K C E"]:
+            width = array.shape[1] // halves
+            corner = seen.starts + tile.start, half * width
+            rows = jax.lax.dynamic_slice(
+                array, corner, (tile.size, width), allow_negative_indices=False
+            )
+            # What follows the range is another sequence's. Hiding it would not do: 0 * NaN is NaN.
+            rows = jnp.where(present[:, None], rows, 0)
+            return rows.reshape(tile.size, -1, size).swapaxes(0, 1)
+
+        return [
+            _add(softmax, grouped[half], read(seen.keys, half), read(seen.values, half), allowed)
+            for half, softmax in enumerate(softmaxes)
+        ]
+
+    zeros = jnp.zeros(grouped.shape[1:], jnp.float32)
+    empty = Softmax(zeros[..., :1] + HIDDEN, zeros[..., :1], zeros)
+    key_tile = KEY_TILE if count >= KEY_TILE else KEY_TILE // 2
+    softmaxes = for_tiles(seen.lengths, [key_tile], add_keys, [empty] * halves)
+    peak, total, weighted = jax.tree.map(lambda *parts: jnp.stack(parts), *softmaxes)
+    total = jnp.maximum(total, 1)  # It is less only where the range is empty.
+    output = (weighted / total).astype(vectors.dtype).reshape(heads, count, size)
+    return output.swapaxes(0, 1).reshape(count, -1), (peak + jnp.log(total)).reshape(heads, count).T
+
+
+def _add(
+    softmax: Softmax,
+    queries: Float[Array, "K R E"],
+    keys: Float[Array, "K C E"],
+    values: Float[Array, "K C E"],
+    allowed: Bool[Array, "R C"],
+) -> Softmax:
+    product = partial(
+        jnp.einsum, precision=precision_for(queries.dtype), preferred_element_type=jnp.float32
+    )
+    scores = jnp.where(allowed[None], product("kre,kce->krc", queries, keys), HIDDEN)
+    peak = jnp.maximum(softmax.peak, scores.max(-1, keepdims=True))
+    weights, fade = jnp.exp(scores - peak), jnp.exp(softmax.peak - peak)
+    return Softmax(
+        peak,
+        fade * softmax.total + weights.sum(-1, keepdims=True),
+        fade * softmax.weighted + product("krc,kce->kre", weights.astype(values.dtype), values),
+    )

@@ -1,0 +1,85 @@
+"""Work on a varying number of items, in fixed shapes.
+
+A mask would save no work, since XLA computes masked items too. So the items lie at the front of an
+array, and a loop goes over just as many tiles as cover them.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+
+if TYPE_CHECKING:
+    from collections.abc import Callable, Sequence
+
+    from jaxtyping import Array, Bool, Int, Shaped
+
+Carry = TypeVar("Carry")
+Count = TypeVar("Count", int, "Array")
+
+
+class Tile(NamedTuple):
+    """The items [start, start + size)."""
+
+    start: Int[Array, ""] | int
+    size: int
+
+    @property
+    def indices(self) -> Int[Array, " size"]:
+        return self.start + jnp.arange(self.size)
+
+    def read(self, array: Shaped[Array, "T ..."]) -> Shaped[Array, "size ..."]:
+        return jax.lax.dynamic_slice_in_dim(
+            array, self.start, self.size, allow_negative_indices=False
+        )
+
+    def write(
+        self, array: Shaped[Array, "T ..."], new: Shaped[Array, "size ..."]
+    ) -> Shaped[Array, "T ..."]:
+        return jax.lax.dynamic_update_slice_in_dim(
+            array, new, self.start, 0, allow_negative_indices=False
+        )
+
+
+def for_tiles(
+    count: Int[Array, ""] | int,
+    sizes: Sequence[int],
+    work: Callable[[Tile, Carry], Carry],
+    carry: Carry,
+) -> Carry:
+    """Covers `count` items with tiles, the largest size first, and with none if there are none.
+
+    All that is costly in `work` must depend on the tile or on the carry. Otherwise XLA hoists it
+    out of the loop and always runs it.
+    """
+    end, start = round_up(jnp.asarray(count), sizes[-1]), jnp.int32(0)
+    for size in sizes:
+
+        def run(index: Array, carry: Carry, start: Array = start, size: int = size) -> Carry:
+            return work(Tile(start + index * size, size), carry)
+
+        tiles = (end - start) // size
+        carry = jax.lax.fori_loop(0, tiles, run, carry)
+        start += tiles * size
+    return carry
+
+
+def round_up(count: Count, multiple: int) -> Count:
+    return (count + multiple - 1) // multiple * multiple
+
+
+def indices_of(chosen: Bool[Array, " T"], size: int) -> Int[Array, " size"]:
+    """The chosen items' indices, followed by some past the end, which a scatter drops."""
+    place = jnp.where(chosen, jnp.cumsum(chosen) - 1, size)
+    return (len(chosen) + jnp.arange(size)).at[place].set(jnp.arange(len(chosen)), mode="drop")
+
+
+def spread(counts: Int[Array, " N"], size: int) -> tuple[Int[Array, " size"], Int[Array, " size"]]:
+    """Lays `counts[n]` items of each owner n end to end, and gives each item's owner and its
+    number there. Items past the last have the owner N.
+    """
+    items = jnp.arange(size)
+    before = jnp.cumsum(counts)[None] <= items[:, None]
+    return before.sum(1), items - jnp.where(before, counts[None], 0).sum(1)

@@ -1,0 +1,81 @@
+"""The engine's own program at a real model's size, made of shapes alone."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import jax
+from hlo import Program
+
+from jax_slowfast.decoding.recipe import Recipe
+from jax_slowfast.engine.memory import bytes_on_a_device
+from jax_slowfast.engine.replicas import bytes_needed
+from jax_slowfast.engine.runner import Runner
+from jax_slowfast.models.interface import Conventions
+from jax_slowfast.settings import Settings
+
+if TYPE_CHECKING:
+    from jax_slowfast.engine.memory import MemoryPlan
+
+MOST_SEQUENCES = 256
+LONG = Settings(gen_length=1024)
+CACHES = {
+    "none": LONG,
+    "dllm": LONG.override({"cache": "dllm"}),
+    "prefix": LONG.override({"cache": "prefix", "block_length": 32}),
+    "dual": LONG.override({"cache": "dual", "block_length": 32}),
+    "rolling": LONG.override({"cache": "rolling", "block_length": 32, "suffix_window": 32}),
+    "drafts": LONG.override({"cache": "dual", "block_length": 32, "speculate": 4}),
+}
+
+
+class FullSize:
+    """By default the batch is the largest that the product would run."""
+
+    def __init__(
+        self, plan: MemoryPlan, settings: Settings, slots: int | None, context_width: int = 1536
+    ) -> None:
+        # Of the scripts' shapes, only Dream's has these biases.
+        conventions = Conventions(mask_id=1, end_ids=(0,), shifted=plan.architecture.qkv_bias)
+        recipe = Recipe.build(settings, conventions)
+        self.plan, self.positions = plan, context_width + settings.gen_length
+        self.slots = slots or max(1, min(MOST_SEQUENCES, plan.largest_batch(recipe, context_width)))
+        self.planned_bytes = plan.bytes_needed(recipe, context_width, self.slots)
+        self.runner = Runner(plan.models[0], recipe, context_width, self.slots)
+
+    @cached_property
+    def compiled(self) -> jax.stages.Compiled:
+        return self.runner.trace().lower().compile()
+
+    @cached_property
+    def program(self) -> Program:
+        return Program(self.compiled.as_text() or "")
+
+    @property
+    def memory(self) -> Any:
+        return self.compiled.memory_analysis()
+
+    def faults(self) -> list[str]:
+        total, cache = bytes_needed(self.compiled), bytes_on_a_device(self.runner.cache)
+        found = {
+            "too large": total > self.plan.capacity,
+            "over the plan": total > self.planned_bytes,
+            "KV cache not donated": self.memory.alias_size_in_bytes < cache,
+            "copies": self.copies(),
+        }
+        return [fault for fault, is_there in found.items() if is_there]
+
+    def copies(self) -> int:
+        """How many times the program copies a whole weight or array of the KV cache."""
+        count = 0
+        for each in self.program.unfused():
+            # S(1) is a TPU's on-chip memory.
+            if each.kind in ("copy", "transpose") and "S(1)" not in each.type:
+                count += each.arrays[0].shape in self._large_shapes
+        return count
+
+    @cached_property
+    def _large_shapes(self) -> set[tuple[int, ...]]:
+        arrays = jax.tree.leaves([self.plan.models[0], self.runner.cache])
+        return {a.sharding.shard_shape(a.shape) for a in arrays if a.size > 2**20}

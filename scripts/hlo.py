@@ -1,0 +1,113 @@
+"""Reads a compiled program's text: its loops, and the memory that each kernel touches."""
+
+from __future__ import annotations
+
+import math
+import re
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+
+INSTRUCTION = re.compile(r"\s*(?:ROOT )?%(\S+) = (.*?) ([a-z][\w-]*)\((.*?)\)(?:, (.*))?")
+FREE = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast", "opt-barrier"}
+"""Instructions that start no kernel."""
+SLICES = {"dynamic-slice", "slice", "gather"}
+UPDATES = {"dynamic-update-slice": 1, "scatter": 2}
+"""Those that write in place, with the operand that holds what they write."""
+
+
+class Array(NamedTuple):
+    shape: tuple[int, ...]
+    bytes: float
+    """As many as are touched, which may be a part."""
+
+    def part(self, share: float) -> Array:
+        return self._replace(bytes=self.bytes * share)
+
+
+class Instruction(NamedTuple):
+    name: str
+    type: str
+    kind: str
+    operands: list[str]
+    attributes: str
+
+    @property
+    def arrays(self) -> list[Array]:
+        found = re.findall(r"(?:pred|[a-z]+(\d+))\[([\d,]*)\]", self.type)
+        shapes = [tuple(int(size) for size in shape.split(",") if size) for _, shape in found]
+        return [
+            Array(shape, int(bits or 8) // 8 * math.prod(shape))
+            for (bits, _), shape in zip(found, shapes, strict=True)
+        ]
+
+    @property
+    def size(self) -> int:
+        return sum(math.prod(array.shape) for array in self.arrays)
+
+    def callees(self, role: str) -> list[str]:
+        found = re.search(rf"\b{role}=(%[^\s,]+|{{.*?}})", self.attributes)
+        return re.findall(r"%([^\s,}]+)", found[1]) if found else []
+
+    @property
+    def depends_on_data(self) -> bool:
+        """Whether the host must read a value back before it can go on."""
+        return self.kind == "conditional" or (
+            self.kind == "while" and "known_trip_count" not in self.attributes
+        )
+
+
+Computation = dict[str, Instruction]
+
+
+class Program:
+    def __init__(self, text: str) -> None:
+        self.computations: dict[str, Computation] = {}
+        for entry, name, body in re.findall(r"(?ms)^(ENTRY )?%(\S+) [^\n]*{\n(.*?)^}", text):
+            matches = filter(None, map(INSTRUCTION.fullmatch, body.splitlines()))
+            self.computations["entry" if entry else name] = {
+                m[1]: Instruction(m[1], m[2], m[3], re.findall(r"%([^\s,]+)", m[4]), m[5] or "")
+                for m in matches
+            }
+
+    def body(self, loop: Instruction) -> Computation:
+        return self.computations[loop.callees("body")[0]]
+
+    def loops(self, computation: Computation) -> list[Instruction]:
+        return [each for each in computation.values() if each.kind == "while"]
+
+    def unfused(self) -> Iterator[Instruction]:
+        every = [each for own in self.computations.values() for each in own.values()]
+        fused = {name for each in every if each.kind == "fusion" for name in each.callees("calls")}
+        for name, computation in self.computations.items():
+            yield from () if name in fused else computation.values()
+
+    def traffic(self, computation: Computation) -> Iterator[Array]:
+        """What the computation's own kernels read and write, without its loops and branches."""
+        for kernel in computation.values():
+            if kernel.kind == "fusion":
+                inner = self.computations[kernel.callees("calls")[0]]
+                for each in inner.values():
+                    if each.kind == "parameter":
+                        yield from (array.part(_share_read(inner, each)) for array in each.arrays)
+                yield from _written(inner, list(inner.values())[-1])
+            elif kernel.kind not in {*FREE, "while", "conditional"}:
+                for each in [*map(computation.__getitem__, kernel.operands), kernel]:
+                    yield from each.arrays
+
+
+def _share_read(fusion: Computation, array: Instruction) -> float:
+    def by(user: Instruction) -> float:
+        if user.operands[0] == array.name and user.kind in {*SLICES, *UPDATES}:
+            return user.size / array.size if user.kind in SLICES else 0
+        return _share_read(fusion, user) if user.kind != "dot" and user.size == array.size else 1
+
+    users = [each for each in fusion.values() if array.name in each.operands]
+    return min(1, sum(map(by, users))) if users else 1
+
+
+def _written(fusion: Computation, root: Instruction) -> list[Array]:
+    if root.kind in ("tuple", "bitcast"):
+        return [array for name in root.operands for array in _written(fusion, fusion[name])]
+    return (fusion[root.operands[UPDATES[root.kind]]] if root.kind in UPDATES else root).arrays
