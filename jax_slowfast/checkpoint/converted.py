@@ -61,7 +61,10 @@ def write_tensors(folder: Path, names: Sequence[str], read: Callable[[str], np.n
         (_Pending, _OneAtATime(read)),
         (jax.Array, ocp.type_handlers.ArrayHandler()),  # Unused, but Orbax warns without it.
     )
-    handler = ocp.PyTreeCheckpointHandler(type_handler_registry=registry, use_zarr3=True)
+    # Compression would save a fifth of the disk, and add half to the time that loading takes.
+    handler = ocp.PyTreeCheckpointHandler(
+        type_handler_registry=registry, use_zarr3=True, use_compression=False
+    )
     arguments = ocp.args.PyTreeSave(
         item={name: _Pending(name) for name in names},
         save_args={name: ocp.SaveArgs(chunk_byte_size=CHUNK_BYTES) for name in names},

@@ -60,15 +60,26 @@ def _bisect(
     def is_open(bracket: Bracket) -> Bool[Array, " W"]:
         return bracket[0] < bracket[1]
 
+    def merge(a: tuple[Array, ...], b: tuple[Array, ...]) -> tuple[Array, ...]:
+        return a[0] + b[0], a[1] + b[1], jnp.minimum(a[2], b[2]), jnp.maximum(a[3], b[3])
+
+    weights = jnp.exp(logits)
+
     def narrow(bracket: Bracket) -> Bracket:
         low, high = bracket
         # Halfway by their bits, which order as the floats do, so that 31 sweeps are the most.
         far, near = (jax.lax.bitcast_convert_type(abs(end), jnp.int32) for end in bracket)
         middle = -jax.lax.bitcast_convert_type(near + (far - near) // 2, jnp.float32)
         kept = logits >= middle[:, None]
-        enough = (kept.sum(1) >= top_k) | (jnp.exp(logits).sum(1, where=kept) >= mass)
-        above = logits.min(1, where=kept, initial=0)
-        below = logits.max(1, where=~kept, initial=-jnp.inf)
+        # One reduction of four things, so that every backend takes one sweep.
+        parts = (
+            kept * 1,
+            kept * weights,
+            jnp.where(kept, logits, 0),
+            jnp.where(kept, -jnp.inf, logits),
+        )
+        count, total, above, below = jax.lax.reduce(parts, (0, 0.0, 0.0, -jnp.inf), merge, [1])
+        enough = (count >= top_k) | (total >= mass)
         moves = is_open(bracket)
         return jnp.where(moves & enough, above, low), jnp.where(moves & ~enough, below, high)
 

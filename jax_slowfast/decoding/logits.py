@@ -47,8 +47,8 @@ class Predictor(struct.PyTreeNode):
     ) -> Distribution:
         """One distribution for each of W positions. Those that are not `real` are padding."""
         allowed = jnp.arange(logits.shape[1])[None] != self.mask_id
-        choices = jnp.where(allowed, logits, -jnp.inf)
-        best, likeliest = choices.max(1).astype(jnp.float32), choices.argmax(1)
+        likeliest, rows = jnp.where(allowed, logits, -jnp.inf).argmax(1), jnp.arange(len(logits))
+        best = logits[rows, likeliest].astype(jnp.float32)
         drawing = real & (jnp.asarray(self.temperature) > 0)
 
         def draw() -> tuple[Int[Array, " W"], Float[Array, " W"]]:
@@ -67,10 +67,13 @@ class Predictor(struct.PyTreeNode):
             tempered = jnp.where(tempered >= cutoff[:, None], tempered, -jnp.inf)
             measured = jnp.where(drawing[:, None], tempered, measured)
         # Spelt out, so that XLA need not store all probabilities for the sake of one.
-        shifted = measured - measured.max(1, keepdims=True)
+        peak = jnp.maximum(measured[rows, likeliest], measured[:, self.mask_id])
+        shifted = measured - peak[:, None]
         total = jnp.exp(shifted).sum(1, keepdims=True)
         confidence = jnp.exp(jnp.take_along_axis(shifted, tokens[:, None], 1)) / total
-        confidence = jnp.where(jnp.isfinite(best), confidence[:, 0], jnp.nan)
+        confidence = jnp.where(
+            jnp.isfinite(best) & (likeliest != self.mask_id), confidence[:, 0], jnp.nan
+        )
         allowed = jnp.broadcast_to(allowed, logits.shape)
         return Distribution(tokens, confidence, jnp.exp(shifted) / total, allowed)
 
