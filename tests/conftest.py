@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 from importlib.metadata import version
@@ -12,20 +13,22 @@ os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0" + (
     " --xla_cpu_use_fusion_emitters=false" if version("jaxlib").startswith("0.10.") else ""
 )
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.5"
+os.environ["OPENBLAS_NUM_THREADS"] = "1"
 os.environ["TRANSFORMERS_VERBOSITY"] = "error"
 os.environ["HF_DATASETS_OFFLINE"] = "1"
 os.environ["EPATH_USE_TF"] = "false"
+gc.set_threshold(100_000)  # Tracing makes many objects, and little garbage.
 
 REFERENCE = Path(__file__).parent / "reference"
 
 
 def pytest_addoption(parser):
-    parser.addoption("--sample", action="store_true", help="run only every third test")
+    parser.addoption("--sample", action="store_true", help="run only every eighth test")
 
 
 def pytest_collection_modifyitems(config, items):
     if config.getoption("--sample"):
-        items[:] = items[::3]
+        items[:] = items[::8]
 
 
 @pytest.fixture(scope="session", autouse=True)

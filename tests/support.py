@@ -1,6 +1,7 @@
 """Models and short cuts that several test files use."""
 
 import json
+import re
 import shutil
 from functools import cache
 from pathlib import Path
@@ -8,6 +9,7 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from flax import nnx, struct
 from safetensors.numpy import save_file
 
@@ -102,6 +104,21 @@ def assert_matches(row, expected):
     np.testing.assert_allclose(row.confidence, expected["confidence"], atol=1e-3)
     if "fresh_rows" in expected:
         assert row.fresh_rows[: row.steps].tolist() == expected["fresh_rows"]
+
+
+def without_compiling(stderr):
+    """That notice comes or not by the clock."""
+    return re.sub(r"(?m)^note: compiling .*\n", "", stderr)
+
+
+def mostly_slow(cases, every):
+    """Leaves one case in `every` to the usual run, as each compiles a program of its own."""
+    return [
+        pytest.param(
+            *case if isinstance(case, tuple) else [case], marks=[pytest.mark.slow] * (n % every > 0)
+        )
+        for n, case in enumerate(cases)
+    ]
 
 
 def edit_json(path, **changes):

@@ -9,7 +9,16 @@ import numpy as np
 import plain
 import pytest
 from flax import nnx
-from support import SCRIPT, TRACES, assert_matches, on_devices, random_script, sample, tiny
+from support import (
+    SCRIPT,
+    TRACES,
+    assert_matches,
+    mostly_slow,
+    on_devices,
+    random_script,
+    sample,
+    tiny,
+)
 
 from jax_slowfast.caches.rules import CacheRule, DllmCache, DualCache, NoCache, PrefixCache, Refresh
 from jax_slowfast.decoding import loop, packing
@@ -48,20 +57,23 @@ CACHES = {
 # Every cache meets every family, every sampler and guidance.
 @pytest.mark.parametrize(
     ("family", "sampler", "cache", "cfg_scale"),
-    [
-        ("dream-tiny", "threshold", "none", 0.5),
-        ("modernbert", "slowfast", "none", 0),
-        ("llada-tiny", "threshold", "dllm", 0.5),
-        ("dream-tiny", "slowfast", "dllm", 0),
-        ("modernbert", "fixed", "dllm", 0),
-        ("dream-tiny", "fixed", "dllm-0", 0.5),
-        ("llada-tiny", "slowfast", "prefix", 0.5),
-        ("dream-tiny", "fixed", "prefix", 0),
-        ("modernbert", "threshold", "prefix", 0),
-        ("llada-tiny", "fixed", "dual", 0),
-        ("dream-tiny", "slowfast", "dual", 0.5),
-        ("modernbert", "threshold", "dual", 0),
-    ],
+    mostly_slow(
+        [
+            ("dream-tiny", "threshold", "none", 0.5),
+            ("modernbert", "slowfast", "none", 0),
+            ("llada-tiny", "threshold", "dllm", 0.5),
+            ("dream-tiny", "slowfast", "dllm", 0),
+            ("modernbert", "fixed", "dllm", 0),
+            ("dream-tiny", "fixed", "dllm-0", 0.5),
+            ("llada-tiny", "slowfast", "prefix", 0.5),
+            ("dream-tiny", "fixed", "prefix", 0),
+            ("modernbert", "threshold", "prefix", 0),
+            ("llada-tiny", "fixed", "dual", 0),
+            ("dream-tiny", "slowfast", "dual", 0.5),
+            ("modernbert", "threshold", "dual", 0),
+        ],
+        3,
+    ),
 )
 def test_blocks_suffixes_and_guidance_follow_the_plain_rules(family, sampler, cache, cfg_scale):
     follows_the_plain_rules(family, sampler, cache, block_length=16, cfg_scale=cfg_scale)
@@ -69,13 +81,16 @@ def test_blocks_suffixes_and_guidance_follow_the_plain_rules(family, sampler, ca
 
 @pytest.mark.parametrize(
     ("family", "sampler", "cache", "window"),
-    [
-        ("modernbert", "threshold", "none", 0),
-        ("llada-tiny", "slowfast", "dllm", 7),
-        ("dream-tiny", "entropy", "prefix", 3),
-        ("dream-tiny", "slowfast", "rolling", 5),
-        ("llada-tiny", "threshold", "rolling", None),
-    ],
+    mostly_slow(
+        [
+            ("modernbert", "threshold", "none", 0),
+            ("llada-tiny", "slowfast", "dllm", 7),
+            ("dream-tiny", "entropy", "prefix", 3),
+            ("dream-tiny", "slowfast", "rolling", 5),
+            ("llada-tiny", "threshold", "rolling", None),
+        ],
+        3,
+    ),
 )
 def test_suffix_windows_and_the_rolling_cache_do_too(family, sampler, cache, window):
     follows_the_plain_rules(family, sampler, cache, block_length=9, suffix_window=window)
@@ -94,12 +109,15 @@ def follows_the_plain_rules(family, sampler, cache, **more):
 
 @pytest.mark.parametrize(
     ("hardware", "family", "sampler", "cache", "more"),
-    [
-        (GPU, "llada-tiny", "slowfast", "dllm", {"cfg_scale": 0.5}),
-        (GPU, "dream-tiny", "threshold", "dual", {"block_length": 9, "suffix_window": 4}),
-        (TPU, "dream-tiny", "fixed", "dllm", {}),
-        (TPU, "llada-tiny", "threshold", "prefix", {"block_length": 16}),
-    ],
+    mostly_slow(
+        [
+            (GPU, "llada-tiny", "slowfast", "dllm", {"cfg_scale": 0.5}),
+            (GPU, "dream-tiny", "threshold", "dual", {"block_length": 9, "suffix_window": 4}),
+            (TPU, "dream-tiny", "fixed", "dllm", {}),
+            (TPU, "llada-tiny", "threshold", "prefix", {"block_length": 16}),
+        ],
+        3,
+    ),
     ids=["gpu-dllm", "gpu-dual", "tpu-dllm", "tpu-prefix"],
 )
 def test_an_accelerator_s_passes_follow_the_plain_rules(
@@ -184,6 +202,23 @@ def start(model, conventions, prompts, **options):
     return model, recipe, state, loop.init_store(model, recipe, canvas)
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"cache": "dllm", "cfg_scale": 1},
+        {"temperature": 1, "top_p": 0.5},
+        {"cache": "dual", "speculate": 2},
+    ],
+    ids=str,
+)
+def test_the_loop_traces_where_a_user_has_turned_on_64_bits(options):
+    model, conventions = tiny("dream-tiny")
+    with jax.enable_x64(True):
+        recipe = Recipe.build(Settings(gen_length=8, **options), conventions)
+        state = jax.eval_shape(loop.sample, model, recipe, lay_out(PROMPTS, 8, 0))
+    assert state.unmask_step.shape == (3, 8)
+
+
 def buffers(store):
     return sorted(array.unsafe_buffer_pointer() for array in jax.tree.leaves(store))
 
@@ -198,7 +233,7 @@ def test_the_store_is_consumed_and_comes_back_in_the_same_memory():
     assert buffers(returned) == before
 
 
-@pytest.mark.parametrize("cache", ["dllm", "prefix", "dual"])
+@pytest.mark.parametrize("cache", mostly_slow(["dllm", "prefix", "dual"], 3))
 def test_temporaries_hold_no_second_store(cache):
     sizes = {"vocab_size": 64, "width": 128, "mlp_width": 32, "heads": 1, "kv_heads": 1}
     architecture = Architecture(**sizes, layers=(Reach(1e4),) * 3, norm_eps=1e-5)

@@ -8,7 +8,7 @@ import pytest
 from absent_devices import TARGETS
 from full_size import CACHES, FullSize
 from shapes import SHAPES
-from support import REFERENCE, SCRIPT, TRACES, assert_matches, on_devices, sample, tiny
+from support import REFERENCE, SCRIPT, TRACES, assert_matches, mostly_slow, on_devices, sample, tiny
 
 from jax_slowfast import generate
 from jax_slowfast.checkpoint.published import PublishedTensors
@@ -28,7 +28,9 @@ from jax_slowfast.settings import Settings
 LLADA_8B = SHAPES["llada-8b"]
 
 
-@pytest.mark.parametrize(("mesh", "case"), [("data=4", "llada-18"), ("data=2,model=2", "dream-27")])
+@pytest.mark.parametrize(
+    ("mesh", "case"), mostly_slow([("data=2,model=2", "dream-27"), ("data=4", "llada-18")], 2)
+)
 def test_traces_match_on_replicas_with_refill(mesh, case):
     traces = [trace for trace in TRACES if trace["id"].startswith(case)] * 4
     name, prompts = traces[0]["model"], [trace["prompt_ids"] for trace in traces]
@@ -56,11 +58,14 @@ def test_traces_match_with_the_layers_stacked_as_on_a_tpu(monkeypatch, mesh, cas
 
 @pytest.mark.parametrize(
     ("shape", "cache", "target", "int8"),
-    [
-        ("llada-8b", "dllm", "v6e", True),
-        ("llada-8b", "none", "v6e", False),
-        ("dream-7b", "drafts", "v5e-4", False),
-    ],
+    mostly_slow(
+        [
+            ("llada-8b", "dllm", "v6e", True),
+            ("llada-8b", "none", "v6e", False),
+            ("dream-7b", "drafts", "v5e-4", False),
+        ],
+        3,
+    ),
 )
 def test_the_full_size_loop_lowers_for_a_tpu(shape, cache, target, int8):
     """This goes as far as the program and kernels that a TPU's compiler is given."""

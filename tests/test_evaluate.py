@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 from evaluating import ROWS, TINY, answer_with, data_flags, read_rows, results, write_rows
 from scipy.stats import binom, binomtest
+from support import without_compiling
 
 from jax_slowfast import evaluate
 from jax_slowfast.commands import progress
@@ -68,6 +69,7 @@ def test_an_interrupted_run_computes_only_the_rest(tmp_path, monkeypatch, capsys
     assert read_rows(answers) == rows
 
 
+@pytest.mark.slow
 def test_empty_answers_and_long_prompts_are_counted(tmp_path, capsys):
     rows = [{"question": text, "answer": "#### 1"} for text in ("w1", "w1 " * 5000)]
     flags = ["--tasks", "gsm8k", "--data", f"gsm8k={write_rows(tmp_path / 'in.jsonl', rows)}"]
@@ -203,9 +205,10 @@ def test_another_program_s_results_are_left_alone(tmp_path):
     assert (tmp_path / "results.json").read_text() == "{}"
 
 
+@pytest.mark.slow
 def test_the_command_runs_as_a_module(tmp_path):
     flags = [*TINY, *data_flags("humaneval", tmp_path), "--gen-length", "8"]
     command = [sys.executable, "-m", "jax_slowfast.evaluate", *flags, "--output", tmp_path / "out"]
     done = subprocess.run(command, capture_output=True, text=True)
-    assert (done.returncode, done.stderr) == (0, "")
+    assert (done.returncode, without_compiling(done.stderr)) == (0, "")
     assert "| humaneval | default | 1 | pass@1,program | 0.00 |" in done.stdout

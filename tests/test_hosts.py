@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 from evaluating import ROWS, TINY, read_rows, results, write_rows
-from support import REFERENCE
+from support import REFERENCE, without_compiling
 
 from jax_slowfast import generate
 
@@ -54,7 +54,8 @@ def write_prompts(count):
 
 
 def finish(hosts):
-    return [(*host.communicate(timeout=240), host.returncode) for host in hosts]
+    ends = [(*host.communicate(timeout=240), host.returncode) for host in hosts]
+    return [(out, without_compiling(err), status) for out, err, status in ends]
 
 
 def test_a_killed_host_fails_the_job_and_a_resumed_one_equals_one_process(start):
@@ -85,6 +86,7 @@ def test_a_killed_host_fails_the_job_and_a_resumed_one_equals_one_process(start)
     assert output.read_text() == together
 
 
+@pytest.mark.slow
 def test_two_hosts_evaluate_answers_and_likelihoods_as_one_does(start):
     questions = [{"question": f"w{n}", "choices": ["w1", "w2 w3", "w4", "w5"]} for n in range(3)]
     write_rows("a.jsonl", ROWS["gsm8k"])

@@ -166,7 +166,7 @@ def test_the_array_level_code_imports_only_jax_flax_and_numpy():
     code = """
 import sys, jax, flax.nnx, flax.struct
 before = set(sys.modules)
-import jax_slowfast.engine.slots, jax_slowfast.decoding.recipe, jax_slowfast.models.llada
+import jax_slowfast.engine.runner, jax_slowfast.decoding.recipe, jax_slowfast.models.llada
 import jax_slowfast.engine.scheduler, jax_slowfast.engine.memory
 print(*{name.split(".")[0] for name in set(sys.modules) - before} - set(sys.stdlib_module_names))
 """

@@ -1,6 +1,7 @@
 """Sequences that arrive, stream and leave at any time, each with its own numbers."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from support import SCRIPT, TRACES, assert_matches, finish, random_script, sample, tiny
@@ -9,6 +10,7 @@ from jax_slowfast.engine.replicas import Engine
 from jax_slowfast.engine.scheduler import Scheduler, context_width_for
 from jax_slowfast.engine.sequence import Sequence
 from jax_slowfast.errors import InputError
+from jax_slowfast.samplers.base import Sampler
 from jax_slowfast.settings import Settings
 
 CASES = [trace for trace in TRACES if trace["id"].startswith("llada-08")]
@@ -64,8 +66,8 @@ def test_each_sequence_has_its_own_numbers_and_nothing_compiles(scheduler, caplo
     changes = [
         {},
         {"gen_length": 23, "high_confidence": 0.6, "response_interval": 2},
-        {"temperature": 1.3, "seed": 5, "top_k": 7},
-        {"gen_length": 23, "temperature": 1.8, "top_p": 0.9, "rules": "paper", "early_stop": True},
+        {"temperature": 4, "seed": 5, "top_k": 7},
+        {"gen_length": 23, "temperature": 3, "top_p": 0.9, "rules": "paper", "early_stop": True},
     ]
     own = [SETTINGS.override(each) for each in changes]
     prompt = CASES[0]["prompt_ids"]
@@ -101,6 +103,42 @@ def test_the_loop_returns_only_when_a_sequence_ends_and_slots_stay_busy():
     assert engine.usage.calls <= len(states)
     assert engine.usage.live_steps == sum(state.steps for state in states)
     assert engine.usage.live_steps > 0.85 * engine.usage.slot_steps
+
+
+def test_a_stop_test_that_raises_costs_the_others_nothing(scheduler):
+    brief = Sequence(0, [1], SETTINGS.override({"gen_length": 1}))
+    faulty = sequence(1, should_stop=lambda state: 1 / 0)
+    scheduler.add(brief)
+    scheduler.add(faulty)
+    with pytest.raises(ZeroDivisionError):
+        scheduler.step()
+    scheduler.abort(faulty)
+    assert [output.sequence for output in scheduler.step()] == [brief]
+
+
+class Odd(Sampler):
+    """Holds random keys, and scores every position alike, however hopelessly."""
+
+    key: jax.Array
+    value: float
+
+    def begin(self, block):
+        return self.key
+
+    def score(self, distribution, key):
+        return jnp.float32(self.value)
+
+    def select(self, memory, block, scores):
+        return scores > 0, jax.random.fold_in(memory, 1)
+
+
+def test_any_sampler_of_a_user_s_runs_and_ends():
+    samplers = [Odd(jax.random.key(0), value) for value in (-np.inf, np.nan, 1.0)]
+    settings = Settings(gen_length=4, early_stop=False)
+    options = {"context_width": 8, "slots": 2, "sampler": samplers[0]}
+    scheduler = Scheduler(Engine(random_script(0)), SCRIPT, settings, **options)
+    states = finish(scheduler, [Sequence(0, [2], settings, sampler=each) for each in samplers])
+    assert [state.unmask_step.tolist() for state in states] == [[0, 1, 2, 3]] * 2 + [[0] * 4]
 
 
 def test_every_length_has_a_width():

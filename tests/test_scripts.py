@@ -4,15 +4,21 @@ import subprocess
 import sys
 from pathlib import Path
 
-import check_device
+import pytest
 
-SCRIPTS = Path(check_device.__file__).parent
+SCRIPTS = Path(__file__).parents[1] / "scripts"
 
 
-def test_the_device_check_runs_on_a_cpu(tmp_path):
+@pytest.mark.external
+def test_the_device_check_runs_on_a_cpu_beside_pytorch(tmp_path, monkeypatch):
+    monkeypatch.delenv("XLA_FLAGS")  # This runs for longer than it compiles.
+    monkeypatch.delenv("JAX_NUM_CPU_DEVICES")
     report = tmp_path / "report.md"
     flags = ["--traces", "llada-00", "--presets", "fast-dllm", "--problems", "1", "--rounds", "1"]
-    assert check_device.main([*flags, "--output", str(report)]) == 0
+    subprocess.run(
+        [sys.executable, SCRIPTS / "check_device.py", *flags, "--output", report], check=True
+    )
+    assert "| batch 8, answers with PyTorch's tokens | 1 of 1 |" in report.read_text()
     assert "| traces that differ, of 3 | 0 |" in report.read_text()
     assert "| a 32-token pass over its floor | " in report.read_text()
     assert "| fast-dllm | " in report.read_text()

@@ -5,7 +5,16 @@ import dataclasses
 import numpy as np
 import plain
 import pytest
-from support import SCRIPT, TRACES, assert_matches, generator, random_script, sample, tiny
+from support import (
+    SCRIPT,
+    TRACES,
+    assert_matches,
+    generator,
+    mostly_slow,
+    random_script,
+    sample,
+    tiny,
+)
 
 from jax_slowfast.engine.request import Request
 from jax_slowfast.settings import Settings
@@ -41,14 +50,20 @@ def test_four_drafts_replay_the_original_code_in_far_fewer_passes(name):
 
 @pytest.mark.parametrize(
     ("family", "options"),
-    [
-        ("dream-tiny", {"sampler": "slowfast", "slow_steps": 2, "cache": "dual", "cfg_scale": 0.5}),
-        (
-            "llada-tiny",
-            {"sampler": "threshold", "threshold": 0.98, "cache": "prefix", "suffix_window": 3},
-        ),
-        ("dream-tiny", {"sampler": "fixed", "steps": 25, "cache": "rolling"}),
-    ],
+    mostly_slow(
+        [
+            (
+                "dream-tiny",
+                {"sampler": "slowfast", "slow_steps": 2, "cache": "dual", "cfg_scale": 0.5},
+            ),
+            (
+                "llada-tiny",
+                {"sampler": "threshold", "threshold": 0.98, "cache": "prefix", "suffix_window": 3},
+            ),
+            ("dream-tiny", {"sampler": "fixed", "steps": 25, "cache": "rolling"}),
+        ],
+        3,
+    ),
     ids=["dual", "prefix", "rolling"],
 )
 def test_drafts_share_a_store_without_changing_it(family, options):

@@ -6,7 +6,7 @@ from itertools import cycle, groupby
 import numpy as np
 import plain
 import pytest
-from support import TRACES, assert_matches, on_devices, sample, tiny
+from support import TRACES, assert_matches, mostly_slow, on_devices, sample, tiny
 
 from jax_slowfast.engine.replicas import Engine
 from jax_slowfast.settings import Settings
@@ -35,10 +35,7 @@ def test_traces_match_batched_with_refill_and_alone(case):
     replay(case, "data=1", alone=True)
 
 
-@pytest.mark.parametrize(
-    "case",
-    [pytest.param(case, marks=[pytest.mark.slow] * (n % 8 > 0)) for n, case in enumerate(CASES)],
-)
+@pytest.mark.parametrize("case", mostly_slow(CASES, 12))
 def test_traces_match_on_a_mesh(case):
     replay(case, "model=2", alone=False)
 

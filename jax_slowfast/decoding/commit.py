@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_slowfast.decoding.state import Predictions, State, Status
-from jax_slowfast.samplers.base import Block, Focus, surest
+from jax_slowfast.samplers.base import Block, Focus
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Int, UInt32
@@ -68,9 +68,10 @@ def commit(
     )
     chosen, memory = sampler.select(sequence.memory, block, scores)
     # Whatever a sampler says, only candidates are written, and at least one, so the loop ends.
+    best = jnp.where(focus.candidates, jnp.nan_to_num(scores), -jnp.inf).argmax()
     chosen &= focus.candidates
-    chosen = jnp.where(chosen.any(), chosen, block.apply(surest, scores, 1))
-    broken = jnp.isnan(predictions.confidence).any()
+    chosen |= ~chosen.any() & (jnp.arange(len(scores)) == best)
+    broken = jnp.isnan(predictions.confidence).any() | ~focus.candidates.any()
     chosen &= ~broken
 
     response = jnp.where(chosen, predictions.tokens, canvas.response)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Bool, Float, Int
@@ -38,7 +39,7 @@ def cutoffs(
         high = jnp.where(enough.any(1) | ~filtering, found, best[:, -1])
         return _bisect(logits, top_k, mass, (found, high))
 
-    return jax.lax.cond(filtering.any(), search, lambda: jnp.full(len(logits), -jnp.inf))
+    return jax.lax.cond(filtering.any(), search, lambda: jnp.full_like(logits[:, 0], -jnp.inf))
 
 
 def _shortlist(logits: Float[Array, "W V"]) -> Float[Array, "W C"]:
@@ -73,12 +74,14 @@ def _bisect(
         kept = logits >= middle[:, None]
         # One reduction of four things, so that every backend takes one sweep.
         parts = (
-            kept * 1,
+            kept.astype(jnp.float32),
             kept * weights,
             jnp.where(kept, logits, 0),
             jnp.where(kept, -jnp.inf, logits),
         )
-        count, total, above, below = jax.lax.reduce(parts, (0, 0.0, 0.0, -jnp.inf), merge, [1])
+        count, total, above, below = jax.lax.reduce(
+            parts, tuple(np.float32([0, 0, 0, -np.inf])), merge, [1]
+        )
         enough = (count >= top_k) | (total >= mass)
         moves = is_open(bracket)
         return jnp.where(moves & enough, above, low), jnp.where(moves & ~enough, below, high)

@@ -59,7 +59,11 @@ def forward(model: MaskPredictor, recipe: Recipe, plan: Plan, cache: KVCache | N
             return write(outputs, tile.read(addresses), output)
 
         outputs = shape.cover(packed.counts.sum(), shape.tokens, keep, outputs, cheap=True)
-        return outputs, layers, padding + shape.padding(plan.recomputed.sum(where=chosen))
+        return (
+            outputs,
+            layers,
+            padding + shape.padding(plan.recomputed.sum(where=chosen, dtype=jnp.int32)),
+        )
 
     if cache:
         carry: Carry = cache.total_deltas, cache.layers, jnp.int32(0)

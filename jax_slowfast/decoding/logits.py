@@ -82,5 +82,5 @@ class Predictor(struct.PyTreeNode):
     ) -> Float[Array, "W V"]:
         """Measured from the best, so that a tiny temperature cannot overflow."""
         limits = jnp.finfo(jnp.float32)
-        temperature = jnp.maximum(jnp.reshape(self.temperature, (-1, 1)), limits.tiny)
+        temperature = jnp.maximum(jnp.float32(self.temperature).reshape(-1, 1), limits.tiny)
         return jnp.minimum((logits.astype(jnp.float32) - best[:, None]) / temperature, limits.max)

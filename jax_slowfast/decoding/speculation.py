@@ -65,8 +65,9 @@ def _draft(recipe: Recipe, sequence: State) -> State:
         predictions = sequence.latest.at(focus.candidates)
         after = commit(recipe, sequence, block, focus, predictions, jnp.int32(0))
         usable = sequence.running & (predictions.scores > -jnp.inf).any()
-        if recipe.cache.stores:  # A block's first step writes the cache, which drafts only read.
-            usable &= ~next_step(recipe, after)[0].untouched
+        if recipe.cache.stores:  # A block's first step or a longer view must write the cache.
+            block, focus = next_step(recipe, after)
+            usable &= ~block.untouched & (focus.view <= after.views.max())
         return after.replace(status=jnp.where(usable, after.status, Status.IDLE.value)), sequence
 
     return jax.lax.scan(draft, sequence, length=recipe.canvases)[1]

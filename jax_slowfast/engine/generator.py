@@ -144,10 +144,10 @@ class Generator:
         prompt = self.encode(request, raw=raw)
         suffix = [*tokenizer.encode(request.suffix), *tokenizer.closing_ids]
         self._check_tokens(prompt + suffix, settings.gen_length)
-        if not prompt and self.checkpoint.family.shifted:
-            raise InputError("the prompt is empty, and this model predicts from the token before")
         should_stop = reader.has_stopped if reader.stops and settings.early_stop else None
-        return Sequence(reader.id, prompt, settings, suffix, should_stop=should_stop), reader
+        sequence = Sequence(reader.id, prompt, settings, suffix, should_stop=should_stop)
+        sequence.check(self.checkpoint.conventions)
+        return sequence, reader
 
     def _outputs(
         self,

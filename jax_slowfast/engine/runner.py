@@ -87,9 +87,8 @@ class Runner:
         self.model, self.sequences = model, list[Sequence | None]([None] * slots)
         self._mesh = mesh_of(model)
         canvas = lay_out([[]] * slots, recipe.gen_length, 0, context_width=context_width)
-        recipes = jax.tree.map(
-            lambda a: np.stack([as_array(a)] * slots), recipe.replace(per_sequence=True)
-        )
+        self._recipes = [recipe] * slots
+        recipes = _stacked(self._recipes)
         keys = np.zeros((slots, 2), np.uint32)
         self._arrivals = Arrivals(np.zeros(slots, bool), recipes, canvas, keys)
         state = jax.eval_shape(_begin_all, recipes, canvas, keys)
@@ -110,6 +109,9 @@ class Runner:
             return jnp.zeros(like.shape, like.dtype, device=like.sharding)
 
         def from_host(like: jax.ShapeDtypeStruct) -> Array:
+            """Unlike `zeros`, this compiles nothing."""
+            if _is_key(like):
+                return zeros(like)
             return jax.device_put(np.zeros(like.shape, like.dtype), like.sharding)
 
         fits = jax.tree.map(np.shape, replica.spare_cache) == jax.tree.map(np.shape, self.cache)
@@ -129,10 +131,8 @@ class Runner:
         )
         for array, new in zip(*map(jax.tree.leaves, (arrivals.canvas, canvas)), strict=True):
             array[slot] = np.pad(new[0], (0, array.shape[1] - new.shape[1]))
-        for array, new in zip(*map(jax.tree.leaves, (arrivals.recipe, recipe)), strict=True):
-            array[slot] = new
         arrivals.keys[slot] = random_key(sequence.settings.seed, sequence.id)
-        arrivals.slots[slot], self.sequences[slot] = True, sequence
+        arrivals.slots[slot], self.sequences[slot], self._recipes[slot] = True, sequence, recipe
 
     def drop_aborted(self) -> None:
         self.sequences = [None if each and each.aborted else each for each in self.sequences]
@@ -140,9 +140,12 @@ class Runner:
     def advance(self, max_steps: int) -> None:
         """Runs the program, and waits for it."""
         began, occupied = time.perf_counter(), np.array([bool(each) for each in self.sequences])
-        arrivals = self._arrivals if self._arrivals.slots.any() else self._nobody
+        arrivals = self._nobody
+        if self._arrivals.slots.any():
+            arrivals = self._arrivals._replace(recipe=_stacked(self._recipes))
+        cache, self.cache = self.cache, None  # It is donated, so a call that fails has used it up.
         self._batch, self.cache, progress, self._responses = self.program(
-            self.model, self._batch, self.cache, arrivals, occupied, max_steps
+            self.model, self._batch, cache, arrivals, occupied, max_steps
         )
         self._progress: Progress = jax.device_get(progress)
         self._arrivals.slots[:] = False
@@ -172,10 +175,11 @@ class Runner:
             state = _one(batch, slot, sequence.settings.gen_length)
             if state.running and sequence.should_stop and sequence.should_stop(state):
                 state = state.replace(status=np.int32(Status.DONE))
-            if not state.running:
-                self.sequences[slot] = None
             if sequence.streams or not state.running:
                 outputs.append(Output(sequence, state, self._seconds))
+        # Only now, so that a `should_stop` that raises costs the others nothing.
+        ended = {output.sequence for output in outputs if not output.state.running}
+        self.sequences = [None if each in ended else each for each in self.sequences]
         return outputs
 
     def _placed(self, tree: Any) -> Any:
@@ -185,9 +189,19 @@ class Runner:
         return jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), tree)
 
 
-def as_array(number: Any) -> np.ndarray:
-    """One of a recipe's numbers, in the dtype that JAX would give it."""
-    return np.asarray(number, jax.dtypes.result_type(number))
+def _stacked(recipes: list[Recipe]) -> Recipe:
+    """One recipe with each sequence's own numbers, made on the host."""
+
+    def stack(*numbers: Any) -> Any:
+        like = jax.typeof(numbers[0])
+        return jnp.stack(numbers) if _is_key(like) else np.array(numbers, like.dtype)
+
+    return jax.tree.map(stack, *recipes).replace(per_sequence=True)
+
+
+def _is_key(like: Any) -> bool:
+    """A user's sampler may hold random keys, for which NumPy has no dtype."""
+    return jnp.issubdtype(like.dtype, jax.dtypes.prng_key)
 
 
 @jax.jit

@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any, Self
 import jax
 
 from jax_slowfast.decoding.recipe import Recipe, build_recipe
-from jax_slowfast.engine.runner import Runner, as_array
+from jax_slowfast.engine.runner import Runner
 from jax_slowfast.errors import InputError
+from jax_slowfast.settings import LONGEST
 
 if TYPE_CHECKING:
     from jax_slowfast.engine.replicas import Engine, Replica
@@ -34,7 +35,8 @@ class Scheduler:
 
     It compiles once, when it is made. `settings` fix the shapes and the code: the longest response,
     the sampler, the cache and so on. A sequence's own may have a shorter response and any other
-    numbers. `add` and `abort` may be called at any time, from any thread.
+    numbers. `add` and `abort` may be called at any time, from any thread, and take
+    effect in the next `step`. A caller that expects arrivals keeps that near with `max_steps`.
     """
 
     def __init__(
@@ -67,6 +69,7 @@ class Scheduler:
 
     def add(self, sequence: Sequence) -> None:
         """Queues a sequence, which starts as soon as a slot is free."""
+        sequence.check(self._conventions)
         if sequence.context_length > self.context_width:
             raise InputError(
                 f"a prompt and suffix of {sequence.context_length} tokens do not fit "
@@ -98,7 +101,7 @@ class Scheduler:
             any(runner.sequences) for runner in self.runners.values()
         )
 
-    def step(self, max_steps: int | None = None) -> list[Output]:
+    def step(self, max_steps: int = LONGEST) -> list[Output]:
         """Fills the free slots and runs every replica, until one of them has something to report.
 
         That is when a sequence ends, after each step while one streams, or after `max_steps`.
@@ -107,14 +110,15 @@ class Scheduler:
             if replica not in self._calls.values():
                 self._fill(runner)
                 if any(runner.sequences):
-                    steps = min(max_steps or self.gen_length, self._steps_unwatched(runner))
+                    steps = min(max_steps, self._steps_unwatched(runner))
                     self._calls[replica.thread.submit(runner.advance, steps)] = replica
-        outputs = []
-        for call in wait(self._calls, return_when=FIRST_COMPLETED).done:
-            runner = self.runners[self._calls.pop(call)]
-            call.result()
-            outputs += runner.collect(self._usage)
-        return outputs
+        if not self._calls:
+            return []
+        wait(self._calls, return_when=FIRST_COMPLETED)
+        call = next(call for call in self._calls if call.done())
+        runner = self.runners[self._calls.pop(call)]
+        call.result()
+        return runner.collect(self._usage)
 
     def __enter__(self) -> Self:
         return self
@@ -148,4 +152,4 @@ class Scheduler:
 def _signature(recipe: Recipe) -> Any:
     """All that selects a program."""
     numbers, structure = jax.tree.flatten(recipe)
-    return structure, [(array.shape, array.dtype) for array in map(as_array, numbers)]
+    return structure, [(each.shape, each.dtype) for each in map(jax.typeof, numbers)]

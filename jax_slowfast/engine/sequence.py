@@ -8,10 +8,13 @@ import struct
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
+from jax_slowfast.errors import InputError
+
 if TYPE_CHECKING:
     from collections.abc import Callable
 
     from jax_slowfast.decoding.state import State
+    from jax_slowfast.models.interface import Conventions
     from jax_slowfast.samplers.base import Sampler
     from jax_slowfast.settings import Settings
 
@@ -34,6 +37,10 @@ class Sequence:
     @property
     def context_length(self) -> int:
         return len(self.prompt) + len(self.suffix)
+
+    def check(self, conventions: Conventions) -> None:
+        if conventions.shifted and not self.prompt:
+            raise InputError("the prompt is empty, and this model predicts from the token before")
 
 
 class Output(NamedTuple):

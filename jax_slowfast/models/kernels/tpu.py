@@ -36,7 +36,7 @@ def attend(
     interpret: bool = False,
 ) -> Attended:
     (tokens, width), size = queries.vectors.shape, tiles[0]
-    heads, key_block = width // head_size, min(KEY_BLOCK, len(seen.keys))
+    heads = width // head_size
     sequence, starts, counts = queries.tiles(size)
     rows = starts[:, None] + jnp.arange(size)[None]
     key_starts = seen.starts[sequence]
@@ -45,19 +45,19 @@ def attend(
 
     def own_block(tile: Any, step: Any, starts: Any, ends: Any) -> tuple[Any, int]:
         # Past its range, a tile stays on its last block, which is then not fetched again.
-        last = jax.lax.div(jnp.maximum(ends[tile] - 1, 0), key_block)
-        return jnp.minimum(jax.lax.div(starts[tile], key_block) + step, last), 0
+        last = jax.lax.div(jnp.maximum(ends[tile] - 1, 0), KEY_BLOCK)
+        return jnp.minimum(jax.lax.div(starts[tile], KEY_BLOCK) + step, last), 0
 
     def own_tile(*shape: int) -> pl.BlockSpec:
         return pl.BlockSpec((None, *shape), lambda tile, *_: (tile, 0, 0))
 
-    key_spec = pl.BlockSpec((key_block, seen.keys.shape[1]), own_block)
+    key_spec = pl.BlockSpec((KEY_BLOCK, seen.keys.shape[1]), own_block)
     by_head = partial(tpu.VMEM, dtype=jnp.float32)
     output, log_sums = pl.pallas_call(
         _kernel,
         grid_spec=tpu.PrefetchScalarGridSpec(
             num_scalar_prefetch=2,
-            grid=(len(counts), pl.cdiv(seen.positions.shape[1], key_block) + 1),
+            grid=(len(counts), pl.cdiv(seen.positions.shape[1], KEY_BLOCK) + 1),
             in_specs=[own_tile(size, width), own_tile(size, 1), key_spec, key_spec],
             out_specs=[own_tile(size, width), own_tile(size, heads)],
             scratch_shapes=[by_head((heads, size, n)) for n in (1, 1, head_size)],
@@ -90,11 +90,11 @@ def _kernel(
     weighted: Any,
 ) -> None:
     """One tile of queries against one block of keys. The arguments are references to memory."""
-    tile, step, key_block = pl.program_id(0), pl.program_id(1), keys.shape[0]
+    tile, step = pl.program_id(0), pl.program_id(1)
     heads, size, head_size = weighted.shape
     group = queries.shape[1] // keys.shape[1]
     start, end = starts[tile], ends[tile]
-    offset = (jax.lax.div(start, key_block) + step) * key_block
+    offset = (jax.lax.div(start, KEY_BLOCK) + step) * KEY_BLOCK
 
     def channels(head: int) -> slice:
         return slice(head * head_size, (head + 1) * head_size)
@@ -107,9 +107,9 @@ def _kernel(
 
     @pl.when((offset < end) & (start < end))
     def add_keys() -> None:
-        across = offset + jax.lax.broadcasted_iota(jnp.int32, (size, key_block), 1)
+        across = offset + jax.lax.broadcasted_iota(jnp.int32, (size, KEY_BLOCK), 1)
         allowed = (start <= across) & (across < jnp.minimum(limits[...], end))
-        down = offset + jax.lax.broadcasted_iota(jnp.int32, (key_block, head_size), 0)
+        down = offset + jax.lax.broadcasted_iota(jnp.int32, (KEY_BLOCK, head_size), 0)
         present = (start <= down) & (down < end)
         for head in range(heads):
             query, shared = queries[:, channels(head)], channels(head // group)
