@@ -72,6 +72,8 @@ class FullSize:
         for each in self.program.unfused():
             # S(1) is a TPU's on-chip memory.
             if each.kind in ("copy", "transpose") and "S(1)" not in each.type:
+                if "broadcast" in each.operands[0]:
+                    continue  # A blank buffer of activations can have a weight's shape.
                 count += each.arrays[0].shape in self._large_shapes
         return count
 

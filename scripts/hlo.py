@@ -88,23 +88,26 @@ class Program:
         for kernel in computation.values():
             if kernel.kind == "fusion":
                 inner = self.computations[kernel.callees("calls")[0]]
-                for each in inner.values():
-                    if each.kind == "parameter":
-                        yield from (array.part(_share_read(inner, each)) for array in each.arrays)
+                for name, share in _shares_read(inner).items():
+                    if inner[name].kind == "parameter":
+                        yield from (array.part(share) for array in inner[name].arrays)
                 yield from _written(inner, list(inner.values())[-1])
             elif kernel.kind not in {*FREE, "while", "conditional"}:
                 for each in [*map(computation.__getitem__, kernel.operands), kernel]:
                     yield from each.arrays
 
 
-def _share_read(fusion: Computation, array: Instruction) -> float:
-    def by(user: Instruction) -> float:
-        if user.operands[0] == array.name and user.kind in {*SLICES, *UPDATES}:
-            return user.size / array.size if user.kind in SLICES else 0
-        return _share_read(fusion, user) if user.kind != "dot" and user.size == array.size else 1
-
-    users = [each for each in fusion.values() if array.name in each.operands]
-    return min(1, sum(map(by, users))) if users else 1
+def _shares_read(fusion: Computation) -> dict[str, float]:
+    """How much of each array the fusion needs, worked back from its result."""
+    shares = dict.fromkeys(fusion, 0.0) | {list(fusion)[-1]: 1.0}
+    for user in reversed(fusion.values()):
+        for place, array in enumerate(map(fusion.__getitem__, user.operands)):
+            if place == 0 and user.kind in {*SLICES, *UPDATES}:
+                share = user.size / array.size if user.kind in SLICES else 0
+            else:
+                share = shares[user.name] if user.kind != "dot" and user.size == array.size else 1
+            shares[array.name] = min(1, shares[array.name] + share)
+    return shares
 
 
 def _written(fusion: Computation, root: Instruction) -> list[Array]:

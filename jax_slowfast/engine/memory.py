@@ -114,7 +114,7 @@ class MemoryPlan:
         widest = max(sizes.width, sizes.query_width)
         layer = 4 * shapes[0].tokens * widest + tile * (6 * widest + 3 * sizes.mlp_width // shards)
         scores = 4 * model.hardware.query_tiles[0] * KEY_TILE * sizes.heads // shards
-        copies = 12 if self.platform == "cpu" else 3  # A CPU does not fuse the draws.
+        copies = 12 if self.platform == "cpu" else 4  # A CPU does not fuse the draws.
         logits = copies * recipe.slots_per_sequence * candidates * sizes.vocab_size // shards
         state = sequences * (32 * length + 64 * recipe.gen_length)
         temporaries = 4 * (max(layer + scores, logits) + state)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import time
-from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
@@ -16,6 +15,7 @@ from jax_slowfast.decoding.commit import begin
 from jax_slowfast.decoding.state import State, Status, choose
 from jax_slowfast.engine.sequence import Output, Sequence, random_key
 from jax_slowfast.models.sharding import mesh_of, sharded
+from jax_slowfast.models.transformer import Transformer
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Bool, Int, UInt32
@@ -52,7 +52,6 @@ class Progress(NamedTuple):
     padding: Int[Any, ""]
 
 
-@partial(jax.jit, donate_argnames="cache")
 def admit_and_run(
     model: MaskPredictor,
     batch: Batch,
@@ -78,6 +77,15 @@ def admit_and_run(
     return batch, cache, progress, jax.tree.map(lambda a: a[:, -recipe.gen_length :], state.canvas)
 
 
+_program = jax.jit(admit_and_run, donate_argnames="cache")
+# Once four fifths of a GPU are in use, XLA would repeat products to save a few megabytes.
+_program_on_a_gpu = jax.jit(
+    admit_and_run,
+    donate_argnames="cache",
+    compiler_options={"xla_disable_hlo_passes": "rematerialization"},
+)
+
+
 class Runner:
     """Making one touches no device, so its model may be shapes alone."""
 
@@ -100,7 +108,8 @@ class Runner:
 
     def trace(self) -> jax.stages.Traced:
         arguments = self._batch, self.cache, self._nobody, self._arrivals.slots, 0
-        return admit_and_run.trace(self.model, *arguments)
+        on_a_gpu = isinstance(self.model, Transformer) and self.model.hardware.platform == "gpu"
+        return (_program_on_a_gpu if on_a_gpu else _program).trace(self.model, *arguments)
 
     def start(self, program: jax.stages.Compiled, replica: Replica) -> None:
         """Takes the replica's spare KV cache if it fits, or else makes one once that is freed."""
