@@ -4,7 +4,7 @@ import importlib as _importlib
 import pathlib as _pathlib
 import typing as _typing
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # `convert` and `configs` install inside this package, but a checkout keeps them beside it.
 if not (_pathlib.Path(__file__).parent / "configs").is_dir():

@@ -80,7 +80,7 @@ def _bisect(
             jnp.where(kept, -jnp.inf, logits),
         )
         count, total, above, below = jax.lax.reduce(
-            parts, tuple(np.float32([0, 0, 0, -np.inf])), merge, [1]
+            parts, tuple(np.array([0, 0, 0, -np.inf], np.float32)), merge, [1]
         )
         enough = (count >= top_k) | (total >= mass)
         moves = is_open(bracket)
