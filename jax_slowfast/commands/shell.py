@@ -7,6 +7,7 @@ import os
 import re
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any, NoReturn
 
 from tqdm import tqdm
@@ -45,8 +46,9 @@ def notice(message: str) -> None:
 
 class _Notices(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        # By way of tqdm, so that a progress bar moves down and is not cut in two.
-        tqdm.write(printable(f"note: {record.getMessage()}"), sys.stderr)
+        # A terminal's progress bar moves down, and is not cut in two.
+        with tqdm.external_write_mode(sys.stderr) if sys.stderr.isatty() else nullcontext():
+            notice(f"note: {record.getMessage()}")
 
 
 def show_log() -> None:
