@@ -46,7 +46,10 @@ class FullSize:
 
     @cached_property
     def compiled(self) -> jax.stages.Compiled:
-        return self.runner.trace().lower().compile()
+        traced = self.runner.trace()
+        # From jax 0.11, Pallas lowers a kernel for the default device.
+        with jax.default_device(self.plan.replicas[0].devices[0]):
+            return traced.lower().compile()
 
     @cached_property
     def program(self) -> Program:
