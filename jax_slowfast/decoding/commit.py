@@ -46,7 +46,7 @@ def next_step(recipe: Recipe, sequence: State) -> tuple[Block, Focus]:
     """The block that the next step works in, and what the step needs to see and predict."""
     block = _block(recipe, sequence)
     view, candidates = recipe.sampler.focus(sequence.memory, block)
-    longest = jnp.minimum(recipe.longest_view(block), sequence.canvas.response_length)
+    longest = recipe.longest_view(block, sequence.canvas.response_length)
     return block, Focus(jnp.minimum(view, longest), candidates & block.masked)
 
 

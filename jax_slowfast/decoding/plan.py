@@ -43,7 +43,7 @@ def plan_pass(recipe: Recipe, sequence: State, block: Block, view: Int[Array, ""
     """One sequence's plan, by the cache's rule. If it is not running, the plan has no tokens."""
     canvas = sequence.canvas
     if recipe.suffix_window is not None:
-        canvas = _close_gap(canvas, jnp.minimum(recipe.longest_view(block), canvas.response_length))
+        canvas = _close_gap(canvas, recipe.longest_view(block, canvas.response_length))
 
     context, lo, hi, picks = recipe.cache.refresh(block, view)
     # The slot still holds another sequence's keys wherever this one has not been in view.

@@ -6,6 +6,7 @@ import math
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
@@ -64,9 +65,11 @@ class Recipe(struct.PyTreeNode):
         """How many a sequence's pass holds, and so the most steps that it yields."""
         return 1 + self.drafts
 
-    def longest_view(self, block: Block) -> Int[Array, ""] | int:
+    def longest_view(self, block: Block, length: Int[Array, ""]) -> Int[Array, ""]:
         """The most response positions in view: to the suffix window's end, and the last one."""
-        return self.gen_length if self.suffix_window is None else block.hi + self.suffix_window + 1
+        if self.suffix_window is None:
+            return length
+        return jnp.minimum(block.hi + self.suffix_window + 1, length)
 
     def vmap(self, function: Callable[..., Output]) -> Callable[..., Output]:
         """Maps `function(recipe, ...)` over a batch, giving each sequence its own numbers."""

@@ -128,7 +128,7 @@ class Generator:
 
     def longest_context(self, requests: Iterable[Request], settings: Settings, *, raw: bool) -> int:
         """The most tokens in a prompt and suffix, among the requests that can be answered."""
-        room, longest = self._room(settings), 0
+        room, longest = self._room(Recipe.build(settings, self.checkpoint.conventions)), 0
         for request in requests:
             with suppress(InputError):
                 sequence, _ = self.prepare(request, 0, settings, raw=raw)
@@ -160,7 +160,8 @@ class Generator:
     ) -> Iterator[tuple[AnswerReader, Output | str]]:
         """Each request's outputs, or why it cannot be answered."""
         self.check(settings)
-        recipe, room = Recipe.build(settings, self.checkpoint.conventions), self._room(settings)
+        recipe = Recipe.build(settings, self.checkpoint.conventions)
+        room = self._room(recipe)
         numbered = enumerate(Request(each) if isinstance(each, str) else each for each in prompts)
         readers: dict[Sequence, AnswerReader] = {}
         scheduler, replicas, slots = None, len(self.plan.replicas), 0
@@ -225,9 +226,8 @@ class Generator:
         self.latest = Launch(slots, next(iter(scheduler.runners.values())).program)
         return scheduler
 
-    def _room(self, settings: Settings) -> Callable[[int], int]:
+    def _room(self, recipe: Recipe) -> Callable[[int], int]:
         """How many sequences a replica has memory for, by the width of their contexts."""
-        recipe = Recipe.build(settings, self.checkpoint.conventions)
 
         @cache
         def room(width: int) -> int:
@@ -267,8 +267,8 @@ class Generator:
                 f"gen_length {settings.gen_length} leaves no room for a prompt in the model's "
                 f"context of {self.context_length} tokens"
             )
-        if not self._room(settings)(CONTEXT_WIDTHS[0]):
-            recipe = Recipe.build(settings, self.checkpoint.conventions)
+        recipe = Recipe.build(settings, self.checkpoint.conventions)
+        if not self._room(recipe)(CONTEXT_WIDTHS[0]):
             raise self.plan.shortage(recipe, CONTEXT_WIDTHS[0], slots=1)
 
     def encode(self, request: Request, *, raw: bool = False) -> list[int]:

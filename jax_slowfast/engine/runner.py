@@ -61,7 +61,7 @@ def admit_and_run(
     max_steps: Int[Array, ""],
 ) -> tuple[Batch, KVCache | None, Progress, Canvas]:
     """Starts the arriving sequences, and steps until any sequence ends, or `max_steps` times."""
-    started = Batch(arrivals.recipe, arrivals.recipe.vmap(begin)(arrivals.canvas, arrivals.keys))
+    started = Batch(arrivals.recipe, _begin_all(arrivals.recipe, arrivals.canvas, arrivals.keys))
     recipe, before = choose(arrivals.slots, started, batch)
     before = before.replace(status=jnp.where(occupied, before.status, Status.IDLE.value))
     running = before.running.sum()

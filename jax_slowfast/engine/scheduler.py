@@ -11,6 +11,7 @@ import jax
 from jax_slowfast.decoding.recipe import Recipe, build_recipe
 from jax_slowfast.engine.runner import Runner
 from jax_slowfast.errors import InputError
+from jax_slowfast.models.tiles import round_up
 from jax_slowfast.settings import LONGEST
 
 if TYPE_CHECKING:
@@ -27,7 +28,7 @@ CONTEXT_WIDTHS = (64, 256, 512, 1024, 1536, 2048)
 
 def context_width_for(length: int) -> int:
     """Room for a prompt and suffix. It takes few sizes, so that the program is likely on disk."""
-    return next((width for width in CONTEXT_WIDTHS if length <= width), length + -length % 1024)
+    return next((width for width in CONTEXT_WIDTHS if length <= width), round_up(length, 1024))
 
 
 class Scheduler:
