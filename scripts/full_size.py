@@ -6,10 +6,10 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import jax
-from hlo import Program
+from hlo import Program, is_blank
 
 from jax_slowfast.decoding.recipe import Recipe
-from jax_slowfast.engine.memory import bytes_on_a_device
+from jax_slowfast.engine.memory import GIB, bytes_on_a_device
 from jax_slowfast.engine.replicas import bytes_needed
 from jax_slowfast.engine.runner import Runner
 from jax_slowfast.models.interface import Conventions
@@ -65,20 +65,23 @@ class FullSize:
             "too large": total > self.plan.capacity,
             "over the plan": total > self.planned_bytes,
             "KV cache not donated": self.memory.alias_size_in_bytes < cache,
+            # At a small batch, activations are well under 1 GiB.
+            "temporaries outweigh a slot": self.slots <= 8
+            and GIB < cache / self.slots < self.memory.temp_size_in_bytes,
             "copies": self.copies(),
         }
         return [fault for fault, is_there in found.items() if is_there]
 
     def copies(self) -> int:
         """How many times the program copies a whole weight or array of the KV cache."""
-        count = 0
-        for each in self.program.unfused():
-            # S(1) is a TPU's on-chip memory.
-            if each.kind in ("copy", "transpose") and "S(1)" not in each.type:
-                if "broadcast" in each.operands[0]:
-                    continue  # A blank buffer of activations can have a weight's shape.
-                count += each.arrays[0].shape in self._large_shapes
-        return count
+        # S(1) is a TPU's on-chip memory. A blank buffer of activations can have a weight's shape.
+        return sum(
+            each.arrays[0].shape in self._large_shapes
+            for computation in self.program.unfused()
+            for each in computation.values()
+            if each.kind in ("copy", "transpose") and "S(1)" not in each.type
+            if not is_blank(computation, each.operands[0])
+        )
 
     @cached_property
     def _large_shapes(self) -> set[tuple[int, ...]]:

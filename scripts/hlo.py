@@ -77,11 +77,10 @@ class Program:
     def loops(self, computation: Computation) -> list[Instruction]:
         return [each for each in computation.values() if each.kind == "while"]
 
-    def unfused(self) -> Iterator[Instruction]:
+    def unfused(self) -> list[Computation]:
         every = [each for own in self.computations.values() for each in own.values()]
         fused = {name for each in every if each.kind == "fusion" for name in each.callees("calls")}
-        for name, computation in self.computations.items():
-            yield from () if name in fused else computation.values()
+        return [each for name, each in self.computations.items() if name not in fused]
 
     def traffic(self, computation: Computation) -> Iterator[Array]:
         """What the computation's own kernels read and write, without its loops and branches."""
@@ -95,6 +94,13 @@ class Program:
             elif kernel.kind not in {*FREE, "while", "conditional"}:
                 for each in [*map(computation.__getitem__, kernel.operands), kernel]:
                     yield from each.arrays
+
+
+def is_blank(computation: Computation, name: str) -> bool:
+    """Whether an array is made from scalars alone, as one of zeros is."""
+    maker = computation[name]
+    reads_arrays = any(computation[operand].size > 1 for operand in maker.operands)
+    return maker.kind in ("fusion", "broadcast") and not reads_arrays
 
 
 def _shares_read(fusion: Computation) -> dict[str, float]:

@@ -64,6 +64,23 @@ def test_packed_queries_with_a_length_for_each_sequence_and_a_limit_for_each_que
         np.testing.assert_allclose(own[: counts.sum()], wanted, atol=1e-5)
 
 
+def test_wide_tiles_of_queries_take_wide_and_narrow_tiles_of_keys():
+    rng, count, length = np.random.default_rng(0), 400, 700
+    queries = rng.normal(size=(512, 4, SIZE)).astype(np.float32)
+    keys, values = np.full((2, length + portable.KEY_TILE, 4, SIZE), np.nan, np.float32)
+    keys[:length], values[:length] = rng.normal(size=(2, length, 4, SIZE))
+    limits, one = rng.integers(1, length + 1, 512), np.ones(1, np.int32)
+    allowed = np.arange(length) < limits[:count, None]
+    expected, _ = on_paper(queries[:count], keys[:length], values[:length], allowed)
+
+    queries, keys, values = (each.reshape(len(each), -1) for each in (queries, keys, values))
+    found, _ = jax.jit(partial(PACKED["portable"], head_size=SIZE, tiles=(256, 32)))(
+        Queries(queries, count * one, limits, limits),
+        KeyRange(keys, values, 0 * one, length * one, 0 * one, one[None]),
+    )
+    np.testing.assert_allclose(found[:count], expected.reshape(count, -1), atol=1e-5)
+
+
 def padded_portable(queries, keys, values, visible):
     seen = padded.Keys(keys, values, visible * 0, visible)
     return padded.portable(queries, np.zeros(queries.shape[:2], int), seen, None)

@@ -234,12 +234,13 @@ def test_the_store_is_consumed_and_comes_back_in_the_same_memory():
 
 
 @pytest.mark.parametrize("cache", mostly_slow(["dllm", "prefix", "dual"], 3))
-def test_temporaries_hold_no_second_store(cache):
+def test_temporaries_hold_no_second_kv_cache(cache, monkeypatch):
+    monkeypatch.setattr(packing, "TOKEN_BUDGET", 128)  # Else a pass outweighs so small a cache.
     sizes = {"vocab_size": 64, "width": 128, "mlp_width": 32, "heads": 1, "kv_heads": 1}
     architecture = Architecture(**sizes, layers=(Reach(1e4),) * 3, norm_eps=1e-5)
     model = Transformer(architecture, nnx.Rngs(0))
     arguments = start(
-        model, SCRIPT, [[2] * 96] * 512, gen_length=16, block_length=8, cache=cache, sampler="fixed"
+        model, SCRIPT, [[2] * 96] * 64, gen_length=16, block_length=8, cache=cache, sampler="fixed"
     )
     memory = loop.run.lower(*arguments).compile().memory_analysis()
     store = arguments[-1]

@@ -13,6 +13,7 @@ from jax_slowfast.decoding import loop
 from jax_slowfast.decoding.canvas import lay_out
 from jax_slowfast.decoding.recipe import Recipe
 from jax_slowfast.decoding.state import Status
+from jax_slowfast.models.hardware import Hardware
 from jax_slowfast.samplers.base import Block, Sampler
 from jax_slowfast.samplers.fixed import step_counts
 from jax_slowfast.settings import Settings
@@ -133,7 +134,7 @@ def test_a_sweep_compiles_once():
         )
         steps.add(int(row.steps))
     assert len(steps) > 1
-    assert len(traced) == 1
+    assert traced == [(Hardware().head_tile, 6)]
 
 
 def spans(horizons, **options):

@@ -17,7 +17,7 @@ from jax_slowfast.decoding.kv_cache import cache_bytes
 from jax_slowfast.decoding.packing import pass_shapes
 from jax_slowfast.errors import InputError
 from jax_slowfast.models.hardware import Hardware
-from jax_slowfast.models.kernels.portable import KEY_TILE
+from jax_slowfast.models.kernels.portable import WIDE_KEY_TILE
 from jax_slowfast.models.sharding import MeshShape, sharded, undivided
 from jax_slowfast.models.transformer import abstract_model
 from jax_slowfast.settings import LONGEST
@@ -113,7 +113,7 @@ class MemoryPlan:
         # Counted in float32 numbers, of which each stage keeps a few copies.
         widest = max(sizes.width, sizes.query_width)
         layer = 4 * shapes[0].tokens * widest + tile * (6 * widest + 3 * sizes.mlp_width // shards)
-        scores = 4 * model.hardware.query_tiles[0] * KEY_TILE * sizes.heads // shards
+        scores = 4 * model.hardware.query_tiles[0] * WIDE_KEY_TILE * sizes.heads // shards
         copies = 12 if self.platform == "cpu" else 4  # A CPU does not fuse the draws.
         logits = copies * recipe.slots_per_sequence * candidates * sizes.vocab_size // shards
         state = sequences * (32 * length + 64 * recipe.gen_length)

@@ -19,8 +19,10 @@ if TYPE_CHECKING:
 
     from jax_slowfast.models.kernels.inputs import Attended, KeyRange, Queries
 
-KEY_TILE = 256
+KEY_TILE = 128
 """A range of keys must be followed by enough rows to fill its last tile."""
+WIDE_QUERIES, WIDE_KEY_TILE = 256, 512
+"""Only products this large are shared well among a CPU's threads."""
 
 
 class Softmax(NamedTuple):
@@ -49,9 +51,9 @@ def attend(
             found = _over_keys(vectors, queries.limits[rows], queries.positions[rows], own, window)
             return jax.tree.map(lambda a, new: a.at[rows].set(new, mode="drop"), attended, found)
 
-        # A large tile is so much more efficient that it pays when a quarter full.
+        # A large tile is so much more efficient that it pays when half full.
         count, large = queries.counts[sequence], tiles[0]
-        count = jnp.where(count % large > large // 4, round_up(count, large), count)
+        count = jnp.where(count % large > large // 2, round_up(count, large), count)
         return for_tiles(count, tiles, attend_tile, attended)
 
     # Each output replaces its query, so that no array of all T tokens is made.
@@ -97,8 +99,9 @@ def _over_keys(
 
     zeros = jnp.zeros(grouped.shape[1:], jnp.float32)
     empty = Softmax(zeros[..., :1] + HIDDEN, zeros[..., :1], zeros)
-    key_tile = KEY_TILE if count >= KEY_TILE else KEY_TILE // 2
-    softmaxes = for_tiles(seen.lengths, [key_tile], add_keys, [empty] * halves)
+    is_wide = count >= WIDE_QUERIES and len(seen.keys) >= WIDE_KEY_TILE
+    key_tiles = [WIDE_KEY_TILE, KEY_TILE] if is_wide else [KEY_TILE]
+    softmaxes = for_tiles(seen.lengths, key_tiles, add_keys, [empty] * halves)
     peak, total, weighted = jax.tree.map(lambda *parts: jnp.stack(parts), *softmaxes)
     total = jnp.maximum(total, 1)  # It is less only where the range is empty.
     output = (weighted / total).astype(vectors.dtype).reshape(heads, count, size)
