@@ -1,5 +1,4 @@
-from jax_slowfast.convert import main
-
-from jax_slowfast.commands import shell
+from jax_slowfast.cli import shell
+from jax_slowfast.cli.convert import main
 
 shell.leave(main())

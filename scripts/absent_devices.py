@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import jax
 from jax.experimental import topologies
 
-from jax_slowfast.commands.runtime import GPU_SHARE
+from jax_slowfast.cli.runtime import GPU_SHARE
 from jax_slowfast.engine.memory import GIB, MemoryPlan
 from jax_slowfast.models.hardware import GPU, TPU
 

@@ -29,16 +29,17 @@ from schedule import time_schedule
 from shapes import SHAPES
 
 from jax_slowfast.checkpoint.reader import Checkpoint
-from jax_slowfast.commands.runtime import environment, prepare_jax
+from jax_slowfast.cli.runtime import prepare_jax
+from jax_slowfast.config.presets import load_settings, presets
+from jax_slowfast.config.settings import Settings
 from jax_slowfast.demo.problems import unseen_chats
+from jax_slowfast.engine.environment import environment
 from jax_slowfast.engine.generator import Generator
 from jax_slowfast.engine.request import Request
-from jax_slowfast.library import TextModel
+from jax_slowfast.engine.text_model import TextModel
+from jax_slowfast.io.tables import markdown
 from jax_slowfast.models.kernels import packed, padded
 from jax_slowfast.models.kernels.inputs import KeyRange, Queries
-from jax_slowfast.presets import load_settings, presets
-from jax_slowfast.settings import Settings
-from jax_slowfast.tables import markdown
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterator, Sequence

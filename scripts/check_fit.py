@@ -25,7 +25,7 @@ from step_costs import measure_targets
 
 from jax_slowfast.engine.memory import GIB, bytes_on_a_device
 from jax_slowfast.engine.replicas import bytes_needed
-from jax_slowfast.tables import print_table
+from jax_slowfast.io.tables import print_table
 
 if TYPE_CHECKING:
     from collections.abc import Iterator

@@ -13,16 +13,16 @@ import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from jax_slowfast.benchmark.comparison import Entrant
+from jax_slowfast.benchmark.rounds import interleaved
 from jax_slowfast.checkpoint.reader import Checkpoint
-from jax_slowfast.commands.files import OutputFile
-from jax_slowfast.commands.runtime import prepare_jax
+from jax_slowfast.cli.runtime import prepare_jax
+from jax_slowfast.config.presets import load_settings
 from jax_slowfast.demo.problems import final_number, unseen_chats
 from jax_slowfast.engine.generator import Generator
 from jax_slowfast.engine.request import Request
-from jax_slowfast.presets import load_settings
-from jax_slowfast.tables import print_table, with_spread
-from jax_slowfast.timing.comparison import Entrant
-from jax_slowfast.timing.rounds import interleaved
+from jax_slowfast.io.files import OutputFile
+from jax_slowfast.io.tables import print_table, with_spread
 from jax_slowfast.tuning.journal import Journal, Run
 from jax_slowfast.tuning.judge import Judge
 from jax_slowfast.tuning.report import Report
@@ -32,7 +32,7 @@ from jax_slowfast.tuning.space import SHAPING, Space
 if TYPE_CHECKING:
     from collections.abc import Sequence
 
-    from jax_slowfast.settings import Settings
+    from jax_slowfast.config.settings import Settings
     from jax_slowfast.tuning.questions import Answer, Outcome
 
     Chat = tuple[list[dict[str, str]], int]

@@ -20,20 +20,20 @@ from peer.model import Model
 from peer.samplers import Generation
 from schedule import time_schedule
 
+from jax_slowfast.benchmark.rounds import interleaved
 from jax_slowfast.checkpoint.reader import Checkpoint
-from jax_slowfast.commands.runtime import prepare_jax
+from jax_slowfast.cli.runtime import prepare_jax
+from jax_slowfast.config.presets import load_settings, presets
 from jax_slowfast.demo.problems import MOST_SHOTS, final_number, unseen_chats
 from jax_slowfast.engine.generator import Generator
 from jax_slowfast.engine.request import Request
-from jax_slowfast.library import TextModel
-from jax_slowfast.presets import load_settings, presets
-from jax_slowfast.tables import print_table, with_spread
-from jax_slowfast.timing.rounds import interleaved
+from jax_slowfast.engine.text_model import TextModel
+from jax_slowfast.io.tables import print_table, with_spread
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterator, Sequence
 
-    from jax_slowfast.settings import Settings
+    from jax_slowfast.config.settings import Settings
 
     Answers = dict[int, list[int]]
     """Tokens by the problem's number."""

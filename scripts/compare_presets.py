@@ -8,17 +8,17 @@ from statistics import fmean
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from jax_slowfast.checkpoint.reader import Checkpoint
-from jax_slowfast.commands.runtime import prepare_jax
+from jax_slowfast.cli.runtime import prepare_jax
+from jax_slowfast.config.presets import load_settings, presets
 from jax_slowfast.demo.problems import final_number, unseen_chats
 from jax_slowfast.engine.generator import Generator
 from jax_slowfast.engine.request import Request
-from jax_slowfast.presets import load_settings, presets
-from jax_slowfast.tables import print_table
+from jax_slowfast.io.tables import print_table
 
 if TYPE_CHECKING:
     from collections.abc import Sequence
 
-    from jax_slowfast.settings import Settings
+    from jax_slowfast.config.settings import Settings
 
 Chat = tuple[list[dict[str, str]], int]
 

@@ -26,9 +26,9 @@ from jax_slowfast.checkpoint.published import INDEX, read_index
 from jax_slowfast.checkpoint.quantized import QuantizedTensors
 from jax_slowfast.checkpoint.reader import Checkpoint
 from jax_slowfast.checkpoint.tensors import fingerprint_of
-from jax_slowfast.commands import shell
+from jax_slowfast.cli import shell
 from jax_slowfast.errors import InputError
-from jax_slowfast.models.llada import LLADA
+from jax_slowfast.models.families.llada import LLADA
 
 if TYPE_CHECKING:
     from collections.abc import Mapping

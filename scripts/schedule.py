@@ -6,12 +6,12 @@ import time
 from statistics import median
 from typing import TYPE_CHECKING, Any
 
+from jax_slowfast.benchmark.floor import Pass, Rates
+from jax_slowfast.benchmark.rounds import interleaved
+from jax_slowfast.config.settings import Settings
 from jax_slowfast.engine.scheduler import Scheduler, context_width_for
 from jax_slowfast.engine.sequence import Sequence
-from jax_slowfast.settings import Settings
-from jax_slowfast.tables import with_spread
-from jax_slowfast.timing.floor import Pass, Rates
-from jax_slowfast.timing.rounds import interleaved
+from jax_slowfast.io.tables import with_spread
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterator

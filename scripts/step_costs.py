@@ -15,6 +15,7 @@ from full_size import FullSize
 from schedule import BLOCK, SCHEDULE
 from shapes import SHAPES
 
+from jax_slowfast.config.presets import load_settings
 from jax_slowfast.engine.replicas import Engine
 from jax_slowfast.engine.scheduler import Scheduler, context_width_for
 from jax_slowfast.engine.sequence import Sequence
@@ -22,14 +23,13 @@ from jax_slowfast.models.architecture import Architecture, Reach
 from jax_slowfast.models.hardware import GPU
 from jax_slowfast.models.interface import Conventions
 from jax_slowfast.models.transformer import Transformer
-from jax_slowfast.presets import load_settings
 
 if TYPE_CHECKING:
     from collections.abc import Iterator
 
     from hlo import Array
 
-    from jax_slowfast.settings import Settings
+    from jax_slowfast.config.settings import Settings
 
 Row = dict[str, Any]
 

@@ -12,15 +12,15 @@ import numpy as np
 from flax import nnx
 from shapes import SHAPES
 
-from jax_slowfast.commands.runtime import prepare_jax
+from jax_slowfast.benchmark.floor import Pass, Rates
+from jax_slowfast.cli.runtime import prepare_jax
+from jax_slowfast.config.settings import LONGEST, Settings
 from jax_slowfast.decoding import loop
 from jax_slowfast.decoding.canvas import lay_out
 from jax_slowfast.decoding.recipe import Recipe
+from jax_slowfast.io.tables import print_table, with_spread
 from jax_slowfast.models.interface import Conventions
 from jax_slowfast.models.transformer import Transformer
-from jax_slowfast.settings import LONGEST, Settings
-from jax_slowfast.tables import print_table, with_spread
-from jax_slowfast.timing.floor import Pass, Rates
 
 if TYPE_CHECKING:
     from collections.abc import Iterator

@@ -22,8 +22,8 @@ from tqdm import trange
 
 from jax_slowfast.checkpoint.tensors import parameters, place
 from jax_slowfast.demo.problems import LARGEST, MOST_SHOTS, draw_problem
-from jax_slowfast.models.config import Config
-from jax_slowfast.models.llada import LLADA
+from jax_slowfast.models.families.config_file import Config
+from jax_slowfast.models.families.llada import LLADA
 from jax_slowfast.models.transformer import Transformer
 
 if TYPE_CHECKING:

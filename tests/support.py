@@ -15,17 +15,17 @@ from safetensors.numpy import save_file
 
 from jax_slowfast.checkpoint.reader import Checkpoint
 from jax_slowfast.checkpoint.tensors import parameters
+from jax_slowfast.config.settings import Settings
 from jax_slowfast.engine.generator import Generator
 from jax_slowfast.engine.memory import MemoryPlan
 from jax_slowfast.engine.replicas import Engine
 from jax_slowfast.engine.scheduler import Scheduler, context_width_for
 from jax_slowfast.engine.sequence import Sequence
-from jax_slowfast.models.a2d import QWEN3
-from jax_slowfast.models.config import Config
+from jax_slowfast.models.families.a2d import QWEN3
+from jax_slowfast.models.families.config_file import Config
+from jax_slowfast.models.families.modernbert import MODERNBERT
 from jax_slowfast.models.interface import Conventions
-from jax_slowfast.models.modernbert import MODERNBERT
 from jax_slowfast.models.transformer import Transformer, abstract_model
-from jax_slowfast.settings import Settings
 
 REFERENCE = Path(__file__).parent / "reference"
 TRACES = [json.loads(line) for line in (REFERENCE / "traces.jsonl").read_text().splitlines()]

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
-from jax_slowfast.parts import Part
+from jax_slowfast.pytrees import Part
 
 if TYPE_CHECKING:
     from jax.typing import ArrayLike

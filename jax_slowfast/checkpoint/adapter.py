@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
     from jax_slowfast.checkpoint.source import Source
     from jax_slowfast.checkpoint.tensors import Shape, Tensors
-    from jax_slowfast.models.family import Family
+    from jax_slowfast.models.families.base import Family
 
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 PREFIX = "base_model.model."

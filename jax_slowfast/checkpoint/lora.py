@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from jax_slowfast.config.settings import Values
 from jax_slowfast.errors import InputError
-from jax_slowfast.models.config import Config
-from jax_slowfast.settings import Values
-from jax_slowfast.textfiles import read_json_object
+from jax_slowfast.io.text import read_json_object
+from jax_slowfast.models.families.config_file import Config
 
 REFUSED = (
     "lora_bias",

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from jax_slowfast.errors import InputError
-from jax_slowfast.textfiles import read_json_object
+from jax_slowfast.io.text import read_json_object
 
 MANIFEST = "slowfast.json"
 FORMAT_VERSION = 1

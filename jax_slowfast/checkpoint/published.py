@@ -10,7 +10,7 @@ from safetensors import SafetensorError, safe_open
 from jax_slowfast.checkpoint.source import Source
 from jax_slowfast.checkpoint.tensors import Shape, fingerprint_of, some
 from jax_slowfast.errors import InputError
-from jax_slowfast.textfiles import read_json_object
+from jax_slowfast.io.text import read_json_object
 
 INDEX, SINGLE = "model.safetensors.index.json", "model.safetensors"
 FLOATS = ("BF16", "F16", "F32")

@@ -23,11 +23,11 @@ from jax_slowfast.checkpoint.tokenizer import (
 )
 from jax_slowfast.engine.memory import MemoryPlan
 from jax_slowfast.errors import InputError
-from jax_slowfast.models.config import Config
+from jax_slowfast.io.text import read_json_object
 from jax_slowfast.models.families import family_of
+from jax_slowfast.models.families.config_file import Config
 from jax_slowfast.models.interface import Conventions
 from jax_slowfast.models.transformer import abstract_model
-from jax_slowfast.textfiles import read_json_object
 
 if TYPE_CHECKING:
     from pathlib import Path

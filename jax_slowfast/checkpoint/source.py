@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from jax_slowfast import buckets
 from jax_slowfast.checkpoint.manifest import MANIFEST
 from jax_slowfast.errors import InputError
-from jax_slowfast.textfiles import expanded
+from jax_slowfast.io import gcs
+from jax_slowfast.io.text import expanded
 
 DEMO = "demo"
 DEMO_FOLDER = Path(__file__).parents[1] / "demo" / "model"
@@ -30,8 +30,8 @@ class Source:
         path = expanded(name)
         if name == DEMO:
             return cls(DEMO_FOLDER)
-        if buckets.is_remote(name):
-            return cls(buckets.mirror(name, FIRST_FILES), bucket_path=name)
+        if gcs.is_remote(name):
+            return cls(gcs.mirror(name, FIRST_FILES), bucket_path=name)
         if name and path.is_dir():
             return cls(path)
         if path.is_file():
@@ -56,7 +56,7 @@ class Source:
         if self.hub_id:
             _download(self.hub_id, names, revision=self.folder.name)
         if self.bucket_path:
-            buckets.mirror(self.bucket_path, names)
+            gcs.mirror(self.bucket_path, names)
 
 
 def _download(hub_id: str, names: list[str], revision: str | None) -> Path:

@@ -8,8 +8,8 @@ from typing import Any
 
 from jax_slowfast.checkpoint.source import Source
 from jax_slowfast.errors import InputError
-from jax_slowfast.models.family import Description, Family
-from jax_slowfast.textfiles import ENCODING, read_json_object, reading
+from jax_slowfast.io.text import ENCODING, read_json_object, reading
+from jax_slowfast.models.families.base import Description, Family
 
 TEMPLATE, TOKENIZER_CONFIG = "chat_template.jinja", "tokenizer_config.json"
 TOKENIZER_FILES = [

@@ -8,12 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from tqdm import tqdm
 
-from jax_slowfast import buckets
 from jax_slowfast.checkpoint.converted import write_tensors
 from jax_slowfast.checkpoint.manifest import MANIFEST, Manifest
 from jax_slowfast.checkpoint.reader import Checkpoint
 from jax_slowfast.errors import InputError
-from jax_slowfast.textfiles import expanded
+from jax_slowfast.io import gcs
+from jax_slowfast.io.text import expanded
 
 
 def convert(
@@ -24,7 +24,7 @@ def convert(
     quantize: str | None = None,
     adapter: str | None = None,
 ) -> None:
-    remote, path = buckets.is_remote(str(output)), expanded(output).resolve()
+    remote, path = gcs.is_remote(str(output)), expanded(output).resolve()
     taken = path.exists() and (not path.is_dir() or any(path.iterdir()))
     if _taken_in_bucket(str(output).rstrip("/")) if remote else taken:
         raise InputError(f"{output} exists: name a new or empty folder (hidden files count)")
@@ -33,7 +33,7 @@ def convert(
     _ = checkpoint.tokenizer, checkpoint.tensors
 
     if remote:
-        buckets.check_writable(str(output).rstrip("/"))
+        gcs.check_writable(str(output).rstrip("/"))
     else:
         path.parent.mkdir(parents=True, exist_ok=True)
     # A folder that exists is filled, since it may be a mount point, or where the shell stands.
@@ -44,7 +44,7 @@ def convert(
         _write(checkpoint, folder, dtype)
         if remote:
             # A bucket cannot rename a folder, but without its config this is no checkpoint.
-            buckets.upload_folder(folder, str(output), first=MANIFEST, last="config.json")
+            gcs.upload_folder(folder, str(output), first=MANIFEST, last="config.json")
         elif fills:
             for entry in sorted(folder.iterdir(), key=lambda entry: entry.name == "config.json"):
                 entry.rename(path / entry.name)
@@ -54,8 +54,8 @@ def convert(
 
 def _taken_in_bucket(name: str) -> bool:
     """An upload that was cut short, which has a manifest and no config, may be repeated."""
-    unfinished = buckets.exists(f"{name}/{MANIFEST}") and not buckets.exists(f"{name}/config.json")
-    return buckets.exists(name) and not unfinished
+    unfinished = gcs.exists(f"{name}/{MANIFEST}") and not gcs.exists(f"{name}/config.json")
+    return gcs.exists(name) and not unfinished
 
 
 def _write(checkpoint: Checkpoint, folder: Path, dtype: str | None) -> None:

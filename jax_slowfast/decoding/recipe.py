@@ -29,9 +29,9 @@ if TYPE_CHECKING:
 
     from jaxtyping import Array, Int, UInt32
 
+    from jax_slowfast.config.settings import Settings
     from jax_slowfast.models.interface import Conventions
     from jax_slowfast.samplers.base import Block, Sampler
-    from jax_slowfast.settings import Settings
 
 Output = TypeVar("Output")
 

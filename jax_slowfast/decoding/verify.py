@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import jax.numpy as jnp
 
-from jax_slowfast.ranking import ranks
+from jax_slowfast.samplers.ranking import ranks
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Bool, Float, Int

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import jax
 
+from jax_slowfast.config.settings import LONGEST, Settings, Values
 from jax_slowfast.decoding.recipe import Recipe
 from jax_slowfast.engine.answers import AnswerReader
 from jax_slowfast.engine.memory import MemoryPlan
@@ -20,7 +21,6 @@ from jax_slowfast.engine.scorer import Pair, Scorer
 from jax_slowfast.engine.sequence import Output, Sequence, random_key
 from jax_slowfast.engine.usage import Usage
 from jax_slowfast.errors import InputError
-from jax_slowfast.settings import LONGEST, Settings, Values
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterable, Iterator

@@ -14,10 +14,10 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 
+from jax_slowfast.config.settings import Settings
 from jax_slowfast.engine.generator import Generator
 from jax_slowfast.engine.request import Continuation, Likelihood, Request, Result
 from jax_slowfast.errors import InputError
-from jax_slowfast.settings import Settings
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterable, Iterator

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
+from jax_slowfast.config.settings import LONGEST
 from jax_slowfast.decoding.head import head_tile
 from jax_slowfast.decoding.kv_cache import cache_bytes
 from jax_slowfast.decoding.packing import pass_shapes
@@ -20,7 +21,6 @@ from jax_slowfast.models.hardware import Hardware
 from jax_slowfast.models.kernels.portable import WIDE_KEY_TILE
 from jax_slowfast.models.sharding import MeshShape, sharded, undivided
 from jax_slowfast.models.transformer import abstract_model
-from jax_slowfast.settings import LONGEST
 
 if TYPE_CHECKING:
     from collections.abc import Sequence

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from jax_slowfast.config.settings import plain
 from jax_slowfast.errors import InputError
-from jax_slowfast.settings import plain
 
 PROMPT_FIELDS = ("prompt", "messages", "prompt_ids")
 FinishReason = Literal["eos", "stop", "length", "error"]

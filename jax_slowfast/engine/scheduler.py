@@ -8,18 +8,18 @@ from typing import TYPE_CHECKING, Any, Self
 
 import jax
 
+from jax_slowfast.config.settings import LONGEST
 from jax_slowfast.decoding.recipe import Recipe, build_recipe
 from jax_slowfast.engine.runner import Runner
 from jax_slowfast.errors import InputError
 from jax_slowfast.models.tiles import round_up
-from jax_slowfast.settings import LONGEST
 
 if TYPE_CHECKING:
+    from jax_slowfast.config.settings import Settings
     from jax_slowfast.engine.replicas import Engine, Replica
     from jax_slowfast.engine.sequence import Output, Sequence
     from jax_slowfast.models.interface import Conventions
     from jax_slowfast.samplers.base import Sampler
-    from jax_slowfast.settings import Settings
 
 STOP_CHECK_STEPS = 4
 """Steps between the host's looks at a sequence that has `should_stop`."""

@@ -13,10 +13,10 @@ from jax_slowfast.errors import InputError
 if TYPE_CHECKING:
     from collections.abc import Callable
 
+    from jax_slowfast.config.settings import Settings
     from jax_slowfast.decoding.state import State
     from jax_slowfast.models.interface import Conventions
     from jax_slowfast.samplers.base import Sampler
-    from jax_slowfast.settings import Settings
 
 
 @dataclass(eq=False)

@@ -7,12 +7,12 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from jax_slowfast import buckets
-from jax_slowfast.commands.files import OutputFile
 from jax_slowfast.errors import InputError
 from jax_slowfast.evaluation import report
 from jax_slowfast.evaluation.paired import paired_difference
 from jax_slowfast.evaluation.trial import Trial
+from jax_slowfast.io import gcs
+from jax_slowfast.io.files import OutputFile
 
 if TYPE_CHECKING:
     from collections.abc import Sequence
@@ -33,7 +33,7 @@ class Comparison:
         self.overwrite = overwrite
         self._trials: dict[str, list[Trial]] = {}
         self._figures: dict[str, list[dict[str, Any]]] = {}
-        if not buckets.is_remote(folder):
+        if not gcs.is_remote(folder):
             Path(folder).mkdir(parents=True, exist_ok=True)
         self._results = self._file("results.json")
         self._results.check("--output", {})

@@ -7,9 +7,9 @@ from dataclasses import dataclass, fields, replace
 from pathlib import PurePath
 from typing import TYPE_CHECKING, Any
 
+from jax_slowfast.config.presets import open_config
+from jax_slowfast.config.settings import LONGEST, OPTIONS, Settings, Values
 from jax_slowfast.errors import InputError, suggestion
-from jax_slowfast.presets import open_config
-from jax_slowfast.settings import LONGEST, OPTIONS, Settings, Values
 
 if TYPE_CHECKING:
     from collections.abc import Mapping, Sequence

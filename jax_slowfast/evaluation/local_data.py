@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING, Any
 
 import datasets
 
-from jax_slowfast.commands.files import readable
-from jax_slowfast.commands.inputs import records
-from jax_slowfast.commands.shell import notice
 from jax_slowfast.errors import InputError, suggestion
+from jax_slowfast.io.files import readable
+from jax_slowfast.io.terminal import notice
+from jax_slowfast.jobs.inputs import records
 
 if TYPE_CHECKING:
     from collections.abc import Collection, Iterator, Mapping, Sequence

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import TYPE_CHECKING, Any
 
-from jax_slowfast import tables
+from jax_slowfast.io import tables
 
 if TYPE_CHECKING:
     from collections.abc import Mapping, Sequence

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from lm_eval.api.instance import Instance
 
     from jax_slowfast.checkpoint.tokenizer import Tokenizer
-    from jax_slowfast.settings import Settings
+    from jax_slowfast.config.settings import Settings
 
 DRAWS = 128
 NO_ROLLING = (

@@ -9,25 +9,25 @@ from dataclasses import asdict
 from pathlib import Path, PurePath
 from typing import TYPE_CHECKING, Any
 
-from jax_slowfast.commands.batch import BatchRun
-from jax_slowfast.commands.inputs import InputRow
-from jax_slowfast.commands.outputs import ResultFile
-from jax_slowfast.commands.progress import progress
 from jax_slowfast.engine.generator import TOO_LONG
 from jax_slowfast.engine.request import Continuation, Request
 from jax_slowfast.errors import InputError
 from jax_slowfast.evaluation.requests import DRAWS, Translator, settings_for
 from jax_slowfast.evaluation.scores import Marks
 from jax_slowfast.evaluation.tasks import CHOICE_SEED, EXAMPLE_SEED
+from jax_slowfast.io.progress import progress
+from jax_slowfast.jobs.inputs import InputRow
+from jax_slowfast.jobs.job import BatchRun
+from jax_slowfast.jobs.outputs import ResultFile
 
 if TYPE_CHECKING:
     from collections.abc import Iterator
 
-    from jax_slowfast.commands.files import OutputFile
+    from jax_slowfast.config.settings import Settings
     from jax_slowfast.engine.generator import Generator
     from jax_slowfast.evaluation.configs import Contender, Prompting
     from jax_slowfast.evaluation.tasks import Posed, Suite
-    from jax_slowfast.settings import Settings
+    from jax_slowfast.io.files import OutputFile
 
 Row = dict[str, Any]
 

@@ -10,7 +10,7 @@ import numpy as np
 from flax import struct
 
 from jax_slowfast.errors import InputError
-from jax_slowfast.parts import Part
+from jax_slowfast.pytrees import Part
 
 if TYPE_CHECKING:
     from collections.abc import Callable

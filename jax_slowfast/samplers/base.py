@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
-from jax_slowfast.parts import Part
-from jax_slowfast.ranking import ranks
+from jax_slowfast.pytrees import Part
+from jax_slowfast.samplers.ranking import ranks
 
 if TYPE_CHECKING:
     from collections.abc import Callable

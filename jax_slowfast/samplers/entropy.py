@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, ClassVar
 
 import jax.numpy as jnp
 
-from jax_slowfast.ranking import ranks
 from jax_slowfast.samplers.base import Block, Sampler
+from jax_slowfast.samplers.ranking import ranks
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Bool, Float, PRNGKeyArray

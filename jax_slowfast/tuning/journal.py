@@ -7,12 +7,12 @@ from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from jax_slowfast.errors import InputError
-from jax_slowfast.textfiles import read_json_object
+from jax_slowfast.io.text import read_json_object
 
 if TYPE_CHECKING:
     from collections.abc import Mapping
 
-    from jax_slowfast.commands.files import OutputFile
+    from jax_slowfast.io.files import OutputFile
     from jax_slowfast.tuning.questions import Outcome
 
 FORMAT_VERSION = 1

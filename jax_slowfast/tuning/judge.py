@@ -11,17 +11,17 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from jax_slowfast.commands.progress import progress
 from jax_slowfast.errors import InputError
 from jax_slowfast.evaluation.paired import paired_difference
+from jax_slowfast.io.progress import progress
 from jax_slowfast.tuning.questions import mark, worth
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterator, Sequence
 
+    from jax_slowfast.config.settings import Settings
     from jax_slowfast.engine.generator import Generator
     from jax_slowfast.engine.request import Request, Result
-    from jax_slowfast.settings import Settings
     from jax_slowfast.tuning.journal import Run
     from jax_slowfast.tuning.questions import Outcome, Questions
 

@@ -6,15 +6,15 @@ from dataclasses import replace
 from itertools import groupby, islice
 from typing import TYPE_CHECKING, Any, Protocol
 
-from jax_slowfast.commands.batch import digest
 from jax_slowfast.errors import InputError
+from jax_slowfast.jobs.job import digest
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterable, Sequence
 
+    from jax_slowfast.config.settings import Settings
     from jax_slowfast.engine.request import Request, Result
     from jax_slowfast.evaluation.trial import Exam
-    from jax_slowfast.settings import Settings
 
     Answer = Callable[[Sequence[Request], Settings], list[Result]]
 

@@ -6,8 +6,8 @@ import json
 import math
 from typing import TYPE_CHECKING, Any
 
+from jax_slowfast.config.presets import FORMAT_VERSION
 from jax_slowfast.evaluation.paired import rows_to_rule_out
-from jax_slowfast.presets import FORMAT_VERSION
 
 if TYPE_CHECKING:
     from collections.abc import Iterator, Sequence

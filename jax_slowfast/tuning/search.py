@@ -12,15 +12,15 @@ from typing import TYPE_CHECKING, NamedTuple
 import optuna
 from optuna.trial import create_trial
 
-from jax_slowfast.commands.progress import progress
-from jax_slowfast.commands.shell import notice
 from jax_slowfast.errors import InputError
+from jax_slowfast.io.progress import progress
+from jax_slowfast.io.terminal import notice
 from jax_slowfast.tuning.journal import Run
 from jax_slowfast.tuning.judge import FEWEST_ROWS, OutOfTime
 from jax_slowfast.tuning.space import SHAPING
 
 if TYPE_CHECKING:
-    from jax_slowfast.settings import Settings
+    from jax_slowfast.config.settings import Settings
     from jax_slowfast.tuning.journal import Journal
     from jax_slowfast.tuning.judge import Judge, Loss
     from jax_slowfast.tuning.space import Point, Space

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution
 
+from jax_slowfast.config.settings import LONGEST, OPTIONS, Settings
 from jax_slowfast.errors import InputError
-from jax_slowfast.settings import LONGEST, OPTIONS, Settings
 
 if TYPE_CHECKING:
     from collections.abc import Mapping

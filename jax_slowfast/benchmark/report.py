@@ -1,0 +1,54 @@
+"""A comparison of times, as text."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from jax_slowfast.io.tables import markdown, with_spread
+
+GIB = 2**30
+
+
+def report(figures: Mapping[str, Any]) -> str:
+    configs, rates = figures["configs"], figures["rates"]
+    first = next(iter(configs.values()))["seconds"]
+    precision = ", ".join(filter(None, [figures["dtype"], figures["quantize"]]))
+    runs = (
+        {
+            "config": name,
+            "batch": own["batch_size"],
+            "seconds": with_spread(own["seconds"]),
+            "speed-up": with_spread([a / b for a, b in zip(first, own["seconds"], strict=True)]),
+            "tokens/s": f"{own['tokens_per_second']:.1f}",
+            "tokens/pass": own["tokens"] / own["passes"],
+            "rows computed": own["rows_computed"],
+            "compile seconds": f"{own['compile_seconds']:.1f}",
+            "peak GiB": own["peak_bytes"] / GIB,
+        }
+        for name, own in configs.items()
+    )
+    parts = [
+        f"Prompts: {figures['prompts']}, on {figures['device']} in {precision}. "
+        f"Rounds: {len(first)}, as the median with the range.",
+        "\n".join(markdown(runs)),
+        "Peak memory is the compiler's figure for one device. "
+        f"The whole run's was measured at {figures['process_peak_bytes'] / GIB:.2f} GiB.",
+        f"The first prompt's passes at batch 1, against "
+        f"{rates['operations_per_second'] / 1e9:,.0f} GFLOP/s and "
+        f"{rates['bytes_per_second'] / 1e9:,.1f} GB/s as measured in this run:",
+        "\n".join(markdown(_passes(configs))),
+    ]
+    return "\n\n".join(parts) + "\n"
+
+
+def _passes(configs: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+    for name, own in configs.items():
+        for group in own["passes_by_width"]:
+            yield {
+                "config": name,
+                "rows": group["rows"],
+                "passes": group["passes"],
+                "ms each": 1000 * group["seconds"],
+                "floor ms": 1000 * group["floor_seconds"],
+                "limited by": group["limited_by"],
+                "over the floor": group["seconds"] / group["floor_seconds"],
+            }

@@ -1,0 +1,1 @@
+"""The commands: their flags, messages and exit statuses."""

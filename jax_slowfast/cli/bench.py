@@ -1,0 +1,109 @@
+"""Times settings side by side, and shows how far each pass is from the device's limits."""
+
+import argparse
+import json
+import tempfile
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from jax_slowfast.benchmark.report import report
+from jax_slowfast.cli import flags, shell
+from jax_slowfast.cli.launch import launch
+from jax_slowfast.config.presets import load_settings
+from jax_slowfast.config.settings import Values
+from jax_slowfast.demo.problems import MOST_SHOTS, unseen_chats
+from jax_slowfast.engine.request import Request
+from jax_slowfast.errors import InputError
+from jax_slowfast.evaluation.configs import Prompting, contenders
+from jax_slowfast.io.files import OutputFile, readable
+from jax_slowfast.io.terminal import print_utf8
+from jax_slowfast.jobs.inputs import InputFile
+
+if TYPE_CHECKING:
+    from jax_slowfast.engine.generator import Generator
+
+DEFAULT_CONFIGS = ["slowfast", "slowfast-cache", "fast"]
+
+
+def build_parser() -> shell.Parser:
+    parser = shell.Parser("bench", f"{__doc__} By default: {', '.join(DEFAULT_CONFIGS)}.")
+    add = parser.add_argument_group("prompts").add_argument
+    add("--input", metavar="FILE", help="as for generate (default: the demo's four-shot problems)")
+    add("--prompt-field", metavar="NAME", help="the input's field that holds the prompt")
+    add("--raw", action="store_true", help="apply no chat template")
+    add("--limit", type=int, default=8, metavar="N", help="the first N prompts (default: 8)")
+
+    add = parser.add_argument_group("results").add_argument
+    add("--rounds", type=int, default=3, metavar="N", help="runs after the warm-up (default: 3)")
+    add("--output", metavar="FILE", help="the figures and settings, as JSON")
+    add("--profile", metavar="DIR", help="a trace of one more round, for Perfetto or XProf")
+
+    flags.add_model_flags(parser, many_hosts=False)
+    flags.add_settings_flags(parser, configs="many")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    return shell.exit_status(_start, argv)
+
+
+def _start(argv: Sequence[str] | None) -> int:
+    arguments = build_parser().parse(argv)
+    Values(int, 1, 100_000).check("--limit", arguments.limit)
+    Values(int, 1, 1000).check("--rounds", arguments.rounds)
+    if arguments.prompt_field and arguments.input is None:
+        raise InputError("--prompt-field needs --input")
+    with tempfile.TemporaryDirectory() as scratch:
+        return launch(arguments, partial(_bench, arguments, Path(scratch)))
+
+
+def _bench(
+    arguments: argparse.Namespace, scratch: Path, open_model: Callable[[], "Generator"]
+) -> int:
+    names = arguments.config or DEFAULT_CONFIGS
+    for name in names:
+        load_settings(name)  # This refuses what only evaluate reads.
+    _, entries = contenders(names, "bench", flags.given_settings(arguments), Prompting())
+    output = OutputFile(arguments.output, scratch) if arguments.output else None
+    if output:
+        output.check("--output", {"input": arguments.input})
+        output.check_replaceable("--output", "timings", rb'[^}]*"kind": "slowfast bench"')
+    given = _requests(arguments, scratch)
+    if arguments.profile:
+        Path(arguments.profile).mkdir(parents=True, exist_ok=True)
+
+    from jax_slowfast.benchmark.comparison import compare
+
+    generator = open_model()
+    chats = generator.checkpoint.tokenizer.chats and not arguments.raw
+    figures = compare(
+        generator,
+        {entry.label: entry.settings for entry in entries},
+        given or _demo_requests(arguments.limit, as_chats=chats),
+        raw=arguments.raw,
+        rounds=arguments.rounds,
+        profile=arguments.profile,
+    )
+    print_utf8(report(figures))
+    if output:
+        output.write(json.dumps(figures, indent=2) + "\n")
+    return 0
+
+
+def _requests(arguments: argparse.Namespace, scratch: Path) -> list[Request] | None:
+    if arguments.input is None:
+        return None
+    rows = InputFile(readable(arguments.input, scratch), arguments.input, arguments.prompt_field)
+    if not (requests := [row.request for row in islice(rows, arguments.limit)]):
+        raise InputError(f"{arguments.input} holds no prompts")
+    return requests
+
+
+def _demo_requests(count: int, *, as_chats: bool) -> list[Request]:
+    return [
+        Request(messages=chat) if as_chats else Request("\n".join(turn["content"] for turn in chat))
+        for chat, _ in unseen_chats(count, MOST_SHOTS)
+    ]

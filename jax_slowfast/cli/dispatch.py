@@ -1,0 +1,37 @@
+"""The `slowfast` command, which runs the subcommand that its first argument names."""
+
+import importlib
+import sys
+from collections.abc import Sequence
+
+import jax_slowfast
+from jax_slowfast.cli import shell
+from jax_slowfast.errors import InputError, suggestion
+
+COMMANDS = {
+    "generate": "answer a prompt, or a file of prompts",
+    "evaluate": "score benchmarks, and compare settings on them",
+    "tune": "find the fastest settings within an accuracy budget",
+    "bench": "time settings side by side",
+    "convert": "write a checkpoint as a self-contained Orbax folder",
+}
+
+
+def main() -> None:
+    shell.leave(shell.exit_status(_dispatch, sys.argv[1:]))
+
+
+def _dispatch(argv: Sequence[str]) -> int:
+    name = argv[0] if argv else "--help"
+    if name == "--version":
+        print(jax_slowfast.__version__)
+    elif name in ("-h", "--help"):
+        print(f"usage: slowfast COMMAND [--help]\n\n{jax_slowfast.__doc__}\n")
+        print("\n".join(f"  {command:10}{purpose}" for command, purpose in COMMANDS.items()))
+    elif name in COMMANDS:
+        return importlib.import_module(f"jax_slowfast.cli.{name}").main(argv[1:])
+    else:
+        raise InputError(
+            f"{name!r} is not one of {', '.join(COMMANDS)}{suggestion(name, COMMANDS)}"
+        )
+    return 0

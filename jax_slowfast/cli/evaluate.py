@@ -1,0 +1,75 @@
+"""Scores a model on benchmarks, and compares settings by score and speed."""
+
+import argparse
+import sys
+import tempfile
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from jax_slowfast.cli import flags, shell
+from jax_slowfast.cli.benchmarks import Benchmarks, add_benchmark_flags, need_eval_extra
+from jax_slowfast.cli.launch import launch
+from jax_slowfast.evaluation.configs import Prompting, contenders
+from jax_slowfast.evaluation.requests import DRAWS
+from jax_slowfast.io.terminal import notice, print_utf8, printable
+
+if TYPE_CHECKING:
+    from jax_slowfast.engine.generator import Generator
+
+
+def build_parser() -> shell.Parser:
+    parser = shell.Parser("evaluate", __doc__)
+    group = parser.add_argument_group("benchmarks")
+    add_benchmark_flags(group, required=True)
+    add = group.add_argument
+    add("--limit", type=int, metavar="N", help="only the first N rows of each task or subtask")
+    add("--draws", type=int, metavar="N", help=f"masked copies for a likelihood (default: {DRAWS})")
+
+    group = parser.add_argument_group("results")
+    group.add_argument("--output", required=True, metavar="DIR", help="a folder or gs:// path")
+    add = group.add_mutually_exclusive_group().add_argument
+    add("--resume", action="store_true", help="keep the answers in the folder (the default)")
+    add("--overwrite", action="store_true", help="compute them anew")
+
+    flags.add_model_flags(parser)
+    flags.add_settings_flags(parser, configs="many")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    return shell.exit_status(_start, sys.argv[1:] if argv is None else argv)
+
+
+def _start(argv: Sequence[str]) -> int:
+    arguments = build_parser().parse(argv)
+    need_eval_extra("evaluate", "lm_eval", "math_verify", "matplotlib")
+    with tempfile.TemporaryDirectory() as scratch:
+        return launch(arguments, partial(_evaluate, arguments, argv, Path(scratch)))
+
+
+def _evaluate(
+    arguments: argparse.Namespace,
+    argv: Sequence[str],
+    scratch: Path,
+    open_model: Callable[[], "Generator"],
+) -> int:
+    benchmarks = Benchmarks(arguments)
+    asked = Prompting(None, arguments.shots, arguments.bos, arguments.raw, arguments.draws)
+    configs, given = arguments.config or [None], flags.given_settings(arguments)
+    plans = {name: contenders(configs, name, given, asked) for name in benchmarks.names}
+
+    from jax_slowfast.evaluation.comparison import Comparison
+
+    generator = open_model()
+    exams = [benchmarks.exam(name, plan[0], generator, scratch) for name, plan in plans.items()]
+    comparison = Comparison(generator, arguments.output, scratch, overwrite=arguments.overwrite)
+    for exam in exams:
+        comparison.add(exam, plans[exam.suite.name][1])
+    comparison.run(argv)
+
+    print_utf8(printable(comparison.table))
+    if comparison.errors:
+        notice(f"{comparison.errors} requests failed and count as wrong: see the samples")
+    return shell.SOME_ROWS_FAILED if comparison.errors else 0

@@ -1,0 +1,98 @@
+"""The flags for the model and the settings, which every sampling command takes."""
+
+from __future__ import annotations
+
+import argparse
+from functools import partial
+from typing import Any, Literal
+
+from jax_slowfast.config.presets import load_settings, presets
+from jax_slowfast.config.settings import OPTIONS, Settings, Values
+
+
+def add_model_flags(parser: argparse.ArgumentParser, *, many_hosts: bool = True) -> None:
+    add = parser.add_argument_group("model").add_argument
+    add(
+        "--model",
+        default="demo",
+        help="a hub id, a folder or gs:// path (published or converted), or demo (default: demo)",
+    )
+    add("--adapter", help="a PEFT LoRA adapter to merge in: a hub id, a folder or gs:// path")
+    add(
+        "--dtype",
+        choices=["float32", "bfloat16"],
+        help="(default: bfloat16 on accelerators; on a CPU, float32 where it fits)",
+    )
+    add("--quantize", choices=["int8"], help="keep the layers' matrices in half the bytes")
+    add(
+        "--context-length",
+        type=int,
+        metavar="N",
+        help="most tokens in a prompt with its response (default: the model's own)",
+    )
+
+    add = parser.add_argument_group("devices").add_argument
+    add(
+        "--batch-size",
+        type=int,
+        metavar="N",
+        help="rows in each replica (default: as many as fit, up to 32, or 8 on a CPU)",
+    )
+    add(
+        "--mesh",
+        metavar="data=N,model=M",
+        help="N replicas of M devices each (default: as many replicas as fit)",
+    )
+    if not many_hosts:
+        parser.set_defaults(distributed=False, coordinator=None, hosts=None, host_index=None)
+        return
+    add("--distributed", action="store_true", help="run on many hosts, with this command on each")
+    add("--coordinator", metavar="ADDRESS:PORT", help="host 0 (default: ask the cluster)")
+    add("--hosts", type=int, metavar="N", help="how many hosts there are, with --coordinator")
+    add("--host-index", type=int, metavar="I", help="which host this is, with --coordinator")
+
+
+def add_settings_flags(
+    parser: argparse.ArgumentParser, *, configs: Literal["none", "one", "many"] = "one"
+) -> None:
+    """One flag for each field of `Settings`, grouped by the sampler or cache that it belongs to."""
+    groups = {None: parser.add_argument_group("sampling")}
+    if configs != "none":
+        groups[None].add_argument(
+            "--config",
+            action="append" if configs == "many" else "store",
+            help=f"a JSON file of settings, or {', '.join(presets())}; flags override it"
+            + "; repeat it to compare" * (configs == "many"),
+        )
+    for name, option in OPTIONS.items():
+        needs: Any = option.needs
+        if needs not in groups:
+            groups[needs] = parser.add_argument_group("with --{} {}".format(*needs))
+        values = option.values
+        how: dict[str, Any]
+        if values.kind is bool:
+            how = {"action": argparse.BooleanOptionalAction}
+        elif values.kind is None:
+            how = {"choices": values.words}
+        else:
+            how = {"type": partial(_parse, values), "metavar": "N" if values.kind is int else "X"}
+        default = "" if option.default is None else f" (default: {option.default})"
+        flag = "--" + name.replace("_", "-")
+        groups[needs].add_argument(flag, help=option.help + default, **how)
+
+
+def given_settings(arguments: argparse.Namespace) -> dict[str, Any]:
+    return {name: value for name in OPTIONS if (value := getattr(arguments, name)) is not None}
+
+
+def settings_from(arguments: argparse.Namespace) -> Settings:
+    settings = load_settings(arguments.config) if arguments.config else Settings()
+    return settings.override(given_settings(arguments))
+
+
+def _parse(values: Values, text: str) -> Any:
+    """A number if it is one. Anything else is left for `Settings` to accept or refuse."""
+    try:
+        return values.kind(text) if values.kind else text
+    except ValueError:
+        return text

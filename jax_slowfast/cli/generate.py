@@ -1,0 +1,219 @@
+"""Answers a prompt, or a file of prompts, with a masked diffusion language model."""
+
+import argparse
+import dataclasses
+import json
+import sys
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from jax_slowfast.cli import flags, shell
+from jax_slowfast.cli.launch import launch
+from jax_slowfast.config.settings import Settings
+from jax_slowfast.engine.request import Frame, Request
+from jax_slowfast.errors import InputError
+from jax_slowfast.io.files import OutputFile, readable
+from jax_slowfast.io.terminal import notice, print_utf8, printable
+from jax_slowfast.jobs.inputs import InputFile, InputRow
+from jax_slowfast.jobs.outputs import ResultFile, Sink, StandardOutput
+
+if TYPE_CHECKING:
+    from jax_slowfast.engine.generator import Generator
+    from jax_slowfast.jobs.job import BatchRun
+    from jax_slowfast.viz.terminal import LiveCanvas
+
+SAMPLE_QUESTION = (
+    "Mia has 7 apples. First she buys 5 more. Then she gives away 3. "
+    "How many apples does Mia have now?"
+)
+
+
+def build_parser() -> shell.Parser:
+    parser = shell.Parser("generate", __doc__)
+    group = parser.add_argument_group("prompts")
+    add = group.add_mutually_exclusive_group().add_argument
+    add("--prompt", metavar="TEXT", help="one prompt, whose answer alone is printed")
+    add(
+        "--input",
+        metavar="FILE",
+        help="a .jsonl, .json or .txt file; - reads JSON Lines from stdin",
+    )
+    add = group.add_argument
+    add("--prompt-field", metavar="NAME", help="the input's field that holds the prompt")
+    add("--raw", action="store_true", help="apply no chat template")
+    add("--stop", action="append", default=[], metavar="TEXT", help="a stop string; repeatable")
+
+    group = parser.add_argument_group("results")
+    add = group.add_argument
+    add("--output", metavar="FILE", help="rows as JSON Lines (default: standard output)")
+    add("--stats", metavar="FILE", help="the run's figures and settings, as JSON")
+    add("--trace", metavar="FILE.html", help="a page that replays the first prompt's steps")
+    add = group.add_mutually_exclusive_group().add_argument
+    add("--resume", action="store_true", help="compute only the rows that the output lacks")
+    add("--overwrite", action="store_true", help="replace an output that exists")
+
+    flags.add_model_flags(parser)
+    flags.add_settings_flags(parser)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    return shell.exit_status(_start, argv)
+
+
+def _start(argv: Sequence[str] | None) -> int:
+    arguments = build_parser().parse(argv)
+    settings = flags.settings_from(arguments)
+    if arguments.output == "-" and arguments.input:
+        arguments.output = None
+    for stop in (stop for stop in arguments.stop if "\\n" in stop):
+        notice(f"note: --stop {stop} is taken as typed; in bash, a line break is $'\\n'")
+    if arguments.prompt_field and arguments.input is None:
+        raise InputError("--prompt-field needs --input")
+    if arguments.resume and not arguments.output:
+        raise InputError("--resume needs --output")
+    if arguments.overwrite and not (arguments.output or arguments.stats or arguments.trace):
+        raise InputError("--overwrite needs --output, --stats or --trace")
+    with tempfile.TemporaryDirectory() as scratch:
+        return launch(arguments, partial(_generate, arguments, settings, Path(scratch)))
+
+
+def _generate(
+    arguments: argparse.Namespace,
+    settings: Settings,
+    scratch: Path,
+    open_model: Callable[[], "Generator"],
+) -> int:
+    output, stats, trace = _outputs(arguments, scratch)
+    rows = _WithStops(_rows(arguments, scratch), arguments.stop)
+    # Every row is checked before any is run.
+    if not (total := sum(1 for _ in rows)):
+        raise InputError(f"{arguments.input} holds no prompts")
+
+    from jax_slowfast.jobs.job import BatchRun
+
+    generator = open_model()
+    checkpoint, live = generator.checkpoint, None
+    watchers: list[Callable[[Frame], None]] = []
+    frames: list[Frame] = []
+    if trace:
+        watchers.append(frames.append)
+    if arguments.input is None and sys.stdout.isatty() and sys.stderr.isatty():
+        from jax_slowfast.viz.terminal import LiveCanvas
+
+        live = LiveCanvas(checkpoint.tokenizer)
+        watchers.append(live.show)
+    run = BatchRun(generator, settings, rows, raw=arguments.raw, watchers=watchers)
+    described = (checkpoint.tokenizer_folder / "tokenizer_config.json").exists()
+    if not (arguments.raw or checkpoint.tokenizer.chats or described):
+        notice("note: the model lacks tokenizer_config.json, and so has no chat template")
+    sink: Sink = StandardOutput()
+    if output:
+        sink = ResultFile(output)
+        if arguments.resume and output.path.exists():
+            run.resume(sink)
+    if arguments.input is None:
+        sink = _AnswerAlone(sink if output else None, live)
+        if arguments.prompt is None:
+            notice(f"question: {SAMPLE_QUESTION}")
+    run.run(sink, total)
+
+    if arguments.input is None and output and not run.stats()["rows"]:
+        notice(f"note: {output.name} already holds the answer")
+    if trace:
+        _write_trace(trace, frames, run)
+    if stats:
+        stats.write(json.dumps({**run.stats(), "stop": arguments.stop}, indent=2) + "\n")
+    if run.errors and arguments.input:
+        notice(f"{run.errors} of {total} rows failed: see their error field")
+    return shell.SOME_ROWS_FAILED if run.errors else 0
+
+
+def _write_trace(file: OutputFile, frames: Sequence[Frame], run: "BatchRun") -> None:
+    from jax_slowfast.viz.page import render
+
+    if not (frames and (result := frames[-1].result)) or result.error:
+        notice(f"note: {file.name} is not written, since there was no answer to watch")
+        return
+    request = next(row.request for row in run.rows if row.request.id == result.id)
+    checkpoint, prompt = run.generator.checkpoint, run.generator.encode(request, raw=run.raw)
+    file.write(render(frames, prompt, request.suffix, checkpoint, run.in_force))
+
+
+def _outputs(arguments: argparse.Namespace, scratch: Path) -> list[OutputFile | None]:
+    """The files for the rows, the stats and the trace, where they are asked for."""
+    output, stats, trace = (
+        None if name is None else OutputFile(name, scratch)
+        for name in (arguments.output, arguments.stats, arguments.trace)
+    )
+    read = {"input": arguments.input, "config": arguments.config}
+    others = {**read, "output": arguments.output}
+    if stats:
+        stats.check("--stats", others)
+        if not arguments.overwrite:
+            stats.check_replaceable("--stats", "stats", rb'{\s*"format_version": \d+,\s*"rows"')
+    if trace:
+        trace.check("--trace", {**others, "stats": arguments.stats})
+        if not arguments.overwrite:
+            trace.check_replaceable("--trace", "trace", rb"<!doctype html>\s*<!-- slowfast trace")
+    if output:
+        output.check("--output", read)
+        if output.path.exists() and not (arguments.resume or arguments.overwrite):
+            raise InputError(
+                f"{output.name} exists: add --resume to finish it, or --overwrite to replace it"
+            )
+    return [output, stats, trace]
+
+
+def _rows(arguments: argparse.Namespace, scratch: Path) -> Iterable[InputRow]:
+    if arguments.input is not None:
+        name = "standard input" if arguments.input == "-" else arguments.input
+        return InputFile(readable(arguments.input, scratch), name, arguments.prompt_field)
+    if arguments.prompt is None and arguments.model != "demo":
+        raise InputError("give --prompt or --input")
+    prompt = SAMPLE_QUESTION if arguments.prompt is None else arguments.prompt
+    return [InputRow(Request(prompt, id=0), {})]
+
+
+@dataclass(frozen=True)
+class _WithStops:
+    """The rows, each with the command's stop strings added to its own."""
+
+    rows: Iterable[InputRow]
+    stops: Sequence[str]
+
+    def __iter__(self) -> Iterator[InputRow]:
+        for request, extras in self.rows:
+            yield InputRow(dataclasses.replace(request, stop=(*request.stops, *self.stops)), extras)
+
+
+@dataclass(frozen=True)
+class _AnswerAlone:
+    """Prints a lone prompt's answer, and passes its row on to the output file, if there is one."""
+
+    file: Sink | None
+    live: "LiveCanvas | None"
+    """Prints the answer itself, in a terminal."""
+
+    def add(self, index: int, row: dict[str, Any]) -> None:
+        if self.file:
+            self.file.add(index, row)
+        if "error" in row:
+            notice(f"error: {row['error']}")
+            return
+        if self.live:
+            self.live.print_answer(row["text"])
+        else:
+            print_utf8((printable(row["text"]) if sys.stdout.isatty() else row["text"]) + "\n")
+        if row["finish_reason"] == "length":
+            notice("note: the answer reached --gen-length, and may be cut short")
+
+    def close(self, *, complete: bool) -> None:
+        if self.live:
+            self.live.close()
+        if self.file:
+            self.file.close(complete=complete)

@@ -1,0 +1,77 @@
+"""Starts a sampling command, on one host or on many. JAX is imported only when it is needed."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from jax_slowfast.cli.shell import INTERRUPTED, NOTHING_RAN, show_log
+from jax_slowfast.errors import InputError
+from jax_slowfast.io.terminal import notice
+
+if TYPE_CHECKING:
+    import argparse
+    from collections.abc import Callable
+
+    from jax_slowfast.engine.generator import Generator
+    from jax_slowfast.engine.hosts import Hosts
+
+DEMO_NOTICE = (
+    "note: the demo model is a toy that only does small word problems; "
+    "name a real one with --model GSAI-ML/LLaDA-8B-Instruct"
+)
+
+
+def launch(arguments: argparse.Namespace, command: Callable[[Callable[[], Generator]], int]) -> int:
+    """Runs `command` on host 0, with a function that opens the model, while the others help."""
+    _check_host_flags(arguments)
+    show_log()
+    if not arguments.distributed:
+        return command(partial(_open_model, arguments))
+
+    from jax_slowfast.cli.runtime import prepare_jax
+    from jax_slowfast.engine.hosts import Hosts, follow
+
+    prepare_jax()
+    hosts = Hosts(arguments.coordinator, arguments.hosts, arguments.host_index)
+    if hosts.index:
+        return follow(hosts, partial(_open_model, arguments))
+    status = NOTHING_RAN
+    try:
+        status = command(partial(_open_model, arguments, hosts))
+    except KeyboardInterrupt:
+        status = INTERRUPTED
+        raise
+    finally:
+        hosts.dismiss(status)
+    return status
+
+
+def _check_host_flags(arguments: argparse.Namespace) -> None:
+    place = address, count, index = arguments.coordinator, arguments.hosts, arguments.host_index
+    if place == (None, None, None):
+        return
+    if None in place or not arguments.distributed:
+        raise InputError("--coordinator, --hosts and --host-index go together, with --distributed")
+    if not 0 <= index < count:
+        raise InputError(f"--host-index {index} must be from 0 to below --hosts {count}")
+    name, _, port = address.rpartition(":")
+    if not (name and port.isdecimal() and 0 < int(port) < 2**16):
+        raise InputError(f"--coordinator must look like 10.0.0.1:8476, not {address!r}")
+
+
+def _open_model(arguments: argparse.Namespace, leading: Hosts | None = None) -> Generator:
+    """Checks the model, but loads no weights."""
+    from jax_slowfast.checkpoint.reader import Checkpoint
+    from jax_slowfast.cli.runtime import note_idle_accelerator, prepare_jax
+    from jax_slowfast.engine.generator import Generator
+    from jax_slowfast.engine.hosts import Leader
+
+    prepare_jax()
+    note_idle_accelerator()
+    if arguments.model == "demo":
+        notice(DEMO_NOTICE)
+    checkpoint = Checkpoint(arguments.model, quantize=arguments.quantize, adapter=arguments.adapter)
+    names = ("dtype", "mesh", "batch_size", "context_length")
+    options: dict[str, Any] = {name: getattr(arguments, name) for name in names}
+    return Leader(checkpoint, leading, **options) if leading else Generator(checkpoint, **options)

@@ -1,0 +1,80 @@
+"""What every command does alike: parse flags, print the log, and exit with a status."""
+
+import argparse
+import gc
+import logging
+import os
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from typing import Any, NoReturn
+
+from tqdm import tqdm
+
+from jax_slowfast.errors import InputError, suggestion
+from jax_slowfast.io.terminal import notice
+
+SOME_ROWS_FAILED, NOTHING_RAN, INTERRUPTED, BROKEN_PIPE = 1, 2, 130, 141
+
+
+class Parser(argparse.ArgumentParser):
+    """Reports a mistake in one line, with a suggestion for a misspelt flag."""
+
+    def __init__(self, command: str, description: str | None) -> None:
+        super().__init__(f"slowfast {command}", description=description, allow_abbrev=False)
+
+    def parse(self, argv: Sequence[str] | None) -> argparse.Namespace:
+        arguments, unknown = self.parse_known_args(argv)
+        if unknown:
+            hint = suggestion(unknown[0].partition("=")[0], self._option_string_actions)
+            self.error(f"unknown argument {unknown[0]}{hint}")
+        return arguments
+
+    def error(self, message: str) -> NoReturn:
+        dashed = message.endswith("expected one argument")
+        raise InputError(message + "; join a value that starts with - to its flag with =" * dashed)
+
+
+class _Notices(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        # A terminal's progress bar moves down, and is not cut in two.
+        with tqdm.external_write_mode(sys.stderr) if sys.stderr.isatty() else nullcontext():
+            notice(f"note: {record.getMessage()}")
+
+
+def show_log() -> None:
+    """Prints what the library logs, such as that it is compiling, as notices."""
+    log = logging.getLogger("jax_slowfast")
+    log.handlers, log.propagate = [_Notices()], False
+    log.setLevel(logging.INFO)
+
+
+def exit_status(command: Callable[..., int], *arguments: Any) -> int:
+    """Runs a command, and turns a user's mistake or interruption into one line and a status."""
+    # transformers would warn that PyTorch is missing, and that it does not know these models.
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    # The hub's client would warn of each optional file that a checkpoint lacks.
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    # At the default, the collector takes a fifth of the start to go through imported modules.
+    gc.set_threshold(100_000)
+    try:
+        return command(*arguments)
+    except InputError as error:
+        notice(f"error: {error}")
+        return NOTHING_RAN
+    except BrokenPipeError:
+        return BROKEN_PIPE
+    except OSError as error:
+        notice(f"error: {error}")
+        return NOTHING_RAN
+    except KeyboardInterrupt:
+        notice("interrupted")
+        return INTERRUPTED
+
+
+def leave(status: int) -> NoReturn:
+    """Ends the process, without waiting for a compiled loop or a write that was interrupted."""
+    if status in (INTERRUPTED, BROKEN_PIPE):
+        os._exit(status)
+    gc.freeze()  # Spares the exit a last walk through every object.
+    sys.exit(status)

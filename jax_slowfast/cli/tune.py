@@ -1,0 +1,165 @@
+"""Finds the fastest settings within an accuracy budget, and writes them as a config."""
+
+import argparse
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from jax_slowfast.cli import flags, shell
+from jax_slowfast.cli.benchmarks import Benchmarks, add_benchmark_flags, need_eval_extra
+from jax_slowfast.cli.launch import launch
+from jax_slowfast.config.settings import Values
+from jax_slowfast.errors import InputError
+from jax_slowfast.evaluation.configs import Prompting
+from jax_slowfast.io.files import OutputFile, readable
+from jax_slowfast.io.terminal import notice, printable
+from jax_slowfast.jobs.inputs import InputFile
+
+if TYPE_CHECKING:
+    from jax_slowfast.engine.generator import Generator
+
+MOST_ROWS = 100_000
+
+
+class Outputs(NamedTuple):
+    config: OutputFile
+    journal: OutputFile
+    plot: OutputFile
+
+
+def build_parser() -> shell.Parser:
+    parser = shell.Parser("tune", f"{__doc__} A sampling flag holds its setting fixed.")
+    group = parser.add_argument_group("rows: prompts, or benchmarks")
+    add = group.add_argument
+    add("--input", metavar="FILE", help="prompts, whose answers must be the plain sampler's")
+    add("--prompt-field", metavar="NAME", help="the input's field that holds the prompt")
+    add_benchmark_flags(group, required=False)
+    add("--limit", type=int, default=1500, metavar="N", help="most rows to use (default: 1500)")
+
+    add = parser.add_argument_group("search").add_argument
+    add(
+        "--max-loss",
+        type=float,
+        default=1.0,
+        metavar="POINTS",
+        help="percentage points that may be lost against the plain sampler (default: 1)",
+    )
+    add("--time-limit", type=float, default=60.0, metavar="MINUTES", help="(default: 60)")
+    add("--trials", type=int, default=60, metavar="N", help="most candidates (default: 60)")
+
+    group = parser.add_argument_group("results")
+    group.add_argument(
+        "--output",
+        required=True,
+        metavar="NAME.json",
+        help="the config; NAME.search.json and NAME.frontier.png go beside it",
+    )
+    add = group.add_mutually_exclusive_group().add_argument
+    add("--resume", action="store_true", help="go on with the search that is there")
+    add("--overwrite", action="store_true", help="start anew")
+
+    flags.add_model_flags(parser, many_hosts=False)
+    flags.add_settings_flags(parser, configs="none")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    return shell.exit_status(_start, argv)
+
+
+def _start(argv: Sequence[str] | None) -> int:
+    began, arguments = time.monotonic(), build_parser().parse(argv)
+    _check(arguments)
+    need_eval_extra("tune", "optuna", "matplotlib", *["lm_eval"] * bool(arguments.tasks))
+    with tempfile.TemporaryDirectory() as scratch:
+        return launch(arguments, partial(_tune, arguments, began, Path(scratch)))
+
+
+def _tune(
+    arguments: argparse.Namespace,
+    began: float,
+    scratch: Path,
+    open_model: Callable[[], "Generator"],
+) -> int:
+    from jax_slowfast.jobs.job import digest, model_print
+    from jax_slowfast.tuning.journal import Journal
+    from jax_slowfast.tuning.judge import Judge
+    from jax_slowfast.tuning.questions import Prompts, Questions, Tasks
+    from jax_slowfast.tuning.report import Report
+    from jax_slowfast.tuning.search import Search
+    from jax_slowfast.tuning.space import Space
+
+    space, outputs = Space(flags.given_settings(arguments)), _outputs(arguments, scratch)
+    questions: Questions
+    if arguments.tasks:
+        benchmarks = Benchmarks(arguments)
+        prompting = Prompting(None, arguments.shots, arguments.bos, arguments.raw)
+        generator = open_model()
+        exams = [benchmarks.exam(name, prompting, generator, scratch) for name in benchmarks.names]
+        questions = Tasks(exams, space.plain)
+    else:
+        rows = InputFile(
+            readable(arguments.input, scratch), arguments.input, arguments.prompt_field
+        )
+        questions, generator = Prompts(row.request for row in rows), open_model()
+    generator.check(space.plain)
+
+    raw = bool(arguments.tasks or arguments.raw)
+    asked = [[vars(request) for request in row] for row in questions.requests]
+    fingerprint = {
+        "model or dtype": model_print(generator),
+        "input or --limit": digest([asked, raw, min(arguments.limit, len(asked))]),
+        "choice of settings": digest(space.held),
+        "device or batch size": digest([generator.setup, generator.context_length]),
+    }
+    journal = Journal(outputs.journal, fingerprint)
+    if arguments.resume and outputs.journal.path.exists():
+        journal.resume()
+    judge = Judge(generator, questions, raw, journal.plain, space.plain.seed, arguments.limit)
+    search = Search(judge, space, journal, arguments.max_loss, began, 60 * arguments.time_limit)
+    report = Report(search, search.run(arguments.trials))
+
+    outputs.config.write(report.config())
+    report.plot(outputs.plot.path)
+    outputs.plot.publish()
+    print(printable("\n".join(report.sentences())))
+    notice(f"wrote {outputs.config.name} for --config, and {outputs.plot.name}")
+    return 0
+
+
+def _check(arguments: argparse.Namespace) -> None:
+    Values(float, 0, 100).check("--max-loss", arguments.max_loss)
+    Values(float).check("--time-limit", arguments.time_limit)
+    Values(int, 1, 10_000).check("--trials", arguments.trials)
+    Values(int, 1, MOST_ROWS).check("--limit", arguments.limit)
+    if (arguments.input is None) == (arguments.tasks is None):
+        raise InputError("give either --input, to match the plain sampler's answers, or --tasks")
+    if arguments.prompt_field and arguments.tasks:
+        raise InputError("--prompt-field needs --input")
+    if arguments.input is not None:
+        for name in ("data", "shots", "bos", "run_code"):
+            if getattr(arguments, name) != build_parser().get_default(name):
+                raise InputError(f"--{name.replace('_', '-')} needs --tasks")
+        if arguments.temperature:
+            raise InputError("drawn answers do not agree: with a temperature, tune needs --tasks")
+
+
+def _outputs(arguments: argparse.Namespace, scratch: Path) -> Outputs:
+    from jax_slowfast.tuning.report import OPENING
+
+    stem = arguments.output.removesuffix(".json")
+    names = arguments.output, f"{stem}.search.json", f"{stem}.frontier.png"
+    outputs = Outputs(*(OutputFile(name, scratch) for name in names))
+    for file in outputs:
+        file.check("--output", {"input": arguments.input})
+        if file.path.exists() and not (arguments.resume or arguments.overwrite):
+            raise InputError(
+                f"{file.name} exists: add --resume to go on, or --overwrite to start anew"
+            )
+    if arguments.resume:
+        ours = rb'[^}]*"description": "' + OPENING.encode()
+        outputs.config.check_replaceable("--output", "tuned config", ours)
+    return outputs

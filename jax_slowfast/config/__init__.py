@@ -1,0 +1,1 @@
+"""Settings, the registry of samplers and cache rules, and presets."""

@@ -1,0 +1,49 @@
+"""Config files, and the presets that ship as such files."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+from jax_slowfast.config.settings import Settings
+from jax_slowfast.errors import InputError, suggestion
+from jax_slowfast.io.text import expanded, read_json_object
+
+FORMAT_VERSION = 1
+
+
+def presets(subfolder: str = "") -> dict[str, Path]:
+    folder = Path(str(files("jax_slowfast.configs")), subfolder)
+    return {Path(subfolder, path.stem).as_posix(): path for path in sorted(folder.glob("*.json"))}
+
+
+@contextmanager
+def open_config(name: str) -> Iterator[dict[str, Any]]:
+    """The entries of a shipped config or a JSON file. An error in using them names the file."""
+    known = presets() | presets("authors")
+    path = known.get(name, expanded(name))
+    if not path.exists():
+        raise InputError(
+            f"the config {name!r} is neither a file nor a preset ({', '.join(presets())})"
+            + suggestion(name, known)
+        )
+    entries = read_json_object(path)
+    entries.pop("description", None)
+    version = entries.pop("format_version", FORMAT_VERSION)
+    try:
+        if version != FORMAT_VERSION:
+            raise InputError(
+                f"format_version is {version!r}, and this release reads {FORMAT_VERSION}"
+            )
+        yield entries
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+
+
+def load_settings(name: str) -> Settings:
+    """The settings of a config that holds fields of `Settings`."""
+    with open_config(name) as entries:
+        if "benchmarks" in entries:
+            raise InputError("it holds settings for each benchmark, which only evaluate reads")
+        return Settings().override(entries)

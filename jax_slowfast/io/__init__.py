@@ -1,0 +1,1 @@
+"""Local and `gs://` files, tables, progress and notices."""

@@ -1,0 +1,64 @@
+"""A run as one page that needs nothing else."""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+import json
+from importlib.resources import files
+from string import Template
+from typing import TYPE_CHECKING, Any
+
+from jax_slowfast.viz.principles import principles
+
+if TYPE_CHECKING:
+    from collections.abc import Mapping, Sequence
+
+    from jax_slowfast.checkpoint.reader import Checkpoint
+    from jax_slowfast.engine.request import Frame
+
+
+def render(
+    frames: Sequence[Frame],
+    prompt: Sequence[int],
+    suffix: str,
+    checkpoint: Checkpoint,
+    settings: Mapping[str, Any],
+) -> str:
+    tokenizer, last = checkpoint.tokenizer, frames[-1]
+    assert last.result is not None
+    run = {
+        "model": checkpoint.title,
+        "settings": {name: str(value) for name, value in settings.items() if value is not None},
+        "prompt": tokenizer.decode(prompt),
+        "suffix": suffix,
+        "pieces": tokenizer.pieces(last.token_ids),
+        "ends": [place for place, token in enumerate(last.token_ids) if token in tokenizer.end_ids],
+        "length": last.result.tokens,
+        "steps": [_step(frame) for frame in frames],
+        "principles": [each._asdict() for each in principles(frames, last.result.tokens)],
+    }
+    page, style, script = (
+        files(__package__).joinpath(f"page.{kind}").read_text("utf-8")
+        for kind in ("html", "css", "js")
+    )
+    return Template(page).substitute(
+        style=style,
+        script=script,
+        digest=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+        # Without <, no text can end the element that holds it.
+        run=json.dumps(run, separators=(",", ":")).replace("<", "\\u003c"),
+    )
+
+
+def _step(frame: Frame) -> dict[str, Any]:
+    percents = {place: round(100 * sure) for place, (_, sure) in frame.predictions.items()}
+    return {
+        "fast": frame.fast,
+        "span": frame.span,
+        "horizon": frame.horizon,
+        "view": frame.view,
+        "rows": frame.rows_computed,
+        "committed": frame.committed,
+        "percents": [percents.get(place, -1) for place in range(max(percents) + 1)],
+    }

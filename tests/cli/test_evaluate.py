@@ -1,0 +1,214 @@
+"""The command: comparisons, resuming, and refusals."""
+
+import itertools
+import json
+import re
+import subprocess
+import sys
+import tracemalloc
+from pathlib import Path
+
+import numpy as np
+import pytest
+from evaluating import ROWS, TINY, answer_with, data_flags, read_rows, results, write_rows
+from scipy.stats import binom, binomtest
+from support import without_compiling
+
+from jax_slowfast import evaluate
+from jax_slowfast.engine.generator import Generator
+from jax_slowfast.evaluation import report
+from jax_slowfast.evaluation.paired import paired_difference
+from jax_slowfast.io import progress
+
+DEMO = ["--tasks", "demo", "--gen-length", "64", "--mesh", "data=1", "--limit", "8"]
+
+
+def test_a_comparison_loads_the_model_once_and_writes_everything(tmp_path, capsys):
+    found = results(tmp_path, *DEMO, "--config", "baseline", "--config", "fast")
+    slow, fast = found["tasks"]["demo"], found["compared"]["fast"]["demo"]
+    assert slow["load_seconds"] > 0 == fast["load_seconds"]
+    assert slow["score"] >= 0.75 and slow["rows"] == 8 and slow["canvas_tokens"] == 512
+    assert fast["difference"]["mean"] == fast["score"] - slow["score"]
+    assert fast["tokens_per_step"] > 1 >= slow["tokens_per_step"]
+    assert capsys.readouterr().out == (tmp_path / "results.md").read_text()
+    assert (tmp_path / "results.png").read_bytes().startswith(b"\x89PNG")
+    samples = read_rows(tmp_path / "demo.fast.samples.jsonl")
+    assert np.mean([each["metrics"]["exact_match,none"] for each in samples]) == fast["score"]
+
+    # The settings in the results are a config that repeats the run.
+    (tmp_path / "again.json").write_text(json.dumps(fast["settings"]))
+    results(tmp_path, *DEMO, "--config", tmp_path / "again.json")
+    assert read_rows(tmp_path / "demo.again.samples.jsonl") == samples
+
+
+def test_an_interrupted_run_computes_only_the_rest(tmp_path, monkeypatch, capsys):
+    flags, answers = [*DEMO, "--config", "fast"], tmp_path / "demo.fast.answers.jsonl"
+    real, asked = Generator.generate_many, []
+
+    def interrupted(*arguments, **options):
+        yield from itertools.islice(real(*arguments, **options), 3)
+        raise KeyboardInterrupt
+
+    def counted(self, requests, *arguments, **options):
+        asked.extend(requests)
+        return real(self, asked, *arguments, **options)
+
+    monkeypatch.setattr(Generator, "generate_many", interrupted)
+    assert evaluate.main([*flags, "--output", str(tmp_path)]) == 130
+    answers.write_text(answers.read_text() + '{"id": "demo/')
+    monkeypatch.setattr(Generator, "generate_many", counted)
+    figures = results(tmp_path, *flags)["tasks"]["demo"]
+    assert (len(asked), figures["resumed_rows"], figures["rows"]) == (5, 3, 8)
+    rows = read_rows(answers)
+    assert figures["tokens"] == sum(row["tokens"] for row in rows)
+    assert figures["generate_seconds"] == pytest.approx(sum(row["seconds"] for row in rows))
+
+    for change in (["--entropy-bound", "1"], ["--shots", "1"], ["--dtype", "bfloat16"], TINY):
+        assert evaluate.main([*flags, *change, "--output", str(tmp_path)]) == 2
+        assert "cannot resume" in capsys.readouterr().err
+    assert read_rows(answers) == rows
+
+
+@pytest.mark.slow
+def test_empty_answers_and_long_prompts_are_counted(tmp_path, capsys):
+    rows = [{"question": text, "answer": "#### 1"} for text in ("w1", "w1 " * 5000)]
+    flags = ["--tasks", "gsm8k", "--data", f"gsm8k={write_rows(tmp_path / 'in.jsonl', rows)}"]
+    flags += ["--shots", 0, "--gen-length", 8]
+    figures = results(tmp_path / "out", *TINY, *flags, status=1)["tasks"]["gsm8k"]
+    assert (figures["rows"], figures["too_long"], figures["canvas_tokens"]) == (2, 1, 8)
+    assert "| too long |" in capsys.readouterr().out
+    longer = results(tmp_path / "out", *TINY, *flags, "--context-length", 8192)["tasks"]["gsm8k"]
+    assert (longer["resumed_rows"], longer["errors"], longer["requests"]) == (1, 0, 2)
+    with pytest.MonkeyPatch.context() as patch:
+        answer_with(patch, [" \n", "#### 1"])
+        figures = results(tmp_path / "blank", *TINY, *flags)["tasks"]["gsm8k"]
+    assert (figures["empty_answers"], figures["score"], figures["stderr"]) == (1, 0.5, 0.5)
+
+
+def test_the_table_says_when_speeds_do_not_compare(tmp_path, capsys):
+    flags = [*DEMO, "--limit", 2, "--config", "fast"]
+    (tmp_path / "whole.json").write_text('{"sampler": "fixed", "early_stop": false}')
+    results(tmp_path, *flags)
+    assert "**" not in capsys.readouterr().out
+    found = results(tmp_path, *flags, "--config", tmp_path / "whole.json", "--batch-size", 2)
+    assert found["compared"]["whole"]["demo"]["tokens_per_step"] == 1
+    table = capsys.readouterr().out
+    assert report.MIXED_SETUPS in table and report.MIXED_STOPS in table
+
+
+def test_a_scorer_that_fails_costs_one_row(tmp_path, monkeypatch):
+    answer_with(monkeypatch, ["#### 1", "#### " + "1" * 5000])  # Python refuses so long a number.
+    figures = results(tmp_path, *DEMO, "--limit", 2, status=1)["tasks"]["demo"]
+    assert (figures["rows"], figures["errors"]) == (2, 1)
+
+
+def test_a_log_gets_lines_with_the_time_left(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(progress, "LOG_SECONDS", 1e-9)
+    answer_with(monkeypatch, itertools.repeat(""))
+    results(tmp_path, *DEMO)
+    assert re.search(r"demo, default \d/8 in \S+, \S+ left\n", capsys.readouterr().err)
+
+
+def test_the_output_may_be_a_bucket(bucket, monkeypatch):
+    for resumed in (0, 8):
+        answer_with(monkeypatch, ["#### 1"] * (8 - resumed))
+        assert evaluate.main([*DEMO, "--output", "gs://b/run"]) == 0
+        found = json.loads((bucket / "b/run/results.json").read_text())
+        assert found["tasks"]["demo"]["resumed_rows"] == resumed
+    assert len(list((bucket / "b/run").iterdir())) == 5
+
+
+def test_prompts_and_answers_do_not_pile_up_in_memory(tmp_path, monkeypatch):
+    answer_with(monkeypatch, (f"{number} " * 2000 for number in itertools.count()))
+
+    def peak(rows):
+        tracemalloc.start()
+        try:
+            results(tmp_path / str(rows), *DEMO, "--limit", rows)
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    results(tmp_path, *DEMO)
+    assert peak(1000) - peak(100) < 900 * 1000  # Each answer is about 8000 bytes.
+
+
+def test_the_paired_interval_covers_the_truth():
+    rng = np.random.default_rng(0)
+    outcomes = np.array([(1, 1), (1, 0), (0, 1), (0, 0)])
+    draws = rng.choice(outcomes, (2000, 100), p=[0.7, 0.01, 0.04, 0.25])
+    intervals = [paired_difference(*draw.T.tolist()) for draw in draws]
+    assert 0.94 <= np.mean([each["low"] <= -0.03 <= each["high"] for each in intervals]) <= 0.99
+
+
+@pytest.mark.parametrize(("lost", "rows"), [(0, 2), (0, 200), (3, 200), (7, 8)])
+def test_where_rows_only_lose_the_interval_ends_as_wilsons_does(lost, rows):
+    ways = "wilson", "wilsoncc"
+    plain, corrected = (binomtest(lost, rows).proportion_ci(method=m) for m in ways)
+    worse = [0] * lost + [1] * (rows - lost)
+    high = paired_difference([1] * rows, worse)["high"]
+    assert plain.high < high < corrected.high
+    assert paired_difference(worse, [1] * rows)["low"] == -high
+
+
+@pytest.mark.parametrize("rows", [100, 200, 400, 1000])
+def test_a_loss_of_a_point_is_seldom_ruled_out(rows):
+    ends = [paired_difference([1] * n + [0] * (rows - n), [0] * rows)["high"] for n in range(12)]
+    assert sum(binom.pmf(n, rows, 0.01) for n, end in enumerate(ends) if end < 0.01) < 0.03
+
+
+def test_a_flag_goes_to_the_configs_that_it_applies_to(tmp_path, monkeypatch):
+    answer_with(monkeypatch, itertools.repeat(""))
+    found = results(
+        tmp_path, *DEMO, "--config", "baseline", "--config", "fast", "--entropy-bound", 1
+    )
+    assert found["compared"]["fast"]["demo"]["settings"]["entropy_bound"] == 1
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--tasks humaneval", "add --run-code"),
+        ("--tasks gsm8", "did you mean gsm8k"),
+        ("--tasks mbpp_instruct --run-code", "without limits"),
+        ("--tasks wikitext", "rolling likelihood"),
+        ("--tasks demo --limit 0", "--limit must be"),
+        ("--tasks demo --shots -1", "shots must be"),
+        ("--tasks demo --threshold 0.5", "no effect"),
+        ("--tasks demo --config authors/llada", "none for demo"),
+        ("--tasks gsm8k --config authors/llada --config authors/dream", "the same prompts"),
+        ("--tasks gsm8k --data gsm=rows.jsonl", "did you mean gsm8k"),
+        ("--tasks gsm8k --data rows.jsonl", "must look like gsm8k=FILE"),
+        ("--tasks gsm8k --data gsm8k=missing.jsonl", "cannot read missing.jsonl"),
+        ("--tasks gsm8k --data gsm8k=rows.jsonl", "--data gsm8k.train=FILE"),
+        ("--tasks gsm8k --data gsm8k=rows.jsonl --data gsm8k.train=one.jsonl", "has 1 solved"),
+        ("--tasks math --data math=rows.jsonl", "line 1: no problem in a row that has question"),
+        ("--tasks bbh --data bbh=bbh.jsonl", "no subject"),
+    ],
+)
+def test_a_mistake_is_told_in_one_line_and_nothing_is_written(
+    tmp_path, monkeypatch, capsys, flags, cause
+):
+    monkeypatch.chdir(tmp_path)
+    write_rows("rows.jsonl", ROWS["gsm8k"])
+    write_rows("one.jsonl", [{"question": "One?", "answer": "#### 1"}])
+    write_rows("bbh.jsonl", [{"input": "1 + 1", "target": "2"}])
+    assert evaluate.main([*TINY, *flags.split(), "--output", "out"]) == 2
+    (message,) = capsys.readouterr().err.splitlines()
+    assert cause in message
+    assert not Path("out").exists()
+
+
+def test_another_program_s_results_are_left_alone(tmp_path):
+    (tmp_path / "results.json").write_text("{}")
+    assert evaluate.main([*DEMO, "--output", str(tmp_path)]) == 2
+    assert (tmp_path / "results.json").read_text() == "{}"
+
+
+@pytest.mark.slow
+def test_the_command_runs_as_a_module(tmp_path):
+    flags = [*TINY, *data_flags("humaneval", tmp_path), "--gen-length", "8"]
+    command = [sys.executable, "-m", "jax_slowfast.evaluate", *flags, "--output", tmp_path / "out"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert (done.returncode, without_compiling(done.stderr)) == (0, "")
+    assert "| humaneval | default | 1 | pass@1,program | 0.00 |" in done.stdout

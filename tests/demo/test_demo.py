@@ -1,0 +1,58 @@
+import random
+
+import pytest
+import train_demo
+from compare_presets import solve
+from support import generator
+
+from jax_slowfast import generate
+from jax_slowfast.checkpoint.reader import Checkpoint
+from jax_slowfast.checkpoint.source import DEMO_FOLDER
+from jax_slowfast.config.settings import Settings
+from jax_slowfast.demo.problems import draw_problem, final_number, unseen_chats
+
+
+def test_the_demo_answers_its_sample_question_and_says_that_it_is_a_toy(capsys):
+    assert generate.main([]) == 0
+    out, err = capsys.readouterr()
+    assert out.endswith("#### 9\n")
+    (notice,) = (line for line in err.splitlines() if "toy" in line)
+    assert "--model" in notice
+
+
+@pytest.mark.slow
+def test_slowfast_keeps_the_score_in_a_third_of_the_steps():
+    fixed, slowfast = (
+        solve(generator("demo", 8), Settings(sampler=sampler, gen_length=64), unseen_chats(50, 0))
+        for sampler in ("fixed", "slowfast")
+    )
+    assert fixed.score >= 80
+    assert slowfast.score >= fixed.score - 2
+    assert slowfast.steps <= fixed.steps / 3
+
+
+def test_solutions_are_right_and_the_splits_share_no_arithmetic():
+    rng, seen = random.Random(0), {"train": set(), "test": set()}
+    for split, chains in seen.items():
+        for _ in range(2000):
+            problem = draw_problem(rng, split)
+            sums = [part.split(".")[0] for part in problem.solution.split(": ")[1:]]
+            for a, sign, b, _, total in map(str.split, sums):
+                assert int(a) + int(sign + b) == int(total)
+            assert final_number(problem.solution) == problem.answer == int(total)
+            chains.add(tuple(sums))
+    assert not seen["train"] & seen["test"]
+
+
+def test_the_demo_is_small():
+    assert sum(path.stat().st_size for path in DEMO_FOLDER.iterdir()) < 10**7
+
+
+def test_training_writes_a_checkpoint_like_the_shipped_one(tmp_path):
+    train_demo.save(*train_demo.train(seed=0, steps=1), tmp_path)
+    trained, shipped = Checkpoint(str(tmp_path)), Checkpoint("demo")
+    assert trained.description == shipped.description
+    assert trained.tensors.shapes == shipped.tensors.shapes
+    assert trained.tokenizer.encode(generate.SAMPLE_QUESTION) == (
+        shipped.tokenizer.encode(generate.SAMPLE_QUESTION)
+    )

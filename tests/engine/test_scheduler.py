@@ -1,0 +1,145 @@
+"""Sequences that arrive, stream and leave at any time, each with its own numbers."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from support import SCRIPT, TRACES, assert_matches, finish, random_script, sample, tiny
+
+from jax_slowfast.config.settings import Settings
+from jax_slowfast.engine.replicas import Engine
+from jax_slowfast.engine.scheduler import Scheduler, context_width_for
+from jax_slowfast.engine.sequence import Sequence
+from jax_slowfast.errors import InputError
+from jax_slowfast.samplers.base import Sampler
+
+CASES = [trace for trace in TRACES if trace["id"].startswith("llada-08")]
+SETTINGS = Settings(**CASES[0]["options"], early_stop=False)
+
+
+@pytest.fixture
+def scheduler():
+    model, conventions = tiny("llada-tiny")
+    with Scheduler(Engine(model), conventions, SETTINGS, context_width=64, slots=2) as made:
+        yield made
+
+
+def sequence(number, **options):
+    return Sequence(number, CASES[number]["prompt_ids"], SETTINGS, **options)
+
+
+def test_a_late_arrival_joins_at_the_next_step_and_all_stream(scheduler):
+    first, second = sequence(0, streams=True), sequence(1, streams=True)
+    scheduler.add(first)
+    outputs = [output for _ in range(3) for output in scheduler.step()]
+    scheduler.add(second)
+    assert [(each.sequence, each.state.steps) for each in scheduler.step()] == [
+        (first, 4),
+        (second, 1),
+    ]
+    while scheduler.has_work:
+        outputs += scheduler.step()
+    for each, trace in zip((first, second), CASES, strict=False):
+        states = [output.state for output in outputs if output.sequence is each]
+        assert len(states) == trace["steps"] - 1
+        assert_matches(states[-1], trace)
+
+
+def test_an_abort_frees_the_slot_and_leaves_the_others_alone(scheduler):
+    running, kept, waiting, last = sequence(0), sequence(1), sequence(0), sequence(2, streams=True)
+    for each in (running, kept, waiting, last):
+        scheduler.add(each)
+    assert scheduler.step(max_steps=2) == [] and scheduler.waiting == 2
+    scheduler.abort(running)
+    scheduler.abort(waiting)
+    assert [(each.sequence, each.state.steps) for each in scheduler.step()] == [(last, 1)]
+    states = {}
+    while scheduler.has_work:
+        states |= {output.sequence: output.state for output in scheduler.step()}
+    assert states.keys() == {kept, last}
+    assert_matches(states[kept], CASES[1])
+    assert_matches(states[last], CASES[2])
+    assert scheduler.step() == []
+
+
+def test_each_sequence_has_its_own_numbers_and_nothing_compiles(scheduler, caplog):
+    changes = [
+        {},
+        {"gen_length": 23, "high_confidence": 0.6, "response_interval": 2},
+        {"temperature": 4, "seed": 5, "top_k": 7},
+        {"gen_length": 23, "temperature": 3, "top_p": 0.9, "rules": "paper", "early_stop": True},
+    ]
+    own = [SETTINGS.override(each) for each in changes]
+    prompt = CASES[0]["prompt_ids"]
+    with jax.log_compiles():
+        states = finish(scheduler, [Sequence(0, prompt, settings) for settings in own])
+    assert "Compiling" not in caplog.text
+    assert len({state.response.tobytes() for state in states}) == len(changes)
+    for state, settings in zip(states, own, strict=True):
+        (alone,) = sample(*tiny("llada-tiny"), [prompt], **vars(settings))
+        for name in ("response", "unmask_step", "steps"):
+            np.testing.assert_array_equal(getattr(state, name), getattr(alone, name))
+
+
+@pytest.mark.parametrize(
+    ("prompt", "changes", "cause"),
+    [
+        ([1] * 65, {}, "65 tokens do not fit"),
+        ([1], {"gen_length": 500}, "gen_length 500 is above"),
+        ([1], {"sampler": "fixed"}, "another program"),
+        ([1], {"cfg_scale": 1}, "another program"),
+    ],
+)
+def test_what_the_program_cannot_serve_is_refused(scheduler, prompt, changes, cause):
+    with pytest.raises(InputError, match=cause):
+        scheduler.add(Sequence(0, prompt, SETTINGS.override(changes)))
+    assert not scheduler.has_work
+
+
+def test_the_loop_returns_only_when_a_sequence_ends_and_slots_stay_busy():
+    engine = Engine(random_script(0))
+    prompts = [[2 + index % 4] * (1 + index % 9) for index in range(64)]
+    states = sample(engine, SCRIPT, prompts, slots=4, gen_length=24, early_stop=True)
+    assert engine.usage.calls <= len(states)
+    assert engine.usage.live_steps == sum(state.steps for state in states)
+    assert engine.usage.live_steps > 0.85 * engine.usage.slot_steps
+
+
+def test_a_stop_test_that_raises_costs_the_others_nothing(scheduler):
+    brief = Sequence(0, [1], SETTINGS.override({"gen_length": 1}))
+    faulty = sequence(1, should_stop=lambda state: 1 / 0)
+    scheduler.add(brief)
+    scheduler.add(faulty)
+    with pytest.raises(ZeroDivisionError):
+        scheduler.step()
+    scheduler.abort(faulty)
+    assert [output.sequence for output in scheduler.step()] == [brief]
+
+
+class Odd(Sampler):
+    """Holds random keys, and scores every position alike, however hopelessly."""
+
+    key: jax.Array
+    value: float
+
+    def begin(self, block):
+        return self.key
+
+    def score(self, distribution, key):
+        return jnp.float32(self.value)
+
+    def select(self, memory, block, scores):
+        return scores > 0, jax.random.fold_in(memory, 1)
+
+
+def test_any_sampler_of_a_user_s_runs_and_ends():
+    samplers = [Odd(jax.random.key(0), value) for value in (-np.inf, np.nan, 1.0)]
+    settings = Settings(gen_length=4, early_stop=False)
+    options = {"context_width": 8, "slots": 2, "sampler": samplers[0]}
+    scheduler = Scheduler(Engine(random_script(0)), SCRIPT, settings, **options)
+    states = finish(scheduler, [Sequence(0, [2], settings, sampler=each) for each in samplers])
+    assert [state.unmask_step.tolist() for state in states] == [[0, 1, 2, 3]] * 2 + [[0] * 4]
+
+
+def test_every_length_has_a_width():
+    assert all(length <= context_width_for(length) for length in range(9000))

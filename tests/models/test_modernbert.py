@@ -1,0 +1,37 @@
+"""Real pretrained weights, from the hub."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from jax_slowfast import generate
+from jax_slowfast.checkpoint.reader import Checkpoint
+
+pytestmark = pytest.mark.external
+
+
+def test_logits_match_transformers():
+    torch = pytest.importorskip("torch")
+    from transformers import AutoModelForMaskedLM
+
+    checkpoint = Checkpoint("answerdotai/ModernBERT-base")
+    tokenizer = checkpoint.tokenizer
+    # Long enough for the local layers' window to matter.
+    text = " ".join((Path(__file__).parents[2] / "LICENSE").read_text().split()[:150])
+    ids = np.array(
+        [[*tokenizer.encode_prompt(text), *[tokenizer.mask_id] * 8, *tokenizer.closing_ids]]
+    )
+    assert ids.shape[1] > 140
+    logits = checkpoint.load_model("float32")(ids)  # This fetches the weights for both.
+    # In float64, since some positions magnify float32's rounding a hundredfold.
+    reference = AutoModelForMaskedLM.from_pretrained(checkpoint.source.folder).double()
+    with torch.no_grad():
+        errors = abs(np.asarray(logits) - reference(torch.tensor(ids)).logits.numpy())
+    assert errors.max() < 2e-3 and errors.mean() < 5e-5
+
+
+def test_the_large_model_knows_what_water_is_made_of(capsys):
+    flags = ["--model", "answerdotai/ModernBERT-large", "--gen-length", "8"]
+    assert generate.main([*flags, "--prompt", "Water is made of hydrogen and"]) == 0
+    assert capsys.readouterr().out.startswith(" oxygen.")

@@ -1,0 +1,149 @@
+"""The live canvas, the page, and the figures for the three principles."""
+
+import json
+import os
+import pty
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+from support import generator
+
+from jax_slowfast import Frame, generate
+from jax_slowfast.viz.principles import principles
+from jax_slowfast.viz.terminal import LiveCanvas
+
+DEMO = ["--config", "paper", "--gen-length", "64", "--mesh", "data=1"]
+MARKUP = "</script><img src=x onerror=\"document.title='run'\"><!-- $run \x1b[2J 你好 🙂"
+
+
+def frame(step, token_ids, predictions, fast=False):
+    committed = [place for place in predictions if token_ids[place] is not None]
+    unused = {"span": (0, 0), "horizon": None, "view": 0, "rows_computed": 0, "seconds": 0}
+    parts = {"token_ids": token_ids, "committed": committed, "predictions": predictions}
+    return Frame(step=step, text="", fast=fast, **parts, **unused)
+
+
+def test_the_principles_worked_by_hand():
+    frames = [
+        frame(0, [1, None, None, 9], {0: (1, 0.9), 1: (2, 0.6), 2: (7, 0.1), 3: (9, 1)}),
+        frame(1, [1, 2, None, 9], {1: (2, 0.9), 2: (3, 0.7)}),
+        frame(2, [1, 2, 3, 9], {2: (3, 0.9)}),
+    ]
+    found = {each.name: [rate[1:] for rate in each.rates] for each in principles(frames, 3)}
+    assert found == {
+        "Certainty": [(2, 2), (0, 1)],
+        "Convergence": [(1, 1), (1, 2)],
+        "Position": [(3, 4), (0, 2)],
+    }
+
+
+def test_pieces_join_up_to_the_text():
+    tokenizer = generator("demo").checkpoint.tokenizer
+    pieces = tokenizer.pieces([None, *tokenizer.encode(MARKUP), *tokenizer.end_ids])
+    assert (pieces[0], "".join(pieces[1:])) == (None, MARKUP)
+
+
+def test_an_answer_stays_text_in_a_terminal(capsys, monkeypatch):
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    pieces = ["[red]a[/red]", "\x1b]0;title\x07", ":smile:"]
+    live = LiveCanvas(SimpleNamespace(pieces=lambda ids: pieces, end_ids=()))
+    live.show(frame(0, [1, 2, 3], dict.fromkeys(range(3))))
+    live.print_answer("".join(pieces))
+    for text in capsys.readouterr():
+        assert "[red]a[/red]\\x1b]0;title\\x07:smile:" in re.sub(r"\x1b\[\d*m", "", text)
+        assert "\x07" not in text
+
+
+def test_a_terminal_shows_the_canvas_filling_in():
+    ours, theirs = pty.openpty()
+    command = [sys.executable, "-m", "jax_slowfast.generate", *DEMO]
+    environment = {name: value for name, value in os.environ.items() if name != "NO_COLOR"}
+    environment |= {"TERM": "xterm", "COLUMNS": "200"}
+    shown = b""
+    with subprocess.Popen(command, stdout=theirs, stderr=theirs, env=environment) as process:
+        os.close(theirs)
+        with pytest.raises(OSError, match="Input/output error"):  # A terminal's end of file.
+            while part := os.read(ours, 4096):
+                shown += part
+    os.close(ours)
+    plain = re.sub(r"\x1b\[[\d;?]*[a-zA-Z]", "", shown.decode())
+    assert process.returncode == 0
+    assert re.search(r"step 1: 1 tokens\s+░.*░{20}", plain)
+    assert re.search(r"#### 9\s+step \d+: \d+ slow and \d+ fast tokens\s+$", plain)
+    assert b"\x1b[36m" in shown and b"\x1b[1;4;33m" in shown
+
+
+def traced(tmp_path, *flags):
+    page, rows = tmp_path / "run.html", tmp_path / "rows.jsonl"
+    assert generate.main([*DEMO, *flags, "--trace", str(page), "--output", str(rows)]) == 0
+    return page, [json.loads(line) for line in rows.read_text().splitlines()]
+
+
+def test_a_trace_changes_no_row_and_replaces_only_a_trace(tmp_path, capsys):
+    source = tmp_path / "in.txt"
+    source.write_text(f"{generate.SAMPLE_QUESTION}\n{MARKUP}\n", "utf-8")
+    page, rows = traced(tmp_path, "--input", str(source))
+    assert generate.main([*DEMO, "--input", str(source)]) == 0
+    plain = [json.loads(line) for line in capsys.readouterr().out.splitlines()]
+    assert [(row["id"], row["text"], row["unmask_step"]) for row in rows] == [
+        (row["id"], row["text"], row["unmask_step"]) for row in plain
+    ]
+    run = json.loads(re.search(r'application/json">(.*?)</script>', page.read_text("utf-8"))[1])
+    assert "".join(run["pieces"][: run["length"]]) == rows[0]["text"]
+    assert sum(step["rows"] for step in run["steps"]) == rows[0]["rows_computed"]
+
+    assert generate.main([*DEMO, "--trace", str(page)]) == 0
+    assert "\x1b" not in capsys.readouterr().out
+    assert generate.main([*DEMO, "--trace", str(source)]) == 2
+    assert "holds no trace" in capsys.readouterr().err
+    assert generate.main([*DEMO, "--trace", str(source), "--overwrite"]) == 0
+    assert source.read_bytes() == page.read_bytes()
+
+
+def test_the_trace_shows_the_first_row_that_starts(tmp_path, capsys):
+    source, page = tmp_path / "in.txt", tmp_path / "run.html"
+    source.write_text(f"{'x ' * 5000}\n{generate.SAMPLE_QUESTION}\nHello\n")
+    assert generate.main([*DEMO, "--input", str(source), "--trace", str(page)]) == 1
+    rows = [json.loads(line) for line in capsys.readouterr().out.splitlines()]
+    assert [(row["id"], "error" in row) for row in rows] == [(0, True), (1, False), (2, False)]
+    assert generate.SAMPLE_QUESTION in page.read_text("utf-8")
+
+
+@pytest.mark.external
+def test_the_page_in_a_browser(tmp_path):
+    from playwright.sync_api import sync_playwright
+
+    prompt = f"{MARKUP} {generate.SAMPLE_QUESTION}"
+    path, (row,) = traced(tmp_path, "--prompt", prompt)
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(
+            executable_path=shutil.which("chromium"), args=["--host-resolver-rules=MAP * ~NOTFOUND"]
+        )
+        page, trouble, requests = browser.new_page(), [], []
+        page.on("pageerror", lambda error: trouble.append(error))
+        page.on("console", lambda message: trouble.append(message.text))
+        page.on("request", lambda request: requests.append(request.url))
+        page.goto(Path(path).as_uri())
+
+        def picture():
+            return page.evaluate("document.getElementById('map').toDataURL()")
+
+        assert prompt in page.text_content("#prompt")
+        assert page.text_content("#answer").removesuffix("∎") == row["text"]
+        assert (page.title(), page.locator("img").count()) == ("SlowFast trace", 0)
+        assert page.locator("#principles .rate").count() == 6
+        assert 0 < page.locator("#answer .fast").count() < row["tokens"]
+        finished = picture()
+        page.fill("#slider", "2")
+        assert page.locator("#answer .mask").count() == sum(n >= 2 for n in row["unmask_step"])
+        assert picture() != finished
+        page.click("#play")
+        page.locator("#moment", has_text=f"step {row['steps']}").wait_for()
+        assert picture() == finished
+    assert (trouble, requests) == ([], [Path(path).as_uri()])
