@@ -2,13 +2,27 @@
 
 import importlib as _importlib
 import pathlib as _pathlib
+import sys as _sys
 import typing as _typing
+from importlib.machinery import PathFinder as _PathFinder
+
+# These register their names and settings, which `Settings` is made from. They do not load JAX.
+from jax_slowfast import caches, samplers  # noqa: F401
 
 __version__ = "0.2.0"
 
-# `convert` and `configs` install inside this package, but a checkout keeps them beside it.
+
+class _CheckoutFinder:
+    """`convert` and `configs` install inside this package, but a checkout keeps them beside it."""
+
+    def find_spec(self, name: str, *_: _typing.Any) -> _typing.Any:
+        if name in ("jax_slowfast.convert", "jax_slowfast.configs"):
+            return _PathFinder.find_spec(name, [str(_pathlib.Path(__file__).parents[1])])
+        return None
+
+
 if not (_pathlib.Path(__file__).parent / "configs").is_dir():
-    __path__.append(str(_pathlib.Path(__file__).parents[1]))
+    _sys.meta_path.append(_CheckoutFinder())
 
 # The names are in `api`, and are looked up late so that a command's --help need not wait for JAX.
 if _typing.TYPE_CHECKING:

@@ -14,7 +14,8 @@ from shapes import SHAPES
 
 from jax_slowfast.benchmark.floor import Pass, Rates
 from jax_slowfast.cli.runtime import prepare_jax
-from jax_slowfast.config.settings import LONGEST, Settings
+from jax_slowfast.config.settings import Settings
+from jax_slowfast.config.values import LONGEST
 from jax_slowfast.decoding import loop
 from jax_slowfast.decoding.canvas import lay_out
 from jax_slowfast.decoding.recipe import Recipe

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from jax_slowfast.config.settings import Values
+from jax_slowfast.config.values import Values
 from jax_slowfast.errors import InputError
 from jax_slowfast.io.text import read_json_object
 from jax_slowfast.models.families.config_file import Config

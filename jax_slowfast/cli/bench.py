@@ -13,7 +13,7 @@ from jax_slowfast.benchmark.report import report
 from jax_slowfast.cli import flags, shell
 from jax_slowfast.cli.launch import launch
 from jax_slowfast.config.presets import load_settings
-from jax_slowfast.config.settings import Values
+from jax_slowfast.config.values import Values
 from jax_slowfast.demo.problems import MOST_SHOTS, unseen_chats
 from jax_slowfast.engine.request import Request
 from jax_slowfast.errors import InputError

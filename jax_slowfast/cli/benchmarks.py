@@ -8,7 +8,7 @@ from collections import defaultdict
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
-from jax_slowfast.config.settings import Values
+from jax_slowfast.config.values import Values
 from jax_slowfast.errors import InputError, suggestion
 from jax_slowfast.evaluation import sandbox
 from jax_slowfast.evaluation.benchmarks import BENCHMARKS

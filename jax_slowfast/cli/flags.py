@@ -7,7 +7,8 @@ from functools import partial
 from typing import Any, Literal
 
 from jax_slowfast.config.presets import load_settings, presets
-from jax_slowfast.config.settings import OPTIONS, Settings, Values
+from jax_slowfast.config.settings import OPTIONS, Settings
+from jax_slowfast.config.values import Values
 
 
 def add_model_flags(parser: argparse.ArgumentParser, *, many_hosts: bool = True) -> None:
@@ -36,7 +37,7 @@ def add_model_flags(parser: argparse.ArgumentParser, *, many_hosts: bool = True)
         "--batch-size",
         type=int,
         metavar="N",
-        help="rows in each replica (default: as many as fit, up to 32, or 8 on a CPU)",
+        help="sequences in each replica (default: as many as fit, up to 32, or 8 on a CPU)",
     )
     add(
         "--mesh",
@@ -65,9 +66,9 @@ def add_settings_flags(
             + "; repeat it to compare" * (configs == "many"),
         )
     for name, option in OPTIONS.items():
-        needs: Any = option.needs
-        if needs not in groups:
-            groups[needs] = parser.add_argument_group("with --{} {}".format(*needs))
+        owner: Any = option.owner
+        if owner not in groups:
+            groups[owner] = parser.add_argument_group("with --{} {}".format(*owner))
         values = option.values
         how: dict[str, Any]
         if values.kind is bool:
@@ -78,7 +79,7 @@ def add_settings_flags(
             how = {"type": partial(_parse, values), "metavar": "N" if values.kind is int else "X"}
         default = "" if option.default is None else f" (default: {option.default})"
         flag = "--" + name.replace("_", "-")
-        groups[needs].add_argument(flag, help=option.help + default, **how)
+        groups[owner].add_argument(flag, help=option.help + default, **how)
 
 
 def given_settings(arguments: argparse.Namespace) -> dict[str, Any]:

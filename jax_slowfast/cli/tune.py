@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from jax_slowfast.cli import flags, shell
 from jax_slowfast.cli.benchmarks import Benchmarks, add_benchmark_flags, need_eval_extra
 from jax_slowfast.cli.launch import launch
-from jax_slowfast.config.settings import Values
+from jax_slowfast.config.values import Values
 from jax_slowfast.errors import InputError
 from jax_slowfast.evaluation.configs import Prompting
 from jax_slowfast.io.files import OutputFile, readable

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_slowfast.decoding.state import Predictions, State, Status
-from jax_slowfast.samplers.base import Block, Focus
+from jax_slowfast.samplers.base import Block, Targets
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Int, UInt32
@@ -42,12 +42,12 @@ def begin(recipe: Recipe, canvas: Canvas, key: UInt32[Array, " 2"]) -> State:
     return sequence.replace(memory=memory, record=record)
 
 
-def next_step(recipe: Recipe, sequence: State) -> tuple[Block, Focus]:
+def next_step(recipe: Recipe, sequence: State) -> tuple[Block, Targets]:
     """The block that the next step works in, and what the step needs to see and predict."""
     block = _block(recipe, sequence)
-    view, candidates = recipe.sampler.focus(sequence.memory, block)
+    view, candidates = recipe.sampler.targets(sequence.memory, block)
     longest = recipe.longest_view(block, sequence.canvas.response_length)
-    return block, Focus(jnp.minimum(view, longest), candidates & block.masked)
+    return block, Targets(jnp.minimum(view, longest), candidates & block.masked)
 
 
 @jax.named_scope("commit")
@@ -55,7 +55,7 @@ def commit(
     recipe: Recipe,
     sequence: State,
     block: Block,
-    focus: Focus,
+    targets: Targets,
     predictions: Predictions,
     recomputed: Int[Array, ""],
 ) -> State:
@@ -68,10 +68,10 @@ def commit(
     )
     chosen, memory = sampler.select(sequence.memory, block, scores)
     # Whatever a sampler says, only candidates are written, and at least one, so the loop ends.
-    best = jnp.where(focus.candidates, jnp.nan_to_num(scores), -jnp.inf).argmax()
-    chosen &= focus.candidates
+    best = jnp.where(targets.candidates, jnp.nan_to_num(scores), -jnp.inf).argmax()
+    chosen &= targets.candidates
     chosen |= ~chosen.any() & (jnp.arange(len(scores)) == best)
-    broken = jnp.isnan(predictions.confidence).any() | ~focus.candidates.any()
+    broken = jnp.isnan(predictions.confidence).any() | ~targets.candidates.any()
     chosen &= ~broken
 
     response = jnp.where(chosen, predictions.tokens, canvas.response)
@@ -87,7 +87,7 @@ def commit(
         steps=step + 1,
         unmask_step=jnp.where(chosen, step, sequence.unmask_step),
         confidence=jnp.where(chosen, predictions.confidence, sequence.confidence),
-        views=sequence.views.at[step].set(focus.view),
+        views=sequence.views.at[step].set(targets.view),
         fresh_rows=sequence.fresh_rows.at[step].set(recomputed * recipe.slots_per_sequence),
         record=jax.tree.map(lambda a, b: a.at[step % len(a)].set(b), sequence.record, entry),
     )

@@ -26,7 +26,9 @@ def head_tile(hardware: Hardware, recipe: Recipe, sequences: int) -> int:
     most = sequences * recipe.block_length
     # A batch of narrow blocks reads the head's weights once, as it does the layers'.
     is_narrow = (
-        hardware.bandwidth_bound and recipe.cache.stores and recipe.block_length <= NARROW_TOKENS
+        hardware.bandwidth_bound
+        and recipe.cache.uses_kv_cache
+        and recipe.block_length <= NARROW_TOKENS
     )
     return min(most, hardware.head_tile * (2 if is_narrow else 1))
 

@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
-from jax_slowfast.decoding import verify
+from jax_slowfast.decoding import v_verify
 from jax_slowfast.decoding.kv_cache import NOWHERE, LayerCache, empty_layer, write, write_heads
 from jax_slowfast.models.kernels.inputs import KeyRange, Queries
 from jax_slowfast.models.kernels.packed import attend
@@ -189,14 +189,14 @@ class _LayerPass(struct.PyTreeNode):
             values, moved = carry
             addresses = tile.read(self.layout.key_addresses) + self._key_offset(cache)
             new = self.layer.values(self.layer.normed(tile.read(hidden)))
-            movement = verify.movement(values[addresses], new)
+            movement = v_verify.movement(values[addresses], new)
             # Always true. It makes the write wait for the read, or XLA would copy the old values.
             addresses = jnp.where(movement < 2, addresses, NOWHERE)
             return write_heads(values, addresses, new), write(moved, tile.read(places), movement)
 
         moved = jnp.full(len(deltas) // self.layer.depth, -jnp.inf)
         values, moved = shape.cover(count, shape.tokens, renew, (cache.values, moved))
-        picked = verify.most_moved(moved.reshape(len(picks), -1), picks).ravel()
+        picked = v_verify.most_moved(moved.reshape(len(picks), -1), picks).ravel()
         chosen = packed.real & ((packed.offsets < 0) | picked[places])
 
         def add_deltas(tile: Tile, hidden: Float[Array, "T D"]) -> Float[Array, "T D"]:

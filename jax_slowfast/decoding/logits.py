@@ -2,31 +2,17 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
 from flax import struct
 
 from jax_slowfast.decoding.filters import cutoffs
+from jax_slowfast.samplers.base import Distribution
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
-
-
-class Distribution(NamedTuple):
-    """What the model makes of one position."""
-
-    token: Int[Array, ""]
-    confidence: Float[Array, ""]
-    """The token's probability, or NaN where the logits were not finite."""
-    probabilities: Float[Array, " V"]
-    allowed: Bool[Array, " V"]
-    """All but the mask token, which keeps its probability and is never predicted."""
-
-    @property
-    def entropy(self) -> Float[Array, ""]:
-        return -(self.probabilities * jnp.log(self.probabilities + 1e-10)).sum()
 
 
 class Predictor(struct.PyTreeNode):

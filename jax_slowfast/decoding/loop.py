@@ -44,7 +44,7 @@ def init(recipe: Recipe, canvas: Canvas, key: PRNGKeyArray | None = None) -> Sta
 
 def init_store(model: MaskPredictor, recipe: Recipe, canvas: Canvas) -> KVCache | None:
     """The KV cache that the recipe needs, if any. It serves every canvas of this shape."""
-    if not recipe.cache.stores:
+    if not recipe.cache.uses_kv_cache:
         return None
     if not isinstance(model, Transformer):
         raise InputError("a cache needs a model with layers, such as a Transformer")
@@ -59,19 +59,19 @@ def step(
     `store` is the KV cache. Under speculation, the pass may yield more commits.
     """
     _refuse_explicit_axes(model)
-    if recipe.cache.stores != (store is not None):
+    if recipe.cache.uses_kv_cache != (store is not None):
         raise InputError("the store does not go with the recipe's cache: make it with init_store")
     canvases, own = speculation.with_drafts(recipe, state) if recipe.drafts else (state, recipe)
-    blocks, focus = own.vmap(next_step)(canvases)
-    plan = own.vmap(plan_pass)(canvases, blocks, focus.view)
+    blocks, targets = own.vmap(next_step)(canvases)
+    plan = own.vmap(plan_pass)(canvases, blocks, targets.view)
     features, store, padding = forward(model, recipe, plan, store)
-    focus = focus._replace(candidates=focus.candidates & canvases.running[:, None])
-    predictions = head.predict(model, own, canvases, features, focus.candidates)
+    targets = targets._replace(candidates=targets.candidates & canvases.running[:, None])
+    predictions = head.predict(model, own, canvases, features, targets.candidates)
 
     if recipe.drafts:
-        after = speculation.verify(recipe, state, canvases, focus, predictions, plan.recomputed)
+        after = speculation.verify(recipe, state, canvases, targets, predictions, plan.recomputed)
     else:
-        after = recipe.vmap(commit)(state, blocks, focus, predictions, plan.recomputed)
+        after = recipe.vmap(commit)(state, blocks, targets, predictions, plan.recomputed)
     after = after.replace(padding=after.padding.at[state.running.argmax()].add(padding))
     return choose(state.running, after, state), store
 

@@ -81,7 +81,7 @@ def pass_shapes(hardware: Hardware, recipe: Recipe, sequences: int, length: int)
         room = max(round_up(most, tiles[0]), 2 * tiles[0])
         shapes = [PassShape(room, room, query_tiles, tiles)]
 
-    if hardware.bandwidth_bound and recipe.cache.stores:
+    if hardware.bandwidth_bound and recipe.cache.uses_kv_cache:
         # The usual cached step gets a pass without inner loops, each of which waits for the host.
         size = min(most, round_up(sequences * min(recipe.block_length, NARROW_TOKENS), 16))
         tokens = max(size, min(most, sequences * recipe.gen_length * recipe.cache.verifies))

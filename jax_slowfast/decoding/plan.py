@@ -45,7 +45,7 @@ def plan_pass(recipe: Recipe, sequence: State, block: Block, view: Int[Array, ""
     if recipe.suffix_window is not None:
         canvas = _close_gap(canvas, recipe.longest_view(block, canvas.response_length))
 
-    context, lo, hi, picks = recipe.cache.refresh(block, view)
+    context, lo, hi, picks = recipe.cache.recompute(block, view)
     # The slot still holds another sequence's keys wherever this one has not been in view.
     computed = sequence.views.max()
     is_new = view > computed
@@ -54,7 +54,7 @@ def plan_pass(recipe: Recipe, sequence: State, block: Block, view: Int[Array, ""
     picks = hi - lo if picks is None else jnp.where(is_new, hi - lo, jnp.clip(picks, 0, hi - lo))
     context = canvas.context_length * (sequence.running & ((sequence.steps == 0) | context))
 
-    wanted = sequence.masked if recipe.cache.outlasts_block else block.masked
+    wanted = block.masked if recipe.cache.recomputes_block else sequence.masked
     return Plan(canvas, view, context, lo, hi, picks, wanted)
 
 

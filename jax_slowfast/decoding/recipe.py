@@ -1,8 +1,7 @@
-"""Turns settings into the parts that the loop runs."""
+"""Settings as the loop takes them: a pytree of the sampler, the cache rule and the rest."""
 
 from __future__ import annotations
 
-import math
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import jax
@@ -10,25 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
-from jax_slowfast.caches.rules import (
-    CacheRule,
-    DllmCache,
-    DualCache,
-    NoCache,
-    PrefixCache,
-    RollingCache,
-)
+from jax_slowfast.config.registry import CACHES, SAMPLERS
+from jax_slowfast.config.settings import context_of
 from jax_slowfast.decoding.logits import Predictor
-from jax_slowfast.samplers.entropy import EntropyBounded
-from jax_slowfast.samplers.fixed import Fixed, step_counts
-from jax_slowfast.samplers.slowfast import SlowFast
-from jax_slowfast.samplers.threshold import Threshold
 
 if TYPE_CHECKING:
     from collections.abc import Callable
 
     from jaxtyping import Array, Int, UInt32
 
+    from jax_slowfast.caches.base import CacheRule
     from jax_slowfast.config.settings import Settings
     from jax_slowfast.models.interface import Conventions
     from jax_slowfast.samplers.base import Block, Sampler
@@ -62,7 +52,7 @@ class Recipe(struct.PyTreeNode):
 
     @property
     def canvases(self) -> int:
-        """How many a sequence's pass holds, and so the most steps that it yields."""
+        """A sequence's canvas and its drafts. One forward pass yields at most this many steps."""
         return 1 + self.drafts
 
     def longest_view(self, block: Block, length: Int[Array, ""]) -> Int[Array, ""]:
@@ -91,7 +81,7 @@ class Recipe(struct.PyTreeNode):
 
 def build_recipe(settings: Settings, conventions: Conventions, gen_length: int) -> Recipe:
     """For a canvas with room for `gen_length` positions, of which the settings may use fewer."""
-    values = settings.in_force(conventions.rules)
+    context = context_of(settings, conventions.rules, gen_length)
     predictor = Predictor(
         mask_id=conventions.mask_id,
         temperature=settings.temperature,
@@ -100,8 +90,8 @@ def build_recipe(settings: Settings, conventions: Conventions, gen_length: int) 
         tempered_confidence=conventions.tempered_confidence,
     )
     return Recipe(
-        sampler=_sampler(values, gen_length),
-        cache=_cache(values),
+        sampler=SAMPLERS.configure(vars(settings), context).build(context),
+        cache=CACHES.configure(vars(settings), context).build(context),
         predictor=predictor,
         cfg_scale=settings.cfg_scale or None,
         early_stop=settings.early_stop,
@@ -113,37 +103,3 @@ def build_recipe(settings: Settings, conventions: Conventions, gen_length: int) 
         suffix_window=settings.suffix_window,
         drafts=settings.speculate or 0,
     )
-
-
-def _sampler(values: dict[str, Any], gen_length: int) -> Sampler:
-    match values["sampler"]:
-        case "threshold":
-            return Threshold(values["threshold"])
-        case "entropy":
-            return EntropyBounded(values["entropy_bound"])
-        case "fixed":
-            counts = step_counts(
-                values["gen_length"], values["block_length"], values["steps"], values["schedule"]
-            )
-            return Fixed(np.pad(counts, (0, gen_length - len(counts))), values["confidence"])
-    return SlowFast(
-        min_confidence=values["min_confidence"],
-        high_confidence=values["high_confidence"],
-        slow_steps=values["slow_steps"],
-        slow_threshold=math.inf if values["slow_threshold"] == "none" else values["slow_threshold"],
-        slow_tokens=values["slow_tokens"],
-        fast_tokens=values["fast_tokens"],
-        max_variance=values["max_variance"],
-        window=values["window"],
-        leaves_when_stable=values["rules"] == "paper",
-        ends_at_last_horizon=values["rules"] != "paper",
-        rounds_to_nearest=values["rules"] == "dream",
-    )
-
-
-def _cache(values: dict[str, Any]) -> CacheRule:
-    if values["cache"] == "dllm":
-        intervals = values["prompt_interval"], values["response_interval"]
-        return DllmCache(*intervals, values["refresh_ratio"], "suffix_window" in values)
-    rules = {"none": NoCache, "prefix": PrefixCache, "dual": DualCache, "rolling": RollingCache}
-    return rules[values["cache"]]()

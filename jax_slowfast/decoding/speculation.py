@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from jaxtyping import Array, Bool, Int
 
     from jax_slowfast.decoding.recipe import Recipe
-    from jax_slowfast.samplers.base import Focus
+    from jax_slowfast.samplers.base import Targets
 
 
 class Computed(NamedTuple):
@@ -29,7 +29,7 @@ class Computed(NamedTuple):
 
     response: Int[Array, "*B G"]
     steps: Int[Array, "*B"]
-    focus: Focus
+    targets: Targets
     predictions: Predictions
 
 
@@ -43,14 +43,14 @@ def verify(
     recipe: Recipe,
     state: State,
     canvases: State,
-    focus: Focus,
+    targets: Targets,
     predictions: Predictions,
     recomputed: Int[Array, " B*C"],
 ) -> State:
     """Steps each sequence on for as long as it lands on a canvas that was computed."""
     computed, recomputed = jax.tree.map(
         lambda a: a.reshape(-1, recipe.canvases, *a.shape[1:]),
-        (Computed(canvases.response, canvases.steps, focus, predictions), recomputed),
+        (Computed(canvases.response, canvases.steps, targets, predictions), recomputed),
     )
     return recipe.vmap(_follow)(state, computed, recomputed.sum(1))
 
@@ -61,13 +61,15 @@ def _draft(recipe: Recipe, sequence: State) -> State:
 
     def draft(sequence: State, _: None) -> tuple[State, State]:
         assert sequence.latest is not None
-        block, focus = next_step(recipe, sequence)
-        predictions = sequence.latest.at(focus.candidates)
-        after = commit(recipe, sequence, block, focus, predictions, jnp.int32(0))
+        block, targets = next_step(recipe, sequence)
+        predictions = sequence.latest.at(targets.candidates)
+        after = commit(recipe, sequence, block, targets, predictions, jnp.int32(0))
         usable = sequence.running & (predictions.scores > -jnp.inf).any()
-        if recipe.cache.stores:  # A block's first step or a longer view must write the cache.
-            block, focus = next_step(recipe, after)
-            usable &= ~block.untouched & (focus.view <= after.views.max())
+        if (
+            recipe.cache.uses_kv_cache
+        ):  # A block's first step or a longer view must write the cache.
+            block, targets = next_step(recipe, after)
+            usable &= ~block.untouched & (targets.view <= after.views.max())
         return after.replace(status=jnp.where(usable, after.status, Status.IDLE.value)), sequence
 
     return jax.lax.scan(draft, sequence, length=recipe.canvases)[1]
@@ -80,28 +82,30 @@ def _follow(
     first_step = sequence.steps
 
     def try_step(sequence: State, computed: Computed) -> tuple[State, None]:
-        block, focus = next_step(recipe, sequence)
+        block, targets = next_step(recipe, sequence)
         predictions, drafted = (
-            computed.predictions.at(focus.candidates),
+            computed.predictions.at(targets.candidates),
             sequence.steps > first_step,
         )
         after = commit(
-            recipe, sequence, block, focus, predictions, jnp.where(drafted, 0, recomputed)
+            recipe, sequence, block, targets, predictions, jnp.where(drafted, 0, recomputed)
         )
         after = after.replace(
             latest=predictions, drafted=after.drafted.at[sequence.steps].set(drafted)
         )
-        holds = _holds(recipe, computed, sequence, focus)
+        holds = _holds(recipe, computed, sequence, targets)
         return jax.tree.map(partial(jnp.where, holds), after, sequence), None
 
     return jax.lax.scan(try_step, sequence, computed)[0]
 
 
-def _holds(recipe: Recipe, computed: Computed, sequence: State, focus: Focus) -> Bool[Array, ""]:
+def _holds(
+    recipe: Recipe, computed: Computed, sequence: State, targets: Targets
+) -> Bool[Array, ""]:
     """Whether the sequence's own pass would give the predictions that were computed."""
     same_input = (computed.response == sequence.response).all() & (
-        computed.focus.view == focus.view
+        computed.targets.view == targets.view
     )
     same_draws = (computed.steps == sequence.steps) | (not recipe.sampler.scores_at_random)
-    covered = (computed.focus.candidates >= focus.candidates).all()
+    covered = (computed.targets.candidates >= targets.candidates).all()
     return sequence.running & same_input & same_draws & covered

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import jax
 
-from jax_slowfast.config.settings import LONGEST, Settings, Values
+from jax_slowfast.config.settings import Settings
+from jax_slowfast.config.values import COUNT
 from jax_slowfast.decoding.recipe import Recipe
 from jax_slowfast.engine.answers import AnswerReader
 from jax_slowfast.engine.memory import MemoryPlan
@@ -56,7 +57,7 @@ class Generator:
         batch_size: int | None = None,
         context_length: int | None = None,
     ) -> None:
-        count = Values(int, 1, LONGEST)
+        count = COUNT
         self.checkpoint = checkpoint
         self.plan = MemoryPlan.choose(checkpoint.description.architecture, dtype=dtype, mesh=mesh)
         self.dtype = self.plan.dtype

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
-from jax_slowfast.config.settings import LONGEST
+from jax_slowfast.config.values import LONGEST
 from jax_slowfast.decoding.head import head_tile
 from jax_slowfast.decoding.kv_cache import cache_bytes
 from jax_slowfast.decoding.packing import pass_shapes
@@ -121,7 +121,7 @@ class MemoryPlan:
         if (self.platform, self.dtype) == ("cpu", "bfloat16"):
             # To look tokens up, a CPU makes a float32 copy of the embedding.
             temporaries += 4 * sizes.vocab_size * sizes.width // shards
-        if not recipe.cache.stores:
+        if not recipe.cache.uses_kv_cache:
             outputs = 2 * sequences * recipe.gen_length * sizes.width * item
             return self.weight_bytes + temporaries + outputs
         return self.weight_bytes + temporaries + cache_bytes(model, recipe, slots, length, shards)
@@ -140,7 +140,7 @@ class MemoryPlan:
             f"--batch-size {largest}": largest > 0,
             "--dtype bfloat16": self.dtype == "float32",
             "--quantize int8": not self.architecture.int8,
-            "--cache none": weights_fit and recipe.cache.stores,
+            "--cache none": weights_fit and recipe.cache.uses_kv_cache,
             "--speculate 0": weights_fit and recipe.drafts > 0,
             "a shorter prompt or --gen-length": weights_fit,
             "more devices for --mesh model=N": True,

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from jax_slowfast.config.settings import plain
+from jax_slowfast.config.values import plain
 from jax_slowfast.errors import InputError
 
 PROMPT_FIELDS = ("prompt", "messages", "prompt_ids")

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import jax
 
-from jax_slowfast.config.settings import LONGEST
+from jax_slowfast.config.values import LONGEST
 from jax_slowfast.decoding.recipe import Recipe, build_recipe
 from jax_slowfast.engine.runner import Runner
 from jax_slowfast.errors import InputError

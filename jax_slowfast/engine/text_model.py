@@ -139,6 +139,6 @@ def _choose(config: Config, changes: dict[str, Any]) -> tuple[Settings, Sampler 
         return config.override(changes), None
     others = {name: value for name, value in changes.items() if name != "sampler"}
     for name in others:
-        if name in OPTIONS and (needs := OPTIONS[name].needs) and needs[0] == "sampler":
+        if name in OPTIONS and (owner := OPTIONS[name].owner) and owner[0] == "sampler":
             raise InputError(f"{name} would have no effect beside a sampler of your own")
     return config.override(others), sampler

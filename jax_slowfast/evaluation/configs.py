@@ -8,7 +8,8 @@ from pathlib import PurePath
 from typing import TYPE_CHECKING, Any
 
 from jax_slowfast.config.presets import open_config
-from jax_slowfast.config.settings import LONGEST, OPTIONS, Settings, Values
+from jax_slowfast.config.settings import OPTIONS, Settings
+from jax_slowfast.config.values import COUNT, Values
 from jax_slowfast.errors import InputError, suggestion
 
 if TYPE_CHECKING:
@@ -26,7 +27,7 @@ class Prompting:
     draws: int | None = None
 
     def __post_init__(self) -> None:
-        allowed = {"shots": Values(int, 0, 1024), "draws": Values(int, 1, LONGEST)}
+        allowed = {"shots": Values(int, 0, 1024), "draws": COUNT}
         for name, value in self.given().items():
             if name != "task":
                 allowed.get(name, Values(bool)).check(name, value)
@@ -79,7 +80,7 @@ def contenders(
     for own, prompting in read:
         # A flag such as --threshold goes to the configs that it means something to.
         merged = {**vars(own.settings), **flags}
-        mine = {name: value for name, value in flags.items() if _applies(name, merged)}
+        mine = {name: value for name, value in flags.items() if OPTIONS[name].applies(merged)}
         used |= mine.keys()
         settings = own.settings.override(mine)
         published = own.published if prompting.given() == agreed else None
@@ -94,11 +95,6 @@ def contenders(
     if flags.keys() - used:
         read[0][0].settings.override(flags)  # This refuses the flag, and says why.
     return Prompting(**agreed), list(found.values())
-
-
-def _applies(name: str, values: Mapping[str, Any]) -> bool:
-    needs = OPTIONS[name].needs
-    return needs is None or values[needs[0]] == needs[1]
 
 
 def _read(config: str | None, task: str) -> tuple[Contender, Prompting]:

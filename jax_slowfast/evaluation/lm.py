@@ -16,7 +16,8 @@ from tqdm import tqdm
 
 from jax_slowfast.checkpoint.reader import Checkpoint
 from jax_slowfast.config.presets import load_settings
-from jax_slowfast.config.settings import LONGEST, Settings, Values
+from jax_slowfast.config.settings import Settings
+from jax_slowfast.config.values import COUNT
 from jax_slowfast.engine.generator import Generator
 from jax_slowfast.errors import InputError
 from jax_slowfast.evaluation.requests import (
@@ -69,7 +70,7 @@ class SlowFastLM(LM):
             batch_size=None if automatic else int(str(batch_size)),
         )
         self._tokenizer = self._generator.checkpoint.tokenizer
-        draws = Values(int, 1, LONGEST).check("draws", draws)
+        draws = COUNT.check("draws", draws)
         self._translator = Translator(self._tokenizer, bos, draws)
         self._problems: Counter[str] = Counter(errors=0, empty_answers=0)
 

@@ -10,7 +10,6 @@ import numpy as np
 from flax import struct
 
 from jax_slowfast.errors import InputError
-from jax_slowfast.pytrees import Part
 
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -19,7 +18,7 @@ if TYPE_CHECKING:
     from jaxtyping import Array, Bool, Float, Int
 
 
-class _InReadingOrder(Part):
+class _InReadingOrder(struct.PyTreeNode):
     """Shows a function each row as text is written: from position 0, with the padding last."""
 
     def features(

@@ -1,1 +1,4 @@
-"""Samplers: which positions a step may commit, and which it does."""
+"""Samplers: which positions a step commits. Each file registers one, in the order of --help."""
+
+# isort: skip_file
+from jax_slowfast.samplers import slowfast, threshold, fixed, entropy  # noqa: F401

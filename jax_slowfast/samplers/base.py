@@ -1,14 +1,16 @@
-"""What a sampler is. It is written for one row, and positions count from the response's start."""
+"""What a sampler is: a rule for which predicted tokens to commit.
+
+In each step the loop asks `targets` which positions to predict, gets a `score` for each, and
+commits those that `select` picks. A sampler is written for one sequence, and the loop maps it over
+the batch. Positions count from the response's start.
+"""
 
 from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
-import jax
-import jax.numpy as jnp
-from flax import struct
-
-from jax_slowfast.pytrees import Part
+from jax_slowfast.config.registry import Configurable
+from jax_slowfast.pytrees import PyTree, jax, jnp, static
 from jax_slowfast.samplers.ranking import ranks
 
 if TYPE_CHECKING:
@@ -17,11 +19,24 @@ if TYPE_CHECKING:
     from jax.typing import ArrayLike
     from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-    from jax_slowfast.decoding.logits import Distribution
+
+class Distribution(NamedTuple):
+    """The model's prediction for one position."""
+
+    token: Int[Array, ""]
+    confidence: Float[Array, ""]
+    """The token's probability, or NaN where the logits were not finite."""
+    probabilities: Float[Array, " V"]
+    allowed: Bool[Array, " V"]
+    """All but the mask token, which keeps its probability and is never predicted."""
+
+    @property
+    def entropy(self) -> Float[Array, ""]:
+        return -(self.probabilities * jnp.log(self.probabilities + 1e-10)).sum()
 
 
-class Block(struct.PyTreeNode):
-    """Where a row stands before a step: in the block [lo, hi), which is not yet finished."""
+class Block(PyTree):
+    """The block [lo, hi) that a sequence is filling: the one that holds its first mask."""
 
     lo: Int[Array, ""]
     hi: Int[Array, ""]
@@ -29,42 +44,43 @@ class Block(struct.PyTreeNode):
     """The masked positions of this block alone."""
     step: Int[Array, ""]
     """The steps taken so far, over all blocks."""
-    length: int = struct.field(pytree_node=False)
-    """Of a full block."""
+    length: int = static()
+    """Of a full block. The last may be shorter."""
 
     @property
     def untouched(self) -> Bool[Array, ""]:
+        """Whether this is the block's first step."""
         return self.masked.sum() == self.hi - self.lo
 
     def apply(
         self, rule: Callable[..., Bool[Array, " L"]], scores: Float[Array, " G"], *arguments: Any
     ) -> Bool[Array, " G"]:
-        """A rule's choice among this block's scores alone, as ranking n of them costs n²."""
+        """Applies `rule` to this block's scores alone, since ranking n of them costs n²."""
         own = jax.lax.dynamic_slice_in_dim(scores, self.lo, min(self.length, len(scores)))
         none = jnp.zeros(len(scores), bool)
         return jax.lax.dynamic_update_slice_in_dim(none, rule(own, *arguments), self.lo, 0)
 
 
-class Focus(NamedTuple):
-    """What a step asks of the model."""
+class Targets(NamedTuple):
+    """The positions that a step predicts, and how much of the response it sees."""
 
     view: Int[Array, ""]
-    """How many response positions the pass sees."""
+    """How many response positions, from the start, the forward pass attends to."""
     candidates: Bool[Array, " G"]
     """The masked positions to predict, at least one, all of them in view."""
 
 
 class Phase(NamedTuple):
-    """What a step was after, for pictures of a run."""
+    """The phase that a step was in and the span that it worked on, for streaming and traces."""
 
     fast: Bool[Array, "*B"]
     start: Int[Array, "*B"]
     end: Int[Array, "*B"]
     horizon: Int[Array, "*B"]
-    """One past the farthest position that was fairly sure, or 0 if the step did not look."""
+    """SlowFast's horizon, or 0 if the step measured none."""
 
 
-class Sampler(Part):
+class Sampler(PyTree, Configurable):
     """A rule for committing tokens. Its fields are traced, so changing one does not recompile.
 
     A sampler need only define `select`. One that remembers things between steps returns them as
@@ -72,16 +88,26 @@ class Sampler(Part):
     """
 
     scores_at_random: ClassVar[bool] = True
-    """Whether `score` may use its key. If not, a draft serves whichever step reaches its canvas."""
+    """Whether `score` may use its key. If not, speculation may reuse a score at another step."""
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        # `focus` is the released name of `targets`. A subclass may define either.
+        if own := vars(cls).get("targets") or vars(cls).get("focus"):
+            cls.targets = cls.focus = own  # type: ignore[method-assign]
 
     def begin(self, block: Block) -> Any:
+        """The memory at a block's first step."""
         return ()
 
-    def focus(self, memory: Any, block: Block) -> Focus:
-        return Focus(jnp.int32(len(block.masked)), block.masked)
+    def targets(self, memory: Any, block: Block) -> Targets:
+        """By default, the block's masked positions, with the whole response in view."""
+        return Targets(jnp.int32(len(block.masked)), block.masked)
+
+    focus = targets
 
     def score(self, distribution: Distribution, key: PRNGKeyArray) -> Float[Array, ""]:
-        """The figure that `select` gets for one candidate."""
+        """What `select` ranks one candidate by. Higher is better."""
         return distribution.confidence
 
     def select(

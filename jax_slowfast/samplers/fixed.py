@@ -2,26 +2,42 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Self
 
-import jax
-import jax.numpy as jnp
-import numpy as np
-from flax import struct
-
-from jax_slowfast.samplers.base import Block, Sampler, surest
+from jax_slowfast.config.registry import SAMPLERS, Configurable, Context, setting
+from jax_slowfast.config.values import COUNT, one_of
+from jax_slowfast.pytrees import jax, jnp, np, static
+from jax_slowfast.samplers.base import Block, Distribution, Sampler, surest
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-    from jax_slowfast.decoding.logits import Distribution
+
+@SAMPLERS.register("fixed")
+@dataclass(frozen=True)
+class FixedSettings(Configurable):
+    steps: int = setting(None, COUNT, "steps over all blocks (default: one a position)")
+    schedule: str = setting("even", one_of("even", "dream"), "how the steps share the tokens")
+    confidence: str = setting(
+        "probability",
+        one_of("probability", "margin", "entropy", "random"),
+        "what ranks the positions",
+    )
+
+    def with_defaults(self, context: Context) -> Self:
+        return replace(self, steps=self.steps or context.gen_length)
+
+    def build(self, context: Context) -> Fixed:
+        counts = step_counts(context.gen_length, context.block_length, self.steps, self.schedule)
+        return Fixed(np.pad(counts, (0, context.canvas_length - len(counts))), self.confidence)
 
 
 class Fixed(Sampler):
     """Commits the `counts[n]` best positions of the block in step n."""
 
     counts: Int[Array | np.ndarray, " G"]
-    measure: str = struct.field(pytree_node=False, default="probability")
+    measure: str = static("probability")
 
     def score(self, distribution: Distribution, key: PRNGKeyArray) -> Float[Array, ""]:
         p = distribution.probabilities

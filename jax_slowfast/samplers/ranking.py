@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-import jax.numpy as jnp
+from jax_slowfast.pytrees import jnp
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Float, Int

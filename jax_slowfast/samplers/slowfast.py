@@ -1,17 +1,96 @@
-"""SlowFast Sampling (Wei et al., arXiv 2506.10848)."""
+"""SlowFast Sampling (Wei et al., arXiv 2506.10848).
+
+Masked diffusion models grow confident in runs of neighbouring positions. SlowFast finds such a run
+with a few careful steps, fills it in parallel, and repeats that cycle until the block is full.
+
+A slow step commits the k_slow most confident tokens, and measures the horizon: the farthest
+position whose confidence reaches τ_min. Once the last W_hist horizons have a variance below
+σ²_stable, or after K_max steps, they fix the end of the span. A fast step then commits every
+position of the span whose confidence reaches τ_high, or else the best k_fast. After the first fast
+step the model no longer sees past the span, so those passes are shorter.
+"""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, ClassVar, NamedTuple
+import math
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, ClassVar, NamedTuple, Self
 
-import jax
-import jax.numpy as jnp
-from flax import struct
-
-from jax_slowfast.samplers.base import Block, Focus, Phase, Sampler, confident
+from jax_slowfast.config.registry import SAMPLERS, Configurable, Context, setting
+from jax_slowfast.config.values import COUNT, FRACTION, NON_NEGATIVE, Values, one_of
+from jax_slowfast.pytrees import jax, jnp, static
+from jax_slowfast.samplers.base import Block, Phase, Sampler, Targets, confident
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Bool, Float, Int
+
+DEFAULTS_BY_RULES = {
+    "paper": {
+        "min_confidence": 0.1,
+        "high_confidence": 0.85,
+        "slow_steps": 8,
+        "slow_threshold": "none",
+    },
+    "llada": {
+        "min_confidence": 0.3,
+        "high_confidence": 0.9,
+        "slow_steps": 6,
+        "slow_threshold": 0.9,
+    },
+    "dream": {
+        "min_confidence": 0.1,
+        "high_confidence": 0.9,
+        "slow_steps": 6,
+        "slow_threshold": 0.8,
+    },
+}
+"""The paper and its authors' code for each model differ, here and in `build`."""
+
+
+@SAMPLERS.register("slowfast")
+@dataclass(frozen=True)
+class SlowFastSettings(Configurable):
+    rules: str = setting(
+        None, one_of(*DEFAULTS_BY_RULES), "whose version of SlowFast (default: the model's family)"
+    )
+    min_confidence: float = setting(
+        None, FRACTION, "confidence that extends the horizon (default: by the rules)"
+    )
+    high_confidence: float = setting(
+        None, FRACTION, "confidence that a fast step commits (default: by the rules)"
+    )
+    slow_steps: int = setting(None, COUNT, "most steps in a slow phase (default: by the rules)")
+    slow_threshold: float | str = setting(
+        None,
+        Values(float, 0, 1, ("none",)),
+        "confidence that a slow step commits, or none (default: by the rules)",
+    )
+    slow_tokens: int = setting(1, COUNT, "fewest tokens in a slow step")
+    fast_tokens: int = setting(1, COUNT, "fewest tokens in a fast step")
+    window: int = setting(2, Values(int, 1, 1024), "how many horizons must agree")
+    max_variance: float = setting(1.0, NON_NEGATIVE, "variance below which horizons agree")
+
+    def with_defaults(self, context: Context) -> Self:
+        rules = self.rules or context.family_rules
+        given = {name: value for name, value in vars(self).items() if value is not None}
+        return replace(self, **{"rules": rules, **DEFAULTS_BY_RULES[rules], **given})
+
+    def build(self, context: Context) -> SlowFast:
+        return SlowFast(
+            min_confidence=self.min_confidence,
+            high_confidence=self.high_confidence,
+            slow_steps=self.slow_steps,
+            slow_threshold=math.inf
+            if self.slow_threshold == "none"
+            else float(self.slow_threshold),
+            slow_tokens=self.slow_tokens,
+            fast_tokens=self.fast_tokens,
+            max_variance=self.max_variance,
+            window=self.window,
+            leaves_when_stable=self.rules == "paper",
+            ends_at_last_horizon=self.rules != "paper",
+            rounds_to_nearest=self.rules == "dream",
+        )
 
 
 class Cycle(NamedTuple):
@@ -27,10 +106,7 @@ class Cycle(NamedTuple):
 
 
 class SlowFast(Sampler):
-    """Explores until the confident region stops moving, then fills that span in parallel.
-
-    The last three fields are where the paper and its authors' code differ.
-    """
+    """The state machine of one sequence. Its memory is the current `Cycle`."""
 
     scores_at_random: ClassVar[bool] = False
 
@@ -41,19 +117,19 @@ class SlowFast(Sampler):
     slow_tokens: int  # k_slow
     fast_tokens: int  # k_fast
     max_variance: float  # σ²_stable
-    window: int = struct.field(pytree_node=False)  # W_hist
-    leaves_when_stable: bool
-    ends_at_last_horizon: bool
-    rounds_to_nearest: bool
+    window: int = static()  # W_hist
+    leaves_when_stable: bool  # or takes all K_max slow steps even so
+    ends_at_last_horizon: bool  # or at the mean of the stable horizons
+    rounds_to_nearest: bool  # or rounds that mean down
 
     def begin(self, block: Block) -> Cycle:
         return self._cycle_from(block.lo)
 
-    def focus(self, memory: Cycle, block: Block) -> Focus:
+    def targets(self, memory: Cycle, block: Block) -> Targets:
         length = len(block.masked)
         view = jnp.where(memory.fast & (memory.phase_step > 0), memory.end, length)
-        reach = jnp.where(memory.fast, memory.end, block.hi)
-        return Focus(view, block.masked & (jnp.arange(length) < reach))
+        end = jnp.where(memory.fast, memory.end, block.hi)
+        return Targets(view, block.masked & (jnp.arange(length) < end))
 
     def select(
         self, memory: Cycle, block: Block, scores: Float[Array, " G"]
@@ -65,8 +141,8 @@ class SlowFast(Sampler):
         cycle = memory._replace(phase_step=memory.phase_step + 1)
         cycle = _either(cycle.fast | cycle.stable, cycle, self._explore(cycle, scores))
         explored = (cycle.phase_step >= self.slow_steps) | (cycle.stable & self.leaves_when_stable)
-        speeding_up = cycle._replace(fast=jnp.bool(True), phase_step=jnp.int32(0))
-        cycle = _either(~cycle.fast & explored, speeding_up, cycle)
+        fast_phase = cycle._replace(fast=jnp.bool(True), phase_step=jnp.int32(0))
+        cycle = _either(~cycle.fast & explored, fast_phase, cycle)
 
         unfilled = block.masked & ~commit & (jnp.arange(len(scores)) < cycle.end)
         return commit, _either(cycle.fast & ~unfilled.any(), self._cycle_from(cycle.end), cycle)
@@ -81,7 +157,7 @@ class SlowFast(Sampler):
         return ends.max(where=confidence >= self.min_confidence, initial=cycle.start + 1)
 
     def _explore(self, cycle: Cycle, confidence: Float[Array, " G"]) -> Cycle:
-        """Notes how far the model is fairly sure, and ends the span where that has settled."""
+        """Adds this step's horizon to the window, and sets the span's end from the window."""
         horizon = self._horizon(cycle, confidence)
         horizons = jnp.roll(cycle.horizons, 1).at[0].set(horizon)
 

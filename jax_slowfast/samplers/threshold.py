@@ -4,18 +4,21 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, ClassVar
 
+from jax_slowfast.config.registry import SAMPLERS, setting
+from jax_slowfast.config.values import FRACTION
 from jax_slowfast.samplers.base import Block, Sampler, confident
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Bool, Float
 
 
+@SAMPLERS.register("threshold")
 class Threshold(Sampler):
     """Commits every masked position of the block whose confidence reaches the threshold."""
 
     scores_at_random: ClassVar[bool] = False
 
-    threshold: float
+    threshold: float = setting(0.9, FRACTION, "confidence that a step commits")
 
     def select(
         self, memory: tuple[()], block: Block, scores: Float[Array, " G"]

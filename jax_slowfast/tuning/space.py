@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution
 
-from jax_slowfast.config.settings import LONGEST, OPTIONS, Settings
+from jax_slowfast.config.settings import OPTIONS, Settings, caches_that_allow_drafts
+from jax_slowfast.config.values import LONGEST
 from jax_slowfast.errors import InputError
 
 if TYPE_CHECKING:
@@ -19,13 +20,14 @@ Point = dict[str, Any]
 
 SHAPING = ("sampler", "block_length", "suffix_window", "cache", "refresh_ratio")
 """The searched settings that fix a shape. Points that agree in them share a compiled program."""
+CACHES = ("none", "dllm", "prefix", "dual", "rolling")
 
 
 def _one_of(*choices: Any) -> BaseDistribution:
     return CategoricalDistribution(choices)
 
 
-def _sure(least: float) -> BaseDistribution:
+def _confidence(least: float) -> BaseDistribution:
     return FloatDistribution(least, 0.995, step=0.005)
 
 
@@ -33,11 +35,11 @@ RANGES = {
     "sampler": _one_of("threshold", "slowfast", "entropy"),
     "block_length": _one_of(16, 32, 64, 128, LONGEST),
     "suffix_window": _one_of(0, 32, 128, "none"),
-    "cache": _one_of("none", "dllm", "prefix", "dual", "rolling"),
-    "threshold": _sure(0.6),
+    "cache": _one_of(*CACHES),
+    "threshold": _confidence(0.6),
     "entropy_bound": FloatDistribution(0.01, 2, log=True),
-    "high_confidence": _sure(0.6),
-    "slow_threshold": _sure(0.6),
+    "high_confidence": _confidence(0.6),
+    "slow_threshold": _confidence(0.6),
     "min_confidence": FloatDistribution(0.1, 0.7, step=0.1),
     "slow_steps": _one_of(2, 4, 6, 8),
     "prompt_interval": _one_of(5, 15, 50, 100),
@@ -66,18 +68,18 @@ class Space:
 
     def __init__(self, held: Mapping[str, Any]) -> None:
         # To hold a threshold is to hold the sampler that it belongs to.
-        owners = dict(needs for name in held if (needs := OPTIONS[name].needs))
+        owners = dict(owner for name in held if (owner := OPTIONS[name].owner))
         self.held = {**owners, **held}
         whole = {"block_length": LONGEST}
         checked = Settings().override(whole | self.held)
         if checked.sampler == "fixed":
             raise InputError("the fixed sampler is what tune compares with, and is not searched")
-        common = {name: value for name, value in held.items() if not OPTIONS[name].needs}
+        common = {name: value for name, value in held.items() if not OPTIONS[name].owner}
         plain = {"sampler": "fixed", "cache": "none", "suffix_window": None, "speculate": None}
         self.plain = Settings().override(common | plain)
         self.ranges = {name: each for name, each in RANGES.items() if name not in self.held}
         if checked.speculate and "cache" in self.ranges:
-            self.ranges["cache"] = _one_of("none", "prefix", "dual", "rolling")
+            self.ranges["cache"] = _one_of(*(c for c in CACHES if c in caches_that_allow_drafts()))
         self.starts = [
             {name: value for name, value in start.items() if self._offers(name, value)}
             for start in STARTS
@@ -87,8 +89,7 @@ class Space:
     def draw(self, trial: optuna.Trial) -> Point:
         point: Point = {}
         for name, values in self.ranges.items():
-            needs = OPTIONS[name].needs
-            if needs and {**point, **self.held}[needs[0]] != needs[1]:
+            if not OPTIONS[name].applies({**point, **self.held}):
                 continue
             if isinstance(values, FloatDistribution):
                 how: Any = {"step": values.step, "log": values.log}

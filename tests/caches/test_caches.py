@@ -20,13 +20,16 @@ from support import (
     tiny,
 )
 
-from jax_slowfast.caches.rules import CacheRule, DllmCache, DualCache, NoCache, PrefixCache, Refresh
-from jax_slowfast.config.settings import Settings
+from jax_slowfast.caches.base import CacheRule, Recompute
+from jax_slowfast.caches.dllm import DllmCache
+from jax_slowfast.caches.dual import DualCache
+from jax_slowfast.caches.none import NoCache
+from jax_slowfast.caches.prefix import PrefixCache
 from jax_slowfast.decoding import loop, packing
 from jax_slowfast.decoding.canvas import lay_out
 from jax_slowfast.decoding.recipe import Recipe
 from jax_slowfast.decoding.state import Status
-from jax_slowfast.decoding.verify import movement
+from jax_slowfast.decoding.v_verify import movement
 from jax_slowfast.engine.replicas import Engine
 from jax_slowfast.errors import InputError
 from jax_slowfast.models.architecture import Architecture, Reach
@@ -155,7 +158,7 @@ def test_intervals_of_one_equal_no_cache(case):
 
 def test_the_verified_share_is_that_of_float64():
     block = Block(0, 90, jnp.ones(90, bool), jnp.int32(1), 90)
-    assert DllmCache(15, 5, 0.7).refresh(block, jnp.int32(90)).picks == 62
+    assert DllmCache(15, 5, 0.7).recompute(block, jnp.int32(90)).picks == 62
 
 
 def test_cosines_from_the_cut_off_up_tie_and_go_by_position():
@@ -167,13 +170,12 @@ def test_cosines_from_the_cut_off_up_tie_and_go_by_position():
 class Ranged(CacheRule):
     """Asks for one range at every step, whatever the view."""
 
-    outlasts_block = True
     context: bool
     lo: int
     hi: int
 
-    def refresh(self, block, view):
-        return Refresh(self.context, self.lo, self.hi)
+    def recompute(self, block, view):
+        return Recompute(self.context, self.lo, self.hi)
 
 
 def test_any_range_that_a_rule_asks_for_is_computed():

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from jax_slowfast.config.settings import LONGEST, Values
+from jax_slowfast.config.values import LONGEST, Values
 from jax_slowfast.errors import InputError
 
 

@@ -1,0 +1,56 @@
+"""What a cache rule is: a choice, at each step, of the positions to recompute.
+
+Attention is bidirectional, so committing one token changes the keys and values of every position.
+Reusing cached ones is therefore an approximation, and each rule is a view on which of them matter.
+A rule never touches the KV cache: `decoding/` computes what it asks for, and reads the rest there.
+Like a sampler, it is written for one sequence, and positions count from the response's start.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, ClassVar, NamedTuple
+
+from jax_slowfast.config.registry import Configurable
+from jax_slowfast.pytrees import PyTree
+
+if TYPE_CHECKING:
+    from jax.typing import ArrayLike
+    from jaxtyping import Array, Int
+
+    from jax_slowfast.samplers.base import Block
+
+
+class Recompute(NamedTuple):
+    """A step's share of the canvas: the context or not, and the response positions [lo, hi).
+
+    The loop adds what has never been computed, so step 0 is always a full prefill. It drops what is
+    not in view.
+    """
+
+    context: ArrayLike
+    """Whether to recompute the prompt and the suffix."""
+    lo: ArrayLike
+    hi: ArrayLike
+    picks: ArrayLike | None = None
+    """Under V-verify, how many of [lo, hi) each layer recomputes."""
+
+
+class CacheRule(PyTree, Configurable):
+    """A rule need only define `recompute`. The flags' defaults are right for any rule."""
+
+    uses_kv_cache: ClassVar[bool] = True
+    recomputes_block: ClassVar[bool] = False
+    """A promise that every step recomputes all of its block. It lets the last layer skip the rest,
+    whose outputs a later step would otherwise predict from."""
+    allows_drafts: ClassVar[bool] = False
+    """A promise that, after a block's first step, no step reads what the one before it wrote.
+    Speculation needs that, since a draft skips the write."""
+
+    @property
+    def verifies(self) -> bool:
+        """Whether `recompute` gives `picks`."""
+        return False
+
+    def recompute(self, block: Block, view: Int[Array, ""]) -> Recompute:
+        """`view` is how many response positions this step attends to."""
+        raise NotImplementedError

@@ -1,0 +1,28 @@
+"""Fast-dLLM's dual cache (Wu et al., arXiv 2505.22618).
+
+The masks after the block move as little as the text before it, so both are cached. A block's first
+step recomputes everything, and its other steps only the block.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from jax_slowfast.caches.base import CacheRule, Recompute
+from jax_slowfast.config.registry import CACHES
+from jax_slowfast.pytrees import jnp
+
+if TYPE_CHECKING:
+    from jaxtyping import Array, Int
+
+    from jax_slowfast.samplers.base import Block
+
+
+@CACHES.register("dual")
+class DualCache(CacheRule):
+    recomputes_block = allows_drafts = True
+
+    def recompute(self, block: Block, view: Int[Array, ""]) -> Recompute:
+        first = block.untouched
+        lo, hi = jnp.where(first, 0, block.lo), jnp.where(first, view, block.hi)
+        return Recompute(context=first, lo=lo, hi=hi)

@@ -1,0 +1,29 @@
+"""The dual cache without its full refreshes.
+
+A block's first step goes back only to the block before it, whose keys were last computed while it
+still had masks. So the prompt is computed once, and with a suffix window no later pass grows with
+the canvas. The price is that the prompt never attends to the answer.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from jax_slowfast.caches.base import CacheRule, Recompute
+from jax_slowfast.config.registry import CACHES
+from jax_slowfast.pytrees import jnp
+
+if TYPE_CHECKING:
+    from jaxtyping import Array, Int
+
+    from jax_slowfast.samplers.base import Block
+
+
+@CACHES.register("rolling")
+class RollingCache(CacheRule):
+    recomputes_block = allows_drafts = True
+
+    def recompute(self, block: Block, view: Int[Array, ""]) -> Recompute:
+        first = block.untouched
+        lo, hi = block.lo - block.length * first, jnp.where(first, view, block.hi)
+        return Recompute(context=False, lo=lo, hi=hi)
