@@ -36,7 +36,7 @@ from jax_slowfast.demo.problems import unseen_chats
 from jax_slowfast.engine.environment import environment
 from jax_slowfast.engine.generator import Generator
 from jax_slowfast.engine.request import Request
-from jax_slowfast.engine.text_model import TextModel
+from jax_slowfast.engine.text_model import load
 from jax_slowfast.io.tables import markdown
 from jax_slowfast.models.kernels import packed, padded
 from jax_slowfast.models.kernels.inputs import KeyRange, Queries
@@ -44,10 +44,10 @@ from jax_slowfast.models.kernels.inputs import KeyRange, Queries
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterator, Sequence
 
+    from jax_slowfast.io.tables import Row
     from jax_slowfast.models.hardware import Hardware
 
 REFERENCE = Path(__file__).parents[1] / "tests" / "reference"
-Row = dict[str, Any]
 
 
 def check(name: str, found: float, limit: float) -> Row:
@@ -85,7 +85,7 @@ def compare_logits() -> Iterator[Row]:
     for name in ("llada-tiny", "dream-tiny"):
         reference = np.load(REFERENCE / f"{name}-logits.npz")
         for dtype, quantize, measure, limit in limits:
-            model = Checkpoint(str(REFERENCE / name), quantize=quantize).load_model(dtype)
+            model = load(REFERENCE / name, dtype=dtype, quantize=quantize, mesh="data=1").network
             logits = jax.jit(type(model).__call__)(model, reference["token_ids"])
             error = getattr(abs(np.asarray(logits, np.float32) - reference["logits"]), measure)()
             yield check(f"{name} in {quantize or dtype}: {measure} logit error", error, limit)
@@ -123,8 +123,8 @@ def compare_kernels(hardware: Hardware) -> Iterator[Row]:
 
 def race_the_peer(grown: Generator, rounds: int) -> Iterator[Row]:
     """Without PyTorch, or with one that cannot reach the device, it times ours alone."""
-    prompts = [grown.encode(Request(messages=chat)) for chat, _ in unseen_chats(8, shots=4)]
-    peer, network = None, TextModel(grown).network
+    prompts = [grown.encoder.prompt(Request(messages=chat)) for chat, _ in unseen_chats(8, shots=4)]
+    peer, network = None, grown.network
     if find_spec("torch") and not network.architecture.int8:
         import torch
         from peer.model import Model
@@ -139,12 +139,8 @@ def time_presets(grown: Generator, names: Sequence[str], problems: int) -> Itera
     for name in names:
         settings = load_settings(name)
         warm_up = solve(grown, settings, chats[:1])
-        outcome = solve(grown, settings, chats)._replace(compile_seconds=warm_up.compile_seconds)
-        yield {
-            "preset": name,
-            **outcome._asdict(),
-            "tokens_per_second": outcome.tokens * problems / outcome.seconds,
-        }
+        figures = solve(grown, settings, chats)
+        yield {"preset": name, **figures, "compile_seconds": warm_up["compile_seconds"]}
 
 
 class Report:

@@ -15,7 +15,7 @@ import argparse
 import dataclasses
 import itertools
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import jax
 from absent_devices import TARGETS
@@ -30,7 +30,7 @@ from jax_slowfast.io.tables import print_table
 if TYPE_CHECKING:
     from collections.abc import Iterator
 
-Row = dict[str, Any]
+    from jax_slowfast.io.tables import Row
 
 
 def estimate(loop: FullSize) -> Row:

@@ -10,10 +10,10 @@ import argparse
 import math
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from jax_slowfast.benchmark.comparison import Entrant
 from jax_slowfast.benchmark.rounds import interleaved
 from jax_slowfast.checkpoint.reader import Checkpoint
 from jax_slowfast.cli.runtime import prepare_jax
@@ -22,18 +22,19 @@ from jax_slowfast.demo.problems import final_number, unseen_chats
 from jax_slowfast.engine.generator import Generator
 from jax_slowfast.engine.request import Request
 from jax_slowfast.io.files import OutputFile
-from jax_slowfast.io.tables import print_table, with_spread
+from jax_slowfast.io.tables import print_table, ratios
+from jax_slowfast.jobs.tally import Tally
+from jax_slowfast.tuning.evaluator import Evaluator
 from jax_slowfast.tuning.journal import Journal, Run
-from jax_slowfast.tuning.judge import Judge
 from jax_slowfast.tuning.report import Report
 from jax_slowfast.tuning.search import Search
-from jax_slowfast.tuning.space import SHAPING, Space
+from jax_slowfast.tuning.space import STATIC, Space
 
 if TYPE_CHECKING:
     from collections.abc import Sequence
 
     from jax_slowfast.config.settings import Settings
-    from jax_slowfast.tuning.questions import Answer, Outcome
+    from jax_slowfast.tuning.objectives import Answer, Outcome
 
     Chat = tuple[list[dict[str, str]], int]
 
@@ -43,7 +44,7 @@ TIMED_PROBLEMS, ROUNDS = 64, 3
 class Problems:
     """The demo's task, without the harness around it."""
 
-    measure, standing = "score", ""
+    measure, plain_result = "score", ""
 
     def __init__(self, chats: Sequence[Chat]) -> None:
         self.requests = [[Request(messages=chat)] for chat, _ in chats]
@@ -66,9 +67,9 @@ class Study:
 
     def seed(self, seed: int, scratch: Path) -> dict[str, Any]:
         settings = self._tune(self.chats[seed :: self.arguments.seeds], seed, scratch)
-        judge, run = self._judge(self.unseen, Run(), seed), Run()
-        list(judge.rounds(run, settings, range(len(self.unseen)), math.inf))
-        values, shown = settings.in_force("llada"), (*SHAPING, "threshold", "entropy_bound")
+        evaluator, run = self._evaluator(self.unseen, Run(), seed), Run()
+        list(evaluator.rounds(run, settings, range(len(self.unseen)), math.inf))
+        values, shown = settings.in_force("llada"), (*STATIC, "threshold", "entropy_bound")
         return {
             "seed": seed,
             "settings": " ".join(str(values[name]) for name in shown if name in values),
@@ -79,21 +80,25 @@ class Study:
     def _tune(self, chats: Sequence[Chat], seed: int, scratch: Path) -> Settings:
         plain = Run(outcomes=[1.0] * len(chats), seconds=[math.inf])
         journal = Journal(OutputFile(str(scratch / "search.json"), scratch), {}, plain)
-        judge = self._judge(chats, plain, seed)
+        evaluator = self._evaluator(chats, plain, seed)
         limits = self.arguments.max_loss, time.monotonic(), 60 * self.arguments.time_limit
-        search = Search(judge, Space(self.held), journal, *limits)
+        search = Search(evaluator, Space(self.held), journal, *limits)
         return Report(search, search.run(self.arguments.trials)).settings
 
-    def _judge(self, chats: Sequence[Chat], plain: Run, seed: int) -> Judge:
-        return Judge(self.generator, Problems(chats), False, plain, seed, len(chats))
+    def _evaluator(self, chats: Sequence[Chat], plain: Run, seed: int) -> Evaluator:
+        return Evaluator(self.generator, Problems(chats), False, plain, seed, len(chats))
 
     def _speed_up(self, settings: Settings) -> str:
         rivals = load_settings("slowfast-cache").override(self.held), settings
         requests = [Request(messages=chat) for chat, _ in self.unseen[:TIMED_PROBLEMS]]
-        runs = [Entrant(self.generator, each, requests, raw=False).answer for each in rivals]
+
+        def answer(settings: Settings, _round: int = 0) -> None:
+            Tally(self.generator).answer(requests, settings)
+
+        runs = [partial(answer, each) for each in rivals]
         runs[0]()
         theirs, ours = interleaved(dict(enumerate(runs)), ROUNDS).values()
-        return with_spread([a / b for a, b in zip(theirs, ours, strict=True)])
+        return ratios(theirs, ours)
 
 
 def main() -> None:

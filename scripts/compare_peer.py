@@ -28,7 +28,8 @@ from jax_slowfast.demo.problems import MOST_SHOTS, final_number, unseen_chats
 from jax_slowfast.engine.generator import Generator
 from jax_slowfast.engine.request import Request
 from jax_slowfast.engine.text_model import TextModel
-from jax_slowfast.io.tables import print_table, with_spread
+from jax_slowfast.io.tables import print_table, ratios, with_spread
+from jax_slowfast.jobs.tally import Tally
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterator, Sequence
@@ -40,7 +41,7 @@ if TYPE_CHECKING:
     Solver = Callable[[Settings, Sequence[int]], Answers]
 
 
-class Arena:
+class Benchmark:
     """The problems, and the two programs on one copy of the weights."""
 
     def __init__(self, name: str, problems: int) -> None:
@@ -64,7 +65,7 @@ class Arena:
 
     def batched(self, settings: Settings, problems: Sequence[int]) -> Answers:
         requests = [Request(prompt_ids=self.prompts[n]) for n in problems]
-        results = self.text.generate_many(requests, settings)
+        results = Tally(self.generator).answer(requests, settings)
         return {problems[result.index]: result.token_ids for result in results}
 
     def score(self, answers: Answers) -> float:
@@ -72,11 +73,11 @@ class Arena:
         return 100 * fmean(number == self._expected[n] for n, number in found.items())
 
 
-class Runner:
+class TimedRun:
     """Takes its share of the problems in each round, and keeps the answers."""
 
     def __init__(
-        self, arena: Arena, solver: Solver, settings: Settings, problems: int, rounds: int
+        self, benchmark: Benchmark, solver: Solver, settings: Settings, problems: int, rounds: int
     ) -> None:
         self._solve = partial(solver, settings)
         self.shares = [range(number, problems, rounds) for number in range(rounds)]
@@ -84,38 +85,32 @@ class Runner:
         # With few steps, since their number is no part of the program.
         brief = settings.override({"steps": 2} if settings.sampler == "fixed" else {})
         # The shortest prompt and the longest may need programs of their own.
-        by_length = sorted(range(problems), key=lambda n: len(arena.prompts[n]))
-        more = by_length[:6] if solver == arena.batched else []
+        by_length = sorted(range(problems), key=lambda n: len(benchmark.prompts[n]))
+        more = by_length[:6] if solver == benchmark.batched else []
         solver(brief, [by_length[0], by_length[-1], *more])
 
     def __call__(self, number: int) -> None:
         self.answers |= self._solve(self.shares[number])
 
 
-def seconds_a_problem(runners: dict[Any, Runner], rounds: int) -> dict[Any, list[float]]:
-    """Of each runner in each round. One with fewer problems than rounds has fewer figures."""
+def seconds_a_problem(runs: dict[Any, TimedRun], rounds: int) -> dict[Any, list[float]]:
+    """Of each run in each round. One with fewer problems than rounds has fewer figures."""
     return {
-        name: [
-            s / len(share) for s, share in zip(times, runners[name].shares, strict=True) if share
-        ]
-        for name, times in interleaved(runners, rounds).items()
+        name: [s / len(share) for s, share in zip(times, runs[name].shares, strict=True) if share]
+        for name, times in interleaved(runs, rounds).items()
     }
 
 
-def ratios(slower: Sequence[float], faster: Sequence[float], digits: int = 2) -> str:
-    return with_spread([a / b for a, b in zip(slower, faster, strict=False)], digits)
-
-
-def same_work(arena: Arena, names: Sequence[str], rounds: int, steps: int) -> Iterator[Any]:
+def same_work(benchmark: Benchmark, names: Sequence[str], rounds: int, steps: int) -> Iterator[Any]:
     for name in names:
         settings = load_settings(name).override({"early_stop": False})
         settings = settings.override({"steps": steps} if settings.sampler == "fixed" else {})
-        runners = {
-            solver: Runner(arena, solver, settings, rounds, rounds)
-            for solver in (arena.peer, arena.alone)
+        runs = {
+            solver: TimedRun(benchmark, solver, settings, rounds, rounds)
+            for solver in (benchmark.peer, benchmark.alone)
         }
-        theirs, ours = seconds_a_problem(runners, rounds).values()
-        expected, found = (runner.answers for runner in runners.values())
+        theirs, ours = seconds_a_problem(runs, rounds).values()
+        expected, found = (run.answers for run in runs.values())
         yield {
             "preset": name,
             "same tokens": f"{sum(found[n] == expected[n] for n in expected)} of {rounds}",
@@ -125,46 +120,52 @@ def same_work(arena: Arena, names: Sequence[str], rounds: int, steps: int) -> It
         }
 
 
-def gains(arena: Arena, rounds: int, plain_problems: int) -> Iterator[Any]:
-    fast, every = load_settings("fast"), len(arena.prompts)
+def gains(benchmark: Benchmark, rounds: int, plain_problems: int) -> Iterator[Any]:
+    fast, every = load_settings("fast"), len(benchmark.prompts)
     whole = fast.override({"early_stop": False})
     uncached = whole.override({"cache": "none", "suffix_window": None})
     plain, few = load_settings("baseline").override({"early_stop": False}), min(every, 2 * rounds)
     stages: dict[str, tuple[Solver, Settings, int]] = {
-        "PyTorch, plain": (arena.peer, plain, plain_problems),
-        "PyTorch, SlowFast with dLLM-Cache": (arena.peer, load_settings("slowfast-cache"), every),
-        "ours, plain": (arena.alone, plain, plain_problems),
-        "+ fewer steps: `fast`'s sampler": (arena.alone, uncached, few),
-        "+ cheaper steps: its cache and window": (arena.alone, whole, few),
-        "+ early stop": (arena.alone, fast, few),
-        "+ batching: `fast` as it ships": (arena.batched, fast, every),
+        "PyTorch, plain": (benchmark.peer, plain, plain_problems),
+        "PyTorch, SlowFast with dLLM-Cache": (
+            benchmark.peer,
+            load_settings("slowfast-cache"),
+            every,
+        ),
+        "ours, plain": (benchmark.alone, plain, plain_problems),
+        "+ fewer steps: `fast`'s sampler": (benchmark.alone, uncached, few),
+        "+ cheaper steps: its cache and window": (benchmark.alone, whole, few),
+        "+ early stop": (benchmark.alone, fast, few),
+        "+ batching: `fast` as it ships": (benchmark.batched, fast, every),
     }
-    runners = {name: Runner(arena, *stage, rounds) for name, stage in stages.items()}
-    seconds = seconds_a_problem(runners, rounds)
+    runs = {name: TimedRun(benchmark, *stage, rounds) for name, stage in stages.items()}
+    seconds = seconds_a_problem(runs, rounds)
     slowest, published, *_ = seconds.values()
-    for name, runner in runners.items():
+    for name, run in runs.items():
         yield {
             "run": name,
-            "problems": len(runner.answers),
-            "score": f"{arena.score(runner.answers):.1f}",
+            "problems": len(run.answers),
+            "score": f"{benchmark.score(run.answers):.1f}",
             "seconds a problem": with_spread(seconds[name]),
             "over plain": ratios([fmean(slowest)] * rounds, seconds[name], 0),
             "over SlowFast with dLLM-Cache": ratios(published, seconds[name]),
         }
 
 
-def with_llama_cpp(arena: Arena, program: Path, rounds: int, steps: int) -> Iterator[Any]:
+def with_llama_cpp(benchmark: Benchmark, program: Path, rounds: int, steps: int) -> Iterator[Any]:
     from peer import llama_cpp
 
     settings = load_settings("baseline").override({"early_stop": False, "steps": steps})
-    ours, theirs = Runner(arena, arena.alone, settings, rounds, rounds), []
+    ours, theirs = TimedRun(benchmark, benchmark.alone, settings, rounds, rounds), []
     with tempfile.TemporaryDirectory() as scratch:
-        llama_cpp.write_gguf(arena.checkpoint, arena.text.network, file := Path(scratch, "m.gguf"))
+        llama_cpp.write_gguf(
+            benchmark.checkpoint, benchmark.text.network, file := Path(scratch, "m.gguf")
+        )
 
         def run(number: int) -> None:
-            prompt = arena.prompts[number]
+            prompt = benchmark.prompts[number]
             positions, threads = len(prompt) + settings.gen_length, os.cpu_count() or 1
-            text = arena.checkpoint.tokenizer.decode(prompt)
+            text = benchmark.checkpoint.tokenizer.decode(prompt)
             theirs.append(llama_cpp.step_seconds(program, file, text, positions, steps, threads))
 
         runs: dict[str, Callable[[int], None]] = {"theirs": run, "ours": ours}
@@ -196,16 +197,18 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("--program", type=Path, default="llama-diffusion-cli", help="llama.cpp's")
     arguments = parser.parse_args(argv)
     prepare_jax()
-    arena = Arena(arguments.model, max(arguments.problems, rounds := arguments.rounds))
+    benchmark = Benchmark(arguments.model, max(arguments.problems, rounds := arguments.rounds))
     match arguments.comparison:
         case "schedule":
-            print_table(time_schedule(arena.generator, arena.prompts, rounds, arena.peer_model))
+            print_table(
+                time_schedule(benchmark.generator, benchmark.prompts, rounds, benchmark.peer_model)
+            )
         case "same":
-            print_table(same_work(arena, arguments.presets, rounds, arguments.steps))
+            print_table(same_work(benchmark, arguments.presets, rounds, arguments.steps))
         case "gains":
-            print_table(gains(arena, rounds, arguments.plain_problems))
+            print_table(gains(benchmark, rounds, arguments.plain_problems))
         case _:
-            print_table(with_llama_cpp(arena, arguments.program, rounds, arguments.steps))
+            print_table(with_llama_cpp(benchmark, arguments.program, rounds, arguments.steps))
 
 
 if __name__ == "__main__":

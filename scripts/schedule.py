@@ -11,7 +11,7 @@ from jax_slowfast.benchmark.rounds import interleaved
 from jax_slowfast.config.settings import Settings
 from jax_slowfast.engine.scheduler import Scheduler, context_width_for
 from jax_slowfast.engine.sequence import Sequence
-from jax_slowfast.io.tables import with_spread
+from jax_slowfast.io.tables import ratios, with_spread
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterator
@@ -19,8 +19,8 @@ if TYPE_CHECKING:
     from peer.model import Model
 
     from jax_slowfast.engine.generator import Generator
+    from jax_slowfast.io.tables import Row
 
-Row = dict[str, Any]
 
 BLOCK, STEPS, BATCH, LONG_PROMPT = 32, 96, 8, 768
 SCHEDULE = Settings(
@@ -52,7 +52,7 @@ def time_schedule(
 
     with scheduler(LONG_PROMPT, 1) as alone:
         yield from race(alone, prompts[:1], rounds, run_peer if peer else None)
-        yield from over_floors(alone, generator.engine.replicas[0].model, rounds)
+        yield from over_floors(alone, generator.network, rounds)
     with scheduler(max(map(len, prompts[:BATCH])), BATCH) as batched:
         yield from race(batched, prompts[:BATCH], rounds, run_peer if peer else None)
 
@@ -70,8 +70,7 @@ def race(
     def ours(_: int, steps: int = STEPS) -> None:
         for number, prompt in enumerate(prompts):
             scheduler.add(Sequence(number, prompt, SCHEDULE.override({"steps": steps})))
-        while scheduler.has_work:
-            found.update((o.sequence.id, o.state.response.tolist()) for o in scheduler.step())
+        found.update((o.sequence.id, o.state.response.tolist()) for o in scheduler.drain())
 
     def theirs(number: int) -> None:
         if peer:
@@ -83,8 +82,7 @@ def race(
     own, name = [s / len(prompts) for s in seconds["ours"]], f"batch {len(prompts)}"
     yield row(f"{name}, seconds an answer", with_spread(own))
     if peer:
-        ratios = [a / b for a, b in zip(seconds["theirs"], own, strict=True)]
-        yield row(f"{name} over PyTorch", with_spread(ratios))
+        yield row(f"{name} over PyTorch", ratios(seconds["theirs"], own))
         same = sum(found[number] == tokens for number, tokens in expected.items())
         yield row(f"{name}, answers with PyTorch's tokens", f"{same} of {len(expected)}")
 

@@ -1,6 +1,6 @@
 """The sizes of the models that the scripts measure."""
 
-from jax_slowfast.models.architecture import Architecture, Reach
+from jax_slowfast.models.architecture import Architecture, LayerSpec
 
 SHAPES = {
     "llada-8b": Architecture(
@@ -9,7 +9,7 @@ SHAPES = {
         mlp_width=12288,
         heads=32,
         kv_heads=32,
-        layers=(Reach(5e5),) * 32,
+        layers=(LayerSpec(5e5),) * 32,
         norm_eps=1e-5,
     ),
     "dream-7b": Architecture(
@@ -18,7 +18,7 @@ SHAPES = {
         mlp_width=18944,
         heads=28,
         kv_heads=4,
-        layers=(Reach(1e6),) * 28,
+        layers=(LayerSpec(1e6),) * 28,
         norm_eps=1e-6,
         qkv_bias=True,
         rope_in_float32=False,
@@ -29,7 +29,7 @@ SHAPES = {
         mlp_width=512,
         heads=4,
         kv_heads=4,
-        layers=(Reach(5e5),) * 4,
+        layers=(LayerSpec(5e5),) * 4,
         norm_eps=1e-5,
     ),
     "100m": Architecture(
@@ -38,7 +38,7 @@ SHAPES = {
         mlp_width=3072,
         heads=8,
         kv_heads=8,
-        layers=(Reach(5e5),) * 6,
+        layers=(LayerSpec(5e5),) * 6,
         norm_eps=1e-5,
     ),
 }

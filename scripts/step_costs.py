@@ -16,10 +16,11 @@ from schedule import BLOCK, SCHEDULE
 from shapes import SHAPES
 
 from jax_slowfast.config.presets import load_settings
+from jax_slowfast.engine.memory import total_bytes
 from jax_slowfast.engine.replicas import Engine
 from jax_slowfast.engine.scheduler import Scheduler, context_width_for
 from jax_slowfast.engine.sequence import Sequence
-from jax_slowfast.models.architecture import Architecture, Reach
+from jax_slowfast.models.architecture import Architecture, LayerSpec
 from jax_slowfast.models.hardware import GPU
 from jax_slowfast.models.interface import Conventions
 from jax_slowfast.models.transformer import Transformer
@@ -30,8 +31,8 @@ if TYPE_CHECKING:
     from hlo import Array
 
     from jax_slowfast.config.settings import Settings
+    from jax_slowfast.io.tables import Row
 
-Row = dict[str, Any]
 
 SHORTEST, LONGEST = 10, 2000
 BATCHES = [("llada-8b", 1, 2560), ("llada-8b", 8, 1280), ("dream-7b", 32, 2560)]
@@ -85,7 +86,7 @@ def cached_step(loop: FullSize) -> Iterator[tuple[str, float, float | None]]:
 
     # Of the embedding, a step reads only its own tokens' rows.
     matrices = [a for a in jax.tree.leaves([model.layers, model.head]) if a.ndim == 2]
-    weights = sum(a.size * a.dtype.itemsize for a in matrices)
+    weights = total_bytes(matrices)
     assert loop.runner.cache
     in_view = sum(
         loop.slots * loop.positions * a.shape[1] * a.dtype.itemsize
@@ -106,12 +107,11 @@ def cached_step(loop: FullSize) -> Iterator[tuple[str, float, float | None]]:
 def padding(settings: Settings, slots: int, prompts: int = 256) -> float:
     """Its share of the tokens, as the scheduler runs a tiny model in a GPU's pass shapes."""
     sizes: dict[str, Any] = {"vocab_size": 8, "width": 4, "mlp_width": 4, "heads": 1, "kv_heads": 1}
-    architecture = Architecture(**sizes, layers=(Reach(1e4),), norm_eps=1e-5)
+    architecture = Architecture(**sizes, layers=(LayerSpec(1e4),), norm_eps=1e-5)
     engine = Engine(Transformer(architecture, nnx.Rngs(0), replace(GPU, kernel="portable")))
-    width, recomputed = context_width_for(LONGEST), 0
+    width = context_width_for(LONGEST)
     with Scheduler(engine, Conventions(mask_id=0), settings, context_width=width, slots=slots) as s:
         for length in np.random.default_rng(0).integers(SHORTEST, LONGEST + 1, prompts):
             s.add(Sequence(0, [1] * length, settings))
-        while s.has_work:
-            recomputed += sum(int(output.state.fresh_rows.sum()) for output in s.step())
+        recomputed = sum(int(output.state.recomputed.sum()) for output in s.drain())
     return engine.usage.padding / (engine.usage.padding + recomputed)

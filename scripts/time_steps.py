@@ -28,16 +28,17 @@ if TYPE_CHECKING:
 
 PROMPT, RESPONSE, SPAN = 768, 256, 32
 PLAIN = Settings(sampler="fixed", gen_length=RESPONSE)
-RESPONSE_FRESH = {"cache": "dllm", "prompt_interval": LONGEST, "response_interval": 1}
+RESPONSE_ONLY = {"cache": "dllm", "prompt_interval": LONGEST, "response_interval": 1}
 DUAL = {"cache": "dual", "block_length": 32}
 WINDOW, LONG = {"block_length": 32, "suffix_window": 32}, {"gen_length": 2048}
 STEPS: dict[str, dict[str, Any]] = {
     "plain": {},
-    "`dllm`, response fresh and prompt stale": RESPONSE_FRESH,
-    "`dllm`, V-verify at 0.25": RESPONSE_FRESH | {"response_interval": LONGEST},
+    "`dllm`, response recomputed and prompt cached": RESPONSE_ONLY,
+    "`dllm`, V-verify at 0.25": RESPONSE_ONLY | {"response_interval": LONGEST},
     "`dual`, block 32": DUAL,
     f"fast phase, view {SPAN}, no cache": {"sampler": "slowfast"},
-    f"fast phase, view {SPAN}, `dllm`, response fresh": RESPONSE_FRESH | {"sampler": "slowfast"},
+    f"fast phase, view {SPAN}, `dllm`, response recomputed": RESPONSE_ONLY
+    | {"sampler": "slowfast"},
 }
 OPTIONS: dict[str, dict[str, Any]] = {
     "plain": {},
@@ -54,12 +55,12 @@ OPTIONS: dict[str, dict[str, Any]] = {
 def second_steps(
     model: Transformer, settings: Settings, batch: int
 ) -> Iterator[tuple[float, Pass]]:
-    """Takes a batch's second step again and again, and gives the seconds and work of a row."""
+    """Takes a batch's second step repeatedly, and gives the seconds and work of one sequence."""
     recipe = Recipe.build(settings, Conventions(mask_id=0))
     prompts = np.random.default_rng(0).integers(1, model.architecture.vocab_size, (batch, PROMPT))
     canvas = lay_out(prompts.tolist(), settings.gen_length, mask_id=0)
     state = loop.init(recipe, canvas)
-    state, store = loop.run(
+    state, kv_cache = loop.run(
         model, recipe, state, loop.init_store(model, recipe, canvas), max_steps=1
     )
     if settings.sampler == "slowfast":
@@ -71,12 +72,14 @@ def second_steps(
     jax.block_until_ready(state)
     while True:
         began = time.perf_counter()
-        after, store = jax.block_until_ready(loop.run(model, recipe, state, store, max_steps=1))
-        seconds, fresh = time.perf_counter() - began, int(after.fresh_rows[0, 1])
+        after, kv_cache = jax.block_until_ready(
+            loop.run(model, recipe, state, kv_cache, max_steps=1)
+        )
+        seconds, recomputed = time.perf_counter() - began, int(after.recomputed[0, 1])
         view = int(after.views[0, 1])
         predicted = min(view, settings.block_length or view) * recipe.canvases
-        verified = view - fresh if settings.response_interval == LONGEST else 0
-        yield seconds / batch, Pass(fresh, PROMPT + view, predicted, verified)
+        verified = view - recomputed if settings.response_interval == LONGEST else 0
+        yield seconds / batch, Pass(recomputed, PROMPT + view, predicted, verified)
 
 
 def main() -> None:
@@ -94,7 +97,7 @@ def main() -> None:
         for batch in arguments.batch_sizes
     }
     rates, rounds = Rates.measure(model), []
-    # The kinds take turns, so that a noisy moment falls on them all. The first round warms up.
+    # The kinds are interleaved, so that noise affects them alike. The first round warms up.
     for _ in range(arguments.repeats + 1):
         rounds.append({key: next(timer) for key, timer in timers.items()})
         rates = rates.best(Rates.measure(model))
@@ -103,10 +106,10 @@ def main() -> None:
     rows = []
     for name in steps:
         work = rounds[0][name, unit[1]][1]
-        row = {"step": name, "rows computed": work.fresh}
+        row = {"step": name, "positions computed": work.recomputed}
         for batch in arguments.batch_sizes:
             shares = [times[name, batch][0] / times[unit][0] for times in rounds]
-            row[f"batch {batch}, per row"] = with_spread(shares, 3)
+            row[f"batch {batch}, per sequence"] = with_spread(shares, 3)
         floor = max(rates.floors(model, work.operations(model.architecture)).values())
         row["over its floor"] = with_spread([times[name, unit[1]][0] / floor for times in rounds])
         rows.append(row)

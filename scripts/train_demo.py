@@ -22,7 +22,7 @@ from tqdm import trange
 
 from jax_slowfast.checkpoint.tensors import parameters, place
 from jax_slowfast.demo.problems import LARGEST, MOST_SHOTS, draw_problem
-from jax_slowfast.models.families.config_file import Config
+from jax_slowfast.models.families.config_file import ConfigFile
 from jax_slowfast.models.families.llada import LLADA
 from jax_slowfast.models.transformer import Transformer
 
@@ -174,7 +174,7 @@ def make_optimizer(steps: int) -> optax.GradientTransformation:
 def train(seed: int, steps: int) -> tuple[Transformer, tokenizers.Tokenizer]:
     rng = random.Random(seed)
     tokenizer = train_tokenizer(rng)
-    model = Transformer(LLADA.describe(Config(CONFIG)).architecture, nnx.Rngs(seed))
+    model = Transformer(LLADA.describe(ConfigFile(CONFIG)).architecture, nnx.Rngs(seed))
     optimizer = make_optimizer(steps)
     moments = optimizer.init(model)
 

@@ -49,7 +49,7 @@ class Network:
         for index, reach in enumerate(self.a.layers):
             name = f"layers.{index}"
             h = self.norm(f"{name}.attention_norm", x)
-            assert reach.stretch is None
+            assert reach.rope_scaling is None
             q, k = (self.rope(f"{name}.{part}", h, reach.rope_theta) for part in ("query", "key"))
             v = self.linear(f"{name}.value", h)
             keys, values, deltas = self.store.setdefault(index, (0 * k, 0 * v, 0 * x))
@@ -102,7 +102,7 @@ class Run:
         self.networks = [make_network(), make_network()]
         self.tokens = np.array([*prompt, *[conventions.mask_id] * self.G, *suffix])
         self.unmask_step, self.confidence = np.full(self.G, -1), np.zeros(self.G)
-        self.views, self.fresh_rows = [], []
+        self.views, self.recomputed = [], []
 
     def masked(self, lo, hi):
         return [i for i in range(lo, hi) if self.unmask_step[i] < 0]
@@ -132,7 +132,7 @@ class Run:
             unconditional = self.networks[1](blind, given | in_view, due, verified, picks)
             logits = logits + o["cfg_scale"] * (logits - unconditional)
         self.views.append(view)
-        self.fresh_rows.append((int(due.sum()) + picks) * (2 if o["cfg_scale"] else 1))
+        self.recomputed.append((int(due.sum()) + picks) * (2 if o["cfg_scale"] else 1))
         logits = logits[self.P - self.conventions.shifted :][: self.G]
         self.p = softmax(logits, -1)
         self.choices = np.where(np.arange(self.p.shape[1]) == self.conventions.mask_id, -1, self.p)
@@ -217,5 +217,5 @@ def generate(make_network, conventions, prompt, settings, suffix=()):
         "confidence": run.confidence,
         "steps": len(run.views),
         "view": run.views,
-        "fresh_rows": run.fresh_rows,
+        "fresh_rows": run.recomputed,
     }

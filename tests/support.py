@@ -22,7 +22,7 @@ from jax_slowfast.engine.replicas import Engine
 from jax_slowfast.engine.scheduler import Scheduler, context_width_for
 from jax_slowfast.engine.sequence import Sequence
 from jax_slowfast.models.families.a2d import QWEN3
-from jax_slowfast.models.families.config_file import Config
+from jax_slowfast.models.families.config_file import ConfigFile
 from jax_slowfast.models.families.modernbert import MODERNBERT
 from jax_slowfast.models.interface import Conventions
 from jax_slowfast.models.transformer import Transformer, abstract_model
@@ -42,7 +42,7 @@ def random_model(family, entries):
         values = values * 2 / weight.shape[1] ** 0.5 if weight.ndim == 2 else 1 + values / 4
         return jnp.asarray(values.astype(np.float32))
 
-    return jax.tree.map(random, abstract_model(family.describe(Config(entries)).architecture))
+    return jax.tree.map(random, abstract_model(family.describe(ConfigFile(entries)).architecture))
 
 
 @cache
@@ -59,9 +59,9 @@ def tiny(name):
     if name == "a2d-qwen3":
         return random_model(QWEN3, A2D_SIZES), Conventions(mask_id=198, end_ids=(197,))
     if name != "modernbert":
-        return generator(name).engine.replicas[0].model, generator(name).checkpoint.conventions
+        return generator(name).network, generator(name).checkpoint.conventions
     sizes = {"vocab_size": 200, "hidden_size": 32, "intermediate_size": 48, "local_attention": 16}
-    config = Config({**sizes, "num_attention_heads": 2, "num_hidden_layers": 3})
+    config = ConfigFile({**sizes, "num_attention_heads": 2, "num_hidden_layers": 3})
     model = Transformer(MODERNBERT.describe(config).architecture, nnx.Rngs(0))
     return model, Conventions(mask_id=198, end_ids=(197,))
 
@@ -69,7 +69,11 @@ def tiny(name):
 def on_devices(name, mesh):
     """A tiny model's replicas."""
     checkpoint = Checkpoint(str(REFERENCE / name))
-    return checkpoint.load(MemoryPlan.choose(checkpoint.description.architecture, mesh=mesh))
+    return checkpoint.load(MemoryPlan.choose(checkpoint.description.architecture, mesh=mesh).models)
+
+
+def load_model(checkpoint, dtype=None, mesh="data=1"):
+    return Generator(checkpoint, dtype=dtype, mesh=mesh).network
 
 
 def sample(model, conventions, prompts, *, suffixes=None, slots=2, ids=None, **options):
@@ -89,21 +93,19 @@ def sample(model, conventions, prompts, *, suffixes=None, slots=2, ids=None, **o
 def finish(scheduler, sequences):
     for sequence in sequences:
         scheduler.add(sequence)
-    states = {}
-    while scheduler.has_work:
-        states |= {output.sequence: output.state for output in scheduler.step()}
+    states = {output.sequence: output.state for output in scheduler.drain()}
     return [states[sequence] for sequence in sequences]
 
 
-def assert_matches(row, expected):
-    """Compares a row with a trace, or with the plain implementation's record."""
-    assert row.canvas.response.tolist() == expected["token_ids"]
-    assert row.unmask_step.tolist() == expected["unmask_step"]
-    assert row.steps == expected["steps"]
-    assert row.views[: row.steps].tolist() == expected["view"]
-    np.testing.assert_allclose(row.confidence, expected["confidence"], atol=1e-3)
+def assert_matches(state, expected):
+    """Compares a sequence with a trace, or with the plain implementation's record."""
+    assert state.canvas.response.tolist() == expected["token_ids"]
+    assert state.unmask_step.tolist() == expected["unmask_step"]
+    assert state.steps == expected["steps"]
+    assert state.views[: state.steps].tolist() == expected["view"]
+    np.testing.assert_allclose(state.confidence, expected["confidence"], atol=1e-3)
     if "fresh_rows" in expected:
-        assert row.fresh_rows[: row.steps].tolist() == expected["fresh_rows"]
+        assert state.recomputed[: state.steps].tolist() == expected["fresh_rows"]
 
 
 def without_compiling(stderr):
@@ -162,7 +164,7 @@ def save_adapter(folder, tensors, **config):
 
 
 def weights(folder, dtype="float32", **options):
-    model = Checkpoint(str(folder), **options).load_model(dtype)
+    model = load_model(Checkpoint(str(folder), **options), dtype)
     return {name: np.asarray(weight[...]) for name, weight in parameters(model).items()}
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import resource
 import sys
 from collections import defaultdict
-from dataclasses import dataclass
+from functools import partial
 from statistics import fmean, median
 from typing import TYPE_CHECKING, Any
 
@@ -13,65 +13,20 @@ import jax
 
 from jax_slowfast.benchmark.floor import Pass, Rates
 from jax_slowfast.benchmark.rounds import interleaved
-from jax_slowfast.engine.environment import environment
+from jax_slowfast.caches.dllm import DllmCache
+from jax_slowfast.decoding.recipe import Recipe
+from jax_slowfast.engine.replicas import bytes_needed
 from jax_slowfast.engine.request import Frame
-from jax_slowfast.errors import InputError
+from jax_slowfast.jobs.tally import Tally
 
 if TYPE_CHECKING:
     from collections.abc import Iterator, Mapping, Sequence
 
     from jax_slowfast.config.settings import Settings
     from jax_slowfast.engine.generator import Generator
-    from jax_slowfast.engine.request import Request, Result
+    from jax_slowfast.engine.request import Request
 
 FORMAT_VERSION = 1
-
-
-@dataclass
-class Entrant:
-    """One config on the prompts."""
-
-    generator: Generator
-    settings: Settings
-    requests: Sequence[Request]
-    raw: bool
-
-    def answer(self, _round: int = 0) -> list[Result]:
-        results = list(self.generator.generate_many(self.requests, self.settings, raw=self.raw))
-        for result in (result for result in results if result.error):
-            raise InputError(f"the prompt with id {result.id!r} failed: {result.error}")
-        return results
-
-    def warm_up(self) -> dict[str, Any]:
-        """Compiles, and gives the figures that are the same in every round."""
-        engine = self.generator.engine
-        compiled = engine.usage.compile_seconds
-        results, launch = self.answer(), self.generator.latest
-        assert launch is not None
-        counts = ("tokens", "passes", "rows_computed")
-        return {
-            **{name: sum(getattr(result, name) for result in results) for name in counts},
-            "compile_seconds": engine.usage.compile_seconds - compiled,
-            "peak_bytes": launch.peak_bytes,
-            "batch_size": launch.slots,
-            "settings": self.settings.in_force(self.generator.checkpoint.conventions.rules),
-        }
-
-    def steps(self) -> Iterator[tuple[Frame, int]]:
-        """The first prompt's steps, alone on a replica, each with its arithmetic."""
-        generator, request = self.generator, self.requests[0]
-        tokenizer, lanes = generator.checkpoint.tokenizer, 2 if self.settings.cfg_scale else 1
-        context = len(generator.encode(request, raw=self.raw))
-        context += len(tokenizer.encode(request.suffix)) + len(tokenizer.closing_ids)
-        values = self.settings.in_force(generator.checkpoint.conventions.rules)
-        for frame in generator.stream(request, self.settings, raw=self.raw):
-            assert isinstance(frame, Frame)
-            verified = 0
-            if values.get("refresh_ratio") and frame.step % values["response_interval"]:
-                verified = frame.view - int(frame.view * values["refresh_ratio"])
-            fresh, keys = frame.rows_computed // lanes, context + frame.view
-            work = Pass(fresh, keys, len(frame.predictions), verified)
-            yield frame, lanes * work.operations(generator.checkpoint.description.architecture)
 
 
 def compare(
@@ -85,21 +40,25 @@ def compare(
 ) -> dict[str, Any]:
     for settings in configs.values():
         generator.check(settings)
-    entrants = {name: Entrant(generator, each, requests, raw) for name, each in configs.items()}
-    figures = {name: entrant.warm_up() for name, entrant in entrants.items()}
-    seconds = interleaved({name: entrant.answer for name, entrant in entrants.items()}, rounds)
+
+    def answer(settings: Settings, _round: int = 0) -> Tally:
+        (tally := Tally(generator)).answer(requests, settings, raw=raw)
+        return tally
+
+    figures = {name: _warm_up_figures(answer(each), each) for name, each in configs.items()}
+    seconds = interleaved({name: partial(answer, each) for name, each in configs.items()}, rounds)
     if profile:
         with jax.profiler.trace(profile, create_perfetto_trace=True):
-            for name, entrant in entrants.items():
+            for name, settings in configs.items():
                 with jax.profiler.TraceAnnotation(name):
-                    entrant.answer()
+                    answer(settings)
     peak = _peak_bytes()  # Before the rates' own arrays are made.
 
-    model: Any = generator.engine.replicas[0].model
+    model = generator.network
     rates, steps = Rates.measure(model), {}
-    for name, entrant in entrants.items():
-        list(entrant.steps())  # The first pass of each shape is slow.
-        steps[name] = list(entrant.steps())
+    for name, settings in configs.items():
+        for _ in range(2):  # The first pass of each shape is slow.
+            steps[name] = list(_steps(generator, settings, requests[0], raw))
     rates = rates.best(Rates.measure(model))
     for name, own in figures.items():
         own["seconds"] = seconds[name]
@@ -108,12 +67,7 @@ def compare(
     return {
         "format_version": FORMAT_VERSION,
         "kind": "slowfast bench",
-        **environment(),
-        "model": generator.checkpoint.name,
-        "adapter": generator.checkpoint.adapter,
-        "dtype": generator.dtype,
-        "quantize": generator.checkpoint.quantize,
-        "mesh": generator.plan.mesh,
+        **generator.record(),
         "prompts": len(requests),
         "rates": vars(rates),
         "process_peak_bytes": peak,
@@ -121,8 +75,37 @@ def compare(
     }
 
 
+def _warm_up_figures(tally: Tally, settings: Settings) -> dict[str, Any]:
+    """The time to compile, and the figures that are the same in every round."""
+    batch, counts = tally.generator.latest, ("tokens", "passes", "rows_computed", "compile_seconds")
+    assert batch is not None
+    return {
+        **{name: tally.counts[name] for name in counts},
+        "peak_bytes": bytes_needed(batch.program),
+        "batch_size": batch.slots,
+        "settings": settings.in_force(tally.generator.checkpoint.conventions.rules),
+    }
+
+
+def _steps(
+    generator: Generator, settings: Settings, request: Request, raw: bool
+) -> Iterator[tuple[Frame, int]]:
+    """One prompt's steps at batch 1, each with its floating-point operations."""
+    context = generator.encoder.sequence(request, 0, settings, raw=raw).context_length
+    recipe = Recipe.build(settings, generator.checkpoint.conventions)
+    rule, copies = recipe.cache, recipe.slots_per_sequence
+    for frame in generator.stream(request, settings, raw=raw):
+        assert isinstance(frame, Frame)
+        verified = 0
+        if isinstance(rule, DllmCache) and rule.verifies and frame.step % rule.response_interval:
+            verified = frame.view - int(frame.view * rule.refresh_ratio)
+        recomputed, keys = frame.rows_computed // copies, context + frame.view
+        work = Pass(recomputed, keys, len(frame.predictions), verified)
+        yield frame, copies * work.operations(generator.network.architecture)
+
+
 def _by_width(steps: Sequence[tuple[Frame, int]], rates: Rates, model: Any) -> Iterator[Any]:
-    """Takes together the passes whose rows are within a factor of two."""
+    """Groups the passes whose recomputed positions are within a factor of two."""
     groups = defaultdict(list)
     for frame, operations in steps:
         if frame.rows_computed:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jax_slowfast.engine.memory import total_bytes
 from jax_slowfast.models.products import precision_for
 
 if TYPE_CHECKING:
@@ -22,22 +23,22 @@ TRIES = 5
 
 
 class Pass(NamedTuple):
-    """The rows that one lane's pass is asked for, without any padding."""
+    """The positions in one sequence's forward pass, without any padding."""
 
-    fresh: int
+    recomputed: int
     keys: int
-    """The positions that each fresh row attends to."""
+    """The positions that each recomputed one attends to."""
     predicted: int
-    """The rows that go through the head."""
+    """Those that go through the head."""
     verified: int = 0
-    """Rows that are not fresh, but whose values V-verify computes."""
+    """Those that are not recomputed, but whose values V-verify computes."""
 
     def operations(self, sizes: Architecture) -> int:
-        """Of the matrix products, with every fresh row taken through every layer."""
+        """Of the matrix products, with every recomputed position taken through every layer."""
         width, kv_width = sizes.width, sizes.kv_heads * sizes.head_size
         dense = width * (2 * sizes.query_width + 2 * kv_width + 3 * sizes.mlp_width)
         attention = 2 * self.keys * sizes.query_width
-        layer = self.fresh * (dense + attention) + self.verified * width * kv_width
+        layer = self.recomputed * (dense + attention) + self.verified * width * kv_width
         return 2 * (len(sizes.layers) * layer + self.predicted * width * sizes.vocab_size)
 
 
@@ -74,9 +75,8 @@ class Rates:
 
     def floors(self, model: Transformer, operations: float) -> dict[str, float]:
         """The seconds that a step needs for each. Its floor is the larger."""
-        weights = sum(weight.nbytes for weight in jax.tree.leaves(model))
         # Of an embedding that is not also the head, a pass reads only a few rows.
-        weights -= 0 if model.head is None else model.embedding[...].nbytes
+        weights = total_bytes(model) - (0 if model.head is None else total_bytes(model.embedding))
         return {
             "arithmetic": operations / self.operations_per_second,
             "bandwidth": weights / self.bytes_per_second,

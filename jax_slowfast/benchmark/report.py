@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from jax_slowfast.io.tables import markdown, with_spread
+from jax_slowfast.io.tables import markdown, ratios, with_spread
 
 GIB = 2**30
 
@@ -17,10 +17,10 @@ def report(figures: Mapping[str, Any]) -> str:
             "config": name,
             "batch": own["batch_size"],
             "seconds": with_spread(own["seconds"]),
-            "speed-up": with_spread([a / b for a, b in zip(first, own["seconds"], strict=True)]),
+            "speed-up": ratios(first, own["seconds"]),
             "tokens/s": f"{own['tokens_per_second']:.1f}",
             "tokens/pass": own["tokens"] / own["passes"],
-            "rows computed": own["rows_computed"],
+            "positions computed": own["rows_computed"],
             "compile seconds": f"{own['compile_seconds']:.1f}",
             "peak GiB": own["peak_bytes"] / GIB,
         }
@@ -45,7 +45,7 @@ def _passes(configs: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
         for group in own["passes_by_width"]:
             yield {
                 "config": name,
-                "rows": group["rows"],
+                "positions": group["rows"],
                 "passes": group["passes"],
                 "ms each": 1000 * group["seconds"],
                 "floor ms": 1000 * group["floor_seconds"],

@@ -1,4 +1,4 @@
-"""Runs that take turns, so that a noisy moment falls on them all."""
+"""Interleaves timed runs, so that a machine's noise affects them all alike."""
 
 from __future__ import annotations
 
@@ -19,8 +19,8 @@ def interleaved(
     """Each run's seconds in each round. A run is given the round's number, and must be warm."""
     seconds: dict[Name, list[float]] = {name: [] for name in runs}
     # Every other round goes backwards, so that no run always has the same one before it.
-    turns = [(n, name) for n in range(rounds) for name in list(runs)[:: -1 if n % 2 else 1]]
-    for number, name in progress(turns, title="timing", total=len(turns), unit="run"):
+    order = [(n, name) for n in range(rounds) for name in list(runs)[:: -1 if n % 2 else 1]]
+    for number, name in progress(order, title="timing", total=len(order), unit="run"):
         began = time.perf_counter()
         runs[name](number)
         seconds[name].append(time.perf_counter() - began)

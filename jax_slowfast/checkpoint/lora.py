@@ -9,7 +9,7 @@ from typing import Any
 from jax_slowfast.config.values import Values
 from jax_slowfast.errors import InputError
 from jax_slowfast.io.text import read_json_object
-from jax_slowfast.models.families.config_file import Config
+from jax_slowfast.models.families.config_file import ConfigFile
 
 REFUSED = (
     "lora_bias",
@@ -28,7 +28,7 @@ PLAIN_STARTS = (None, True, False, "gaussian", "eva", "orthogonal")
 
 class LoraConfig:
     def __init__(self, path: Path) -> None:
-        config = self._config = Config(read_json_object(path), path.name)
+        config = self._config = ConfigFile(read_json_object(path), path.name)
         config.require("peft_type", "LORA", default=None)
         for key, value in config.entries.items():
             variant = VARIANT.fullmatch(key) and key not in MERGEABLE_VARIANTS

@@ -21,15 +21,15 @@ from jax_slowfast.checkpoint.tokenizer import (
     Tokenizer,
     read_template,
 )
-from jax_slowfast.engine.memory import MemoryPlan
 from jax_slowfast.errors import InputError
 from jax_slowfast.io.text import read_json_object
 from jax_slowfast.models.families import family_of
-from jax_slowfast.models.families.config_file import Config
+from jax_slowfast.models.families.config_file import ConfigFile
 from jax_slowfast.models.interface import Conventions
 from jax_slowfast.models.transformer import abstract_model
 
 if TYPE_CHECKING:
+    from collections.abc import Sequence
     from pathlib import Path
 
     from jax_slowfast.models.transformer import Transformer
@@ -50,7 +50,7 @@ class Checkpoint:
         self.adapter = self._adapter.name if self._adapter else None
         if not (self.source.folder / "config.json").is_file():
             raise InputError(f"{self.name} is not a checkpoint: it has no config.json")
-        self.config = Config(read_json_object(self.source.folder / "config.json"))
+        self.config = ConfigFile(read_json_object(self.source.folder / "config.json"))
         origins = [each.source.origin for each in (self, self._adapter) if each]
         self.family = family_of(self.config, origins)
         self._manifest = Manifest.read(self.source.folder)
@@ -137,14 +137,9 @@ class Checkpoint:
             digest.update(content)
         return digest.hexdigest()
 
-    def load(self, plan: MemoryPlan) -> list[Transformer]:
-        """One model for each of the plan's replicas."""
-        return load(self.tensors, self.placements, plan.models)
-
-    def load_model(self, dtype: str | None = None, *, mesh: str = "data=1") -> Transformer:
-        """The model on one device, or spread over several by a `mesh` such as `model=4`."""
-        plan = MemoryPlan.choose(self.description.architecture, dtype=dtype, mesh=mesh)
-        return load(self.tensors, self.placements, plan.models[:1])[0]
+    def load(self, shapes: Sequence[Transformer]) -> list[Transformer]:
+        """Fills each of these abstract, sharded models with the weights."""
+        return load(self.tensors, self.placements, shapes)
 
     def _fit(self, adapter: Adapter) -> Changes:
         if self._stored_quantize:

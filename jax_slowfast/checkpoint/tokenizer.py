@@ -1,4 +1,4 @@
-"""Text to tokens and back, by each family's habits and with no remote code."""
+"""Text to tokens and back, by each family's conventions and with no remote code."""
 
 import re
 from collections.abc import Mapping, Sequence

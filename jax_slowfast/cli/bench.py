@@ -17,7 +17,7 @@ from jax_slowfast.config.values import Values
 from jax_slowfast.demo.problems import MOST_SHOTS, unseen_chats
 from jax_slowfast.engine.request import Request
 from jax_slowfast.errors import InputError
-from jax_slowfast.evaluation.configs import Prompting, contenders
+from jax_slowfast.evaluation.configs import Prompting, read_candidates
 from jax_slowfast.io.files import OutputFile, readable
 from jax_slowfast.io.terminal import print_utf8
 from jax_slowfast.jobs.inputs import InputFile
@@ -66,7 +66,7 @@ def _bench(
     names = arguments.config or DEFAULT_CONFIGS
     for name in names:
         load_settings(name)  # This refuses what only evaluate reads.
-    _, entries = contenders(names, "bench", flags.given_settings(arguments), Prompting())
+    _, entries = read_candidates(names, "bench", flags.given_settings(arguments), Prompting())
     output = OutputFile(arguments.output, scratch) if arguments.output else None
     if output:
         output.check("--output", {"input": arguments.input})

@@ -1,4 +1,4 @@
-"""The flags that name benchmarks, and the exams that they become."""
+"""The flags that name benchmarks, and the prompt sets that they give."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
     from jax_slowfast.engine.generator import Generator
     from jax_slowfast.evaluation.configs import Prompting
-    from jax_slowfast.evaluation.trial import Exam
+    from jax_slowfast.evaluation.prompt_set import PromptSet
 
 
 def add_benchmark_flags(group: argparse._ArgumentGroup, *, required: bool) -> None:
@@ -63,17 +63,19 @@ class Benchmarks:
         _check(arguments, self.names)
         self._files, self._limit = _data_files(arguments.data, self.names), arguments.limit
 
-    def exam(self, name: str, prompting: Prompting, generator: Generator, scratch: Path) -> Exam:
+    def prompt_set(
+        self, name: str, prompting: Prompting, generator: Generator, scratch: Path
+    ) -> PromptSet:
         from jax_slowfast.evaluation.local_data import LocalData
+        from jax_slowfast.evaluation.prompt_set import PromptSet
         from jax_slowfast.evaluation.tasks import load_suite
-        from jax_slowfast.evaluation.trial import Exam
 
         logging.getLogger("lm_eval").setLevel(logging.ERROR)  # It warns of flags that we lack.
         rows, examples = self._files[name], self._files[f"{name}.train"]
         local = LocalData(name, rows, examples, scratch) if rows else None
         chat = generator.checkpoint.tokenizer.chats and not prompting.raw
         suite = load_suite(name, prompting, local, self._limit, chat=chat)
-        return Exam(suite, prompting, generator, scratch, chat=chat)
+        return PromptSet(suite, prompting, generator, scratch, chat=chat)
 
 
 def _check(arguments: argparse.Namespace, names: Sequence[str]) -> None:

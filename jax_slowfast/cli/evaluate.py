@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from jax_slowfast.cli import flags, shell
 from jax_slowfast.cli.benchmarks import Benchmarks, add_benchmark_flags, need_eval_extra
 from jax_slowfast.cli.launch import launch
-from jax_slowfast.evaluation.configs import Prompting, contenders
+from jax_slowfast.evaluation.configs import Prompting, read_candidates
 from jax_slowfast.evaluation.requests import DRAWS
 from jax_slowfast.io.terminal import notice, print_utf8, printable
 
@@ -58,15 +58,17 @@ def _evaluate(
     benchmarks = Benchmarks(arguments)
     asked = Prompting(None, arguments.shots, arguments.bos, arguments.raw, arguments.draws)
     configs, given = arguments.config or [None], flags.given_settings(arguments)
-    plans = {name: contenders(configs, name, given, asked) for name in benchmarks.names}
+    plans = {name: read_candidates(configs, name, given, asked) for name in benchmarks.names}
 
     from jax_slowfast.evaluation.comparison import Comparison
 
     generator = open_model()
-    exams = [benchmarks.exam(name, plan[0], generator, scratch) for name, plan in plans.items()]
+    prompt_sets = [
+        benchmarks.prompt_set(name, plan[0], generator, scratch) for name, plan in plans.items()
+    ]
     comparison = Comparison(generator, arguments.output, scratch, overwrite=arguments.overwrite)
-    for exam in exams:
-        comparison.add(exam, plans[exam.suite.name][1])
+    for prompts in prompt_sets:
+        comparison.add(prompts, plans[prompts.suite.name][1])
     comparison.run(argv)
 
     print_utf8(printable(comparison.table))

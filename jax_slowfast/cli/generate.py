@@ -1,11 +1,10 @@
 """Answers a prompt, or a file of prompts, with a masked diffusion language model."""
 
 import argparse
-import dataclasses
 import json
 import sys
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -23,7 +22,7 @@ from jax_slowfast.jobs.outputs import ResultFile, Sink, StandardOutput
 
 if TYPE_CHECKING:
     from jax_slowfast.engine.generator import Generator
-    from jax_slowfast.jobs.job import BatchRun
+    from jax_slowfast.jobs.job import Job
     from jax_slowfast.viz.terminal import LiveCanvas
 
 SAMPLE_QUESTION = (
@@ -89,12 +88,12 @@ def _generate(
     open_model: Callable[[], "Generator"],
 ) -> int:
     output, stats, trace = _outputs(arguments, scratch)
-    rows = _WithStops(_rows(arguments, scratch), arguments.stop)
+    rows = _rows(arguments, scratch)
     # Every row is checked before any is run.
     if not (total := sum(1 for _ in rows)):
         raise InputError(f"{arguments.input} holds no prompts")
 
-    from jax_slowfast.jobs.job import BatchRun
+    from jax_slowfast.jobs.job import Job
 
     generator = open_model()
     checkpoint, live = generator.checkpoint, None
@@ -107,7 +106,7 @@ def _generate(
 
         live = LiveCanvas(checkpoint.tokenizer)
         watchers.append(live.show)
-    run = BatchRun(generator, settings, rows, raw=arguments.raw, watchers=watchers)
+    job = Job(generator, settings, rows, raw=arguments.raw, watchers=watchers)
     described = (checkpoint.tokenizer_folder / "tokenizer_config.json").exists()
     if not (arguments.raw or checkpoint.tokenizer.chats or described):
         notice("note: the model lacks tokenizer_config.json, and so has no chat template")
@@ -115,33 +114,36 @@ def _generate(
     if output:
         sink = ResultFile(output)
         if arguments.resume and output.path.exists():
-            run.resume(sink)
+            job.resume(sink)
     if arguments.input is None:
-        sink = _AnswerAlone(sink if output else None, live)
+        sink = _PrintAnswer(sink if output else None, live)
         if arguments.prompt is None:
             notice(f"question: {SAMPLE_QUESTION}")
-    run.run(sink, total)
+    job.run(sink, total)
 
-    if arguments.input is None and output and not run.stats()["rows"]:
+    if arguments.input is None and output and not job.tally.counts["rows"]:
         notice(f"note: {output.name} already holds the answer")
     if trace:
-        _write_trace(trace, frames, run)
+        _write_trace(trace, frames, job)
     if stats:
-        stats.write(json.dumps({**run.stats(), "stop": arguments.stop}, indent=2) + "\n")
-    if run.errors and arguments.input:
-        notice(f"{run.errors} of {total} rows failed: see their error field")
-    return shell.SOME_ROWS_FAILED if run.errors else 0
+        stats.write(json.dumps({**job.stats(), "stop": arguments.stop}, indent=2) + "\n")
+    if (errors := job.tally.counts["errors"]) and arguments.input:
+        notice(f"{errors} of {total} rows failed: see their error field")
+    return shell.SOME_ROWS_FAILED if errors else 0
 
 
-def _write_trace(file: OutputFile, frames: Sequence[Frame], run: "BatchRun") -> None:
+def _write_trace(file: OutputFile, frames: Sequence[Frame], job: "Job") -> None:
     from jax_slowfast.viz.page import render
 
     if not (frames and (result := frames[-1].result)) or result.error:
         notice(f"note: {file.name} is not written, since there was no answer to watch")
         return
-    request = next(row.request for row in run.rows if row.request.id == result.id)
-    checkpoint, prompt = run.generator.checkpoint, run.generator.encode(request, raw=run.raw)
-    file.write(render(frames, prompt, request.suffix, checkpoint, run.in_force))
+    request = next(row.request for row in job.rows if row.request.id == result.id)
+    checkpoint, prompt = (
+        job.generator.checkpoint,
+        job.generator.encoder.prompt(request, raw=job.raw),
+    )
+    file.write(render(frames, prompt, request.suffix, checkpoint, job.in_force))
 
 
 def _outputs(arguments: argparse.Namespace, scratch: Path) -> list[OutputFile | None]:
@@ -172,27 +174,16 @@ def _outputs(arguments: argparse.Namespace, scratch: Path) -> list[OutputFile | 
 def _rows(arguments: argparse.Namespace, scratch: Path) -> Iterable[InputRow]:
     if arguments.input is not None:
         name = "standard input" if arguments.input == "-" else arguments.input
-        return InputFile(readable(arguments.input, scratch), name, arguments.prompt_field)
+        path = readable(arguments.input, scratch)
+        return InputFile(path, name, arguments.prompt_field, arguments.stop)
     if arguments.prompt is None and arguments.model != "demo":
         raise InputError("give --prompt or --input")
     prompt = SAMPLE_QUESTION if arguments.prompt is None else arguments.prompt
-    return [InputRow(Request(prompt, id=0), {})]
+    return [InputRow(Request(prompt, id=0, stop=arguments.stop), {})]
 
 
 @dataclass(frozen=True)
-class _WithStops:
-    """The rows, each with the command's stop strings added to its own."""
-
-    rows: Iterable[InputRow]
-    stops: Sequence[str]
-
-    def __iter__(self) -> Iterator[InputRow]:
-        for request, extras in self.rows:
-            yield InputRow(dataclasses.replace(request, stop=(*request.stops, *self.stops)), extras)
-
-
-@dataclass(frozen=True)
-class _AnswerAlone:
+class _PrintAnswer:
     """Prints a lone prompt's answer, and passes its row on to the output file, if there is one."""
 
     file: Sink | None

@@ -1,14 +1,20 @@
 """The process-wide JAX set-up that a command makes and the library never does."""
 
 import os
+from contextlib import suppress
+from pathlib import Path
 
 import jax
 import platformdirs
-from jax._src import hardware_utils
 
 from jax_slowfast.io.terminal import notice
 
 GPU_SHARE = 0.92
+SYSTEM = Path("/")
+NVIDIA_FILES = ("dev/nvidia0", "dev/nvidiactl", "dev/dxg")
+"""On Linux, in a container, and under WSL."""
+TPU_PCI_IDS = {f"0x1ae0:0x00{chip}" for chip in ("27", "5e", "62", "63", "6f", "76")}
+"""Google's vendor id, with the device ids of v3, v4, v5p, v5e, v6e and 7x."""
 
 
 def prepare_jax() -> None:
@@ -22,14 +28,21 @@ def prepare_jax() -> None:
 
 
 def note_idle_accelerator() -> None:
-    """Says so if the machine has an accelerator that JAX lacks the plugin for."""
+    """Says so if the machine has an accelerator that JAX has no plugin for."""
     if jax.default_backend() != "cpu" or os.environ.get("JAX_PLATFORMS") == "cpu":
         return
-    has_tpu, _ = hardware_utils.num_available_tpu_chips_and_device_id()
+    has_tpu = any(_pci_id(each) in TPU_PCI_IDS for each in SYSTEM.glob("sys/bus/pci/devices/*"))
+    has_gpu = any((SYSTEM / name).exists() for name in NVIDIA_FILES)
     gpu_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
-    if has_tpu or (hardware_utils.has_visible_nvidia_gpu() and not gpu_hidden):
+    if has_tpu or (has_gpu and not gpu_hidden):
         device, extra = ("a TPU", "tpu") if has_tpu else ("an NVIDIA GPU", "cuda")
         notice(
             f"note: this machine has {device}, but JAX runs on the CPU: install the {extra} extra "
             f"(pip install '.[{extra}]' in the clone), or set JAX_PLATFORMS=cpu"
         )
+
+
+def _pci_id(device: Path) -> str | None:
+    with suppress(OSError):
+        return ":".join((device / name).read_text().strip() for name in ("vendor", "device"))
+    return None

@@ -55,7 +55,7 @@ def exit_status(command: Callable[..., int], *arguments: Any) -> int:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     # The hub's client would warn of each optional file that a checkpoint lacks.
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
-    # At the default, the collector takes a fifth of the start to go through imported modules.
+    # At its default threshold, the garbage collector takes a fifth of the start-up time.
     gc.set_threshold(100_000)
     try:
         return command(*arguments)
@@ -76,5 +76,5 @@ def leave(status: int) -> NoReturn:
     """Ends the process, without waiting for a compiled loop or a write that was interrupted."""
     if status in (INTERRUPTED, BROKEN_PIPE):
         os._exit(status)
-    gc.freeze()  # Spares the exit a last walk through every object.
+    gc.freeze()  # Skips the last garbage collection, which would visit every object.
     sys.exit(status)

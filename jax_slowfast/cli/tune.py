@@ -84,33 +84,35 @@ def _tune(
     scratch: Path,
     open_model: Callable[[], "Generator"],
 ) -> int:
-    from jax_slowfast.jobs.job import digest, model_print
+    from jax_slowfast.jobs.fingerprints import digest, model_digest
+    from jax_slowfast.tuning.evaluator import Evaluator
     from jax_slowfast.tuning.journal import Journal
-    from jax_slowfast.tuning.judge import Judge
-    from jax_slowfast.tuning.questions import Prompts, Questions, Tasks
+    from jax_slowfast.tuning.objectives import Agreement, Objective, TaskScore
     from jax_slowfast.tuning.report import Report
     from jax_slowfast.tuning.search import Search
     from jax_slowfast.tuning.space import Space
 
     space, outputs = Space(flags.given_settings(arguments)), _outputs(arguments, scratch)
-    questions: Questions
+    objective: Objective
     if arguments.tasks:
         benchmarks = Benchmarks(arguments)
         prompting = Prompting(None, arguments.shots, arguments.bos, arguments.raw)
         generator = open_model()
-        exams = [benchmarks.exam(name, prompting, generator, scratch) for name in benchmarks.names]
-        questions = Tasks(exams, space.plain)
+        prompt_sets = [
+            benchmarks.prompt_set(name, prompting, generator, scratch) for name in benchmarks.names
+        ]
+        objective = TaskScore(prompt_sets, space.plain)
     else:
         rows = InputFile(
             readable(arguments.input, scratch), arguments.input, arguments.prompt_field
         )
-        questions, generator = Prompts(row.request for row in rows), open_model()
+        objective, generator = Agreement(row.request for row in rows), open_model()
     generator.check(space.plain)
 
     raw = bool(arguments.tasks or arguments.raw)
-    asked = [[vars(request) for request in row] for row in questions.requests]
+    asked = [[vars(request) for request in row] for row in objective.requests]
     fingerprint = {
-        "model or dtype": model_print(generator),
+        "model or dtype": model_digest(generator),
         "input or --limit": digest([asked, raw, min(arguments.limit, len(asked))]),
         "choice of settings": digest(space.held),
         "device or batch size": digest([generator.setup, generator.context_length]),
@@ -118,8 +120,10 @@ def _tune(
     journal = Journal(outputs.journal, fingerprint)
     if arguments.resume and outputs.journal.path.exists():
         journal.resume()
-    judge = Judge(generator, questions, raw, journal.plain, space.plain.seed, arguments.limit)
-    search = Search(judge, space, journal, arguments.max_loss, began, 60 * arguments.time_limit)
+    evaluator = Evaluator(
+        generator, objective, raw, journal.plain, space.plain.seed, arguments.limit
+    )
+    search = Search(evaluator, space, journal, arguments.max_loss, began, 60 * arguments.time_limit)
     report = Report(search, search.run(arguments.trials))
 
     outputs.config.write(report.config())

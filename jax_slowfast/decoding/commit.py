@@ -1,4 +1,4 @@
-"""One sequence's side of a step: where it works, and what it commits."""
+"""The part of a step that is written for one sequence: its block, targets and commit."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ def begin(recipe: Recipe, canvas: Canvas, key: UInt32[Array, " 2"]) -> State:
         unmask_step=zeros - 1,
         confidence=zeros.astype(jnp.float32),
         views=zeros,
-        fresh_rows=zeros,
+        recomputed=zeros,
         padding=jnp.int32(0),
         drafted=zeros.astype(bool),
         memory=(),
@@ -60,12 +60,8 @@ def commit(
     recomputed: Int[Array, ""],
 ) -> State:
     """Writes the tokens that the sampler selects, and notes what the step cost."""
-    sampler, canvas, step, scores = (
-        recipe.sampler,
-        sequence.canvas,
-        sequence.steps,
-        predictions.scores,
-    )
+    sampler, canvas, step = recipe.sampler, sequence.canvas, sequence.steps
+    scores = predictions.scores
     chosen, memory = sampler.select(sequence.memory, block, scores)
     # Whatever a sampler says, only candidates are written, and at least one, so the loop ends.
     best = jnp.where(targets.candidates, jnp.nan_to_num(scores), -jnp.inf).argmax()
@@ -88,7 +84,7 @@ def commit(
         unmask_step=jnp.where(chosen, step, sequence.unmask_step),
         confidence=jnp.where(chosen, predictions.confidence, sequence.confidence),
         views=sequence.views.at[step].set(targets.view),
-        fresh_rows=sequence.fresh_rows.at[step].set(recomputed * recipe.slots_per_sequence),
+        recomputed=sequence.recomputed.at[step].set(recomputed * recipe.slots_per_sequence),
         record=jax.tree.map(lambda a, b: a.at[step % len(a)].set(b), sequence.record, entry),
     )
     following = _block(recipe, sequence)

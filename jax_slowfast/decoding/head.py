@@ -60,9 +60,9 @@ def predict(
         own, logits = recipe.of(sequences), model.logits(features(sequences, positions))
         if own.cfg_scale is not None:
             logits = logits.astype(jnp.float32)
-            blind = model.logits(features(batch + sequences, positions)).astype(jnp.float32)
+            unconditional = model.logits(features(batch + sequences, positions)).astype(jnp.float32)
             # A token that the model rules out on both sides would give -inf + inf.
-            pull = jnp.where(logits == blind, 0, logits - blind)
+            pull = jnp.where(logits == unconditional, 0, logits - unconditional)
             logits += jnp.reshape(own.cfg_scale, (-1, 1)) * pull
         token_keys, score_keys = jax.vmap(keys_for, out_axes=1)(sequences, positions)
         found = own.predictor(logits, token_keys, real=sequences < batch)

@@ -8,7 +8,7 @@ reads a position that its own sequence has not written.
 from __future__ import annotations
 
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +22,9 @@ if TYPE_CHECKING:
     from jax_slowfast.decoding.recipe import Recipe
     from jax_slowfast.models.transformer import Transformer
 
+Tree = TypeVar("Tree")
+_shape: Any = jax.ShapeDtypeStruct
+
 NOWHERE = 2**30
 """An address past the end of every array. A write there is dropped."""
 
@@ -32,7 +35,7 @@ class LayerCache(NamedTuple):
     keys: Float[Array, "P K*E"]
     values: Float[Array, "P K*E"]
     deltas: Float[Array, "N*G D"] | None = None
-    """What the layer added to each response position. Only V-verify needs it."""
+    """What the layer added to the residual at each response position. Only V-verify needs it."""
 
 
 class KVCache(NamedTuple):
@@ -41,36 +44,29 @@ class KVCache(NamedTuple):
     """What all layers together added to the token that predicts each response position."""
 
 
-def empty_cache(model: Transformer, recipe: Recipe, batch_size: int, length: int) -> KVCache:
+def cache_shapes(model: Transformer, recipe: Recipe, batch_size: int, length: int) -> KVCache:
+    """The KV cache for `batch_size` canvases of `length` positions, as shapes alone."""
     slots, width = batch_size * recipe.slots_per_sequence, model.architecture.width
     responses = slots * recipe.gen_length
 
-    def layer_cache(depth: int) -> LayerCache:
-        cache = empty_layer(model, slots * length, depth)
-        if not recipe.cache.verifies:
-            return cache
-        return cache._replace(deltas=jnp.zeros((depth * responses, width), cache.keys.dtype))
+    def layer(depth: int) -> LayerCache:
+        deltas = _shape((depth * responses, width), model.embedding.dtype)
+        heads = layer_shapes(model, slots * length, depth)
+        return heads._replace(deltas=deltas if recipe.cache.verifies else None)
 
     # In float32, so that an embedding plus its total gives back a bfloat16 output exactly.
-    total_deltas = jnp.zeros((responses * recipe.canvases, width), jnp.float32)
-    return KVCache(tuple(layer_cache(layer.depth) for layer in model.layers), total_deltas)
+    total_deltas = _shape((responses * recipe.canvases, width), jnp.float32)
+    return KVCache(tuple(layer(each.depth) for each in model.layers), total_deltas)
 
 
-def cache_bytes(
-    model: Transformer, recipe: Recipe, batch_size: int, length: int, shards: int
-) -> int:
-    """What `empty_cache` takes on each of `shards` devices."""
-    sizes, slots = model.architecture, batch_size * recipe.slots_per_sequence
-    heads = 2 * (slots * length + KEY_TILE) * sizes.kv_heads * sizes.head_size // shards
-    deltas = slots * recipe.gen_length * sizes.width
-    layer = (heads + deltas * recipe.cache.verifies) * model.embedding.dtype.itemsize
-    return len(sizes.layers) * layer + 4 * deltas * recipe.canvases
-
-
-def empty_layer(model: Transformer, positions: int, depth: int = 1) -> LayerCache:
+def layer_shapes(model: Transformer, positions: int, depth: int = 1) -> LayerCache:
     sizes = model.architecture
     shape = depth * (positions + KEY_TILE), sizes.kv_heads * sizes.head_size
-    return LayerCache(*(jnp.zeros(shape, model.embedding.dtype) for _ in range(2)))
+    return LayerCache(*[_shape(shape, model.embedding.dtype)] * 2)
+
+
+def zeros(shapes: Tree) -> Tree:
+    return jax.tree.map(lambda each: jnp.zeros(each.shape, each.dtype), shapes)
 
 
 def write(
@@ -84,7 +80,7 @@ def write(
 def write_heads(
     array: Float[Array, "P K*E"], addresses: Int[Array, " T"], new: Float[Array, "T K*E"]
 ) -> Float[Array, "P K*E"]:
-    """The same, with the layout pinned: for another one inside the loop, XLA would take a copy."""
+    """As `write`, with the layout pinned. XLA would copy the cache to change it inside the loop."""
     pin = partial(with_layout_constraint, layouts=Layout((0, 1)))
     mesh = jax.typeof(array).sharding.mesh
     if mesh.shape.get("model", 1) > 1:

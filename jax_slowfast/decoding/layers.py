@@ -15,7 +15,14 @@ import jax.numpy as jnp
 from flax import struct
 
 from jax_slowfast.decoding import v_verify
-from jax_slowfast.decoding.kv_cache import NOWHERE, LayerCache, empty_layer, write, write_heads
+from jax_slowfast.decoding.kv_cache import (
+    NOWHERE,
+    LayerCache,
+    layer_shapes,
+    write,
+    write_heads,
+    zeros,
+)
 from jax_slowfast.models.kernels.inputs import KeyRange, Queries
 from jax_slowfast.models.kernels.packed import attend
 from jax_slowfast.models.tiles import Tile, indices_of
@@ -75,7 +82,7 @@ def run_layers(
     """The last layer's output for the wanted tokens. Each slot serves `canvases` sequences."""
     sizes, dtype = model.architecture, model.embedding.dtype
 
-    kinds = {layer.reach: layer for layer in model.layers}
+    kinds = {layer.spec: layer for layer in model.layers}
 
     def begin(tile: Tile, arrays: list[Float[Array, "T _"]]) -> list[Float[Array, "T _"]]:
         rotations = (layer.rotation(tile.read(packed.positions)) for layer in kinds.values())
@@ -90,14 +97,14 @@ def run_layers(
         hidden=hidden,
         queries=jnp.zeros((shape.recomputed, sizes.query_width), dtype),
         cache=None,
-        own=empty_layer(model, shape.tokens) if caches is None or canvases > 1 else None,
+        own=zeros(layer_shapes(model, shape.tokens)) if caches is None or canvases > 1 else None,
     )
     layout, updated = _Layout.of(plan, packed, canvases, caches is not None), []
 
     def visit(layer: Layer, index: ArrayLike, buffers: Buffers) -> Buffers:
         # Without tiles, fewer tokens would cost the same.
         last = wanted if model.is_last(layer) and shape.token_tiles else None
-        stages = _LayerPass(layer, index, packed, layout, rotations[layer.reach], shape)
+        stages = _LayerPass(layer, index, packed, layout, rotations[layer.spec], shape)
         return stages.run(buffers, plan.picks, last)
 
     for layer, cache in zip(model.layers, caches or [None] * len(model.layers), strict=True):
@@ -126,14 +133,14 @@ class _Layout(NamedTuple):
     def of(cls, plan: Plan, packed: Packed, canvases: int, has_cache: bool) -> _Layout:
         canvas, sequence = plan.canvas, packed.sequence
         (count, length), context = canvas.tokens.shape, canvas.context_length
-        in_view, zeros = context + plan.view, jnp.zeros_like(context)
+        in_view, origin = context + plan.view, jnp.zeros_like(context)
         slots, is_draft = jnp.divmod(jnp.arange(count), canvases)
         starts, is_draft = slots * length, is_draft > 0
 
         # A draft reads its own keys for [lo, hi), and its sequence's slot before and after them.
-        lo = jnp.where(is_draft, context + plan.lo, in_view) if has_cache else zeros
+        lo = jnp.where(is_draft, context + plan.lo, in_view) if has_cache else origin
         hi = jnp.where(is_draft, context + plan.hi, in_view) if has_cache else in_view
-        cached = [_Range(starts, lo, zeros), _Range(starts + hi, in_view - hi, hi)]
+        cached = [_Range(starts, lo, origin), _Range(starts + hi, in_view - hi, hi)]
 
         columns = (canvas.context_width - context)[:, None] + jnp.arange(length)[None]
         return cls(
@@ -246,7 +253,7 @@ class _LayerPass(struct.PyTreeNode):
             Queries(buffers.queries, subset.counts, limits, positions),
             ranges,
             head_size=self.layer.architecture.head_size,
-            window=self.layer.reach.window,
+            window=self.layer.spec.window,
             tiles=self.shape.query_tiles,
             hardware=self.layer.hardware,
         )

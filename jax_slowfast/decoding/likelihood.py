@@ -30,19 +30,19 @@ def draw_rates(rng: np.random.Generator, length: int, draws: int) -> Draws:
     return rng.random((draws, length)) < rates[:, None], rates
 
 
-class Masked(NamedTuple):
+class MaskedBatch(NamedTuple):
     """Sequences that are padded on the right, with some of each continuation masked."""
 
     tokens: Int[Any, "B S"]
     lengths: Int[Any, " B"]
-    blind: Int[Any, "B S"]
+    unconditional: Int[Any, "B S"]
     """The tokens with the prompt masked too, for guidance."""
     columns: Int[Any, "B L"]
-    """The output rows that predict the continuation."""
+    """The outputs that predict the continuation."""
     targets: Int[Any, "B L"]
 
 
-class Judged(NamedTuple):
+class LogProbs(NamedTuple):
     """Log-probabilities at each position of a continuation."""
 
     target: Float[Any, "*B L"]
@@ -50,22 +50,22 @@ class Judged(NamedTuple):
 
 
 @jax.jit
-def judge(model: MaskPredictor, batch: Masked, cfg_scale: float | None) -> Judged:
+def log_probs(model: MaskPredictor, batch: MaskedBatch, cfg_scale: float | None) -> LogProbs:
     positions = jnp.broadcast_to(jnp.arange(batch.tokens.shape[1]), batch.tokens.shape)
     visible = positions < batch.lengths[:, None]
-    sides = [batch.tokens] if cfg_scale is None else [batch.tokens, batch.blind]
-    rows = jnp.arange(len(visible))[:, None], batch.columns
-    wanted = jnp.zeros_like(visible).at[rows].set(True)
-    features = [model.features(tokens, positions, visible, wanted)[rows] for tokens in sides]
+    sides = [batch.tokens] if cfg_scale is None else [batch.tokens, batch.unconditional]
+    predicting = jnp.arange(len(visible))[:, None], batch.columns
+    wanted = jnp.zeros_like(visible).at[predicting].set(True)
+    features = [model.features(tokens, positions, visible, wanted)[predicting] for tokens in sides]
 
-    def judge_row(row: tuple[list[Float[Array, "L D"]], Int[Array, " L"]]) -> Judged:
-        features, targets = row
-        logits, *blind = (model.logits(side).astype(jnp.float32) for side in features)
+    def score_sequence(inputs: tuple[list[Float[Array, "L D"]], Int[Array, " L"]]) -> LogProbs:
+        features, targets = inputs
+        logits, *unconditional = (model.logits(side).astype(jnp.float32) for side in features)
         if cfg_scale is not None:
-            logits += cfg_scale * (logits - blind[0])
-        log_probs = jax.nn.log_softmax(logits)
-        return Judged(jnp.take_along_axis(log_probs, targets[:, None], 1)[:, 0], log_probs.max(1))
+            logits += cfg_scale * (logits - unconditional[0])
+        scores = jax.nn.log_softmax(logits)
+        return LogProbs(jnp.take_along_axis(scores, targets[:, None], 1)[:, 0], scores.max(1))
 
-    # The head takes a few hundred rows at a time, so that logits stay small.
+    # The head takes a few hundred positions at a time, so that logits stay small.
     together = max(1, 256 // batch.targets.shape[1])
-    return jax.lax.map(judge_row, (features, batch.targets), batch_size=together)
+    return jax.lax.map(score_sequence, (features, batch.targets), batch_size=together)

@@ -33,8 +33,8 @@ class Predictor(struct.PyTreeNode):
     ) -> Distribution:
         """One distribution for each of W positions. Those that are not `real` are padding."""
         allowed = jnp.arange(logits.shape[1])[None] != self.mask_id
-        likeliest, rows = jnp.where(allowed, logits, -jnp.inf).argmax(1), jnp.arange(len(logits))
-        best = logits[rows, likeliest].astype(jnp.float32)
+        likeliest, each = jnp.where(allowed, logits, -jnp.inf).argmax(1), jnp.arange(len(logits))
+        best = logits[each, likeliest].astype(jnp.float32)
         drawing = real & (jnp.asarray(self.temperature) > 0)
 
         def draw() -> tuple[Int[Array, " W"], Float[Array, " W"]]:
@@ -53,7 +53,7 @@ class Predictor(struct.PyTreeNode):
             tempered = jnp.where(tempered >= cutoff[:, None], tempered, -jnp.inf)
             measured = jnp.where(drawing[:, None], tempered, measured)
         # Spelt out, so that XLA need not store all probabilities for the sake of one.
-        peak = jnp.maximum(measured[rows, likeliest], measured[:, self.mask_id])
+        peak = jnp.maximum(measured[each, likeliest], measured[:, self.mask_id])
         shifted = measured - peak[:, None]
         total = jnp.exp(shifted).sum(1, keepdims=True)
         confidence = jnp.exp(jnp.take_along_axis(shifted, tokens[:, None], 1)) / total

@@ -1,8 +1,15 @@
 """The sampling loop: `init` makes a state, `step` advances it, and `run` steps on the device.
 
-In a step, the sampler says which positions it needs predicted, and the cache rule says which to
-recompute. One forward pass computes those for the whole batch, the head predicts the candidates,
-and the sampler commits some of them. All shapes are fixed, so the loop is one compiled program.
+A response starts as masks, and each step fills some of them in:
+
+1. The sampler names the positions to predict (`commit.next_step`).
+2. The cache rule names the positions to recompute (`plan`). Step 0, the prefill, takes them all.
+3. One forward pass computes those for the whole batch, against the KV cache (`forward`).
+4. The head predicts a token and its confidence for each candidate position (`head`).
+5. The sampler picks the predictions to keep, and they are written to the canvas (`commit`).
+
+Every sequence is at its batch_recipe step, but all shapes are fixed. So the loop is one compiled
+`lax.while_loop`, and the host is not involved until a sequence ends.
 """
 
 from __future__ import annotations
@@ -16,7 +23,7 @@ import jax.numpy as jnp
 from jax_slowfast.decoding import head, speculation
 from jax_slowfast.decoding.commit import begin, commit, next_step
 from jax_slowfast.decoding.forward import forward
-from jax_slowfast.decoding.kv_cache import KVCache, empty_cache
+from jax_slowfast.decoding.kv_cache import KVCache, cache_shapes, zeros
 from jax_slowfast.decoding.plan import plan_pass
 from jax_slowfast.decoding.state import State, choose
 from jax_slowfast.errors import InputError
@@ -48,7 +55,7 @@ def init_store(model: MaskPredictor, recipe: Recipe, canvas: Canvas) -> KVCache 
         return None
     if not isinstance(model, Transformer):
         raise InputError("a cache needs a model with layers, such as a Transformer")
-    return empty_cache(model, recipe, *canvas.tokens.shape)
+    return zeros(cache_shapes(model, recipe, *canvas.tokens.shape))
 
 
 def step(
@@ -61,15 +68,18 @@ def step(
     _refuse_explicit_axes(model)
     if recipe.cache.uses_kv_cache != (store is not None):
         raise InputError("the store does not go with the recipe's cache: make it with init_store")
-    canvases, own = speculation.with_drafts(recipe, state) if recipe.drafts else (state, recipe)
-    blocks, targets = own.vmap(next_step)(canvases)
-    plan = own.vmap(plan_pass)(canvases, blocks, targets.view)
+    # Under speculation, each draft goes through the pass as a sequence of its batch_recipe.
+    batch, batch_recipe = (
+        speculation.with_drafts(recipe, state) if recipe.drafts else (state, recipe)
+    )
+    blocks, targets = batch_recipe.vmap(next_step)(batch)
+    plan = batch_recipe.vmap(plan_pass)(batch, blocks, targets.view)
     features, store, padding = forward(model, recipe, plan, store)
-    targets = targets._replace(candidates=targets.candidates & canvases.running[:, None])
-    predictions = head.predict(model, own, canvases, features, targets.candidates)
+    targets = targets._replace(candidates=targets.candidates & batch.running[:, None])
+    predictions = head.predict(model, batch_recipe, batch, features, targets.candidates)
 
     if recipe.drafts:
-        after = speculation.verify(recipe, state, canvases, targets, predictions, plan.recomputed)
+        after = speculation.verify(recipe, state, batch, targets, predictions, plan.recomputed)
     else:
         after = recipe.vmap(commit)(state, blocks, targets, predictions, plan.recomputed)
     after = after.replace(padding=after.padding.at[state.running.argmax()].add(padding))
@@ -88,7 +98,7 @@ def run(
 ) -> tuple[State, KVCache | None]:
     """Steps until fewer than `min_running` sequences are running, or `max_steps` times.
 
-    By default that is to the end of them all. The store is donated: use the one that comes back.
+    By default that is to the end of them all. The KV cache is donated: use the returned one.
     """
     limit = state.canvas.gen_length if max_steps is None else max_steps
     Carry = tuple[Any, State, KVCache | None]

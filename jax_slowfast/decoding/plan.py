@@ -21,6 +21,7 @@ class Plan(NamedTuple):
 
     canvas: Canvas
     view: Int[Array, "*N"]
+    """How many response positions the pass attends to."""
     context: Int[Array, "*N"]
     """How many of the context's tokens: all or none."""
     lo: Int[Array, "*N"]
@@ -46,7 +47,7 @@ def plan_pass(recipe: Recipe, sequence: State, block: Block, view: Int[Array, ""
         canvas = _close_gap(canvas, recipe.longest_view(block, canvas.response_length))
 
     context, lo, hi, picks = recipe.cache.recompute(block, view)
-    # The slot still holds another sequence's keys wherever this one has not been in view.
+    # Positions never yet in view must be computed: the slot has an earlier sequence's keys there.
     computed = sequence.views.max()
     is_new = view > computed
     hi = jnp.where(is_new, view, jnp.clip(hi, 0, view)) * sequence.running
@@ -63,10 +64,12 @@ def with_guidance(recipe: Recipe, plan: Plan) -> Plan:
     if recipe.cfg_scale is None:
         return plan
     canvas = plan.canvas
-    blind = canvas.replace(
+    unconditional = canvas.replace(
         tokens=jnp.where(canvas.is_prompt, recipe.predictor.mask_id, canvas.tokens)
     )
-    return jax.tree.map(lambda a, b: jnp.concatenate([a, b]), plan, plan._replace(canvas=blind))
+    return jax.tree.map(
+        lambda a, b: jnp.concatenate([a, b]), plan, plan._replace(canvas=unconditional)
+    )
 
 
 def _close_gap(canvas: Canvas, view: Int[Array, ""]) -> Canvas:

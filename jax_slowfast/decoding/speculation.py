@@ -52,12 +52,12 @@ def verify(
         lambda a: a.reshape(-1, recipe.canvases, *a.shape[1:]),
         (Computed(canvases.response, canvases.steps, targets, predictions), recomputed),
     )
-    return recipe.vmap(_follow)(state, computed, recomputed.sum(1))
+    return recipe.vmap(_accept)(state, computed, recomputed.sum(1))
 
 
 @jax.named_scope("draft")
 def _draft(recipe: Recipe, sequence: State) -> State:
-    """The sequence and then its drafts, along a new axis. Those that are of no use do not run."""
+    """The sequence and then its drafts, along a new axis. Unusable drafts are marked idle."""
 
     def draft(sequence: State, _: None) -> tuple[State, State]:
         assert sequence.latest is not None
@@ -76,30 +76,28 @@ def _draft(recipe: Recipe, sequence: State) -> State:
 
 
 @jax.named_scope("verify")
-def _follow(
+def _accept(
     recipe: Recipe, sequence: State, computed: Computed, recomputed: Int[Array, ""]
 ) -> State:
     first_step = sequence.steps
 
     def try_step(sequence: State, computed: Computed) -> tuple[State, None]:
         block, targets = next_step(recipe, sequence)
-        predictions, drafted = (
-            computed.predictions.at(targets.candidates),
-            sequence.steps > first_step,
-        )
+        predictions = computed.predictions.at(targets.candidates)
+        drafted = sequence.steps > first_step
         after = commit(
             recipe, sequence, block, targets, predictions, jnp.where(drafted, 0, recomputed)
         )
         after = after.replace(
             latest=predictions, drafted=after.drafted.at[sequence.steps].set(drafted)
         )
-        holds = _holds(recipe, computed, sequence, targets)
-        return jax.tree.map(partial(jnp.where, holds), after, sequence), None
+        valid = _is_valid(recipe, computed, sequence, targets)
+        return jax.tree.map(partial(jnp.where, valid), after, sequence), None
 
     return jax.lax.scan(try_step, sequence, computed)[0]
 
 
-def _holds(
+def _is_valid(
     recipe: Recipe, computed: Computed, sequence: State, targets: Targets
 ) -> Bool[Array, ""]:
     """Whether the sequence's own pass would give the predictions that were computed."""

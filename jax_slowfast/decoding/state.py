@@ -36,19 +36,19 @@ class State(struct.PyTreeNode):
     """The step that committed each position, or -1 while it is masked."""
     confidence: Float[Array, "B G"]
     views: Int[Array, "B G"]
-    """Each step's view."""
-    fresh_rows: Int[Array, "B G"]
+    """How many response positions each step attended to."""
+    recomputed: Int[Array, "B G"]
     """How many positions each step recomputed."""
     padding: Int[Array, " B"]
     """Padding that went through the dense layers. A step's count goes to its first sequence."""
     drafted: Bool[Array, "B G"]
     """The steps that took no pass, since an earlier one had tried their canvas as a draft."""
     memory: Any
-    """The sampler's own."""
+    """What the sampler carries between steps."""
     keys: UInt32[Array, "B 2"]
     """Each sequence's Threefry key, from which all its draws come."""
     latest: Predictions | None = None
-    """What drafts are made from, if the recipe speculates."""
+    """The latest predictions, from which drafts are made. None without speculation."""
     record: tuple[Predictions, Phase] | None = None
     """Of the latest pass's steps, for streaming. Step n is at n % `recipe.canvases`."""
 
@@ -60,6 +60,11 @@ class State(struct.PyTreeNode):
     @property
     def masked(self) -> Bool[Array, "B G"]:
         return (self.unmask_step < 0) & self.canvas.real[..., self.canvas.context_width :]
+
+    @property
+    def fresh_rows(self) -> Int[Array, "B G"]:
+        """The released name of `recomputed`."""
+        return self.recomputed
 
     @property
     def running(self) -> Bool[Array, " B"]:

@@ -1,24 +1,29 @@
-"""Text in, text out."""
+"""Answers a stream of requests with one checkpoint.
+
+A `Request` is encoded as a `Sequence`, which the scheduler runs in a slot of the batch, and its
+last state is decoded as a `Result`. The generator sizes that batch to the input and the memory.
+"""
 
 from __future__ import annotations
 
 import time
-from contextlib import ExitStack, suppress
-from functools import cache, cached_property
+from contextlib import ExitStack
+from functools import cache, cached_property, partial
 from itertools import islice
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 
-from jax_slowfast.config.settings import Settings
 from jax_slowfast.config.values import COUNT
 from jax_slowfast.decoding.recipe import Recipe
-from jax_slowfast.engine.answers import AnswerReader
+from jax_slowfast.engine.detokenizer import Detokenizer
+from jax_slowfast.engine.encoder import Encoder
+from jax_slowfast.engine.environment import environment
 from jax_slowfast.engine.memory import MemoryPlan
-from jax_slowfast.engine.replicas import Engine, bytes_needed
+from jax_slowfast.engine.replicas import Engine
 from jax_slowfast.engine.request import Continuation, Frame, Likelihood, Request, Result
 from jax_slowfast.engine.scheduler import CONTEXT_WIDTHS, Scheduler, context_width_for
-from jax_slowfast.engine.scorer import Pair, Scorer
+from jax_slowfast.engine.scorer import Estimate, Scorer
 from jax_slowfast.engine.sequence import Output, Sequence, random_key
 from jax_slowfast.engine.usage import Usage
 from jax_slowfast.errors import InputError
@@ -27,26 +32,20 @@ if TYPE_CHECKING:
     from collections.abc import Callable, Iterable, Iterator
 
     from jax_slowfast.checkpoint.reader import Checkpoint
+    from jax_slowfast.config.settings import Settings
     from jax_slowfast.samplers.base import Sampler
 
 READ_AHEAD = 256
 """Requests read at a time, for each slot. It bounds memory on an endless input."""
-TOO_LONG = "the prompt is too long"
 
 
-class Launch(NamedTuple):
-    """A batch that was started."""
-
+class CompiledBatch(NamedTuple):
     slots: int
     program: jax.stages.Compiled
 
-    @property
-    def peak_bytes(self) -> int:
-        return bytes_needed(self.program)
-
 
 class Generator:
-    """A checkpoint, ready to answer. The weights load when they are first needed."""
+    """The weights load when they are first needed."""
 
     def __init__(
         self,
@@ -57,27 +56,32 @@ class Generator:
         batch_size: int | None = None,
         context_length: int | None = None,
     ) -> None:
-        count = COUNT
         self.checkpoint = checkpoint
         self.plan = MemoryPlan.choose(checkpoint.description.architecture, dtype=dtype, mesh=mesh)
         self.dtype = self.plan.dtype
-        self.batch_size = None if batch_size is None else count.check("batch_size", batch_size)
+        self.batch_size = None if batch_size is None else COUNT.check("batch_size", batch_size)
         self.most_slots = self.batch_size or (8 if self.plan.platform == "cpu" else 32)
-        self.latest: Launch | None = None
+        self.latest: CompiledBatch | None = None
         self.usage = Usage()
-        self.context_length = (
-            checkpoint.description.context_length
-            if context_length is None
-            else count.check("context_length", context_length)
-        )
+        if context_length is None:
+            context_length = checkpoint.description.context_length
+        else:
+            context_length = COUNT.check("context_length", context_length)
+        self.context_length: int = context_length
+        self.encoder = Encoder(checkpoint, context_length)
 
     @cached_property
     def engine(self) -> Engine:
         began = time.perf_counter()
         with jax.core.eval_context():  # The first use may be inside a user's jit.
-            models = self.checkpoint.load(self.plan)
+            models = self.checkpoint.load(self.plan.models)
         self.usage.load_seconds += time.perf_counter() - began
         return Engine(*models, usage=self.usage)
+
+    @property
+    def network(self) -> Any:
+        """The first replica's `Transformer`."""
+        return self.engine.replicas[0].model
 
     @cached_property
     def scorer(self) -> Scorer:
@@ -89,15 +93,32 @@ class Generator:
 
     @property
     def setup(self) -> str:
-        """What a time depends on, in words."""
+        """The devices and the batch size, in words, to tell whether two timings compare."""
         mesh, device = self.plan.mesh, self.plan.replicas[0].devices[0].device_kind
         devices = f"{mesh['data']} × {mesh['model']} {device}".removeprefix("1 × 1 ")
         return f"{devices}, batch up to {self.most_slots}"
 
+    def record(self) -> dict[str, Any]:
+        """The model, devices and versions, as stats and timings store them."""
+        return {
+            **environment(),
+            "model": self.checkpoint.name,
+            "adapter": self.checkpoint.adapter,
+            "dtype": self.dtype,
+            "quantize": self.checkpoint.quantize,
+            "mesh": self.plan.mesh,
+        }
+
+    def check(self, settings: Settings) -> None:
+        """Refuses settings under which no request could be answered."""
+        self.encoder.check_room(settings.gen_length)
+        if not self._largest_batch(settings)(CONTEXT_WIDTHS[0]):
+            raise self._shortage(settings, CONTEXT_WIDTHS[0], slots=1)
+
     def generate_many(
         self,
-        prompts: Iterable[str | Request],
-        settings: Settings | None = None,
+        requests: Iterable[Request],
+        settings: Settings,
         *,
         raw: bool = False,
         sampler: Sampler | None = None,
@@ -109,112 +130,104 @@ class Generator:
         program serves them all, unless a prompt far down the input is longer than all before it.
         To rule that out, give the `longest` context.
         """
-        for reader, output in self._outputs(prompts, settings or Settings(), raw, sampler, longest):
-            yield reader.failure(output) if isinstance(output, str) else reader.result(output.state)
+        detokenizer = Detokenizer(self.checkpoint.tokenizer)
+        prepared = self._prepare(requests, settings, raw, sampler)
+        for each in self._run(prepared, settings, sampler, longest):
+            yield each if isinstance(each, Result) else detokenizer.result(each)
 
     def stream(
-        self,
-        prompt: str | Request,
-        settings: Settings,
-        *,
-        raw: bool = False,
-        sampler: Sampler | None = None,
+        self, request: Request, settings: Settings, *, raw: bool, sampler: Sampler | None = None
     ) -> Iterator[Frame | Result]:
         """A frame after each step or, for a request that cannot start, a result with the error."""
-        for reader, output in self._outputs([prompt], settings, raw, sampler, streams=True):
-            if isinstance(output, str):
-                yield reader.failure(output)
-            else:
-                yield from reader.frames(output.state, output.seconds)
+        detokenizer = Detokenizer(self.checkpoint.tokenizer)
+        prepared = self._prepare([request], settings, raw, sampler, streams=True)
+        for each in self._run(prepared, settings, sampler):
+            yield from [each] if isinstance(each, Result) else detokenizer.frames(each)
+
+    def score_many(
+        self, requests: Iterable[Continuation], settings: Settings
+    ) -> Iterator[Likelihood]:
+        """As `generate_many`, for likelihoods. Of the settings, only seed and guidance matter."""
+        failed, conventions = [], self.checkpoint.conventions
+
+        def estimates() -> Iterator[Estimate]:
+            for index, request in enumerate(requests):
+                try:
+                    parts = self.encoder.continuation(request)
+                except InputError as error:
+                    failed.append(Likelihood.failure(index, request.id_or(index), error))
+                    continue
+                key = random_key(settings.seed, request.id_or(index))
+                yield Estimate(index, request.id_or(index), parts, conventions, request.draws, key)
+
+        yield from self.scorer.run(estimates(), settings.cfg_scale or None)
+        yield from failed
 
     def longest_context(self, requests: Iterable[Request], settings: Settings, *, raw: bool) -> int:
         """The most tokens in a prompt and suffix, among the requests that can be answered."""
-        room, longest = self._room(Recipe.build(settings, self.checkpoint.conventions)), 0
-        for request in requests:
-            with suppress(InputError):
-                sequence, _ = self.prepare(request, 0, settings, raw=raw)
-                if room(context_width_for(sequence.context_length)):
-                    longest = max(longest, sequence.context_length)
-        return longest
+        prepared = self._prepare(requests, settings, raw)
+        return max((s.context_length for s in prepared if isinstance(s, Sequence)), default=0)
 
-    def prepare(
-        self, request: Request, index: int, settings: Settings, *, raw: bool = False
-    ) -> tuple[Sequence, AnswerReader]:
-        """The request as a scheduler takes it, and what turns its outputs into text."""
-        tokenizer, reader = self.checkpoint.tokenizer, self._reader(index, request, settings)
-        prompt = self.encode(request, raw=raw)
-        suffix = [*tokenizer.encode(request.suffix), *tokenizer.closing_ids]
-        self._check_tokens(prompt + suffix, settings.gen_length)
-        should_stop = reader.has_stopped if reader.stops and settings.early_stop else None
-        sequence = Sequence(reader.id, prompt, settings, suffix, should_stop=should_stop)
-        sequence.check(self.checkpoint.conventions)
-        return sequence, reader
-
-    def _outputs(
+    def _prepare(
         self,
-        prompts: Iterable[str | Request],
+        requests: Iterable[Request],
         settings: Settings,
         raw: bool,
+        sampler: Sampler | None = None,
+        streams: bool = False,
+    ) -> Iterator[Sequence | Result]:
+        """Each request as a sequence, or as a result that says why it cannot run."""
+        largest_batch = self._largest_batch(settings)
+        detokenizer = Detokenizer(self.checkpoint.tokenizer)
+        for index, request in enumerate(requests):
+            try:
+                sequence = self.encoder.sequence(request, index, settings, raw=raw)
+                if not largest_batch(width := context_width_for(sequence.context_length)):
+                    raise self._shortage(settings, width, slots=1)
+            except InputError as error:
+                yield Result.failure(index, request.id_or(index), error)
+                continue
+            sequence.sampler, sequence.streams = sampler, streams
+            if sequence.stops and settings.early_stop:
+                sequence.should_stop = partial(detokenizer.has_stopped, sequence.stops)
+            yield sequence
+
+    def _run(
+        self,
+        prepared: Iterator[Sequence | Result],
+        settings: Settings,
         sampler: Sampler | None,
         longest: int = 0,
-        streams: bool = False,
-    ) -> Iterator[tuple[AnswerReader, Output | str]]:
-        """Each request's outputs, or why it cannot be answered."""
+    ) -> Iterator[Output | Result]:
+        """Feeds the sequences to a scheduler, which is replaced if a longer prompt turns up."""
         self.check(settings)
-        recipe = Recipe.build(settings, self.checkpoint.conventions)
-        room = self._room(recipe)
-        numbered = enumerate(Request(each) if isinstance(each, str) else each for each in prompts)
-        readers: dict[Sequence, AnswerReader] = {}
-        scheduler, replicas, slots = None, len(self.plan.replicas), 0
-
-        def run(*, to_the_end: bool) -> Iterator[tuple[AnswerReader, Output]]:
-            while scheduler and (scheduler.has_work if to_the_end else scheduler.waiting):
-                for output in scheduler.step():
-                    sequence = output.sequence
-                    yield (
-                        readers[sequence] if output.state.running else readers.pop(sequence),
-                        output,
-                    )
-
+        scheduler, slots = None, 0
         with ExitStack() as stack:
-            while window := list(islice(numbered, self.read_ahead)):
-                sequences, failures = [], []
-                for index, request in window:
-                    try:
-                        sequence, reader = self.prepare(request, index, settings, raw=raw)
-                        if not room(width := context_width_for(sequence.context_length)):
-                            raise self.plan.shortage(recipe, width, 1)
-                    except InputError as error:
-                        failures.append((self._reader(index, request, settings), str(error)))
-                        continue
-                    sequence.sampler, sequence.streams, readers[sequence] = sampler, streams, reader
-                    sequences.append(sequence)
+            while window := list(islice(prepared, self.read_ahead)):
+                sequences = [each for each in window if isinstance(each, Sequence)]
                 longest = max([longest, *(each.context_length for each in sequences)])
-                width, first = context_width_for(longest), not slots
-                # A short input gets fewer slots, in few sizes, so its program is likely on disk.
-                slots = slots or min(
-                    self.most_slots, 1 << ((len(window) - 1) // replicas).bit_length()
-                )
-                # Once some have run, a smaller batch for long prompts is better than giving up.
-                if first and self.batch_size and room(width) < slots:
-                    raise self.plan.shortage(recipe, width, slots)
-                yield from failures
+                width = context_width_for(longest)
+                slots = slots or self._slots(settings, width, len(window))
+                yield from (each for each in window if isinstance(each, Result))
                 if sequences and (scheduler is None or scheduler.context_width < width):
-                    yield from run(to_the_end=True)
+                    yield from scheduler.drain() if scheduler else ()
                     stack.close()
-                    size = min(slots, room(width))
-                    scheduler = stack.enter_context(
-                        self._scheduler(settings, sampler, width, size, -(-len(window) // size))
-                    )
-                for sequence in sequences:
-                    assert scheduler
-                    scheduler.add(sequence)
-                yield from run(to_the_end=False)
-            yield from run(to_the_end=True)
+                    scheduler = self._scheduler(settings, sampler, width, slots, len(window))
+                    stack.enter_context(scheduler)
+                yield from scheduler.feed(sequences) if scheduler else ()
+            yield from scheduler.drain() if scheduler else ()
+
+    def _slots(self, settings: Settings, width: int, requests: int) -> int:
+        """A short input gets fewer slots: a power of two, so that its program is likely on disk."""
+        slots = min(self.most_slots, 1 << ((requests - 1) // len(self.plan.replicas)).bit_length())
+        if self.batch_size and self._largest_batch(settings)(width) < slots:
+            raise self._shortage(settings, width, slots)
+        return slots
 
     def _scheduler(
-        self, settings: Settings, sampler: Sampler | None, width: int, slots: int, replicas: int
+        self, settings: Settings, sampler: Sampler | None, width: int, slots: int, requests: int
     ) -> Scheduler:
+        slots = min(slots, self._largest_batch(settings)(width))
         scheduler = Scheduler(
             self.engine,
             self.checkpoint.conventions,
@@ -222,98 +235,21 @@ class Generator:
             context_width=width,
             slots=slots,
             sampler=sampler,
-            replicas=replicas,
+            replicas=-(-requests // slots),
         )
-        self.latest = Launch(slots, next(iter(scheduler.runners.values())).program)
+        self.latest = CompiledBatch(slots, next(iter(scheduler.runners.values())).program)
         return scheduler
 
-    def _room(self, recipe: Recipe) -> Callable[[int], int]:
+    def _largest_batch(self, settings: Settings) -> Callable[[int], int]:
         """How many sequences a replica has memory for, by the width of their contexts."""
+        recipe = Recipe.build(settings, self.checkpoint.conventions)
 
         @cache
-        def room(width: int) -> int:
+        def for_width(width: int) -> int:
             with self.usage.compiling():
                 return self.plan.largest_batch(recipe, width)
 
-        return room
+        return for_width
 
-    def score_many(
-        self, requests: Iterable[Continuation], settings: Settings
-    ) -> Iterator[Likelihood]:
-        """The same for likelihoods. Of the settings, only the seed and guidance matter."""
-        failed = []
-
-        def pairs() -> Iterator[Pair]:
-            for index, request in enumerate(requests):
-                row_id = index if request.id is None else request.id
-                try:
-                    parts = self._parts(request)
-                except InputError as error:
-                    failed.append(
-                        Likelihood(index=index, id=row_id, finish_reason="error", error=str(error))
-                    )
-                    continue
-                key = random_key(settings.seed, row_id)
-                yield Pair(index, row_id, parts, self.checkpoint.conventions, request.draws, key)
-
-        yield from self.scorer.run(pairs(), settings.cfg_scale or None)
-        yield from failed
-
-    def check(self, settings: Settings) -> None:
-        """Refuses settings under which no request could be answered."""
-        description = self.checkpoint.description
-        shortest = max(1, len(description.opening_ids)) + len(description.closing_ids)
-        if shortest + settings.gen_length > self.context_length:
-            raise InputError(
-                f"gen_length {settings.gen_length} leaves no room for a prompt in the model's "
-                f"context of {self.context_length} tokens"
-            )
-        recipe = Recipe.build(settings, self.checkpoint.conventions)
-        if not self._room(recipe)(CONTEXT_WIDTHS[0]):
-            raise self.plan.shortage(recipe, CONTEXT_WIDTHS[0], slots=1)
-
-    def encode(self, request: Request, *, raw: bool = False) -> list[int]:
-        """The prompt's tokens. Text goes through the chat template, if any, unless `raw`."""
-        tokenizer = self.checkpoint.tokenizer
-        if request.prompt_ids is not None:
-            return list(request.prompt_ids)
-        if request.prompt is not None and (raw or not tokenizer.chats):
-            return tokenizer.encode_prompt(request.prompt)
-        if raw:
-            raise InputError("messages need the chat template, which raw turns off")
-        messages = request.messages or [{"role": "user", "content": request.prompt}]
-        return tokenizer.encode_prompt(tokenizer.render_chat(messages))
-
-    def _reader(self, index: int, request: Request, settings: Settings) -> AnswerReader:
-        tokenizer = self.checkpoint.tokenizer
-        return AnswerReader(
-            index=index,
-            id=index if request.id is None else request.id,
-            stops=request.stops + tokenizer.end_texts,
-            end_ids=tokenizer.end_ids,
-            early_stop=settings.early_stop,
-            decode=tokenizer.decode,
-        )
-
-    def _parts(self, request: Continuation) -> list[list[int]]:
-        """The prompt, continuation and closing tokens, split as the models' own code does."""
-        tokenizer, prompt = self.checkpoint.tokenizer, request.prompt or ""
-        closing = list(tokenizer.closing_ids)
-        if self.checkpoint.family.shifted:
-            prompt, closing = tokenizer.with_bos(prompt), [tokenizer.end_ids[0]]
-        whole = tokenizer.encode_prompt(prompt + request.text)
-        split = len(tokenizer.encode_prompt(prompt.rstrip())) if request.text else len(whole)
-        self._check_tokens(whole + closing)
-        return [whole[:split], whole[split:], closing]
-
-    def _check_tokens(self, given: list[int], gen_length: int = 0) -> None:
-        if len(given) + gen_length > self.context_length:
-            response = f" and gen_length {gen_length}" if gen_length else ""
-            raise InputError(
-                f"{TOO_LONG}: its {len(given)} tokens{response} "
-                f"exceed the model's context of {self.context_length}"
-            )
-        vocab_size = self.checkpoint.description.architecture.vocab_size
-        for token in given:
-            if not 0 <= token < vocab_size:
-                raise InputError(f"token {token} is outside the model's vocabulary of {vocab_size}")
+    def _shortage(self, settings: Settings, width: int, slots: int) -> InputError:
+        return self.plan.shortage(Recipe.build(settings, self.checkpoint.conventions), width, slots)

@@ -1,4 +1,4 @@
-"""Many hosts. Host 0 deals out the requests and collects the results, and the others serve it.
+"""Many hosts. Host 0 distributes the requests and collects the results, and the others serve it.
 
 They talk through `jax.distributed`'s key-value store, so they share no disk and no program.
 """
@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 
+from jax_slowfast import __version__
 from jax_slowfast.config.settings import Settings
 from jax_slowfast.engine.generator import Generator
 from jax_slowfast.engine.request import Continuation, Likelihood, Request, Result
@@ -28,12 +29,12 @@ if TYPE_CHECKING:
 SILENCE_SECONDS = 30
 """Once a host has been silent for this long, JAX ends all the others."""
 POLL_SECONDS = 0.02
-MAIL = {"generate_many": (Request, Result), "score_many": (Continuation, Likelihood)}
+SHARED_METHODS = {"generate_many": (Request, Result), "score_many": (Continuation, Likelihood)}
 """The generator's methods that hosts share, with what each takes and gives."""
 
 
 class Hosts:
-    """This process's place in the job, and its mail. Join before anything touches a device."""
+    """This process's place in the job, and its messages. Join before anything touches a device."""
 
     def __init__(self, coordinator: str | None, count: int | None, index: int | None) -> None:
         """With no coordinator, JAX asks the cluster, which on a cloud is its metadata server."""
@@ -57,13 +58,13 @@ class Hosts:
                 f"cannot join the other hosts ({error}): "
                 "outside a known cluster, give --coordinator, --hosts and --host-index"
             ) from None
-        # JAX has no public name for its store; Orbax takes it from here too.
-        from jax._src.distributed import global_state
+        # JAX has no public name for its key-value store, but Orbax has.
+        import orbax.checkpoint as ocp
 
-        self._store: Any = global_state.client
-        self.index, self.count = global_state.process_id, global_state.num_processes
+        self._store: Any = ocp.multihost.get_jax_distributed_client()
         self._sent = itertools.count()
-        jax.local_devices()  # Finding the devices waits for every host, so all do it now.
+        # These find the devices, which waits for every host, so all hosts do it now.
+        self.index, self.count = jax.process_index(), jax.process_count()
 
     @property
     def followers(self) -> range:
@@ -94,36 +95,35 @@ class Leader(Generator):
         self.hosts = hosts
         waiting, identity = set(hosts.followers), _identity(self)
         while waiting:
-            for message in self._mail(wait=True):
+            for message in self._messages(wait=True):
                 waiting.remove(message["host"])
                 if message["identity"] != identity:
                     raise InputError(f"host {message['host']} has another model, dtype or release")
 
     def generate_many(
         self,
-        prompts: Iterable[str | Request],
-        settings: Settings | None = None,
+        requests: Iterable[Request],
+        settings: Settings,
         *,
         raw: bool = False,
         sampler: Sampler | None = None,
         longest: int = 0,
     ) -> Iterator[Result]:
         assert sampler is None, "only settings can be sent to another host"
-        settings = settings or Settings()
         self.check(settings)
-        requests = (Request(each) if isinstance(each, str) else each for each in prompts)
-        yield from self._deal("generate_many", requests, settings, raw=raw, longest=longest)
+        yield from self._distribute("generate_many", requests, settings, raw=raw, longest=longest)
 
     def score_many(
         self, requests: Iterable[Continuation], settings: Settings
     ) -> Iterator[Likelihood]:
-        return self._deal("score_many", requests, settings)
+        return self._distribute("score_many", requests, settings)
 
-    def _deal(
+    def _distribute(
         self, method: str, requests: Iterable[Request], settings: Settings, **options: Any
     ) -> Iterator[Any]:
-        hosts, (_, result_type) = self.hosts, MAIL[method]
-        numbered = ((index, _with_id(request, index)) for index, request in enumerate(requests))
+        hosts, (_, result_type) = self.hosts, SHARED_METHODS[method]
+        # The default id fixes a sequence's draws, so it must count over the whole input.
+        numbered = ((n, dataclasses.replace(r, id=r.id_or(n))) for n, r in enumerate(requests))
         size = self.read_ahead * hosts.count
         while window := list(itertools.islice(numbered, size)):
             for host in hosts.followers:
@@ -132,16 +132,16 @@ class Leader(Generator):
                     host, method=method, share=share, settings=vars(settings), options=options
                 )
             own = window[:: hosts.count]
-            owed = len(window) - len(own)
+            pending = len(window) - len(own)
             ours = _answer(getattr(super(), method), own, settings, options)
-            while (result := next(ours, None)) or owed:
+            while (result := next(ours, None)) or pending:
                 theirs = [
-                    result_type(**message["result"]) for message in self._mail(wait=not result)
+                    result_type(**message["result"]) for message in self._messages(wait=not result)
                 ]
-                owed -= len(theirs)
+                pending -= len(theirs)
                 yield from filter(None, [result, *theirs])
 
-    def _mail(self, *, wait: bool) -> Iterator[dict[str, Any]]:
+    def _messages(self, *, wait: bool) -> Iterator[dict[str, Any]]:
         for message in self.hosts.receive(wait=wait):
             if "error" in message:
                 raise InputError(f"host {message['host']}: {message['error']}")
@@ -150,27 +150,30 @@ class Leader(Generator):
 
 def follow(hosts: Hosts, open_generator: Callable[[], Generator]) -> int:
     """Answers host 0's requests until it dismisses this host, and gives its exit status."""
-    mail: list[dict[str, Any]] = []
+    inbox: list[dict[str, Any]] = []
     try:
         generator = open_generator()
         hosts.send(0, host=hosts.index, identity=_identity(generator))
-        while "status" not in (mail := mail or hosts.receive(wait=True))[-1]:
-            order = mail.pop(0)
-            method, (request_type, _) = getattr(generator, order["method"]), MAIL[order["method"]]
+        while "status" not in (inbox := inbox or hosts.receive(wait=True))[-1]:
+            order = inbox.pop(0)
+            method, (request_type, _) = (
+                getattr(generator, order["method"]),
+                SHARED_METHODS[order["method"]],
+            )
             share = [(index, request_type(**fields)) for index, fields in order["share"]]
             settings = Settings(**order["settings"])
             for result in _answer(method, share, settings, order["options"]):
                 hosts.send(0, result=vars(result))
-                mail += hosts.receive(wait=False)
-                if mail and "status" in mail[-1]:
+                inbox += hosts.receive(wait=False)
+                if inbox and "status" in inbox[-1]:
                     break
     except Exception as error:
         hosts.send(0, host=hosts.index, error=str(error))
         if not isinstance(error, InputError):
             raise
-        while not mail or "status" not in mail[-1]:
-            mail = hosts.receive(wait=True)
-    return mail[-1]["status"]
+        while not inbox or "status" not in inbox[-1]:
+            inbox = hosts.receive(wait=True)
+    return inbox[-1]["status"]
 
 
 def _answer(
@@ -184,13 +187,6 @@ def _answer(
         yield dataclasses.replace(result, index=share[result.index][0])
 
 
-def _with_id(request: Request, index: int) -> Request:
-    """The default id fixes a row's draws, so it must count over the whole input."""
-    return dataclasses.replace(request, id=index) if request.id is None else request
-
-
 def _identity(generator: Generator) -> list[Any]:
-    from jax_slowfast import __version__
-
     checkpoint = generator.checkpoint
     return [checkpoint.fingerprint(), generator.dtype, generator.context_length, __version__]

@@ -14,7 +14,7 @@ import numpy as np
 
 from jax_slowfast.config.values import LONGEST
 from jax_slowfast.decoding.head import head_tile
-from jax_slowfast.decoding.kv_cache import cache_bytes
+from jax_slowfast.decoding.kv_cache import cache_shapes
 from jax_slowfast.decoding.packing import pass_shapes
 from jax_slowfast.errors import InputError
 from jax_slowfast.models.hardware import Hardware
@@ -124,7 +124,9 @@ class MemoryPlan:
         if not recipe.cache.uses_kv_cache:
             outputs = 2 * sequences * recipe.gen_length * sizes.width * item
             return self.weight_bytes + temporaries + outputs
-        return self.weight_bytes + temporaries + cache_bytes(model, recipe, slots, length, shards)
+        cache = cache_shapes(model, recipe, slots, length)
+        heads = total_bytes([(layer.keys, layer.values) for layer in cache.layers])
+        return self.weight_bytes + temporaries + total_bytes(cache) - heads + heads // shards
 
     def largest_batch(self, recipe: Recipe, width: int) -> int:
         """How many sequences a replica has room for, which may be none."""
@@ -151,6 +153,10 @@ class MemoryPlan:
             f"and it has {self.capacity / GIB:.1f}; try "
             + ", or ".join(remedy for remedy, helps in remedies.items() if helps)
         )
+
+
+def total_bytes(tree: Any) -> int:
+    return sum(a.size * a.dtype.itemsize for a in jax.tree.leaves(tree))
 
 
 def bytes_on_a_device(tree: Any) -> int:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from jax_slowfast.config.values import plain
 from jax_slowfast.errors import InputError
@@ -20,7 +20,7 @@ class Request:
     prompt_ids: Sequence[int] | None = None
     """Used exactly as given, with no template and no opening token."""
     id: str | int | None = None
-    """With the seed, fixes the row's random draws. The default is its index."""
+    """With the seed, fixes its random draws. The default is its index."""
     stop: str | Sequence[str] = ()
     suffix: str = ""
     """Text that must follow the answer."""
@@ -49,10 +49,13 @@ class Request:
     def stops(self) -> tuple[str, ...]:
         return tuple(filter(None, [self.stop] if isinstance(self.stop, str) else self.stop))
 
+    def id_or(self, index: int) -> str | int:
+        return index if self.id is None else self.id
+
 
 @dataclass(frozen=True, kw_only=True)
 class Result:
-    """An answer and the evidence of how it came about.
+    """An answer, and how it was generated.
 
     The lists have an entry for each response position, up to and with the end token or stop string.
     Without early stop they go on to the end of the canvas.
@@ -72,7 +75,11 @@ class Result:
     steps: int = 0
     passes: int = 0
     rows_computed: int = 0
-    """The rows that went through a layer, summed over the steps: the work, on any hardware."""
+    """The positions recomputed, summed over the steps: the work, on any hardware."""
+
+    @classmethod
+    def failure(cls, index: int, id: str | int, error: object) -> Self:
+        return cls(index=index, id=id, finish_reason="error", error=str(error))
 
 
 @dataclass(frozen=True, kw_only=True)

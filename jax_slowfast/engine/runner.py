@@ -87,7 +87,7 @@ _program_on_a_gpu = jax.jit(
 
 
 class Runner:
-    """Making one touches no device, so its model may be shapes alone."""
+    """Keeps a replica's batch on the device. Until `start`, the model may be abstract shapes."""
 
     def __init__(
         self, model: MaskPredictor, recipe: Recipe, context_width: int, slots: int
@@ -101,18 +101,18 @@ class Runner:
         self._arrivals = Arrivals(np.zeros(slots, bool), recipes, canvas, keys)
         state = jax.eval_shape(_begin_all, recipes, canvas, keys)
         self._batch: Batch = self._placed(Batch(recipes, state))
-        self._nobody: Arrivals = self._placed(self._arrivals)
+        self._no_arrivals: Arrivals = self._placed(self._arrivals)
         self.cache: KVCache | None = self._placed(
             jax.eval_shape(loop.init_store, model, recipe, canvas)
         )
 
     def trace(self) -> jax.stages.Traced:
-        arguments = self._batch, self.cache, self._nobody, self._arrivals.slots, 0
+        arguments = self._batch, self.cache, self._no_arrivals, self._arrivals.slots, 0
         on_a_gpu = isinstance(self.model, Transformer) and self.model.hardware.platform == "gpu"
         return (_program_on_a_gpu if on_a_gpu else _program).trace(self.model, *arguments)
 
     def start(self, program: jax.stages.Compiled, replica: Replica) -> None:
-        """Takes the replica's spare KV cache if it fits, or else makes one once that is freed."""
+        """Allocates the batch. It reuses the replica's spare KV cache, or frees that first."""
 
         def zeros(like: jax.ShapeDtypeStruct) -> Array:
             return jnp.zeros(like.shape, like.dtype, device=like.sharding)
@@ -126,7 +126,7 @@ class Runner:
         fits = jax.tree.map(np.shape, replica.spare_cache) == jax.tree.map(np.shape, self.cache)
         spare, replica.spare_cache = replica.spare_cache if fits else None, None
         self.program, self.cache = program, spare or jax.tree.map(zeros, self.cache)
-        self._batch, self._nobody = jax.tree.map(from_host, (self._batch, self._nobody))
+        self._batch, self._no_arrivals = jax.tree.map(from_host, (self._batch, self._no_arrivals))
 
     def admit(self, sequence: Sequence, recipe: Recipe) -> None:
         """Gives the sequence a free slot. It starts in the next call."""
@@ -149,7 +149,7 @@ class Runner:
     def advance(self, max_steps: int) -> None:
         """Runs the program, and waits for it."""
         began, occupied = time.perf_counter(), np.array([bool(each) for each in self.sequences])
-        arrivals = self._nobody
+        arrivals = self._no_arrivals
         if self._arrivals.slots.any():
             arrivals = self._arrivals._replace(recipe=_stacked(self._recipes))
         cache, self.cache = self.cache, None  # It is donated, so a call that fails has used it up.
@@ -169,24 +169,24 @@ class Runner:
         usage.padding += int(padding)
 
         self.drop_aborted()
-        watched = {
+        reported = {
             slot: each
             for slot, each in enumerate(self.sequences)
             if each and (each.streams or each.should_stop or not running[slot])
         }
-        if not watched:
+        if not reported:
             return []
         batch = self._batch.state.replace(canvas=self._responses, memory=(), latest=None)
-        streams = any(each.streams for each in watched.values())
+        streams = any(each.streams for each in reported.values())
         batch = jax.device_get(batch if streams else batch.replace(record=None))
         outputs = []
-        for slot, sequence in watched.items():
-            state = _one(batch, slot, sequence.settings.gen_length)
+        for slot, sequence in reported.items():
+            state = _sequence_at(batch, slot, sequence.settings.gen_length)
             if state.running and sequence.should_stop and sequence.should_stop(state):
                 state = state.replace(status=np.int32(Status.DONE))
             if sequence.streams or not state.running:
                 outputs.append(Output(sequence, state, self._seconds))
-        # Only now, so that a `should_stop` that raises costs the others nothing.
+        # Slots are freed last, so that a `should_stop` that raises loses no other output.
         ended = {output.sequence for output in outputs if not output.state.running}
         self.sequences = [None if each in ended else each for each in self.sequences]
         return outputs
@@ -218,7 +218,7 @@ def _begin_all(recipe: Recipe, canvas: Canvas, keys: UInt32[Array, "B 2"]) -> St
     return recipe.vmap(begin)(canvas, keys)
 
 
-def _one(batch: State, slot: int, length: int) -> State:
+def _sequence_at(batch: State, slot: int, length: int) -> State:
     """One sequence's state, cut to its own length."""
     state = jax.tree.map(lambda array: array[slot].copy(), batch)
     canvas = jax.tree.map(lambda array: array[:length], state.canvas).replace(gen_length=length)

@@ -15,6 +15,8 @@ from jax_slowfast.errors import InputError
 from jax_slowfast.models.tiles import round_up
 
 if TYPE_CHECKING:
+    from collections.abc import Iterable, Iterator
+
     from jax_slowfast.config.settings import Settings
     from jax_slowfast.engine.replicas import Engine, Replica
     from jax_slowfast.engine.sequence import Output, Sequence
@@ -22,12 +24,12 @@ if TYPE_CHECKING:
     from jax_slowfast.samplers.base import Sampler
 
 STOP_CHECK_STEPS = 4
-"""Steps between the host's looks at a sequence that has `should_stop`."""
+"""Steps between calls of a sequence's `should_stop`."""
 CONTEXT_WIDTHS = (64, 256, 512, 1024, 1536, 2048)
 
 
 def context_width_for(length: int) -> int:
-    """Room for a prompt and suffix. It takes few sizes, so that the program is likely on disk."""
+    """The length bucket for a prompt and suffix. With few, the program is likely on disk."""
     return next((width for width in CONTEXT_WIDTHS if length <= width), round_up(length, 1024))
 
 
@@ -35,9 +37,9 @@ class Scheduler:
     """Runs sequences on an engine's replicas, which take them from one queue.
 
     It compiles once, when it is made. `settings` fix the shapes and the code: the longest response,
-    the sampler, the cache and so on. A sequence's own may have a shorter response and any other
-    numbers. `add` and `abort` may be called at any time, from any thread, and take
-    effect in the next `step`. A caller that expects arrivals keeps that near with `max_steps`.
+    the sampler, the cache and so on. A sequence may differ from them in any traced number, and may
+    have a shorter response. `add` and `abort` may be called from any thread, and take effect in the
+    next `step`. A caller that expects arrivals bounds their wait with `max_steps`.
     """
 
     def __init__(
@@ -111,7 +113,7 @@ class Scheduler:
             if replica not in self._calls.values():
                 self._fill(runner)
                 if any(runner.sequences):
-                    steps = min(max_steps, self._steps_unwatched(runner))
+                    steps = min(max_steps, self._steps_until_check(runner))
                     self._calls[replica.thread.submit(runner.advance, steps)] = replica
         if not self._calls:
             return []
@@ -120,6 +122,18 @@ class Scheduler:
         runner = self.runners[self._calls.pop(call)]
         call.result()
         return runner.collect(self._usage)
+
+    def feed(self, sequences: Iterable[Sequence]) -> Iterator[Output]:
+        """Adds the sequences, and steps until each of them has had a slot."""
+        for sequence in sequences:
+            self.add(sequence)
+        while self._waiting:
+            yield from self.step()
+
+    def drain(self) -> Iterator[Output]:
+        """Steps until every sequence has ended."""
+        while self.has_work:
+            yield from self.step()
 
     def __enter__(self) -> Self:
         return self
@@ -142,7 +156,7 @@ class Scheduler:
             if not sequence.aborted:
                 runner.admit(sequence, recipe)
 
-    def _steps_unwatched(self, runner: Runner) -> int:
+    def _steps_until_check(self, runner: Runner) -> int:
         return min(
             1 if each.streams else STOP_CHECK_STEPS if each.should_stop else self.gen_length
             for each in runner.sequences
@@ -151,6 +165,6 @@ class Scheduler:
 
 
 def _signature(recipe: Recipe) -> Any:
-    """All that selects a program."""
+    """What two recipes must share to run in one compiled program."""
     numbers, structure = jax.tree.flatten(recipe)
     return structure, [(each.shape, each.dtype) for each in map(jax.typeof, numbers)]

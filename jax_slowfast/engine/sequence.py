@@ -1,4 +1,4 @@
-"""A request while it is being generated, and what the scheduler reports of it."""
+"""A tokenised request while it is being generated, and what the scheduler reports of it."""
 
 from __future__ import annotations
 
@@ -27,11 +27,15 @@ class Sequence:
     settings: Settings
     suffix: list[int] = field(default_factory=list)
     sampler: Sampler | None = None
-    """Takes the place of the settings' own."""
+    """Replaces the sampler that the settings name."""
     should_stop: Callable[[State], bool] | None = None
     """Sees the state every few steps, and ends the sequence by returning True."""
     streams: bool = False
     """Whether it has an output after every forward pass, and not only at its end."""
+    index: int = 0
+    """The request's place in the input."""
+    stops: tuple[str, ...] = ()
+    """Strings at which its text is cut."""
     aborted: bool = field(default=False, init=False)
 
     @property
@@ -48,7 +52,7 @@ class Output(NamedTuple):
     state: State
     """On the host, with the response alone as its canvas. It is the last if it is not running."""
     seconds: float
-    """What the device took for the whole batch, since it last came back to the host."""
+    """The whole batch's time on the device, since the loop last returned to the host."""
 
 
 def random_key(seed: int, request_id: str | int) -> tuple[int, int]:

@@ -1,4 +1,4 @@
-"""Text in and out, for programs."""
+"""The library's text interface: `load`, and the `TextModel` that it gives."""
 
 from __future__ import annotations
 
@@ -63,8 +63,7 @@ class TextModel:
     @property
     def network(self) -> Transformer:
         """The weights, as a Flax NNX module. Called on tokens `[B, S]`, it gives their logits."""
-        model: Any = self._generator.engine.replicas[0].model
-        return model
+        return self._generator.network
 
     @property
     def conventions(self) -> Conventions:
@@ -111,10 +110,10 @@ class TextModel:
 
     def encode(self, prompt: Prompt, *, raw: bool = False) -> list[int]:
         """The prompt's tokens, as `generate` would put them before the response."""
-        return self._generator.encode(_request(prompt), raw=raw)
+        return self._generator.encoder.prompt(_request(prompt), raw=raw)
 
     def decode(self, token_ids: Sequence[int] | ArrayLike) -> str:
-        """One row's text, up to its first end token."""
+        """One sequence's text, up to its first end token."""
         ids, tokenizer = np.asarray(token_ids).tolist(), self._generator.checkpoint.tokenizer
         end = next((place for place, token in enumerate(ids) if token in tokenizer.end_ids), None)
         return tokenizer.decode(ids[:end])

@@ -9,7 +9,7 @@ class Benchmark:
     task: str
     """Its name in the harness."""
     folder: str = ""
-    """Where the harness defines it. Reading all of its definitions takes many seconds."""
+    """Where the harness defines it."""
     shots: int | None = None
     metric: str | None = None
     """The score, as the harness's `metric,filter`. The default is the task's first."""

@@ -7,10 +7,9 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from jax_slowfast.errors import InputError
 from jax_slowfast.evaluation import report
 from jax_slowfast.evaluation.paired import paired_difference
-from jax_slowfast.evaluation.trial import Trial
+from jax_slowfast.evaluation.task_run import TaskRun
 from jax_slowfast.io import gcs
 from jax_slowfast.io.files import OutputFile
 
@@ -18,11 +17,12 @@ if TYPE_CHECKING:
     from collections.abc import Sequence
 
     from jax_slowfast.engine.generator import Generator
-    from jax_slowfast.evaluation.configs import Contender
-    from jax_slowfast.evaluation.trial import Exam
+    from jax_slowfast.evaluation.configs import Candidate
+    from jax_slowfast.evaluation.prompt_set import PromptSet
 
 FORMAT_VERSION = 1
 """Of results.json. Answers are result rows, which have their own."""
+OPENING = rb'[^}]*"kind": "slowfast evaluate"'
 
 
 class Comparison:
@@ -31,35 +31,33 @@ class Comparison:
     ) -> None:
         self.generator, self.folder, self.scratch = generator, folder, scratch
         self.overwrite = overwrite
-        self._trials: dict[str, list[Trial]] = {}
+        self._runs: dict[str, list[TaskRun]] = {}
         self._figures: dict[str, list[dict[str, Any]]] = {}
         if not gcs.is_remote(folder):
             Path(folder).mkdir(parents=True, exist_ok=True)
         self._results = self._file("results.json")
         self._results.check("--output", {})
-        if self._results.is_foreign(rb'[^}]*"kind": "slowfast evaluate"') and not overwrite:
-            raise InputError(f"{self._results.name} is not from this command: use another --output")
+        if not overwrite:
+            self._results.check_replaceable("--output", "results of evaluate", OPENING)
 
-    def add(self, exam: Exam, contenders: Sequence[Contender]) -> None:
-        """Takes up the answers that the folder holds, or refuses them, before any work is done."""
-        trials = self._trials[exam.suite.name] = []
-        for contender in contenders:
-            answers = self._file(f"{exam.suite.name}.{contender.label}.answers.jsonl")
-            trials.append(Trial(exam, contender, self.generator, answers))
+    def add(self, prompts: PromptSet, candidates: Sequence[Candidate]) -> None:
+        """Resumes from the answers that the folder holds, or refuses them, before any work."""
+        runs = self._runs[prompts.suite.name] = []
+        for candidate in candidates:
+            answers = self._file(f"{prompts.suite.name}.{candidate.label}.answers.jsonl")
+            runs.append(TaskRun(prompts, candidate, self.generator, answers))
             if not self.overwrite:
-                trials[-1].resume()
+                runs[-1].resume()
 
     def run(self, command: Sequence[str]) -> None:
-        for task, trials in self._trials.items():
-            for trial in trials:
-                figures = trial.run(self._file(f"{task}.{trial.contender.label}.samples.jsonl"))
+        for task, runs in self._runs.items():
+            for run in runs:
+                figures = run.run(self._file(f"{task}.{run.candidate.label}.samples.jsonl"))
                 self._figures.setdefault(task, []).append(figures)
                 first = self._figures[task][0]
-                paired = trial is not trials[0] and figures["is_share"] and first["is_share"]
+                paired = run is not runs[0] and figures["is_share"] and first["is_share"]
                 figures["difference"] = (
-                    paired_difference(trial.by_row or [], trials[0].by_row or [])
-                    if paired
-                    else None
+                    paired_difference(run.by_row or [], runs[0].by_row or []) if paired else None
                 )
                 figures["speed_up"] = first["generate_seconds"] / figures["generate_seconds"]
                 self._write(command)
@@ -84,7 +82,7 @@ class Comparison:
         results = {
             "format_version": FORMAT_VERSION,
             "kind": "slowfast evaluate",
-            "complete": done == sum(map(len, self._trials.values())),
+            "complete": done == sum(map(len, self._runs.values())),
             "command": ["slowfast", "evaluate", *command],
             "model": self.generator.checkpoint.name,
             "adapter": self.generator.checkpoint.adapter,

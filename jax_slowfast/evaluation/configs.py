@@ -1,4 +1,4 @@
-"""What the configs of a comparison say about one benchmark."""
+"""Reads the configs of a comparison: each one's settings and prompting for one benchmark."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Prompting:
-    """How a benchmark is put to the model, alike under every config. None means the default."""
+    """How a benchmark's prompts are made, alike under every config. None means the default."""
 
     task: str | None = None
     shots: int | None = None
@@ -51,7 +51,7 @@ class Published:
 
 
 @dataclass(frozen=True)
-class Contender:
+class Candidate:
     """One config on one benchmark."""
 
     label: str
@@ -62,9 +62,9 @@ class Contender:
     """Only where no flag has changed what the config says."""
 
 
-def contenders(
+def read_candidates(
     configs: Sequence[str | None], task: str, flags: Mapping[str, Any], prompt_flags: Prompting
-) -> tuple[Prompting, list[Contender]]:
+) -> tuple[Prompting, list[Candidate]]:
     read = [_read(config, task) for config in configs]
     agreed = prompt_flags.given()
     for _, prompting in read:
@@ -75,7 +75,7 @@ def contenders(
                     "but a comparison needs the same prompts"
                 )
 
-    found: dict[str, Contender] = {}
+    found: dict[str, Candidate] = {}
     used: set[str] = set()
     for own, prompting in read:
         # A flag such as --threshold goes to the configs that it means something to.
@@ -91,15 +91,15 @@ def contenders(
         label = own.label
         while label.lower() in found:
             label += "_"
-        found[label.lower()] = Contender(label, settings, own.released, published)
+        found[label.lower()] = Candidate(label, settings, own.released, published)
     if flags.keys() - used:
         read[0][0].settings.override(flags)  # This refuses the flag, and says why.
     return Prompting(**agreed), list(found.values())
 
 
-def _read(config: str | None, task: str) -> tuple[Contender, Prompting]:
+def _read(config: str | None, task: str) -> tuple[Candidate, Prompting]:
     if config is None:
-        return Contender("default", Settings(), None, None), Prompting()
+        return Candidate("default", Settings(), None, None), Prompting()
     label = re.sub(r"[^\w.-]", "-", PurePath(config).name.removesuffix(".json"), flags=re.ASCII)
     with open_config(config) as entries:
         sections = entries.pop("benchmarks", {task: {}})
@@ -115,7 +115,7 @@ def _read(config: str | None, task: str) -> tuple[Contender, Prompting]:
         published = _published(entries.pop("published", None))
         if released is not None:
             Values(bool).check("released", released)
-        return Contender(label[:64], Settings().override(entries), released, published), prompting
+        return Candidate(label[:64], Settings().override(entries), released, published), prompting
 
 
 def _published(entry: Any) -> Published | None:

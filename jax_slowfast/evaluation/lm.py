@@ -23,7 +23,7 @@ from jax_slowfast.errors import InputError
 from jax_slowfast.evaluation.requests import (
     DRAWS,
     NO_ROLLING,
-    Translator,
+    RequestBuilder,
     response_of,
     settings_for,
 )
@@ -71,7 +71,7 @@ class SlowFastLM(LM):
         )
         self._tokenizer = self._generator.checkpoint.tokenizer
         draws = COUNT.check("draws", draws)
-        self._translator = Translator(self._tokenizer, bos, draws)
+        self._builder = RequestBuilder(self._tokenizer, bos, draws)
         self._problems: Counter[str] = Counter(errors=0, empty_answers=0)
 
     def generate_until(self, requests: Sequence[Instance]) -> list[str]:
@@ -86,7 +86,7 @@ class SlowFastLM(LM):
     def apply_chat_template(
         self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
     ) -> str:
-        return self._translator.chat(chat_history, add_generation_prompt)
+        return self._builder.chat(chat_history, add_generation_prompt)
 
     def chat_template(self, chat_template: bool | str = False) -> str | None:
         return self._tokenizer.backend.chat_template if chat_template else None
@@ -126,14 +126,14 @@ class SlowFastLM(LM):
             "fingerprint": checkpoint.fingerprint(),
             "dtype": self._generator.dtype,
             "context_length": self._generator.context_length,
-            "bos": self._translator.bos,
-            "draws": self._translator.draws,
+            "bos": self._builder.bos,
+            "draws": self._builder.draws,
             "settings": self._settings.in_force(checkpoint.conventions.rules),
         }
 
     def _answer(self, instances: Sequence[Instance], method: str) -> list[Any]:
         generates = method == "generate_until"
-        requests: list[Any] = self._translator.requests(instances)
+        requests: list[Any] = self._builder.requests(instances)
         groups = defaultdict(list)
         for index, instance in enumerate(instances):
             groups[settings_for(instance, self._settings)].append(index)

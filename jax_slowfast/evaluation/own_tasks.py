@@ -1,14 +1,16 @@
 """The harness tasks that are defined here: the demo's, and the two that run code."""
 
 import ast
+import copy
 import random
 from collections.abc import Callable
+from functools import cache
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
 import datasets
-from lm_eval.tasks._yaml_loader import load_yaml
+from lm_eval.tasks import TaskManager
 
 from jax_slowfast.demo.problems import Split, draw_problem, final_number
 from jax_slowfast.evaluation import programs, sandbox
@@ -17,6 +19,12 @@ HARNESS_TASKS = Path(str(files("lm_eval.tasks")))
 DEMO_PROBLEMS = 1000
 
 Config = dict[str, Any]
+
+
+@cache
+def task_manager(folder: str) -> TaskManager:
+    """The harness's tasks in one of its folders. Reading them all takes many seconds."""
+    return TaskManager(include_path=HARNESS_TASKS / folder, include_defaults=False)
 
 
 def demo(problems: int) -> Config:
@@ -44,7 +52,7 @@ def demo(problems: int) -> Config:
 
 def code(name: str, *, chat: bool) -> Config:
     """The harness's own prompts, without its scorer, which downloads and runs code on import."""
-    config = load_yaml(HARNESS_TASKS / name / f"{name}.yaml", resolve_func=False)
+    config: Any = copy.deepcopy(task_manager(name).task_index[name].cfg)
     if name == "mbpp":
         config["fewshot_config"]["samples"] = _mbpp_examples()
     if chat:

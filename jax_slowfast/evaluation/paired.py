@@ -35,6 +35,6 @@ def rows_to_rule_out(bound: float, mean: float, differing: float) -> float:
     # The likeliest share of rows that differ downwards, were `bound` the true mean.
     half = (differing - (2 - mean) * bound) / 4
     down = half + math.sqrt(max(0, half**2 + (differing - mean) * bound * (1 - bound) / 4))
-    reach, gap = Z_95 * math.sqrt(2 * down + bound * (1 - bound)), bound - mean
-    # This solves gap·n = reach·√n + ¼. Without the quarter row, small counts cover too little.
-    return ((reach + math.sqrt(reach**2 + gap)) / (2 * gap)) ** 2
+    margin, gap = Z_95 * math.sqrt(2 * down + bound * (1 - bound)), bound - mean
+    # This solves gap·n = margin·√n + ¼. Without the quarter row, small counts cover too little.
+    return ((margin + math.sqrt(margin**2 + gap)) / (2 * gap)) ** 2

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from jax_slowfast.io import tables
 
@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from collections.abc import Mapping, Sequence
     from pathlib import Path
 
-Row = dict[str, Any]
+    from jax_slowfast.io.tables import Row
 
 LEGEND = (
     "Scores are in percent, ± one standard error. The difference is paired with the first config, "

@@ -1,4 +1,4 @@
-"""Between the harness's requests and responses, and the engine's."""
+"""Converts the harness's requests to the engine's, and the results back."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ NO_ROLLING = (
 
 
 @dataclass(frozen=True)
-class Translator:
+class RequestBuilder:
     tokenizer: Tokenizer
     bos: bool
     draws: int

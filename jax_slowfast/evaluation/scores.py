@@ -1,4 +1,4 @@
-"""Marks answers by a task's own filters and metrics, and says how sure the score is."""
+"""Scores answers by a task's own filters and metrics, with the standard error."""
 
 from __future__ import annotations
 
@@ -19,13 +19,13 @@ if TYPE_CHECKING:
 
     from lm_eval.api.instance import Instance
 
-    from jax_slowfast.evaluation.tasks import Posed
+    from jax_slowfast.evaluation.tasks import Prompted
+    from jax_slowfast.io.tables import Row
 
-Row = dict[str, Any]
 FILTERED_TOGETHER = 64
 
 
-class Marks:
+class Scores:
     """Each metric's value for each problem, which is all that a run keeps in memory."""
 
     def __init__(self) -> None:
@@ -33,9 +33,9 @@ class Marks:
         self.failures = 0
         """Answers on which the task's own scorer failed."""
 
-    def add(self, posed: Iterable[Posed], answers: Iterator[Row]) -> Iterator[Row]:
-        """Marks problems by their answers, which come in the same order, and gives the samples."""
-        for task, own in groupby(posed, lambda each: each.problem.task):
+    def add(self, prompted: Iterable[Prompted], answers: Iterator[Row]) -> Iterator[Row]:
+        """Scores problems by their answers, which come in the same order. Yields the samples."""
+        for task, own in groupby(prompted, lambda each: each.problem.task):
             # The harness would filter all of a task's at once, and some filters are slow to set up.
             while some := list(islice(own, FILTERED_TOGETHER)):
                 errors = [_respond(each.instances, answers) for each in some]
@@ -43,18 +43,18 @@ class Marks:
                 task.apply_filters()
                 yield from map(self._sample, some, errors)
 
-    def _sample(self, posed: Posed, error: str | None) -> Row:
-        (task, number, doc), context, instances = posed
+    def _sample(self, prompted: Prompted, error: str | None) -> Row:
+        (task, number, doc), context, instances = prompted
         metrics, extracted = {}, {}
         for name in instances[0].filtered_resps:
             extracted[name] = [instance.filtered_resps[name] for instance in instances]
             try:
-                marks = task.process_results(doc, extracted[name])
+                found = task.process_results(doc, extracted[name])
             except Exception as failure:  # The answer is stored, so a crash would come every time.
                 self.failures += error is None
-                error = error or f"cannot mark the answer: {type(failure).__name__}: {failure}"
-                marks = {metric: 0 for metric in task.aggregation() if _is_mean(task, metric)}
-            for metric, value in marks.items():
+                error = error or f"cannot score the answer: {type(failure).__name__}: {failure}"
+                found = {metric: 0 for metric in task.aggregation() if _is_mean(task, metric)}
+            for metric, value in found.items():
                 if _is_mean(task, metric):
                     value = metrics[f"{metric},{name}"] = 0.0 if error else float(value)
                 self._values[f"{metric},{name}"][task].append(value)

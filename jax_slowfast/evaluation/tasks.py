@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import random
 from dataclasses import dataclass
-from functools import cache
 from itertools import islice
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -36,7 +35,7 @@ class Problem(NamedTuple):
     number: int
     doc: Config
 
-    def pose(self, context: Any, chat: Callable[..., str] | None) -> Posed:
+    def with_prompt(self, context: Any, chat: Callable[..., str] | None) -> Prompted:
         made = self.task.construct_requests(
             doc=self.doc,
             ctx=context,
@@ -44,10 +43,10 @@ class Problem(NamedTuple):
             apply_chat_template=chat is not None,
             chat_template=chat,
         )
-        return Posed(self, context, made if isinstance(made, list) else [made])
+        return Prompted(self, context, made if isinstance(made, list) else [made])
 
 
-class Posed(NamedTuple):
+class Prompted(NamedTuple):
     """A problem with its prompt, and the harness's requests for it."""
 
     problem: Problem
@@ -75,7 +74,7 @@ class Suite:
             for number, doc in enumerate(islice(docs, self.limit)):
                 yield Problem(task, number, doc)
 
-    def pose(self, chat: Callable[..., str] | None) -> Iterator[Posed]:
+    def with_prompts(self, chat: Callable[..., str] | None) -> Iterator[Prompted]:
         """Each problem with the prompt that the harness gives it."""
         for problem in self:
             task, number, doc = problem
@@ -90,13 +89,13 @@ class Suite:
                     chat_template=chat,
                     gen_prefix=task.doc_to_prefix(doc),
                 )
-                posed = problem.pose(context, chat)
+                prompted = problem.with_prompt(context, chat)
             except Exception as error:  # A task's templates and functions can raise anything.
                 raise InputError(
                     f"cannot make the prompt for row {number + 1} of {task.task_name}: "
                     f"{type(error).__name__}: {error}"
                 ) from None
-            yield posed
+            yield prompted
 
 
 def load_suite(
@@ -114,9 +113,9 @@ def load_suite(
     elif benchmark.runs_code:
         configs = {name: own_tasks.code(name, chat=chat)}
     else:
-        manager = _manager(benchmark.folder)
+        manager = own_tasks.task_manager(benchmark.folder)
         if task_name not in manager.task_index:
-            manager = _manager("")
+            manager = own_tasks.task_manager("")
         configs = _subtasks(manager, task_name)
     changes, digests = local.overrides(configs, benchmark.fields, shots) if local else ({}, {})
 
@@ -138,11 +137,6 @@ def load_suite(
     for task in tasks:
         _set_shots(task, shots)
     return Suite(name, benchmark.metric, docs, limit, digests)
-
-
-@cache
-def _manager(folder: str) -> TaskManager:
-    return TaskManager(include_path=own_tasks.HARNESS_TASKS / folder, include_defaults=False)
 
 
 def _subtasks(manager: TaskManager, member: str | Config) -> dict[str, Config]:

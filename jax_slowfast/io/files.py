@@ -62,16 +62,14 @@ class OutputFile:
         except OSError as error:
             raise InputError(f"{cannot}: {error.strerror}") from None
 
-    def is_foreign(self, opening: bytes) -> bool:
-        """Whether the file holds something that does not start as ours would."""
-        if not self.path.exists():
-            return False
-        with self.path.open("rb") as file:
-            return not re.match(rb"\s*\Z|" + opening, file.read(200))
-
     def check_replaceable(self, flag: str, kind: str, opening: bytes) -> None:
-        if self.is_foreign(opening):
-            raise InputError(f"{flag} {self.name} exists and holds no {kind}: name another file")
+        """Refuses a file that is not blank and does not start with the pattern `opening`."""
+        if not self.path.exists():
+            return
+        with self.path.open("rb") as file:
+            if not re.match(rb"\s*\Z|" + opening, file.read(200)):
+                found = f"{flag} {self.name} exists and holds no {kind}"
+                raise InputError(f"{found}: name another")
 
     def publish(self, *, only_if_due: bool = False) -> None:
         began = time.monotonic()

@@ -1,10 +1,10 @@
 """Reports as Markdown tables."""
 
 import statistics
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-Row = Mapping[str, Any]
+Row = dict[str, Any]
 
 
 def markdown(rows: Iterable[Row]) -> Iterator[str]:
@@ -25,6 +25,11 @@ def with_spread(values: Sequence[float], digits: int = 2) -> str:
     """The median, and the range."""
     middle, least, most = (f"{f(values):.{digits}f}" for f in (statistics.median, min, max))
     return f"{middle} ({least}–{most})"
+
+
+def ratios(slower: Sequence[float], faster: Sequence[float], digits: int = 2) -> str:
+    """Of two runs' times, round by round."""
+    return with_spread([a / b for a, b in zip(slower, faster, strict=False)], digits)
 
 
 def _line(cells: Iterable[Any]) -> str:

@@ -51,6 +51,12 @@ def read_json_object(path: Path) -> dict[str, Any]:
     return value
 
 
+def read_json_lines(path: Path) -> Iterator[Any]:
+    """Of a file that this package wrote, and so unchecked."""
+    with path.open("rb") as file:
+        yield from map(json.loads, file)
+
+
 def parse_json(text: str, name: object, line: int = 1) -> Any:
     """Parses the JSON that starts on `line` of the file `name`."""
     if "\0" in text:

@@ -1,7 +1,7 @@
 """Files of prompts: JSON Lines, a JSON array, or text with a prompt on each line."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -24,11 +24,13 @@ class InputRow(NamedTuple):
 
 @dataclass(frozen=True)
 class InputFile:
-    """Checks each row as it is read. It can be gone through again, and holds only the ids."""
+    """Checks each row as it is read. It can be iterated again, and keeps only ids in memory."""
 
     path: Path
     name: str
     prompt_field: str | None = None
+    stops: Sequence[str] | None = None
+    """Stop strings to add to each row's own."""
 
     def __iter__(self) -> Iterator[InputRow]:
         seen: dict[str, str] = {}
@@ -63,7 +65,10 @@ class InputFile:
                 given[name] = value
         if isinstance(row_id := given.get("id"), float) and row_id.is_integer():
             given["id"] = int(row_id)  # A table's column of ids turns to floats if one is missing.
-        return InputRow(Request(**{"id": index, **given}), extras)
+        request = Request(**{"id": index, **given})
+        if self.stops is not None:
+            request = dataclasses.replace(request, stop=(*request.stops, *self.stops))
+        return InputRow(request, extras)
 
 
 def records(path: Path, name: str, text_field: str | None = None) -> Iterator[tuple[str, Any]]:

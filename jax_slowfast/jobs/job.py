@@ -1,18 +1,16 @@
-"""Answers many rows into a sink, leaving out those that an earlier run finished."""
+"""Answers the rows of an input, leaving out those that an earlier run finished."""
 
 from __future__ import annotations
 
 import dataclasses
-import hashlib
-import json
-from collections import Counter
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from jax_slowfast.engine.environment import environment
 from jax_slowfast.engine.request import Frame
 from jax_slowfast.errors import InputError
 from jax_slowfast.io.progress import progress
+from jax_slowfast.jobs.fingerprints import digest, model_digest
+from jax_slowfast.jobs.tally import WORK, Tally
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -27,11 +25,11 @@ FORMAT_VERSION = 1
 """Of result rows, where it leads the fingerprint, and of the stats."""
 
 
-class BatchRun:
-    """One model under one set of settings, over rows that can be gone through more than once.
+class Job:
+    """One model under one set of settings, over rows that can be iterated more than once.
 
-    With `scores`, the rows hold continuations, and their likelihoods are the results. `watchers`
-    see each step of the first row that is computed.
+    With `likelihoods`, the rows hold continuations to score. `watchers`
+    are called with each frame of the first row that is computed.
     """
 
     def __init__(
@@ -41,22 +39,17 @@ class BatchRun:
         rows: Iterable[InputRow],
         *,
         raw: bool,
-        scores: bool = False,
+        likelihoods: bool = False,
         watchers: Sequence[Callable[[Frame], None]] = (),
     ) -> None:
         generator.check(settings)
         self.generator, self.settings, self.rows, self.raw = generator, settings, rows, raw
-        self._scores, self._watchers = scores, watchers
+        self._likelihoods, self._watchers = likelihoods, watchers
         self.in_force = settings.in_force(generator.checkpoint.conventions.rules)
-        self._model_print = model_print(generator)
-        self._settings_print = digest([self.in_force, raw])
+        self._model_digest = model_digest(generator)
+        self._settings_digest = digest([self.in_force, raw])
         self._finished: set[int] = set()
-        self._totals: Counter[str] = Counter()
-        self._figures: dict[str, Any] = {}
-
-    @property
-    def errors(self) -> int:
-        return self._totals["errors"]
+        self.tally = Tally(generator)
 
     def resume(self, output: ResultFile) -> None:
         """Keeps the rows that `output` holds, if all are of this model, input and settings.
@@ -84,7 +77,6 @@ class BatchRun:
             raise _mismatch(output, row_id, "input")
 
     def run(self, sink: Sink, total: int, title: str | None = None) -> None:
-        began, before = self.generator.usage.clock(), dataclasses.replace(self.generator.usage)
         in_flight: dict[int, tuple[int, InputRow]] = {}
 
         def requests() -> Iterator[Request]:
@@ -97,45 +89,28 @@ class BatchRun:
             longest, done = self._longest_context(total), len(self._finished)
             clock = self.generator.usage.clock
             with progress(title=title, total=total, initial=done, clock=clock) as bar:
-                for result in self._results(requests(), longest):
+                for result in self.tally.measure(self._results(requests(), longest)):
                     index, row = in_flight.pop(result.index)
                     sink.add(index, self._result_row(result, row))
-                    self._count(result)
                     bar.update()
             complete = True
         finally:
             sink.close(complete=complete)
 
-        used = {
-            name: value - getattr(before, name)
-            for name, value in vars(self.generator.usage).items()
-        }
-        seconds = self.generator.usage.clock() - began
-        self._figures = {
-            "load_seconds": used["load_seconds"],
-            "compile_seconds": used["compile_seconds"],
-            "generate_seconds": seconds,
-            "tokens_per_second": self._totals["tokens"] / seconds,
-            "slot_occupancy": used["live_steps"] / used["slot_steps"]
-            if used["slot_steps"]
-            else None,
-        }
-
     def stats(self) -> dict[str, Any]:
         """The figures of the rows that this run computed, and all that is needed to repeat it."""
-        counts = ("rows", "errors", "empty_answers", "tokens", "steps", "passes", "rows_computed")
+        counts, seconds = self.tally.counts, self.tally.seconds
         return {
             "format_version": FORMAT_VERSION,
-            **{name: self._totals[name] for name in counts},
-            "canvas_tokens": self._totals["rows"] * self.settings.gen_length,
+            **{name: counts[name] for name in ("rows", "errors", "empty_answers", *WORK)},
+            "canvas_tokens": counts["rows"] * self.settings.gen_length,
             "resumed_rows": len(self._finished),
-            **self._figures,
-            **environment(),
-            "model": self.generator.checkpoint.name,
-            "adapter": self.generator.checkpoint.adapter,
-            "dtype": self.generator.dtype,
-            "quantize": self.generator.checkpoint.quantize,
-            "mesh": self.generator.plan.mesh,
+            "load_seconds": counts["load_seconds"],
+            "compile_seconds": counts["compile_seconds"],
+            "generate_seconds": seconds,
+            "tokens_per_second": counts["tokens"] / seconds,
+            "slot_occupancy": self.tally.slot_occupancy,
+            **self.generator.record(),
             "batch_size": self.generator.latest and self.generator.latest.slots,
             "context_length": self.generator.context_length,
             "chat_template": self.generator.checkpoint.tokenizer.chats and not self.raw,
@@ -146,9 +121,9 @@ class BatchRun:
         return (pair for pair in enumerate(self.rows) if pair[0] not in self._finished)
 
     def _longest_context(self, total: int) -> int:
-        """Measured only where the generator would not see the whole input before it compiles."""
+        """Needed only for an input that is longer than what the generator reads ahead."""
         count = total - len(self._finished)
-        if self._scores or count <= self.generator.read_ahead:
+        if self._likelihoods or count <= self.generator.read_ahead:
             return 0
         rows = progress(self._pending(), title="measuring prompts", total=count, leave=False)
         requests = (row.request for _, row in rows)
@@ -166,21 +141,9 @@ class BatchRun:
                     yield dataclasses.replace(result, index=taken)
             taken += 1
         answer: Any = partial(self.generator.generate_many, raw=self.raw, longest=longest)
-        answer = self.generator.score_many if self._scores else answer
+        answer = self.generator.score_many if self._likelihoods else answer
         for result in answer(requests, self.settings):
             yield dataclasses.replace(result, index=taken + result.index)
-
-    def _count(self, result: Result) -> None:
-        failed = result.error is not None
-        self._totals.update(
-            rows=1,
-            errors=int(failed),
-            empty_answers=int(not failed and not result.text.strip()),
-            tokens=result.tokens,
-            steps=result.steps,
-            passes=result.passes,
-            rows_computed=result.rows_computed,
-        )
 
     def _result_row(self, result: Result, source: InputRow) -> dict[str, Any]:
         row = {**vars(result), "fingerprint": self._fingerprint(source)}
@@ -195,15 +158,7 @@ class BatchRun:
 
     def _fingerprint(self, row: InputRow) -> str:
         source = digest([vars(row.request), row.extras])
-        return f"v{FORMAT_VERSION}-{self._model_print}-{self._settings_print}-{source}"
-
-
-def model_print(generator: Generator) -> str:
-    return digest([generator.checkpoint.fingerprint(), generator.dtype])
-
-
-def digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:10]
+        return f"v{FORMAT_VERSION}-{self._model_digest}-{self._settings_digest}-{source}"
 
 
 def _mismatch(output: ResultFile, row_id: str, part: str) -> InputError:

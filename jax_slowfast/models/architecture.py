@@ -7,26 +7,26 @@ from jax_slowfast.errors import InputError
 
 
 @dataclass(frozen=True)
-class Stretch:
-    """Llama 3's RoPE scaling, which goes by a channel's turns over the original context.
+class RopeScaling:
+    """Llama 3's, which goes by how many rotations a channel makes over the original context.
 
-    Below `few_turns` it is slowed by `factor`, above `many_turns` not at all, and in part between.
+    Below `low_freq_factor` it is slowed by `factor`, and above `high_freq_factor` not at all.
     """
 
     factor: float
     original_context: int
-    few_turns: float
-    many_turns: float
+    low_freq_factor: float
+    high_freq_factor: float
 
 
 @dataclass(frozen=True)
-class Reach:
-    """How one layer's attention treats distance."""
+class LayerSpec:
+    """One layer's RoPE and attention window."""
 
     rope_theta: float
     window: int | None = None
     """The farthest distance that a query sees, inclusive. None sees everything."""
-    stretch: Stretch | None = None
+    rope_scaling: RopeScaling | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,7 +38,7 @@ class Architecture:
     mlp_width: int
     heads: int
     kv_heads: int
-    layers: tuple[Reach, ...]
+    layers: tuple[LayerSpec, ...]
     norm_eps: float
     own_head_size: int | None = None
     """None where the heads share out the width."""

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 class _InReadingOrder(struct.PyTreeNode):
-    """Shows a function each row as text is written: from position 0, with the padding last."""
+    """Shows a function each sequence as text is written: from position 0, with the padding last."""
 
     def features(
         self,
@@ -28,11 +28,11 @@ class _InReadingOrder(struct.PyTreeNode):
         visible: Bool[Array, "B S"],
         wanted: Bool[Array, "B S"],
     ) -> Float[Array, "B S V"]:
-        rows = jnp.arange(len(tokens))[:, None]
+        batch = jnp.arange(len(tokens))[:, None]
         padding = ~visible & (positions == 0)
-        places = rows, jnp.where(padding, tokens.shape[1], positions)
+        places = batch, jnp.where(padding, tokens.shape[1], positions)
         ordered = (jnp.zeros_like(x).at[places].set(x, mode="drop") for x in (tokens, visible))
-        return self._call(*ordered)[rows, positions]
+        return self._call(*ordered)[batch, positions]
 
     def logits(self, features: Float[Array, "W V"]) -> Float[Array, "W V"]:
         return features
@@ -61,7 +61,7 @@ class JaxModel(_InReadingOrder):
 
 
 class HostModel(_InReadingOrder):
-    """`function(tokens)` gives logits `[S, V]` for one unpadded NumPy row, in any framework.
+    """`function(tokens)` gives logits `[S, V]` for one unpadded NumPy array, in any framework.
 
     The loop calls back to the host for each pass. With a suffix, the function sees the whole
     response, since it could not be told of a gap.
@@ -80,9 +80,9 @@ class HostModel(_InReadingOrder):
         self, tokens: Int[Any, "B S"], visible: Bool[Any, "B S"]
     ) -> Float[np.ndarray, "B S V"]:
         logits = np.zeros((*tokens.shape, self.vocab_size), np.float32)
-        for row, seen, out in zip(np.array(tokens), np.asarray(visible), logits, strict=True):
+        for sequence, seen, out in zip(np.array(tokens), np.asarray(visible), logits, strict=True):
             if length := np.flatnonzero(seen).max(initial=-1) + 1:
-                found = np.asarray(self.function(row[:length]))
+                found = np.asarray(self.function(sequence[:length]))
                 _check_shape(found.shape, (int(length), self.vocab_size))
                 out[:length] = found
         return logits

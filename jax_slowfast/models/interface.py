@@ -1,7 +1,8 @@
 """All that the loop knows about a model.
 
-Axis letters, here and everywhere: B rows of a batch, S canvas positions, G response positions,
-W rows of a pass, D width, H query heads, K key heads, E head size, V vocabulary.
+Axis letters, here and everywhere: B sequences in a batch (N with their drafts and guidance copies),
+S canvas positions, G response positions, T packed tokens, W tokens in a tile, P positions in the KV
+cache, D width, H query heads, K key heads, E head size, V vocabulary.
 """
 
 from __future__ import annotations
@@ -25,11 +26,11 @@ class MaskPredictor(Protocol):
     ) -> Float[Array, "B W D"]:
         """One pass over the visible tokens. They come in no set order, so go by `positions`.
 
-        Only the wanted rows of the result are read.
+        Only the wanted positions of the result are read.
         """
 
     def logits(self, features: Float[Array, "W D"]) -> Float[Array, "W V"]:
-        """The head, which runs only on the rows that a step may commit."""
+        """The head, which runs only on the positions that a step may commit."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,7 +40,7 @@ class Conventions:
     mask_id: int
     end_ids: tuple[int, ...] = ()
     shifted: bool = False
-    """Position i is predicted by output row i - 1, as in Dream."""
+    """Position i is predicted by the output at i - 1, as in Dream."""
     rules: str = "llada"
     """The SlowFast rules to follow where the settings name none."""
     tempered_confidence: bool = False

@@ -1,4 +1,4 @@
-"""Products with a weight that stays in its own dtype, on every device."""
+"""Matrix products with a weight that stays in its own dtype, on every device."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 WIDENED_ROWS = 512
 """The most rows of an int8 weight that a CPU holds as floats."""
-FEW_ROWS = 128
+FEW_TOKENS = 128
 
 
 def precision_for(dtype: DTypeLike) -> jax.lax.Precision | None:
@@ -21,28 +21,26 @@ def precision_for(dtype: DTypeLike) -> jax.lax.Precision | None:
     return jax.lax.Precision.HIGHEST if dtype == jnp.float32 else None
 
 
-def project(x: Float[Array, "*rows I"], weight: Real[Array, "O I"]) -> Float[Array, "*rows O"]:
+def project(x: Float[Array, "*T I"], weight: Real[Array, "O I"]) -> Float[Array, "*T O"]:
     if weight.dtype != jnp.float32:
         return jax.lax.platform_dependent(x, weight, cpu=_unwidened, default=_product)
-    if x.size <= FEW_ROWS * x.shape[-1]:
+    if x.size <= FEW_TOKENS * x.shape[-1]:
         return jax.lax.platform_dependent(x, weight, cpu=_weight_first, default=_product)
     return _product(x, weight)
 
 
-def _product(x: Float[Array, "*rows I"], weight: Real[Array, "O I"]) -> Float[Array, "*rows O"]:
+def _product(x: Float[Array, "*T I"], weight: Real[Array, "O I"]) -> Float[Array, "*T O"]:
     return jnp.einsum("...i,oi->...o", x, weight.astype(x.dtype), precision=precision_for(x.dtype))
 
 
-def _weight_first(
-    x: Float[Array, "*rows I"], weight: Real[Array, "O I"]
-) -> Float[Array, "*rows O"]:
-    """A CPU repacks a product's second operand each time, so that had better be the small one."""
+def _weight_first(x: Float[Array, "*T I"], weight: Real[Array, "O I"]) -> Float[Array, "*T O"]:
+    """XLA on a CPU repacks the second operand on each call, so the small one goes second."""
     # Without the barriers XLA folds both transposes into the product, which is slower.
     y = jax.lax.dot(weight, jax.lax.optimization_barrier(x.reshape(-1, x.shape[-1]).T))
     return jax.lax.optimization_barrier(y).T.reshape(*x.shape[:-1], len(weight))
 
 
-def _unwidened(x: Float[Array, "*rows I"], weight: Real[Array, "O I"]) -> Float[Array, "*rows O"]:
+def _unwidened(x: Float[Array, "*T I"], weight: Real[Array, "O I"]) -> Float[Array, "*T O"]:
     """Given `_product`, a CPU would make float32 copies of all weights before the loop starts."""
     rows = x.reshape(-1, x.shape[-1])
     # Its bfloat16 kernel needs a float32 result, and at least two rows.

@@ -1,6 +1,6 @@
 """The mesh, and the one table that says how each array lies on it.
 
-Rows are shared among `data` replicas, which run their own loops and never wait for each other.
+Sequences are shared among `data` replicas, which run their own loops and never wait for each other.
 Each replica spreads its heads, MLP and vocabulary over `model` devices of one host.
 """
 
@@ -61,8 +61,8 @@ class MeshShape(NamedTuple):
                 f"the mesh needs {self.data} × {self.model} = {count} devices on this host, "
                 f"which has {len(devices)}"
             )
-        rows = np.array(devices[:count]).reshape(self)
-        return [Mesh(row, ("model",), axis_types=(AxisType.Auto,)) for row in rows]
+        grid = np.array(devices[:count]).reshape(self)
+        return [Mesh(own, ("model",), axis_types=(AxisType.Auto,)) for own in grid]
 
 
 def undivided(architecture: Architecture, shards: int) -> list[str]:
@@ -71,7 +71,7 @@ def undivided(architecture: Architecture, shards: int) -> list[str]:
         "heads": architecture.heads,
         "key heads": architecture.kv_heads,
         "MLP units": architecture.mlp_width,
-        "vocabulary rows": architecture.vocab_size,
+        "vocabulary tokens": architecture.vocab_size,
     }
     return [f"{size} {name}" for name, size in sizes.items() if size % shards]
 

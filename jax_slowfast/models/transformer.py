@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from jax.typing import ArrayLike, DTypeLike
     from jaxtyping import Array, Bool, Float, Int
 
-    from jax_slowfast.models.architecture import Architecture, Reach
+    from jax_slowfast.models.architecture import Architecture, LayerSpec
 
 Carry = TypeVar("Carry")
 
@@ -31,13 +31,13 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
 }
 
 
-def rotation(positions: Int[Array, "*T"], reach: Reach, size: int) -> Float[Array, "*T E"]:
+def rotation(positions: Int[Array, "*T"], spec: LayerSpec, size: int) -> Float[Array, "*T E"]:
     """RoPE's cosines and then sines, of position · theta^(-2j/E). All heads share them."""
-    frequencies = 1 / reach.rope_theta ** (np.arange(0, size, 2, dtype=np.float32) / size)
-    if stretch := reach.stretch:
-        turns = frequencies * stretch.original_context / (2 * np.pi)
-        ramp = (stretch.few_turns, stretch.many_turns), (1 / stretch.factor, 1)
-        frequencies *= np.interp(turns, *ramp)
+    frequencies = 1 / spec.rope_theta ** (np.arange(0, size, 2, dtype=np.float32) / size)
+    if scaling := spec.rope_scaling:
+        rotations = frequencies * scaling.original_context / (2 * np.pi)
+        ramp = (scaling.low_freq_factor, scaling.high_freq_factor), (1 / scaling.factor, 1)
+        frequencies *= np.interp(rotations, *ramp)
     angles = positions.astype(jnp.float32)[..., None] * frequencies
     return jnp.concatenate([jnp.cos(angles), jnp.sin(angles)], axis=-1)
 
@@ -45,7 +45,7 @@ def rotation(positions: Int[Array, "*T"], reach: Reach, size: int) -> Float[Arra
 def rotate(
     x: Float[Array, "*T H E"], rotation: Float[Array, "*T E"], dtype: DTypeLike
 ) -> Float[Array, "*T H E"]:
-    """Turns channels j and j + E/2, working in `dtype`."""
+    """Rotates channels j and j + E/2, working in `dtype`."""
     cos, sin = jnp.split(rotation[..., None, :].astype(dtype), 2, axis=-1)
     u, v = jnp.split(x.astype(dtype), 2, axis=-1)
     return jnp.concatenate([u * cos - v * sin, v * cos + u * sin], axis=-1).astype(x.dtype)
@@ -62,7 +62,7 @@ class Linear(nnx.Module):
         self.scale = nnx.Param(jnp.full(outputs, inputs**-0.5 / 32)) if int8 else None
         self.bias = nnx.Param(jnp.zeros(outputs)) if bias else None
 
-    def __call__(self, x: Float[Array, "*rows I"]) -> Float[Array, "*rows O"]:
+    def __call__(self, x: Float[Array, "*T I"]) -> Float[Array, "*T O"]:
         y = project(x, self.weight[...])
         y = y if self.scale is None else y * self.scale[...]
         return y if self.bias is None else y + self.bias[...]
@@ -76,7 +76,7 @@ class Norm(nnx.Module):
         self.eps = architecture.norm_eps
         self.centred = architecture.norm == "layer"
 
-    def __call__(self, x: Float[Array, "*rows D"]) -> Float[Array, "*rows D"]:
+    def __call__(self, x: Float[Array, "*T D"]) -> Float[Array, "*T D"]:
         y = x.astype(jnp.float32)
         if self.centred:
             y -= y.mean(-1, keepdims=True)
@@ -85,12 +85,12 @@ class Norm(nnx.Module):
 
 
 class Layer(nnx.Module):
-    """Attention and a gated MLP, in parts, so that a cache can stand between keys and queries."""
+    """Attention and a gated MLP, in stages, so that the loop can put the KV cache between them."""
 
     def __init__(
         self,
         architecture: Architecture,
-        reach: Reach,
+        spec: LayerSpec,
         rngs: nnx.Rngs,
         hardware: Hardware,
         *,
@@ -101,7 +101,7 @@ class Layer(nnx.Module):
         head_norm = partial(Norm, architecture, architecture.head_size)
         linear = partial(Linear, rngs=rngs, int8=architecture.int8)
         self.architecture = architecture
-        self.reach = reach
+        self.spec = spec
         self.hardware = hardware
         self.depth = 1
         """Above 1, this is a stack of layers, and each weight has a leading axis for them."""
@@ -122,17 +122,17 @@ class Layer(nnx.Module):
         if self.depth == 1:
             return visit(self, 0, carry)
 
-        def turn(carry: Carry, entry: tuple[Layer, Int[Array, ""]]) -> tuple[Carry, None]:
+        def scan_layer(carry: Carry, entry: tuple[Layer, Int[Array, ""]]) -> tuple[Carry, None]:
             return visit(*entry, carry), None
 
-        return jax.lax.scan(turn, carry, (self, jnp.arange(self.depth)))[0]
+        return jax.lax.scan(scan_layer, carry, (self, jnp.arange(self.depth)))[0]
 
     def normed(self, x: Float[Array, "*T D"]) -> Float[Array, "*T D"]:
         """The input to `queries`, `keys` and `values`."""
         return x if self.attention_norm is None else self.attention_norm(x)
 
     def rotation(self, positions: Int[Array, "*T"]) -> Float[Array, "*T E"]:
-        return rotation(positions, self.reach, self.architecture.head_size)
+        return rotation(positions, self.spec, self.architecture.head_size)
 
     def queries(
         self, h: Float[Array, "*T D"], rotation: Float[Array, "*T E"]
@@ -173,20 +173,20 @@ class Layer(nnx.Module):
         seen = Keys(keys, values, positions, visible)
 
         def outputs(
-            x: Float[Array, "B W D"], positions: Int[Array, "B W"]
+            x: Float[Array, "B W D"], h: Float[Array, "B W D"], positions: Int[Array, "B W"]
         ) -> Float[Array, "B W D"]:
-            queries = self._split(self.queries(self.normed(x), self.rotation(positions)))
-            attended = attend(queries, positions, seen, self.reach.window, self.hardware)
+            queries = self._split(self.queries(h, self.rotation(positions)))
+            attended = attend(queries, positions, seen, self.spec.window, self.hardware)
             return self.finish(x, attended.reshape(*x.shape[:2], -1))
 
         (batch, length, _), size = x.shape, self.hardware.token_tiles[-1]
         if wanted is None or length <= size:
-            return outputs(x, positions)
+            return outputs(x, h, positions)
         columns = jax.vmap(partial(indices_of, size=round_up(length, size)), out_axes=1)(wanted)
 
         def update(tile: Tile, x: Float[Array, "B S D"]) -> Float[Array, "B S D"]:
             tokens = jnp.arange(batch)[:, None], tile.read(columns).T
-            return x.at[tokens].set(outputs(x[tokens], positions[tokens]), mode="drop")
+            return x.at[tokens].set(outputs(x[tokens], h[tokens], positions[tokens]), mode="drop")
 
         return for_tiles(wanted.sum(1).max(), [size], update, x)
 
@@ -226,8 +226,8 @@ class Transformer(nnx.Module):
         self.embedding = nnx.Param(jax.random.normal(rngs.params(), (vocab_size, width)))
         self.embedding_norm = Norm(architecture) if normed else None
         layers = [
-            Layer(architecture, reach, rngs, hardware, input_is_normed=normed and index == 0)
-            for index, reach in enumerate(architecture.layers)
+            Layer(architecture, spec, rngs, hardware, input_is_normed=normed and index == 0)
+            for index, spec in enumerate(architecture.layers)
         ]
         alike = len({jax.tree.structure(layer) for layer in layers}) == 1
         if hardware.stacks_layers and alike and len(layers) > 1:
@@ -238,8 +238,8 @@ class Transformer(nnx.Module):
         self.transform = HeadTransform(architecture, rngs) if architecture.head_transform else None
         self.head = None if architecture.tied_head else Linear(width, vocab_size, rngs)
 
-    def embed(self, tokens: Int[Array, "*rows"]) -> Float[Array, "*rows D"]:
-        # A token past the vocabulary gives NaN, and not the last row.
+    def embed(self, tokens: Int[Array, "*T"]) -> Float[Array, "*T D"]:
+        # A token past the vocabulary gives NaN, and not the last embedding.
         x = jnp.take(self.embedding[...], tokens, axis=0, mode="fill")
         return x if self.embedding_norm is None else self.embedding_norm(x)
 
@@ -250,7 +250,7 @@ class Transformer(nnx.Module):
         visible: Bool[Array, "B W"],
         wanted: Bool[Array, "B W"] | None = None,
     ) -> Float[Array, "B W D"]:
-        """The last layer's output for the wanted rows. Every row attends to the visible rows."""
+        """The last layer's output for the wanted tokens. All attend to the visible ones."""
 
         def visit(layer: Layer, _: ArrayLike, x: Float[Array, "B W D"]) -> Float[Array, "B W D"]:
             return layer(x, positions, visible, wanted if self.is_last(layer) else None)
@@ -264,7 +264,7 @@ class Transformer(nnx.Module):
         """Whether no later layer reads its output. A stack's layers all run alike, so never."""
         return layer is self.layers[-1] and layer.depth == 1
 
-    def logits(self, features: Float[Array, "*rows D"]) -> Float[Array, "*rows V"]:
+    def logits(self, features: Float[Array, "*T D"]) -> Float[Array, "*T V"]:
         x = self.final_norm(features)
         weight = (self.embedding if self.head is None else self.head.weight)[...]
         if self.transform is None:
@@ -278,7 +278,7 @@ class Transformer(nnx.Module):
         positions: Int[Array, "B S"] | None = None,
         visible: Bool[Array, "B S"] | None = None,
     ) -> Float[Array, "B S V"]:
-        """The logits, row for row: Dream's are not shifted. By default there is no padding."""
+        """The logits at each position: Dream's are not shifted. By default there is no padding."""
         if positions is None:
             positions = jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape)
         visible = jnp.ones(tokens.shape, bool) if visible is None else visible

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from collections.abc import Mapping
 
     from jax_slowfast.io.files import OutputFile
-    from jax_slowfast.tuning.questions import Outcome
+    from jax_slowfast.tuning.objectives import Outcome
 
 FORMAT_VERSION = 1
 KIND = "slowfast tune"
@@ -29,8 +29,7 @@ class Run:
     """Of each round, without compiling."""
 
     @property
-    def pace(self) -> float:
-        """Seconds a row."""
+    def seconds_per_row(self) -> float:
         return sum(self.seconds) / len(self.outcomes)
 
 
@@ -41,8 +40,8 @@ class Journal:
     """What the measurements depend on, by the name that a message gives it."""
     plain: Run = field(default_factory=Run)
     candidates: list[Run] = field(default_factory=list)
-    finalists: list[Run] = field(default_factory=list)
-    """Candidates again, on the held-out rows."""
+    held_out: list[Run] = field(default_factory=list)
+    """The candidates that were tested on the held-out rows."""
 
     def resume(self) -> None:
         entries, cannot = read_json_object(self.file.path), f"cannot resume {self.file.name}"
@@ -58,7 +57,7 @@ class Journal:
             ]
             self.plain = Run(**entries["plain"])
             self.candidates = [Run(**each) for each in entries["candidates"]]
-            self.finalists = [Run(**each) for each in entries["finalists"]]
+            self.held_out = [Run(**each) for each in entries["finalists"]]
         except (KeyError, TypeError):
             raise InputError(f"{cannot}: it is damaged; use --overwrite") from None
         if changed:
@@ -74,6 +73,6 @@ class Journal:
             "fingerprint": self.fingerprint,
             "plain": asdict(self.plain),
             "candidates": [asdict(each) for each in self.candidates],
-            "finalists": [asdict(each) for each in self.finalists],
+            "finalists": [asdict(each) for each in self.held_out],
         }
         self.file.write(json.dumps(entries) + "\n")

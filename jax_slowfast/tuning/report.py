@@ -13,19 +13,19 @@ if TYPE_CHECKING:
     from collections.abc import Iterator, Sequence
     from pathlib import Path
 
+    from jax_slowfast.tuning.evaluator import Loss
     from jax_slowfast.tuning.journal import Run
-    from jax_slowfast.tuning.judge import Loss
-    from jax_slowfast.tuning.search import Finalist, Search
+    from jax_slowfast.tuning.search import HeldOut, Search
 
 OPENING = "Tuned for "
 """How the description in one of our configs starts."""
 
 
 class Report:
-    def __init__(self, search: Search, winner: Finalist | None) -> None:
+    def __init__(self, search: Search, winner: HeldOut | None) -> None:
         self.search, self.winner = search, winner
         self.settings = self.winner.settings if self.winner else search.space.plain
-        self.checkpoint = search.judge.generator.checkpoint
+        self.checkpoint = search.evaluator.generator.checkpoint
 
     def config(self) -> str:
         values = self.settings.in_force(self.checkpoint.conventions.rules)
@@ -41,13 +41,13 @@ class Report:
         return json.dumps(entries, indent=2) + "\n"
 
     def sentences(self) -> Iterator[str]:
-        search, judge = self.search, self.search.judge
-        searched, budget = len(judge.rows(held_out=False)), search.budget
+        search, evaluator = self.search, self.search.evaluator
+        searched, budget = len(evaluator.rows(held_out=False)), search.budget
         yield (
-            f"{OPENING}{self.checkpoint.title} ({judge.generator.setup}), "
-            f"to lose at most {budget:g} of 100 points in {judge.questions.measure}."
+            f"{OPENING}{self.checkpoint.title} ({evaluator.generator.setup}), "
+            f"to lose at most {budget:g} of 100 points in {evaluator.objective.measure}."
         )
-        yield judge.questions.standing.format(judge.plain_points()) + "."
+        yield evaluator.objective.plain_result.format(evaluator.plain_points()) + "."
         yield f"The search tried {len(search.journal.candidates)} candidates on {searched} rows."
         if not self.winner:
             yield (
@@ -64,8 +64,8 @@ class Report:
             f"fast as the plain sampler, and loses {loss.points:.2f} points "
             f"(95% interval {loss.least:.2f} to {loss.most:.2f})."
         )
-        if (count := len(search.journal.finalists)) > 1:
-            yield f"{count} finalists saw those rows, so that interval is on the hopeful side."
+        if (count := len(search.journal.held_out)) > 1:
+            yield f"{count} candidates were tested on those rows, so that interval is optimistic."
         if search.cut_short:
             yield "The time ran out on a faster one: add --resume to finish it."
         if loss.most <= budget:
@@ -82,7 +82,7 @@ class Report:
 
         search, figure = self.search, Figure(figsize=(8, 4.5), layout="constrained")
         axes = figure.add_subplot(xscale="log", xlabel="speed-up over the plain sampler")
-        axes.set_ylabel(f"points lost in {search.judge.questions.measure}", parse_math=False)
+        axes.set_ylabel(f"points lost in {search.evaluator.objective.measure}", parse_math=False)
         points: dict[bool, list[tuple[float, float]]] = {True: [], False: []}
         for each in (each for each in search.journal.candidates if each.outcomes):
             points[search.is_complete(each)].append(
@@ -112,7 +112,7 @@ class Report:
         figure.savefig(path, format="png", dpi=150)
 
     def _speed_up(self, run: Run) -> float:
-        return self.search.judge.plain.pace / run.pace
+        return self.search.evaluator.plain.seconds_per_row / run.seconds_per_row
 
 
 def frontier(points: Sequence[tuple[float, float]]) -> list[tuple[float, float]]:

@@ -15,26 +15,26 @@ from optuna.trial import create_trial
 from jax_slowfast.errors import InputError
 from jax_slowfast.io.progress import progress
 from jax_slowfast.io.terminal import notice
+from jax_slowfast.tuning.evaluator import FEWEST_ROWS, OutOfTime
 from jax_slowfast.tuning.journal import Run
-from jax_slowfast.tuning.judge import FEWEST_ROWS, OutOfTime
-from jax_slowfast.tuning.space import SHAPING
+from jax_slowfast.tuning.space import STATIC
 
 if TYPE_CHECKING:
     from jax_slowfast.config.settings import Settings
+    from jax_slowfast.tuning.evaluator import Evaluator, Loss
     from jax_slowfast.tuning.journal import Journal
-    from jax_slowfast.tuning.judge import Judge, Loss
     from jax_slowfast.tuning.space import Point, Space
 
 PLAIN_ENDS, SEARCH_ENDS = 0.5, 0.9
 """As shares of the time limit."""
 TOO_SLOW = 1.3
-"""Times the leader's seconds on the same rows."""
+"""A candidate is dropped at this multiple of the leader's time on the same rows."""
 MOST_MISSES = 4
-"""Finalists that may miss the budget on the held-out rows, before one would pass by luck."""
+"""Candidates that may fail on the held-out rows. Each test makes a false pass more likely."""
 
 
-class Finalist(NamedTuple):
-    """A candidate on the held-out rows."""
+class HeldOut(NamedTuple):
+    """A candidate's result on the held-out rows."""
 
     settings: Settings
     run: Run
@@ -43,7 +43,7 @@ class Finalist(NamedTuple):
 
 @dataclass
 class Search:
-    judge: Judge
+    evaluator: Evaluator
     space: Space
     journal: Journal
     budget: float
@@ -52,70 +52,72 @@ class Search:
     time_limit: float
     """In seconds from `began`, which is on the monotonic clock."""
     cut_short: bool = field(default=False, init=False)
-    """Whether the time ran out on a finalist."""
+    """Whether the time ran out on the held-out rows."""
 
-    def run(self, trials: int) -> Finalist | None:
+    def run(self, trials: int) -> HeldOut | None:
         """The fastest candidate that kept the budget on the held-out rows too."""
-        self._answer_plainly()
+        self._run_plain()
         with suppress(OutOfTime):
-            self._take_up()
+            self._retry_dropped()
             self._explore(trials)
-        finalists = filter(None, map(self._confirm, self.leaders()))
-        return next((each for each in finalists if each.loss.points <= self.budget), None)
+        tested = filter(None, map(self._confirm, self.leaders()))
+        return next((each for each in tested if each.loss.points <= self.budget), None)
 
     def loss(self, candidate: Run) -> Loss:
-        return self.judge.loss(candidate, self.judge.rows(held_out=False))
+        return self.evaluator.loss(candidate, self.evaluator.rows(held_out=False))
 
     def is_complete(self, candidate: Run) -> bool:
-        return len(candidate.outcomes) == len(self.judge.rows(held_out=False))
+        return len(candidate.outcomes) == len(self.evaluator.rows(held_out=False))
 
     def leaders(self) -> list[Run]:
         """The candidates that cleared the budget on all the search's rows, fastest first."""
         complete = filter(self.is_complete, self.journal.candidates)
         cleared = (each for each in complete if self.loss(each).clears(self.budget))
-        faster = (each for each in cleared if each.pace < self.judge.plain.pace)
-        return sorted(faster, key=lambda each: each.pace)
+        faster = (
+            each for each in cleared if each.seconds_per_row < self.evaluator.plain.seconds_per_row
+        )
+        return sorted(faster, key=lambda each: each.seconds_per_row)
 
     def _deadline(self, share: float) -> float:
         return self.began + share * self.time_limit
 
     def _search_ends(self) -> float:
-        """Early enough for the leader to do the held-out rows, with half as long again to spare."""
-        rows = len(self.judge.rows(held_out=True))
-        needed = max((1.5 * rows * each.pace for each in self.leaders()[:1]), default=0)
+        """Early enough for the leader to do the held-out rows, with a margin of 50%."""
+        rows = len(self.evaluator.rows(held_out=True))
+        needed = max((1.5 * rows * each.seconds_per_row for each in self.leaders()[:1]), default=0)
         return min(self._deadline(SEARCH_ENDS), self._deadline(1) - needed)
 
-    def _answer_plainly(self) -> None:
-        judge, plain = self.judge, self.judge.plain
+    def _run_plain(self) -> None:
+        evaluator, plain = self.evaluator, self.evaluator.plain
         if not self.journal.candidates:  # More rows would make the earlier ones incomparable.
             with suppress(OutOfTime):
-                judge.answer_plainly(
-                    self.space.plain, self._deadline(PLAIN_ENDS), self.journal.save
-                )
+                evaluator.run_plain(self.space.plain, self._deadline(PLAIN_ENDS), self.journal.save)
         done, failed = len(plain.outcomes), plain.outcomes.count(None)
         if failed:
-            notice(f"note: {failed} rows are left out, as they fail" + _because(judge.failure))
-        if done < len(judge.order):
-            notice(f"note: the plain sampler had time for {done} of the {len(judge.order)} rows")
+            notice(f"note: {failed} rows are left out, as they fail" + _because(evaluator.failure))
+        if done < len(evaluator.order):
+            notice(
+                f"note: the plain sampler had time for {done} of the {len(evaluator.order)} rows"
+            )
         if done - failed < FEWEST_ROWS:
-            advice = "; raise --time-limit, and add --resume" * (done < len(judge.order))
+            advice = "; raise --time-limit, and add --resume" * (done < len(evaluator.order))
             raise InputError(f"too few rows have an answer from the plain sampler{advice}")
-        if (points := judge.plain_points()) <= self.budget:
+        if (points := evaluator.plain_points()) <= self.budget:
             raise InputError(
-                f"{judge.questions.standing.format(points)}, so any settings would keep the "
+                f"{evaluator.objective.plain_result.format(points)}, so any settings would keep the "
                 "budget: check --gen-length and --raw, or try --block-length 32"
             )
 
-    def _take_up(self) -> None:
+    def _retry_dropped(self) -> None:
         """Goes on with the candidates that a smaller budget dropped."""
         dropped = (c for c in self.journal.candidates if c.outcomes and not self.is_complete(c))
-        for each in sorted(dropped, key=lambda each: each.pace):
+        for each in sorted(dropped, key=lambda each: each.seconds_per_row):
             if not self._is_beaten(each):
                 self._try(each)
                 self.journal.save()
 
     def _explore(self, trials: int) -> None:
-        candidates, usage = self.journal.candidates, self.judge.generator.usage
+        candidates, usage = self.journal.candidates, self.evaluator.generator.usage
         study, compiled_before = self._study(), usage.compile_seconds
         began, longest_compile = time.monotonic(), 0.0
         numbers = range(len(candidates), trials)
@@ -142,7 +144,7 @@ class Search:
     def _study(self) -> optuna.Study:
         """A study that knows the journal's candidates."""
         optuna.logging.set_verbosity(optuna.logging.ERROR)
-        seed = (self.judge.seed + len(self.journal.candidates)) % 2**32
+        seed = (self.evaluator.seed + len(self.journal.candidates)) % 2**32
         study = optuna.create_study(sampler=optuna.samplers.TPESampler(seed=seed))
         for each in self.journal.candidates:
             ranges = {name: self.space.ranges[name] for name in each.point}
@@ -151,25 +153,25 @@ class Search:
         return study
 
     def _compiled_shape(self, number: int) -> Point:
-        """One of the two best so far, for a trial that needs no new program."""
+        """The static settings of one of the two best so far, which need no new program."""
         shapes: dict[object, Point] = {}
         for each in sorted(self.journal.candidates, key=self._cost):
-            shape = {name: each.point[name] for name in SHAPING if name in each.point}
+            shape = {name: each.point[name] for name in STATIC if name in each.point}
             shapes.setdefault(self.space.program(each.point), shape)
         return random.Random(number).choice(list(shapes.values())[:2])
 
     def _try(self, run: Run) -> Run:
-        rows, settings = self.judge.rows(held_out=False), self.space.settings(run.point)
+        rows, settings = self.evaluator.rows(held_out=False), self.space.settings(run.point)
         try:
-            for _ in self.judge.rounds(run, settings, rows, self._search_ends()):
+            for _ in self.evaluator.rounds(run, settings, rows, self._search_ends()):
                 if self._is_beaten(run):
                     break
-        except InputError as error:  # Its store may not fit in memory, for one.
+        except InputError as error:  # Its KV cache may not fit in memory, for one.
             notice(f"note: a candidate cannot run{_because(str(error))}")
         return run
 
     def _is_beaten(self, run: Run) -> bool:
-        rounds, all_rows = len(run.seconds), len(self.judge.rows(held_out=False))
+        rounds, all_rows = len(run.seconds), len(self.evaluator.rows(held_out=False))
         limits = (TOO_SLOW * sum(each.seconds[:rounds]) for each in self.leaders()[:1])
         slow = any(sum(run.seconds) > limit for limit in limits)
         return slow or self.loss(run).is_hopeless(self.budget, all_rows)
@@ -179,29 +181,31 @@ class Search:
         if not candidate.outcomes:
             return math.inf
         loss = self.loss(candidate)
-        return math.log(candidate.pace) + (0 if loss.clears(self.budget) else 100 + loss.points)
+        return math.log(candidate.seconds_per_row) + (
+            0 if loss.clears(self.budget) else 100 + loss.points
+        )
 
-    def _confirm(self, candidate: Run) -> Finalist | None:
+    def _confirm(self, candidate: Run) -> HeldOut | None:
         """None if there is no time for it, or the held-out rows have been used too often."""
-        tried = self.journal.finalists
-        rows, settings = self.judge.rows(held_out=True), self.space.settings(candidate.point)
+        tried = self.journal.held_out
+        rows, settings = self.evaluator.rows(held_out=True), self.space.settings(candidate.point)
         run = next((each for each in tried if self.space.settings(each.point) == settings), None)
         if run is None:
             if (
-                sum(self.judge.loss(each, rows).points > self.budget for each in tried)
+                sum(self.evaluator.loss(each, rows).points > self.budget for each in tried)
                 >= MOST_MISSES
             ):
                 return None
             run = Run(candidate.point)
         try:
-            for _ in self.judge.rounds(run, settings, rows, self._deadline(1)):
+            for _ in self.evaluator.rounds(run, settings, rows, self._deadline(1)):
                 if len(run.seconds) == 1:
                     tried.append(run)
                 self.journal.save()
         except OutOfTime:
             self.cut_short = True
             return None
-        return Finalist(settings, run, self.judge.loss(run, rows))
+        return HeldOut(settings, run, self.evaluator.loss(run, rows))
 
 
 def _because(reason: str | None) -> str:

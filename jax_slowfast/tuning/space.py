@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 Point = dict[str, Any]
 """A value for each searched setting that has an effect."""
 
-SHAPING = ("sampler", "block_length", "suffix_window", "cache", "refresh_ratio")
+STATIC = ("sampler", "block_length", "suffix_window", "cache", "refresh_ratio")
 """The searched settings that fix a shape. Points that agree in them share a compiled program."""
 CACHES = ("none", "dllm", "prefix", "dual", "rolling")
 
@@ -109,7 +109,7 @@ class Space:
 
     def program(self, point: Point) -> tuple[Any, ...]:
         settings = self.settings(point)
-        return tuple(getattr(settings, name) for name in SHAPING)
+        return tuple(getattr(settings, name) for name in STATIC)
 
     def _offers(self, name: str, value: Any) -> bool:
         return name in self.ranges and value in getattr(self.ranges[name], "choices", [value])

@@ -33,7 +33,7 @@ def render(
         "prompt": tokenizer.decode(prompt),
         "suffix": suffix,
         "pieces": tokenizer.pieces(last.token_ids),
-        "ends": [place for place, token in enumerate(last.token_ids) if token in tokenizer.end_ids],
+        "ends": [at for at, token in enumerate(last.token_ids) if token in tokenizer.end_ids],
         "length": last.result.tokens,
         "steps": [_step(frame) for frame in frames],
         "principles": [each._asdict() for each in principles(frames, last.result.tokens)],
@@ -52,7 +52,7 @@ def render(
 
 
 def _step(frame: Frame) -> dict[str, Any]:
-    percents = {place: round(100 * sure) for place, (_, sure) in frame.predictions.items()}
+    percents = {at: round(100 * p) for at, (_, p) in frame.predictions.items()}
     return {
         "fast": frame.fast,
         "span": frame.span,
@@ -60,5 +60,5 @@ def _step(frame: Frame) -> dict[str, Any]:
         "view": frame.view,
         "rows": frame.rows_computed,
         "committed": frame.committed,
-        "percents": [percents.get(place, -1) for place in range(max(percents) + 1)],
+        "percents": [percents.get(at, -1) for at in range(max(percents) + 1)],
     }

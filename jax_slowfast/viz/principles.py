@@ -1,4 +1,4 @@
-"""How far one run bears out the paper's three principles, over the positions of its answer."""
+"""How well one run follows the paper's three principles, over the positions of its answer."""
 
 from __future__ import annotations
 
@@ -30,14 +30,14 @@ class Principle(NamedTuple):
 
 
 def principles(frames: Sequence[Frame], length: int) -> list[Principle]:
-    guesses = list(_passed_over(frames, length))
-    middle = median([confidence for confidence, _ in guesses] or [0])
+    uncommitted = list(_uncommitted(frames, length))
+    middle = median([confidence for confidence, _ in uncommitted] or [0])
     return [
         Principle(
             "Certainty",
             "Predictions that were not committed, and yet were the final token",
             _rates(
-                ((confidence >= middle, right) for confidence, right in guesses),
+                ((confidence >= middle, right) for confidence, right in uncommitted),
                 f"surer half, from {middle:.2f}",
                 "less sure half",
             ),
@@ -55,27 +55,30 @@ def principles(frames: Sequence[Frame], length: int) -> list[Principle]:
     ]
 
 
-def _passed_over(frames: Sequence[Frame], length: int) -> Iterator[tuple[float, bool]]:
+def _uncommitted(frames: Sequence[Frame], length: int) -> Iterator[tuple[float, bool]]:
     """Each one's confidence, and whether it was the final token, as a committed one must be."""
     final = frames[-1].token_ids
     for frame in frames:
-        for place, (token, confidence) in frame.predictions.items():
-            if place < length and frame.token_ids[place] is None:
-                yield confidence, token == final[place]
+        for position, (token, confidence) in frame.predictions.items():
+            if position < length and frame.token_ids[position] is None:
+                yield confidence, token == final[position]
 
 
 def _convergence(frames: Sequence[Frame], length: int) -> Cases:
     for before, frame in pairwise(frames):
-        for place in frame.predictions.keys() & before.predictions.keys() & {*range(length)}:
-            same = frame.predictions[place][0] == before.predictions[place][0]
+        for position in frame.predictions.keys() & before.predictions.keys() & {*range(length)}:
+            same = frame.predictions[position][0] == before.predictions[position][0]
             yield 2 * frame.step > frames[-1].step, same
 
 
 def _position(frames: Sequence[Frame], length: int) -> Cases:
     written = {-1}  # The prompt's last token.
     for frame in frames:
-        for place in frame.predictions.keys() & {*range(length)}:
-            yield bool({place - 1, place + 1} & written), frame.token_ids[place] is not None
+        for position in frame.predictions.keys() & {*range(length)}:
+            yield (
+                bool({position - 1, position + 1} & written),
+                frame.token_ids[position] is not None,
+            )
         written.update(frame.committed)
 
 

@@ -31,11 +31,11 @@ class LiveCanvas:
     def show(self, frame: Frame) -> None:
         self._styles |= dict.fromkeys(frame.committed, FAST if frame.fast else SLOW)
         self._latest, canvas = frame, Text(overflow="fold")
-        for place, piece in enumerate(self._tokenizer.pieces(frame.token_ids)):
-            if piece is None or frame.token_ids[place] in self._tokenizer.end_ids:
+        for position, piece in enumerate(self._tokenizer.pieces(frame.token_ids)):
+            if piece is None or frame.token_ids[position] in self._tokenizer.end_ids:
                 canvas.append(MASK if piece is None else END, "dim")
             else:
-                canvas.append(printable(piece), self._styles[place])
+                canvas.append(printable(piece), self._styles[position])
         self._live.start()
         self._live.update(Group(self._legend(frame), canvas), refresh=True)
 
@@ -43,9 +43,9 @@ class LiveCanvas:
         assert self._latest is not None
         self.close()
         answer, start = Text(), 0
-        for place, piece in enumerate(self._tokenizer.pieces(self._latest.token_ids)):
+        for position, piece in enumerate(self._tokenizer.pieces(self._latest.token_ids)):
             end = start + len(piece or "")
-            answer.append(printable(text[start:end]), self._styles.get(place))
+            answer.append(printable(text[start:end]), self._styles.get(position))
             start = end
         answer.append(printable(text[start:]))
         Console(soft_wrap=True).print(answer)

@@ -72,7 +72,9 @@ class Block:
 class Model:
     def __init__(self, model: Transformer, length: int) -> None:
         self.sizes = sizes = model.architecture
-        other_heads = sizes.qk_norm or sizes.query_width != sizes.width or sizes.layers[0].stretch
+        other_heads = (
+            sizes.qk_norm or sizes.query_width != sizes.width or sizes.layers[0].rope_scaling
+        )
         if sizes.norm != "rms" or sizes.int8 or other_heads:
             raise ValueError("the peer runs LLaDA and Dream, without quantization")
         self.embedding = shared(model.embedding)

@@ -32,7 +32,7 @@ from jax_slowfast.decoding.state import Status
 from jax_slowfast.decoding.v_verify import movement
 from jax_slowfast.engine.replicas import Engine
 from jax_slowfast.errors import InputError
-from jax_slowfast.models.architecture import Architecture, Reach
+from jax_slowfast.models.architecture import Architecture, LayerSpec
 from jax_slowfast.models.hardware import GPU, TPU
 from jax_slowfast.models.transformer import Transformer
 from jax_slowfast.samplers.base import Block
@@ -192,8 +192,8 @@ def test_any_range_that_a_rule_asks_for_is_computed():
         return jax.tree.map(lambda a: a[0], done)
 
     assert_matches(run(True, -5, 999), trace)
-    assert run(False, 3, 40).fresh_rows[:2].tolist() == [given + length, 37]
-    assert run(False, 9, 2).fresh_rows[:2].tolist() == [given + length, 0]
+    assert run(False, 3, 40).recomputed[:2].tolist() == [given + length, 37]
+    assert run(False, 9, 2).recomputed[:2].tolist() == [given + length, 0]
 
 
 def start(model, conventions, prompts, **options):
@@ -225,7 +225,7 @@ def buffers(store):
     return sorted(array.unsafe_buffer_pointer() for array in jax.tree.leaves(store))
 
 
-def test_the_store_is_consumed_and_comes_back_in_the_same_memory():
+def test_the_kv_cache_is_consumed_and_comes_back_in_the_same_memory():
     *arguments, store = start(
         *tiny("llada-tiny"), PROMPTS, gen_length=8, cache="dual", sampler="fixed"
     )
@@ -239,7 +239,7 @@ def test_the_store_is_consumed_and_comes_back_in_the_same_memory():
 def test_temporaries_hold_no_second_kv_cache(cache, monkeypatch):
     monkeypatch.setattr(packing, "TOKEN_BUDGET", 128)  # Else a pass outweighs so small a cache.
     sizes = {"vocab_size": 64, "width": 128, "mlp_width": 32, "heads": 1, "kv_heads": 1}
-    architecture = Architecture(**sizes, layers=(Reach(1e4),) * 3, norm_eps=1e-5)
+    architecture = Architecture(**sizes, layers=(LayerSpec(1e4),) * 3, norm_eps=1e-5)
     model = Transformer(architecture, nnx.Rngs(0))
     arguments = start(
         model, SCRIPT, [[2] * 96] * 64, gen_length=16, block_length=8, cache=cache, sampler="fixed"
@@ -278,7 +278,7 @@ def test_a_request_after_a_non_finite_one_is_clean(cache):
     assert_matches(rows[1], trace)
 
 
-def test_an_engine_reuses_its_store_from_batch_to_batch():
+def test_an_engine_reuses_its_kv_cache_from_batch_to_batch():
     model, conventions = tiny("llada-tiny")
     engine, seen = Engine(model), []
     for prompt in PROMPTS[:2]:
@@ -293,7 +293,7 @@ def test_a_cache_refuses_a_model_without_layers():
         sample(random_script(0), SCRIPT, [[2]], gen_length=8, cache="dual")
 
 
-def test_parts_of_different_classes_never_share_a_program():
+def test_rules_of_different_classes_never_share_a_program():
     structure = jax.tree.structure
     assert structure(NoCache()) != structure(PrefixCache()) != structure(DualCache())
     assert structure(PrefixCache()) == structure(PrefixCache())

@@ -168,7 +168,7 @@ def test_an_output_that_exists_is_left_alone(llada_copy):
 
 def test_a_checkpoints_own_code_is_never_run_or_copied(llada_copy, tmp_path):
     (llada_copy / "custom.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
-    edit_json(llada_copy / "config.json", auto_map={"AutoConfig": "custom.Config"})
+    edit_json(llada_copy / "config.json", auto_map={"AutoConfig": "custom.ConfigFile"})
     auto_map = {"AutoTokenizer": ["custom.Tokenizer", None]}
     edit_json(llada_copy / "tokenizer_config.json", auto_map=auto_map, trust_remote_code=True)
     assert convert.main([str(llada_copy), str(tmp_path / "out")]) == 0

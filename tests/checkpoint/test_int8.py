@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from support import REFERENCE
+from support import REFERENCE, load_model
 
 from jax_slowfast import convert
 from jax_slowfast.checkpoint.quantized import quantize
@@ -25,7 +25,7 @@ def test_converted_or_on_load_it_is_the_same_int8_model(tmp_path, name):
 
     reference = np.load(REFERENCE / f"{name}-logits.npz")
     logits = []
-    for model in (stored.load_model(mesh="model=2"), on_load.load_model(mesh="model=2")):
+    for model in (load_model(stored, mesh="model=2"), load_model(on_load, mesh="model=2")):
         matrices = [w for path, w in parameters(model).items() if "layers" in path and w.ndim == 2]
         assert {str(weight.dtype) for weight in matrices} == {"int8"}
         logits.append(np.asarray(model(reference["token_ids"])))

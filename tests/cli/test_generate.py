@@ -282,11 +282,19 @@ sys.exit(generate.main())
     ("gpu", "tpus", "platforms", "advice"),
     [(True, 0, "", "[cuda]"), (False, 4, "", "[tpu]"), (True, 0, "cpu", ""), (False, 0, "", "")],
 )
-def test_an_idle_accelerator_is_pointed_out(monkeypatch, capsys, gpu, tpus, platforms, advice):
-    hardware = runtime.hardware_utils
+def test_an_idle_accelerator_is_pointed_out(
+    tmp_path, monkeypatch, capsys, gpu, tpus, platforms, advice
+):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    monkeypatch.setattr(hardware, "has_visible_nvidia_gpu", lambda: gpu)
-    monkeypatch.setattr(hardware, "num_available_tpu_chips_and_device_id", lambda: (tpus, None))
+    monkeypatch.setattr(runtime, "SYSTEM", tmp_path)
+    files = {"dev/nvidiactl": ""} if gpu else {}
+    # The first is a cloud machine's network card, from the same vendor.
+    for slot, device in enumerate(["0x0042", *["0x006f"] * tpus]):
+        files[f"sys/bus/pci/devices/{slot}/vendor"] = "0x1ae0\n"
+        files[f"sys/bus/pci/devices/{slot}/device"] = f"{device}\n"
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
     monkeypatch.setenv("JAX_PLATFORMS", platforms)
     runtime.note_idle_accelerator()
     assert "".join(re.findall(r"\[\w+\]", capsys.readouterr().err)) == advice

@@ -30,7 +30,7 @@ def steps_a_pass(rows):
 def assert_lossless(rows, records):
     for row, record in zip(rows, records, strict=True):
         assert_matches(row, {name: value for name, value in record.items() if name != "fresh_rows"})
-        assert not row.fresh_rows[row.drafted].any()
+        assert not row.recomputed[row.drafted].any()
     assert steps_a_pass(rows) > 1
 
 
@@ -66,7 +66,7 @@ def test_four_drafts_replay_the_original_code_in_far_fewer_passes(name):
     ),
     ids=["dual", "prefix", "rolling"],
 )
-def test_drafts_share_a_store_without_changing_it(family, options):
+def test_drafts_share_a_kv_cache_without_changing_it(family, options):
     model, conventions = tiny(family)
     options, suffixes = {"gen_length": 40, "block_length": 16, **options}, [[7, 8], [], [197]]
     records = [

@@ -111,7 +111,7 @@ def test_each_device_holds_its_own_shard_alone():
         assert share == (1 if "norm" in name else 0.5), name
 
 
-def test_the_store_is_sharded_and_never_gathered():
+def test_the_kv_cache_is_sharded_and_never_gathered():
     (model,) = on_devices("llada-tiny", "model=2")
     recipe = Recipe.build(Settings(sampler="threshold", cache="dual"), tiny("llada-tiny")[1])
     runner = Runner(model, recipe, 64, 3)

@@ -50,7 +50,7 @@ def test_early_stop_is_the_full_run_cut_at_the_end_token():
 
 
 @pytest.mark.parametrize("watch_steps", [1, 4, 64])
-def test_a_stop_string_ends_its_own_row_however_late_it_is_seen(monkeypatch, watch_steps):
+def test_a_stop_string_ends_its_own_request_however_late_it_is_seen(monkeypatch, watch_steps):
     monkeypatch.setattr(scheduler, "STOP_CHECK_STEPS", watch_steps)
     trace = CASES[2]
     ids, text = trace["token_ids"], words(trace["token_ids"])
@@ -75,7 +75,7 @@ def test_a_stop_string_saves_the_steps():
     assert usage.live_steps - before < result.steps + scheduler.STOP_CHECK_STEPS < trace["steps"]
 
 
-def test_a_bad_request_fails_its_own_row_only():
+def test_a_bad_request_fails_its_own_request_only():
     good = Request(prompt_ids=CASES[0]["prompt_ids"])
     chat = Request(messages=[{"role": "user", "content": "w1"}])
     bad = [Request("w1 " * 449), Request(prompt_ids=[200]), Request(prompt_ids=[-1]), chat]
@@ -93,7 +93,7 @@ def test_dream_refuses_an_empty_prompt():
         TextModel(generator("dream-tiny")).generate("", gen_length=8)
 
 
-def test_sampled_rows_depend_on_seed_and_id_alone():
+def test_sampled_answers_depend_on_seed_and_id_alone():
     def draw(ids, seed=0):
         requests = [Request("w1 w2", id=each) for each in ids]
         settings = SETTINGS.override({"temperature": 1.5, "seed": seed})
@@ -188,9 +188,9 @@ def test_text_that_spells_the_mask_stays_text():
 def test_prompts_go_through_the_template_unless_raw():
     demo = generator("demo")
     decode = demo.checkpoint.tokenizer.decode
-    assert decode(demo.encode(Request("Hi"))) == "Question: Hi\nAnswer:"
-    assert decode(demo.encode(Request("Hi"), raw=True)) == "Hi"
-    assert demo.encode(Request(prompt_ids=[5, 6])) == [5, 6]
+    assert decode(demo.encoder.prompt(Request("Hi"))) == "Question: Hi\nAnswer:"
+    assert decode(demo.encoder.prompt(Request("Hi"), raw=True)) == "Hi"
+    assert demo.encoder.prompt(Request(prompt_ids=[5, 6])) == [5, 6]
 
 
 def test_a_template_whose_markers_are_not_tokens_is_not_used(llada_copy):
@@ -198,8 +198,8 @@ def test_a_template_whose_markers_are_not_tokens_is_not_used(llada_copy):
         llada_copy / "tokenizer_config.json",
         chat_template="w7 {{ messages[0].content }} <|eot_id|>",
     )
-    assert Generator(Checkpoint(str(llada_copy))).encode(Request("w1")) == [1]
+    assert Generator(Checkpoint(str(llada_copy))).encoder.prompt(Request("w1")) == [1]
     edit_json(llada_copy / "tokenizer_config.json", chat_template="w7 {{ messages[0].content }}")
     chat = Generator(Checkpoint(str(llada_copy)))
-    assert chat.encode(Request("w1")) == [7, 1]
+    assert chat.encoder.prompt(Request("w1")) == [7, 1]
     assert chat.checkpoint.tokenizer.end_texts == ()

@@ -21,7 +21,7 @@ from jax_slowfast import evaluate
 from jax_slowfast.checkpoint.reader import Checkpoint
 from jax_slowfast.config.presets import presets
 from jax_slowfast.evaluation.benchmarks import BENCHMARKS
-from jax_slowfast.evaluation.configs import Prompting, contenders
+from jax_slowfast.evaluation.configs import Prompting, read_candidates
 
 SHORT = ["--gen-length", "8", "--sampler", "fixed", "--batch-size", "1", "--raw"]
 WRONG = "    pass  # So the answer is unknown.\n"
@@ -117,10 +117,10 @@ def test_another_harness_task_by_likelihood(tmp_path):
 @pytest.mark.parametrize("config", presets("authors"))
 def test_the_authors_configs_load(config):
     for task in ["gpqa"] if "1024" in config else ROWS:
-        prompting, (contender,) = contenders([config], task, {}, Prompting())
-        assert prompting.raw and contender.settings.seed == 1234
+        prompting, (candidate,) = read_candidates([config], task, {}, Prompting())
+        assert prompting.raw and candidate.settings.seed == 1234
         scripted = config.endswith(("llada-slowfast-cache", "dream-slowfast"))
-        assert contender.released == (scripted and not ("dream" in config and task == "gpqa"))
+        assert candidate.released == (scripted and not ("dream" in config and task == "gpqa"))
 
 
 def test_a_published_figure_stands_only_beside_its_own_model_and_settings(
@@ -147,7 +147,9 @@ def test_a_published_figure_stands_only_beside_its_own_model_and_settings(
 
 def test_the_authors_intervals_and_bos():
     def column(config, read):
-        return [read(*contenders([f"authors/{config}"], task, {}, Prompting())) for task in ROWS]
+        return [
+            read(*read_candidates([f"authors/{config}"], task, {}, Prompting())) for task in ROWS
+        ]
 
     def intervals(_, found):
         return "{prompt_interval}/{response_interval}/{refresh_ratio:g}".format(

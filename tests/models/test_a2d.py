@@ -7,14 +7,24 @@ import numpy as np
 import plain
 import pytest
 from safetensors.numpy import load_file, save_file
-from support import A2D_SIZES, add_tokens, assert_matches, edit_json, publish, sample, tiny, weights
+from support import (
+    A2D_SIZES,
+    add_tokens,
+    assert_matches,
+    edit_json,
+    load_model,
+    publish,
+    sample,
+    tiny,
+    weights,
+)
 
 from jax_slowfast.checkpoint.reader import Checkpoint
 from jax_slowfast.config.settings import Settings
 from jax_slowfast.errors import InputError
-from jax_slowfast.models.architecture import Reach, Stretch
+from jax_slowfast.models.architecture import LayerSpec, RopeScaling
 from jax_slowfast.models.families.a2d import LLAMA, QWEN2, QWEN3
-from jax_slowfast.models.families.config_file import Config
+from jax_slowfast.models.families.config_file import ConfigFile
 from jax_slowfast.models.hardware import Hardware
 from jax_slowfast.models.interface import Conventions
 
@@ -37,10 +47,10 @@ def test_qwen3_follows_the_plain_rules_under_a_cache():
 
 def test_qwen3_in_int8_is_the_same_when_stacked_and_sharded(qwen3, monkeypatch):
     tokens = np.arange(3, 23)[None]
-    expected = Checkpoint(str(qwen3), quantize="int8").load_model()(tokens)
+    expected = load_model(Checkpoint(str(qwen3), quantize="int8"))(tokens)
     assert 0 < abs(expected - tiny("a2d-qwen3")[0](tokens)).mean() < 0.1
     monkeypatch.setattr(Hardware, "of", lambda *_: Hardware(stacks_layers=True))
-    model = Checkpoint(str(qwen3), quantize="int8").load_model(mesh="model=2")
+    model = load_model(Checkpoint(str(qwen3), quantize="int8"), mesh="model=2")
     assert model.layers[0].out.weight[...].addressable_shards[0].data.shape == (2, 24, 32)
     np.testing.assert_allclose(model(tokens), expected, atol=1e-4)
 
@@ -78,8 +88,8 @@ def test_llama_3s_rope_reads_the_same_from_transformers_4_and_5():
     old = {"rope_theta": 5e5, "rope_scaling": LLAMA3}
     new = {"rope_parameters": LLAMA3 | {"rope_theta": 5e5}}
     for entries in (old, new):
-        reach = LLAMA.describe(Config(entries)).architecture.layers[0]
-        assert reach == Reach(5e5, stretch=Stretch(32, 8192, 1, 4))
+        spec = LLAMA.describe(ConfigFile(entries)).architecture.layers[0]
+        assert spec == LayerSpec(5e5, rope_scaling=RopeScaling(32, 8192, 1, 4))
 
 
 @pytest.mark.parametrize(
@@ -98,7 +108,7 @@ def test_llama_3s_rope_reads_the_same_from_transformers_4_and_5():
 )
 def test_other_maths_is_refused_by_name(family, entries, named):
     with pytest.raises(InputError, match=named):
-        family.describe(Config(entries))
+        family.describe(ConfigFile(entries))
 
 
 @pytest.mark.parametrize("path", ["Qwen3-0.6B-diffusion-bd3lm-v0.1", "mdlm/BD3LM/checkpoint-9"])

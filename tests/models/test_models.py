@@ -6,12 +6,12 @@ import jax.numpy as jnp
 import numpy as np
 import plain
 import pytest
-from support import REFERENCE, TRACES, add_tokens, edit_json, sample, tiny
+from support import REFERENCE, TRACES, add_tokens, edit_json, load_model, sample, tiny
 
 from jax_slowfast.checkpoint.reader import Checkpoint
 from jax_slowfast.checkpoint.tensors import parameters
 from jax_slowfast.errors import InputError
-from jax_slowfast.models.families.config_file import Config
+from jax_slowfast.models.families.config_file import ConfigFile
 from jax_slowfast.models.families.llada import LLADA
 from jax_slowfast.models.families.modernbert import MODERNBERT
 
@@ -29,7 +29,7 @@ def test_logits_match_the_original_model(name):
 @pytest.mark.parametrize("name", NAMES)
 def test_bfloat16_stays_close_and_samples(name):
     reference = np.load(REFERENCE / f"{name}-logits.npz")
-    model = Checkpoint(str(REFERENCE / name)).load_model("bfloat16")
+    model = load_model(Checkpoint(str(REFERENCE / name)), "bfloat16")
     assert {str(weight.dtype) for weight in parameters(model).values()} == {"bfloat16"}
     logits = model(reference["token_ids"])
     assert logits.dtype == jnp.bfloat16
@@ -134,7 +134,7 @@ def test_diffucoders_pad_ends_an_answer_and_brings_a_template_if_there_is_none(d
 @pytest.mark.parametrize("key", ["attention_bias", "mlp_bias", "norm_bias", "layer_types"])
 def test_modernbert_refuses_other_maths_by_name(key):
     with pytest.raises(InputError, match=key):
-        MODERNBERT.describe(Config({key: True}))
+        MODERNBERT.describe(ConfigFile({key: True}))
 
 
 def test_configs_saved_by_transformers_5_mean_the_same(dream_copy):
@@ -146,14 +146,14 @@ def test_configs_saved_by_transformers_5_mean_the_same(dream_copy):
     old = {"num_hidden_layers": 2, "global_rope_theta": 5.0, "local_rope_theta": 7.0}
     thetas = {"full_attention": {"rope_theta": 5.0}, "sliding_attention": {"rope_theta": 7.0}}
     new = {"num_hidden_layers": 2, "layer_types": list(thetas), "rope_parameters": thetas}
-    assert MODERNBERT.describe(Config(old)) == MODERNBERT.describe(Config(new))
+    assert MODERNBERT.describe(ConfigFile(old)) == MODERNBERT.describe(ConfigFile(new))
 
 
 def test_llada_defaults_are_those_of_its_own_code():
     entries = json.loads((REFERENCE / "llada-tiny/config.json").read_text())
     del entries["weight_tying"], entries["mlp_hidden_size"], entries["n_kv_heads"]
     changes = {"multi_query_attention": True, "embedding_size": None, "vocab_size": 208}
-    found = LLADA.describe(Config(entries | changes)).architecture
+    found = LLADA.describe(ConfigFile(entries | changes)).architecture
     assert (found.tied_head, found.mlp_width, found.kv_heads, found.vocab_size) == (
         True,
         256,

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from support import load_model
 
 from jax_slowfast import generate
 from jax_slowfast.checkpoint.reader import Checkpoint
@@ -23,7 +24,7 @@ def test_logits_match_transformers():
         [[*tokenizer.encode_prompt(text), *[tokenizer.mask_id] * 8, *tokenizer.closing_ids]]
     )
     assert ids.shape[1] > 140
-    logits = checkpoint.load_model("float32")(ids)  # This fetches the weights for both.
+    logits = load_model(checkpoint, "float32")(ids)  # This fetches the weights for both.
     # In float64, since some positions magnify float32's rounding a hundredfold.
     reference = AutoModelForMaskedLM.from_pretrained(checkpoint.source.folder).double()
     with torch.no_grad():

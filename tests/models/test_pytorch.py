@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import A2D_SIZES, edit_json
+from support import A2D_SIZES, edit_json, load_model
 
 from jax_slowfast.checkpoint.reader import Checkpoint
 
@@ -60,7 +60,7 @@ def bidirectional_logits(model):
 
 
 def error(checkpoint, expected):
-    return abs(checkpoint.load_model("float32")(TOKENS) - expected).max()
+    return abs(load_model(checkpoint, "float32")(TOKENS) - expected).max()
 
 
 @pytest.mark.parametrize("name", [name for name in MODELS if name != "modernbert"])
@@ -110,4 +110,4 @@ def test_the_peer_refuses_heads_that_it_does_not_implement(tmp_path):
 
     saved_model("qwen3", tmp_path)
     with pytest.raises(ValueError, match="LLaDA and Dream"):
-        Model(Checkpoint(str(tmp_path)).load_model("float32"), 8)
+        Model(load_model(Checkpoint(str(tmp_path)), "float32"), 8)

@@ -203,7 +203,7 @@ def test_early_stop_waits_for_all_before_the_end_token():
 
 @pytest.mark.parametrize("poison", [np.nan, np.inf])
 @pytest.mark.parametrize("token", [SCRIPT_MASK, 3])
-def test_non_finite_logits_end_their_own_row_only(poison, token):
+def test_non_finite_logits_end_their_own_request_only(poison, token):
     model = random_script(1)
     prompts = [[2] * 20, [3, 4], [5]]
     clean = sample(model, SCRIPT, prompts, gen_length=G)

@@ -1,7 +1,7 @@
 import grow
 import numpy as np
 import pytest
-from support import generator
+from support import generator, load_model
 
 from jax_slowfast.checkpoint.reader import Checkpoint
 from jax_slowfast.cli.generate import SAMPLE_QUESTION
@@ -25,8 +25,8 @@ def test_a_grown_model_computes_what_the_demo_does(tmp_path, flags, dtypes):
     assert grown.tensors.read("model.transformer.blocks.4.up_proj.weight").all()
 
     mask = demo.checkpoint.tokenizer.mask_id
-    tokens = np.array([[*demo.encode(Request(SAMPLE_QUESTION)), *[mask] * 48]])
-    logits, expected = grown.load_model()(tokens), demo.checkpoint.load_model()(tokens)
+    tokens = np.array([[*demo.encoder.prompt(Request(SAMPLE_QUESTION)), *[mask] * 48]])
+    logits, expected = load_model(grown)(tokens), load_model(demo.checkpoint)(tokens)
     np.testing.assert_allclose(logits[..., :640], expected, atol=1e-3)
     assert logits[..., 640:].max() < expected.min() - 100
 

@@ -9,22 +9,23 @@ from support import generator
 
 from jax_slowfast.config.presets import load_settings
 from jax_slowfast.engine.request import Request, Result
+from jax_slowfast.engine.usage import Usage
 from jax_slowfast.errors import InputError
 from jax_slowfast.evaluation.paired import paired_difference
 from jax_slowfast.io.files import OutputFile
-from jax_slowfast.tuning import judge as judging
+from jax_slowfast.tuning import evaluator as evaluating
 from jax_slowfast.tuning import search as searching
+from jax_slowfast.tuning.evaluator import Evaluator
 from jax_slowfast.tuning.journal import Journal
-from jax_slowfast.tuning.judge import Judge
-from jax_slowfast.tuning.questions import Prompts
+from jax_slowfast.tuning.objectives import Agreement
 from jax_slowfast.tuning.report import Report, frontier
 from jax_slowfast.tuning.search import Search
-from jax_slowfast.tuning.space import SHAPING, Space
+from jax_slowfast.tuning.space import STATIC, Space
 
 HELD = {"sampler": "threshold"}
 
 
-class Model:
+class Model(Usage):
     """Stands in for a generator and for the clock. A row is wrong below its own threshold."""
 
     most_slots, setup, plan = 8, "nothing", SimpleNamespace(replicas=[None])
@@ -42,7 +43,7 @@ class Model:
         return self.now - self.compile_seconds
 
     def generate_many(self, requests, settings, raw):
-        program = tuple(getattr(settings, name) for name in SHAPING)
+        program = tuple(getattr(settings, name) for name in STATIC)
         if program not in self.programs:
             self.programs.add(program)
             self.now += self.seconds_to_compile
@@ -60,13 +61,13 @@ class Model:
 def search(tmp_path, monkeypatch):
     def run(model, budget=1, trials=30, seconds=1e9, resume=False):
         monkeypatch.setattr(searching, "time", model)
-        monkeypatch.setattr(judging, "time", model)
+        monkeypatch.setattr(evaluating, "time", model)
         journal = Journal(OutputFile(str(tmp_path / "journal"), tmp_path), {"input": "same"})
         if resume:
             journal.resume()
-        prompts = Prompts(Request(str(row)) for row in range(len(model.needs)))
-        judge = Judge(model, prompts, False, journal.plain, seed=0, limit=10**6)
-        search = Search(judge, Space(HELD), journal, budget, model.now, seconds)
+        prompts = Agreement(Request(str(row)) for row in range(len(model.needs)))
+        evaluator = Evaluator(model, prompts, False, journal.plain, seed=0, limit=10**6)
+        search = Search(evaluator, Space(HELD), journal, budget, model.now, seconds)
         return Report(search, search.run(trials))
 
     return run
@@ -82,7 +83,7 @@ def said(report):
     return " ".join(report.sentences())
 
 
-@pytest.mark.parametrize(("budget", "least", "most"), [(1, 0.8, 0.83), (30, 0.74, 0.78)])
+@pytest.score_of.parametrize(("budget", "least", "most"), [(1, 0.8, 0.83), (30, 0.74, 0.78)])
 def test_it_spends_the_budget_and_no_more(search, budget, least, most):
     report = search(Model(spread(900)), budget)
     assert least <= report.settings.threshold <= most
@@ -95,8 +96,8 @@ def test_enough_rows_confirm_the_budget(search):
 
 def test_bad_candidates_stop_early_and_only_the_winner_sees_the_held_out_rows(search):
     report = search(model := Model(spread(300)))
-    judge, candidates = report.search.judge, report.search.journal.candidates
-    held_out = [judge.order[row] for row in judge.rows(held_out=True)]
+    evaluator, candidates = report.search.evaluator, report.search.journal.candidates
+    held_out = [evaluator.order[row] for row in evaluator.rows(held_out=True)]
     asked = [(row, each) for row, each in model.asked if each.sampler != "fixed"]
     assert [each for row, each in asked if row in held_out] == [report.settings] * 100
     assert {row for row, _ in asked[-100:]} == set(held_out)
@@ -107,15 +108,15 @@ def test_bad_candidates_stop_early_and_only_the_winner_sees_the_held_out_rows(se
 
 
 def test_a_winner_that_fails_on_held_out_rows_is_not_written(search):
-    judge = search(Model([0] * 90), trials=1).search.judge
-    held_out = {judge.order[row] for row in judge.rows(held_out=True)}
+    evaluator = search(Model([0] * 90), trials=1).search.evaluator
+    held_out = {evaluator.order[row] for row in evaluator.rows(held_out=True)}
     report = search(Model([0.95 * (row in held_out) for row in range(90)]), trials=2)
     assert report.settings.threshold == 0.99
-    assert "2 finalists saw" in said(report)
+    assert "2 candidates were tested" in said(report)
     report = search(Model([2 * (row in held_out) for row in range(90)]))
     assert report.settings == load_settings("baseline")
     assert "the plain sampler's settings" in said(report)
-    assert len(report.search.journal.finalists) <= 4 and "steps" not in json.loads(report.config())
+    assert len(report.search.journal.held_out) <= 4 and "steps" not in json.loads(report.config())
 
 
 def test_the_time_limit_holds_and_compiling_takes_about_half(search, capsys):
@@ -128,7 +129,7 @@ def test_the_time_limit_holds_and_compiling_takes_about_half(search, capsys):
         search(Model(spread(900)), seconds=10)
 
 
-@pytest.mark.parametrize("rows_before_the_kill", [100, 1000])
+@pytest.score_of.parametrize("rows_before_the_kill", [100, 1000])
 def test_a_killed_search_goes_on_from_its_journal(search, rows_before_the_kill):
     class Killed(Model):
         def clock(self):
@@ -186,7 +187,7 @@ def test_rows_that_the_plain_sampler_fails_on_are_left_out(search, capsys):
     assert report.winner.loss.rows == 20
 
 
-@pytest.mark.parametrize(
+@pytest.score_of.parametrize(
     "held",
     [{}, {"speculate": 2}, {"suffix_window": 8}, {"slow_steps": 3}, {"cache": "dllm"}],
     ids=str,

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from jax_slowfast.errors import InputError
 from jax_slowfast.models.families import a2d
 from jax_slowfast.models.families.base import Family
-from jax_slowfast.models.families.config_file import Config
+from jax_slowfast.models.families.config_file import ConfigFile
 from jax_slowfast.models.families.dream import DREAM
 from jax_slowfast.models.families.llada import LLADA
 from jax_slowfast.models.families.modernbert import MODERNBERT
@@ -25,7 +25,7 @@ EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
 WHY_NO_BLOCKS = "a block must not see later ones, and here every position sees all others"
 
 
-def family_of(config: Config, origins: Iterable[str]) -> Family:
+def family_of(config: ConfigFile, origins: Iterable[str]) -> Family:
     """`origins` are the hub ids or full paths that the weights come from."""
     model_type = str(config.entries.get("model_type"))
     classes = str(config.entries.get("architectures"))

@@ -5,9 +5,9 @@ from functools import partial
 from typing import Any
 
 from jax_slowfast.errors import InputError
-from jax_slowfast.models.architecture import Reach, Stretch
+from jax_slowfast.models.architecture import LayerSpec, RopeScaling
 from jax_slowfast.models.families.base import Description, Family
-from jax_slowfast.models.families.config_file import Config
+from jax_slowfast.models.families.config_file import ConfigFile
 from jax_slowfast.models.families.dream import DREAM, LAYER, decoder_architecture
 
 LLAMA_DEFAULTS = {
@@ -20,8 +20,8 @@ LLAMA_DEFAULTS = {
 """Where they are not Qwen's."""
 
 
-def describe(config: Config, defaults: dict[str, Any], **switches: bool) -> Description:
-    config = Config({**defaults, **config.entries})
+def describe(config: ConfigFile, defaults: dict[str, Any], **switches: bool) -> Description:
+    config = ConfigFile({**defaults, **config.entries})
     if not switches.get("qkv_bias"):
         config.require("attention_bias", False, default=False)
     for key in ("mlp_bias", "use_sliding_window"):
@@ -34,7 +34,7 @@ def describe(config: Config, defaults: dict[str, Any], **switches: bool) -> Desc
     mask_ids = config.token_ids("mask_token_id")
     return Description(
         architecture=decoder_architecture(
-            config, _reach(config), own_head_size=head_size, **switches
+            config, _layer_spec(config), own_head_size=head_size, **switches
         ),
         context_length=config.size("max_position_embeddings", 32768),
         mask_id=mask_ids[0] if mask_ids else None,
@@ -42,7 +42,7 @@ def describe(config: Config, defaults: dict[str, Any], **switches: bool) -> Desc
     )
 
 
-def _reach(config: Config) -> Reach:
+def _layer_spec(config: ConfigFile) -> LayerSpec:
     """Plain RoPE or Llama 3's, as transformers 4 or 5 spells it."""
     key = "rope_scaling" if config.entries.get("rope_scaling") else "rope_parameters"
     rope = config.section(key)
@@ -51,19 +51,21 @@ def _reach(config: Config) -> Reach:
         raise InputError(
             f"{key} in config.json is of type {kind!r}, and only default and llama3 are supported"
         )
-    theta = Config({**rope.entries, "rope_type": "default"}).rope_theta(config.rope_theta(10000.0))
+    theta = ConfigFile({**rope.entries, "rope_type": "default"}).rope_theta(
+        config.rope_theta(10000.0)
+    )
     if kind == "default":
-        return Reach(theta)
+        return LayerSpec(theta)
 
     factor = rope.number("factor", 0)
-    few, many = rope.number("low_freq_factor", 0), rope.number("high_freq_factor", 0)
-    if not (factor and 0 < few < many):
+    low, high = rope.number("low_freq_factor", 0), rope.number("high_freq_factor", 0)
+    if not (factor and 0 < low < high):
         raise InputError(
             f"{key} in config.json needs a factor, and a low_freq_factor below its high_freq_factor"
         )
     context = config.size("max_position_embeddings", 32768)
     context = rope.size("original_max_position_embeddings", context)
-    return Reach(theta, stretch=Stretch(factor, context, few, many))
+    return LayerSpec(theta, rope_scaling=RopeScaling(factor, context, low, high))
 
 
 QWEN2 = Family(

@@ -1,10 +1,10 @@
-"""What sets one family of checkpoints apart: its config, its tensor names and its habits."""
+"""What sets one family of checkpoints apart: its config, its tensor names and its conventions."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from jax_slowfast.models.architecture import Architecture
-from jax_slowfast.models.families.config_file import Config
+from jax_slowfast.models.families.config_file import ConfigFile
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,7 +24,7 @@ class Description:
 
 @dataclass(frozen=True, kw_only=True)
 class Family:
-    describe: Callable[[Config], Description]
+    describe: Callable[[ConfigFile], Description]
     tensor_names: Mapping[str, str]
     """The published name of each `Transformer` parameter, with {} for the layer's number.
 

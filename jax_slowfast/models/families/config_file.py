@@ -10,7 +10,7 @@ from jax_slowfast.errors import InputError
 
 
 @dataclass(frozen=True)
-class Config:
+class ConfigFile:
     """Each reader takes the default that the model's own code uses when the key is absent."""
 
     entries: Mapping[str, Any]
@@ -41,11 +41,11 @@ class Config:
         ids = value if isinstance(value, list) and value else [value]
         return tuple(Values(int).check(f"{key} in {self.file}", each) for each in ids)
 
-    def section(self, key: str) -> "Config":
+    def section(self, key: str) -> "ConfigFile":
         entries = self.entries.get(key) or {}
         if not isinstance(entries, dict):
             raise InputError(f"{key} in {self.file} must be an object, not {entries!r}")
-        return Config(entries, self.file)
+        return ConfigFile(entries, self.file)
 
     def require(self, key: str, supported: Any, *, default: Any) -> None:
         """Refuses a value that would change the maths to something that is not implemented."""

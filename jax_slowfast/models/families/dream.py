@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from jax_slowfast.models.architecture import Architecture, Reach
+from jax_slowfast.models.architecture import Architecture, LayerSpec
 from jax_slowfast.models.families.base import Description, Family
-from jax_slowfast.models.families.config_file import Config
+from jax_slowfast.models.families.config_file import ConfigFile
 
 LAYER = "model.layers.{}"
 TRAINED_CONTEXT = 2048
@@ -19,20 +19,20 @@ CHAT_TEMPLATE = (
 )
 
 
-def describe(config: Config) -> Description:
+def describe(config: ConfigFile) -> Description:
     width, heads = config.size("hidden_size", 4096), config.size("num_attention_heads", 32)
     config.require("rope_scaling", None, default=None)
     config.require("head_dim", width // heads, default=width // heads)
     theta = config.section("rope_parameters").rope_theta(config.rope_theta(10000.0))
     return Description(
-        architecture=decoder_architecture(config, Reach(theta), qkv_bias=True),
+        architecture=decoder_architecture(config, LayerSpec(theta), qkv_bias=True),
         context_length=min(config.size("max_position_embeddings", 32768), TRAINED_CONTEXT),
         mask_id=config.token_ids("mask_token_id", 151666)[0],
         end_ids=config.token_ids("eos_token_id"),
     )
 
 
-def decoder_architecture(config: Config, reach: Reach, **switches: Any) -> Architecture:
+def decoder_architecture(config: ConfigFile, spec: LayerSpec, **switches: Any) -> Architecture:
     """From the keys that Dream shares with Qwen and Llama, with Qwen's defaults."""
     config.require("hidden_act", "silu", default="silu")
     heads = config.size("num_attention_heads", 32)
@@ -43,7 +43,7 @@ def decoder_architecture(config: Config, reach: Reach, **switches: Any) -> Archi
         mlp_width=config.size("intermediate_size", 22016),
         heads=heads,
         kv_heads=config.size("num_key_value_heads", kv_heads_if_null),
-        layers=(reach,) * config.depth("num_hidden_layers", 32),
+        layers=(spec,) * config.depth("num_hidden_layers", 32),
         norm_eps=config.number("rms_norm_eps", 1e-6),
         rope_in_float32=False,
         tied_head=config.flag("tie_word_embeddings", False),

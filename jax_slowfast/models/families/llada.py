@@ -1,13 +1,13 @@
 """LLaDA-8B and LLaDA-1.5 (Nie et al., arXiv 2502.09992)."""
 
-from jax_slowfast.models.architecture import Architecture, Reach
+from jax_slowfast.models.architecture import Architecture, LayerSpec
 from jax_slowfast.models.families.base import Description, Family
-from jax_slowfast.models.families.config_file import Config
+from jax_slowfast.models.families.config_file import ConfigFile
 
 BLOCK = "model.transformer.blocks.{}"
 
 
-def describe(config: Config) -> Description:
+def describe(config: ConfigFile) -> Description:
     config.require("block_type", "llama", default="sequential")
     config.require("activation_type", "silu", default="swiglu")
     config.require("layer_norm_type", "rms", default="default")
@@ -28,17 +28,17 @@ def describe(config: Config) -> Description:
         config.require(key, False, default=False)
 
     width, heads = config.size("d_model", 768), config.size("n_heads", 12)
-    rows_if_null = config.size("vocab_size", 50257) if "embedding_size" in config.entries else 50304
+    size_if_null = config.size("vocab_size", 50257) if "embedding_size" in config.entries else 50304
     theta = config.section("rope_parameters").rope_theta(config.rope_theta(10000.0))
     architecture = Architecture(
-        vocab_size=config.size("embedding_size", rows_if_null),
+        vocab_size=config.size("embedding_size", size_if_null),
         width=width,
         mlp_width=config.size("mlp_hidden_size", int(config.number("mlp_ratio", 4) * width)),
         heads=heads,
         kv_heads=config.size(
             "n_kv_heads", 1 if config.flag("multi_query_attention", False) else heads
         ),
-        layers=(Reach(theta),) * config.depth("n_layers", 12),
+        layers=(LayerSpec(theta),) * config.depth("n_layers", 12),
         norm_eps=config.number("rms_norm_eps", 1e-5),
         qkv_bias=config.flag("include_qkv_bias", False),
         tied_head=config.flag("weight_tying", True),

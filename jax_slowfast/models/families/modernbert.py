@@ -1,14 +1,14 @@
 """ModernBERT (Warner et al., arXiv 2412.13663), and the diffusion models tuned from it."""
 
 from jax_slowfast.errors import InputError
-from jax_slowfast.models.architecture import Architecture, Reach
+from jax_slowfast.models.architecture import Architecture, LayerSpec
 from jax_slowfast.models.families.base import Description, Family
-from jax_slowfast.models.families.config_file import Config
+from jax_slowfast.models.families.config_file import ConfigFile
 
 LAYER = "model.layers.{}"
 
 
-def describe(config: Config) -> Description:
+def describe(config: ConfigFile) -> Description:
     config.require("hidden_activation", "gelu", default="gelu")
     config.require("classifier_activation", "gelu", default="gelu")
     config.require("decoder_bias", True, default=True)
@@ -42,14 +42,14 @@ def describe(config: Config) -> Description:
     )
 
 
-def _layers(config: Config) -> tuple[Reach, ...]:
+def _layers(config: ConfigFile) -> tuple[LayerSpec, ...]:
     """Global and local layers, as transformers 4 or 5 spells them."""
     rope = config.section("rope_parameters")
     far = rope.section("full_attention").rope_theta(config.number("global_rope_theta", 160000.0))
     near = rope.section("sliding_attention").rope_theta(config.number("local_rope_theta", 10000.0))
-    reaches = {
-        "full_attention": Reach(far),
-        "sliding_attention": Reach(near, config.size("local_attention", 128) // 2),
+    specs = {
+        "full_attention": LayerSpec(far),
+        "sliding_attention": LayerSpec(near, config.size("local_attention", 128) // 2),
     }
     depth, every = (
         config.depth("num_hidden_layers", 22),
@@ -58,9 +58,9 @@ def _layers(config: Config) -> tuple[Reach, ...]:
     kinds = config.entries.get("layer_types") or [
         "sliding_attention" if index % every else "full_attention" for index in range(depth)
     ]
-    if not isinstance(kinds, list) or len(kinds) != depth or set(map(str, kinds)) - set(reaches):
-        raise InputError(f"layer_types in config.json must list {depth} of {' or '.join(reaches)}")
-    return tuple(reaches[kind] for kind in kinds)
+    if not isinstance(kinds, list) or len(kinds) != depth or set(map(str, kinds)) - set(specs):
+        raise InputError(f"layer_types in config.json must list {depth} of {' or '.join(specs)}")
+    return tuple(specs[kind] for kind in kinds)
 
 
 MODERNBERT = Family(

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton
 
-from jax_slowfast.models.kernels.inputs import HIDDEN
+from jax_slowfast.models.kernels.inputs import MASKED_SCORE
 
 if TYPE_CHECKING:
     from collections.abc import Sequence
@@ -28,7 +28,7 @@ KEY_TILE = 64
 
 def attend(
     queries: Queries,
-    seen: KeyRange,
+    key_range: KeyRange,
     *,
     head_size: int,
     window: int | None,
@@ -36,13 +36,20 @@ def attend(
     interpret: bool = False,
 ) -> Attended:
     tokens, heads = len(queries.vectors), queries.vectors.shape[1] // head_size
-    group = queries.vectors.shape[1] // seen.keys.shape[1]
+    group = queries.vectors.shape[1] // key_range.keys.shape[1]
     sequence, starts, counts = queries.tiles(tiles[0])
-    lengths = jnp.where(counts > 0, seen.lengths[sequence], 0)
-    table = [sequence, starts, counts, seen.starts[sequence], lengths, seen.first[sequence]]
+    lengths = jnp.where(counts > 0, key_range.lengths[sequence], 0)
+    table = [
+        sequence,
+        starts,
+        counts,
+        key_range.starts[sequence],
+        lengths,
+        key_range.first[sequence],
+    ]
 
     own_head = pl.BlockSpec((tokens, head_size), lambda head, _: (0, head))
-    key_head = pl.BlockSpec((len(seen.keys), head_size), lambda head, _: (0, head // group))
+    key_head = pl.BlockSpec((len(key_range.keys), head_size), lambda head, _: (0, head // group))
     output, log_sums = pl.pallas_call(
         partial(_kernel, size=tiles[0], window=window),
         # Heads come first, so those that share a key head run together and find it in L2.
@@ -59,12 +66,12 @@ def attend(
         name="packed_attention",
     )(
         queries.vectors,
-        seen.keys,
-        seen.values,
+        key_range.keys,
+        key_range.values,
         jnp.stack(table, 1),
         queries.limits,
         queries.positions,
-        seen.positions,
+        key_range.positions,
     )
     return output, log_sums
 
@@ -102,15 +109,15 @@ def _kernel(
             distance = position[:, None] - triton.load(others, mask=present, other=0)[None, :]
             allowed &= abs(distance) <= window
         key = triton.load(keys.at[place, :], mask=present[:, None], other=0)
-        scores = jnp.where(allowed, _product(query, key.T) * query.shape[1] ** -0.5, HIDDEN)
+        scores = jnp.where(allowed, _product(query, key.T) * query.shape[1] ** -0.5, MASKED_SCORE)
         new_peak = jnp.maximum(peak, scores.max(1))
-        weights, fade = jnp.exp(scores - new_peak[:, None]), jnp.exp(peak - new_peak)
+        weights, rescale = jnp.exp(scores - new_peak[:, None]), jnp.exp(peak - new_peak)
         value = triton.load(values.at[place, :], mask=present[:, None], other=0)
-        weighted = fade[:, None] * weighted + _product(weights.astype(value.dtype), value)
-        return new_peak, fade * total + weights.sum(1), weighted
+        weighted = rescale[:, None] * weighted + _product(weights.astype(value.dtype), value)
+        return new_peak, rescale * total + weights.sum(1), weighted
 
     zeros = jnp.zeros(size, jnp.float32)
-    empty = zeros + HIDDEN, zeros, jnp.zeros(query.shape, jnp.float32)
+    empty = zeros + MASKED_SCORE, zeros, jnp.zeros(query.shape, jnp.float32)
     peak, total, weighted = jax.lax.fori_loop(0, pl.cdiv(length, KEY_TILE), add_keys, empty)
     total = jnp.maximum(total, 1)  # It is less only where the range is empty.
     mixed = (weighted / total[:, None]).astype(query.dtype)

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     Attended = tuple[Float[Array, "T H*E"], Float[Array, "T H"]]
     """Each query's output, and the logarithm of its softmax's denominator."""
 
-HIDDEN = -1e30
+MASKED_SCORE = -1e30
 """The score of a key that a query may not see. It is finite, so that seeing none gives no NaN."""
 
 

@@ -35,14 +35,14 @@ class Keys(NamedTuple):
 def attend(
     queries: Float[Array, "B W H E"],
     positions: Int[Array, "B W"],
-    seen: Keys,
+    kv: Keys,
     window: int | None,
     hardware: Hardware,
 ) -> Float[Array, "B W H E"]:
     """softmax(q·k / √E) v over the visible keys in the window. H/K query heads share a key head."""
     fusable = window is None and queries.dtype == jnp.bfloat16 and queries.shape[-1] in (64, 128)
     if hardware.kernel != "cuda" or not fusable:
-        return portable(queries, positions, seen, window)
+        return portable(queries, positions, kv, window)
     kernel: Any = cudnn
     if hardware.mesh is not None and hardware.mesh.size > 1:
         # XLA cannot split a kernel, so each device is given its own heads.
@@ -51,15 +51,15 @@ def attend(
         kernel = jax.shard_map(
             kernel, mesh=hardware.mesh, in_specs=specs, out_specs=own_queries, check_vma=False
         )
-    return kernel(queries, seen.keys, seen.values, seen.visible)
+    return kernel(queries, kv.keys, kv.values, kv.visible)
 
 
 def portable(
-    queries: Float[Array, "B W H E"], positions: Int[Array, "B W"], seen: Keys, window: int | None
+    queries: Float[Array, "B W H E"], positions: Int[Array, "B W"], kv: Keys, window: int | None
 ) -> Float[Array, "B W H E"]:
     """Plain attention on a chunk of the queries at a time, for any device and dtype."""
-    batch, rows, heads, size = queries.shape
-    kv_heads, by_head = seen.keys.shape[1], ((0, 1), (0, 1))
+    batch, count, heads, size = queries.shape
+    kv_heads, by_head = kv.keys.shape[1], ((0, 1), (0, 1))
     product = partial(
         jax.lax.dot_general,
         precision=precision_for(queries.dtype),
@@ -70,21 +70,21 @@ def portable(
         chunk: tuple[Float[Array, "B C H E"], Int[Array, "B C"]],
     ) -> Float[Array, "B C H E"]:
         queries, positions = chunk
-        allowed = seen.visible[:, None]
+        allowed = kv.visible[:, None]
         if window is not None:
-            allowed &= abs(positions[:, :, None] - seen.positions[:, None]) <= window
+            allowed &= abs(positions[:, :, None] - kv.positions[:, None]) <= window
             allowed = jnp.tile(allowed, (1, heads // kv_heads, 1))
         # With a key head's queries as the rows of one matrix, XLA need not transpose the scores.
         grouped = queries.swapaxes(1, 2).reshape(batch, kv_heads, -1, size) * size**-0.5
-        scores = product(grouped, seen.keys, (((3,), (3,)), by_head))
-        # A finite floor, so that a padding query with no key in reach stays finite.
+        scores = product(grouped, kv.keys, (((3,), (3,)), by_head))
+        # A finite floor, so that a padding query with no key in its window stays finite.
         scores = jnp.where(allowed[:, None], scores, jnp.finfo(jnp.float32).min)
         weights = jnp.exp(scores - scores.max(-1, keepdims=True))
-        mixed = product(weights.astype(queries.dtype), seen.values, (((3,), (2,)), by_head))
+        mixed = product(weights.astype(queries.dtype), kv.values, (((3,), (2,)), by_head))
         mixed = (mixed / weights.sum(-1, keepdims=True)).astype(queries.dtype)
         return mixed.reshape(batch, heads, -1, size).swapaxes(1, 2)
 
-    chunks = -(-rows // QUERY_CHUNK)
+    chunks = -(-count // QUERY_CHUNK)
     if chunks == 1:
         return attend_chunk((queries, positions))
 
@@ -92,7 +92,7 @@ def portable(
         return _padded(x, 1, chunks).reshape(batch, chunks, -1, *x.shape[2:]).swapaxes(0, 1)
 
     mixed = jax.lax.map(attend_chunk, (split(queries), split(positions)))
-    return mixed.swapaxes(0, 1).reshape(batch, -1, *queries.shape[2:])[:, :rows]
+    return mixed.swapaxes(0, 1).reshape(batch, -1, *queries.shape[2:])[:, :count]
 
 
 def cudnn(

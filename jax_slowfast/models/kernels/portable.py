@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jax_slowfast.models.kernels.inputs import HIDDEN
+from jax_slowfast.models.kernels.inputs import MASKED_SCORE
 from jax_slowfast.models.products import precision_for
 from jax_slowfast.models.tiles import Tile, for_tiles, indices_of, round_up
 
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from jax_slowfast.models.kernels.inputs import Attended, KeyRange, Queries
 
 KEY_TILE = 128
-"""A range of keys must be followed by enough rows to fill its last tile."""
+"""A range of keys must be followed by enough room to fill its last tile."""
 WIDE_QUERIES, WIDE_KEY_TILE = 256, 512
 """Only products this large are shared well among a CPU's threads."""
 
@@ -34,7 +34,12 @@ class Softmax(NamedTuple):
 
 
 def attend(
-    queries: Queries, seen: KeyRange, *, head_size: int, window: int | None, tiles: Sequence[int]
+    queries: Queries,
+    key_range: KeyRange,
+    *,
+    head_size: int,
+    window: int | None,
+    tiles: Sequence[int],
 ) -> Attended:
     tokens, heads = len(queries.vectors), queries.vectors.shape[1] // head_size
     starts = jnp.cumsum(queries.counts) - queries.counts
@@ -42,7 +47,9 @@ def attend(
 
     def attend_sequence(index: Int[Array, ""], attended: Attended) -> Attended:
         sequence = order[index]
-        own = seen._replace(**{name: getattr(seen, name)[sequence] for name in seen._fields[2:]})
+        own = key_range._replace(
+            **{name: getattr(key_range, name)[sequence] for name in key_range._fields[2:]}
+        )
 
         def attend_tile(tile: Tile, attended: Attended) -> Attended:
             real = tile.indices < queries.counts[sequence]
@@ -65,26 +72,26 @@ def _over_keys(
     vectors: Float[Array, "Q H E"],
     limits: Int[Array, " Q"],
     positions: Int[Array, " Q"],
-    seen: KeyRange,
+    key_range: KeyRange,
     window: int | None,
 ) -> Attended:
     """One tile of queries against one sequence's range."""
     count, heads, size = vectors.shape
-    kv_heads = seen.keys.shape[1] // size
+    kv_heads = key_range.keys.shape[1] // size
     # A tile's steps are too small for XLA to share among threads, but two can run side by side.
     halves = 2 if kv_heads % 2 == 0 and kv_heads * size >= 512 else 1
     grouped = vectors.swapaxes(0, 1).reshape(halves, kv_heads // halves, -1, size) * size**-0.5
 
     def add_keys(tile: Tile, softmaxes: list[Softmax]) -> list[Softmax]:
-        numbers, present = seen.first + tile.indices, tile.indices < seen.lengths
+        numbers, present = key_range.first + tile.indices, tile.indices < key_range.lengths
         allowed = present[None] & (numbers[None] < limits[:, None])
         if window is not None:
-            allowed &= abs(positions[:, None] - seen.positions[numbers][None]) <= window
+            allowed &= abs(positions[:, None] - key_range.positions[numbers][None]) <= window
         allowed = jnp.tile(allowed, (heads // kv_heads, 1))
 
         def read(array: Float[Array, "P K*E"], half: int) -> Float[Array, "K C E"]:
             width = array.shape[1] // halves
-            corner = seen.starts + tile.start, half * width
+            corner = key_range.starts + tile.start, half * width
             rows = jax.lax.dynamic_slice(
                 array, corner, (tile.size, width), allow_negative_indices=False
             )
@@ -93,15 +100,21 @@ def _over_keys(
             return rows.reshape(tile.size, -1, size).swapaxes(0, 1)
 
         return [
-            _add(softmax, grouped[half], read(seen.keys, half), read(seen.values, half), allowed)
+            _add(
+                softmax,
+                grouped[half],
+                read(key_range.keys, half),
+                read(key_range.values, half),
+                allowed,
+            )
             for half, softmax in enumerate(softmaxes)
         ]
 
     zeros = jnp.zeros(grouped.shape[1:], jnp.float32)
-    empty = Softmax(zeros[..., :1] + HIDDEN, zeros[..., :1], zeros)
-    is_wide = count >= WIDE_QUERIES and len(seen.keys) >= WIDE_KEY_TILE
+    empty = Softmax(zeros[..., :1] + MASKED_SCORE, zeros[..., :1], zeros)
+    is_wide = count >= WIDE_QUERIES and len(key_range.keys) >= WIDE_KEY_TILE
     key_tiles = [WIDE_KEY_TILE, KEY_TILE] if is_wide else [KEY_TILE]
-    softmaxes = for_tiles(seen.lengths, key_tiles, add_keys, [empty] * halves)
+    softmaxes = for_tiles(key_range.lengths, key_tiles, add_keys, [empty] * halves)
     peak, total, weighted = jax.tree.map(lambda *parts: jnp.stack(parts), *softmaxes)
     total = jnp.maximum(total, 1)  # It is less only where the range is empty.
     output = (weighted / total).astype(vectors.dtype).reshape(heads, count, size)
@@ -118,11 +131,11 @@ def _add(
     product = partial(
         jnp.einsum, precision=precision_for(queries.dtype), preferred_element_type=jnp.float32
     )
-    scores = jnp.where(allowed[None], product("kre,kce->krc", queries, keys), HIDDEN)
+    scores = jnp.where(allowed[None], product("kre,kce->krc", queries, keys), MASKED_SCORE)
     peak = jnp.maximum(softmax.peak, scores.max(-1, keepdims=True))
-    weights, fade = jnp.exp(scores - peak), jnp.exp(softmax.peak - peak)
+    weights, rescale = jnp.exp(scores - peak), jnp.exp(softmax.peak - peak)
     return Softmax(
         peak,
-        fade * softmax.total + weights.sum(-1, keepdims=True),
-        fade * softmax.weighted + product("krc,kce->kre", weights.astype(values.dtype), values),
+        rescale * softmax.total + weights.sum(-1, keepdims=True),
+        rescale * softmax.weighted + product("krc,kce->kre", weights.astype(values.dtype), values),
     )

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu
 
-from jax_slowfast.models.kernels.inputs import HIDDEN
+from jax_slowfast.models.kernels.inputs import MASKED_SCORE
 from jax_slowfast.models.tiles import spread
 
 if TYPE_CHECKING:
@@ -29,7 +29,7 @@ ON_CHIP_BYTES = 48 * 2**20
 
 def attend(
     queries: Queries,
-    seen: KeyRange,
+    key_range: KeyRange,
     *,
     head_size: int,
     tiles: Sequence[int],
@@ -39,9 +39,9 @@ def attend(
     heads = width // head_size
     sequence, starts, counts = queries.tiles(size)
     rows = starts[:, None] + jnp.arange(size)[None]
-    key_starts = seen.starts[sequence]
-    key_ends = key_starts + jnp.where(counts > 0, seen.lengths[sequence], 0)
-    limits = queries.limits[rows] + (key_starts - seen.first[sequence])[:, None]
+    key_starts = key_range.starts[sequence]
+    key_ends = key_starts + jnp.where(counts > 0, key_range.lengths[sequence], 0)
+    limits = queries.limits[rows] + (key_starts - key_range.first[sequence])[:, None]
 
     def own_block(tile: Any, step: Any, starts: Any, ends: Any) -> tuple[Any, int]:
         # Past its range, a tile stays on its last block, which is then not fetched again.
@@ -51,13 +51,13 @@ def attend(
     def own_tile(*shape: int) -> pl.BlockSpec:
         return pl.BlockSpec((None, *shape), lambda tile, *_: (tile, 0, 0))
 
-    key_spec = pl.BlockSpec((KEY_BLOCK, seen.keys.shape[1]), own_block)
+    key_spec = pl.BlockSpec((KEY_BLOCK, key_range.keys.shape[1]), own_block)
     by_head = partial(tpu.VMEM, dtype=jnp.float32)
     output, log_sums = pl.pallas_call(
         _kernel,
         grid_spec=tpu.PrefetchScalarGridSpec(
             num_scalar_prefetch=2,
-            grid=(len(counts), pl.cdiv(seen.positions.shape[1], KEY_BLOCK) + 1),
+            grid=(len(counts), pl.cdiv(key_range.positions.shape[1], KEY_BLOCK) + 1),
             in_specs=[own_tile(size, width), own_tile(size, 1), key_spec, key_spec],
             out_specs=[own_tile(size, width), own_tile(size, heads)],
             scratch_shapes=[by_head((heads, size, n)) for n in (1, 1, head_size)],
@@ -71,7 +71,14 @@ def attend(
         ),
         interpret=interpret,
         name="packed_attention",
-    )(key_starts, key_ends, queries.vectors[rows], limits[..., None], seen.keys, seen.values)
+    )(
+        key_starts,
+        key_ends,
+        queries.vectors[rows],
+        limits[..., None],
+        key_range.keys,
+        key_range.values,
+    )
     place = spread(counts, tokens)
     return output[place], log_sums[place]
 
@@ -101,7 +108,7 @@ def _kernel(
 
     @pl.when(step == 0)
     def begin() -> None:
-        peaks[...] = jnp.full(peaks.shape, HIDDEN, jnp.float32)
+        peaks[...] = jnp.full(peaks.shape, MASKED_SCORE, jnp.float32)
         totals[...] = jnp.zeros(totals.shape, jnp.float32)
         weighted[...] = jnp.zeros(weighted.shape, jnp.float32)
 
@@ -114,13 +121,15 @@ def _kernel(
         for head in range(heads):
             query, shared = queries[:, channels(head)], channels(head // group)
             scores = _product(query, keys[:, shared], 1) * head_size**-0.5
-            scores = jnp.where(allowed, scores, HIDDEN)
+            scores = jnp.where(allowed, scores, MASKED_SCORE)
             peak = jnp.maximum(peaks[head], scores.max(1, keepdims=True))
-            weights, fade = jnp.exp(scores - peak), jnp.exp(peaks[head] - peak)
+            weights, rescale = jnp.exp(scores - peak), jnp.exp(peaks[head] - peak)
             # The rest of the block is another sequence's. Hiding it would not do: 0 * NaN is NaN.
             value = jnp.where(present, values[:, shared].astype(jnp.float32), 0).astype(query.dtype)
-            weighted[head] = fade * weighted[head] + _product(weights.astype(query.dtype), value, 0)
-            totals[head] = fade * totals[head] + weights.sum(1, keepdims=True)
+            weighted[head] = rescale * weighted[head] + _product(
+                weights.astype(query.dtype), value, 0
+            )
+            totals[head] = rescale * totals[head] + weights.sum(1, keepdims=True)
             peaks[head] = peak
 
     @pl.when(step == pl.num_programs(1) - 1)

@@ -1,4 +1,4 @@
-"""Runs settings on rows, and holds them against the plain sampler's answers."""
+"""Runs a candidate on rows, and measures its loss against the plain sampler's answers."""
 
 from __future__ import annotations
 
@@ -14,7 +14,8 @@ import numpy as np
 from jax_slowfast.errors import InputError
 from jax_slowfast.evaluation.paired import paired_difference
 from jax_slowfast.io.progress import progress
-from jax_slowfast.tuning.questions import mark, worth
+from jax_slowfast.jobs.tally import Tally
+from jax_slowfast.tuning.objectives import at_stake, score_of
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterator, Sequence
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
     from jax_slowfast.engine.generator import Generator
     from jax_slowfast.engine.request import Request, Result
     from jax_slowfast.tuning.journal import Run
-    from jax_slowfast.tuning.questions import Outcome, Questions
+    from jax_slowfast.tuning.objectives import Objective, Outcome
 
 FEWEST_ROWS = 6
 HELD_OUT_EVERY = 3
@@ -41,30 +42,30 @@ class Loss(NamedTuple):
     most: float
     rows: int
     gains: float
-    """What the rows that came out better add up to, in rows."""
+    """The summed gain on the rows that scored better."""
 
     def clears(self, budget: float) -> bool:
-        """By its whole interval, since the fastest of many candidates is often a lucky one."""
+        """The whole interval must, since the fastest of many candidates is often lucky."""
         return self.most <= budget or self.points <= 0
 
     def is_hopeless(self, budget: float, all_rows: int) -> bool:
-        """Whether more is lost than all rows may lose, beyond the chance that the gains show."""
+        """Whether the loss so far, less two standard errors, is over all rows' budget."""
         return self.points * self.rows - 200 * math.sqrt(self.gains) > budget * all_rows
 
 
 @dataclass
-class Judge:
-    """Rows count in a shuffled order, of which the plain sampler answers as many as it can."""
+class Evaluator:
+    """Rows are numbered in a shuffled order. Only those that the plain sampler reaches are used."""
 
     generator: Generator
-    questions: Questions
+    objective: Objective
     raw: bool
     plain: Run
     seed: int
     limit: int
 
     def __post_init__(self) -> None:
-        count = len(self.questions.requests)
+        count = len(self.objective.requests)
         self.order = random.Random(self.seed).sample(range(count), count)[: self.limit]
         if len(self.order) < FEWEST_ROWS:
             raise InputError(
@@ -75,7 +76,7 @@ class Judge:
         self.failure: str | None = None
         """Why the latest request that failed did so."""
 
-    def answer_plainly(self, settings: Settings, deadline: float, save: Callable[[], None]) -> None:
+    def run_plain(self, settings: Settings, deadline: float, save: Callable[[], None]) -> None:
         done, total = len(self.plain.outcomes), len(self.order)
         with progress(title="plain sampler", total=total, initial=done) as bar:
             for _ in self.rounds(self.plain, settings, range(total), deadline):
@@ -84,7 +85,7 @@ class Judge:
 
     def plain_points(self) -> float:
         """The plain sampler's score, or its share of answers with text."""
-        return 100 * fmean(worth(each) for each in self.plain.outcomes if each is not None)
+        return 100 * fmean(at_stake(each) for each in self.plain.outcomes if each is not None)
 
     def rows(self, *, held_out: bool) -> list[int]:
         answered = (row for row, each in enumerate(self.plain.outcomes) if each is not None)
@@ -93,36 +94,34 @@ class Judge:
     def rounds(
         self, run: Run, settings: Settings, rows: Sequence[int], deadline: float
     ) -> Iterator[None]:
-        """Takes `run` on through `rows`, a round before each yield. One that is cut is left out."""
-        rows, seconds = rows[len(run.outcomes) :], 0.0
+        """Continues `run` on `rows`, and yields after each round. A round cut short is lost."""
+        rows = rows[len(run.outcomes) :]
 
         def answer(requests: Sequence[Request], settings: Settings) -> list[Result]:
-            nonlocal seconds
-            began, results = self.generator.usage.clock(), []
-            for result in self.generator.generate_many(requests, settings, raw=self.raw):
+            results, coming = [], self.generator.generate_many(requests, settings, raw=self.raw)
+            for result in tally.measure(coming):
                 self.failure = result.error or self.failure
                 results.append(result)
                 if time.monotonic() > deadline:
                     raise OutOfTime
-            seconds += self.generator.usage.clock() - began
             return sorted(results, key=lambda result: result.index)
 
         # No round is short, since a short input gets a smaller batch, and so another program.
         parts = np.array_split(rows, max(1, len(rows) // self.round_size)) if rows else []
         for part in parts:
-            asked, seconds = [self.order[row] for row in part], 0.0
+            asked, tally = [self.order[row] for row in part], Tally(self.generator)
             if time.monotonic() > deadline:
                 raise OutOfTime
-            found = self.questions.ask(sorted(asked), settings, answer)
+            found = self.objective.ask(sorted(asked), settings, answer)
             outcomes: dict[int, Outcome] = dict(zip(sorted(asked), found, strict=True))
             run.outcomes += [outcomes[each] for each in asked]
-            run.seconds.append(seconds)
+            run.seconds.append(tally.seconds)
             yield
 
     def loss(self, run: Run, rows: Sequence[int]) -> Loss:
         """On as many of `rows` as the run has done."""
         plain = [self.plain.outcomes[row] for row in rows[: len(run.outcomes)]]
-        theirs, ours = list(map(mark, plain, plain)), list(map(mark, run.outcomes, plain))
+        theirs, ours = list(map(score_of, plain, plain)), list(map(score_of, run.outcomes, plain))
         lost = paired_difference(theirs, ours)
         gains = sum(max(0, a - b) for a, b in zip(ours, theirs, strict=True))
         return Loss(100 * lost["mean"], 100 * lost["low"], 100 * lost["high"], len(ours), gains)

@@ -1,0 +1,64 @@
+"""Runs requests under a config, and counts their results and their time.
+
+`generate`, `evaluate`, `tune`, `bench` and the scripts all take their figures from here.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
+
+from jax_slowfast.errors import InputError
+
+if TYPE_CHECKING:
+    from collections.abc import Iterable, Iterator, Mapping
+
+    from jax_slowfast.config.settings import Settings
+    from jax_slowfast.engine.generator import Generator
+    from jax_slowfast.engine.request import Request, Result
+
+WORK = ("tokens", "steps", "passes", "rows_computed")
+
+
+def counts_of(result: Mapping[str, Any]) -> dict[str, int]:
+    """What one result, or its stored row, adds to the totals."""
+    failed = result.get("error") is not None
+    empty = not failed and not result["text"].strip()
+    work = {name: result[name] for name in WORK}
+    return {"rows": 1, "errors": int(failed), "empty_answers": int(empty), **work}
+
+
+class Tally:
+    def __init__(self, generator: Generator) -> None:
+        self.generator = generator
+        self.counts: Counter[str] = Counter()
+        """The sums of `counts_of`, and of the growth in each field of the generator's `Usage`."""
+        self.seconds = 0.0
+        """Without loading and compiling."""
+
+    def measure(self, results: Iterable[Result]) -> Iterator[Result]:
+        """Passes on the generator's results, and counts and times them as they come."""
+        usage = self.generator.usage
+        before, began = asdict(usage), usage.clock() - self.seconds
+        for result in results:
+            self.counts.update(counts_of(vars(result)))
+            self.seconds = usage.clock() - began
+            yield result
+        self.seconds = usage.clock() - began
+        self.counts.update({name: value - before[name] for name, value in asdict(usage).items()})
+
+    def answer(
+        self, requests: Iterable[Request], settings: Settings, *, raw: bool = False
+    ) -> list[Result]:
+        """All results in the input's order, for a caller to whom a failed request is an error."""
+        results = list(self.measure(self.generator.generate_many(requests, settings, raw=raw)))
+        for result in (result for result in results if result.error):
+            raise InputError(f"the prompt with id {result.id!r} failed: {result.error}")
+        return sorted(results, key=lambda result: result.index)
+
+    @property
+    def slot_occupancy(self) -> float | None:
+        """The share of the batch's slots that held a running sequence, over all steps."""
+        steps = self.counts["slot_steps"]
+        return self.counts["live_steps"] / steps if steps else None
