@@ -1,20 +1,16 @@
 """Devices that a compiler can target although they are not here."""
 
-from __future__ import annotations
-
 import os
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 from jax.experimental import topologies
 
 from jax_slowfast.cli.runtime import GPU_SHARE
 from jax_slowfast.engine.memory import GIB, MemoryPlan
+from jax_slowfast.models.architecture import Architecture
 from jax_slowfast.models.hardware import GPU, TPU
-
-if TYPE_CHECKING:
-    from jax_slowfast.models.architecture import Architecture
 
 RTX_4090 = """
 platform_name: "CUDA"

@@ -9,13 +9,11 @@ With --targets it prints what a step costs on a 4090, and fails if a count passe
 With --estimate it compiles nothing and needs no extra: it prints what the product plans for.
 """
 
-from __future__ import annotations
-
 import argparse
 import dataclasses
 import itertools
 import sys
-from typing import TYPE_CHECKING
+from collections.abc import Iterator
 
 import jax
 from absent_devices import TARGETS
@@ -25,12 +23,7 @@ from step_costs import measure_targets
 
 from jax_slowfast.engine.memory import GIB, bytes_on_a_device
 from jax_slowfast.engine.replicas import bytes_needed
-from jax_slowfast.io.tables import print_table
-
-if TYPE_CHECKING:
-    from collections.abc import Iterator
-
-    from jax_slowfast.io.tables import Row
+from jax_slowfast.io.tables import Row, print_table
 
 
 def estimate(loop: FullSize) -> Row:

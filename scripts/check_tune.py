@@ -4,20 +4,20 @@ Each seed has problems of its own. The plain sampler, which would take most of t
 run: it is taken to be always right, so every wrong answer counts as lost.
 """
 
-from __future__ import annotations
-
 import argparse
 import math
 import tempfile
 import time
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from jax_slowfast.benchmark.rounds import interleaved
 from jax_slowfast.checkpoint.reader import Checkpoint
 from jax_slowfast.cli.runtime import prepare_jax
 from jax_slowfast.config.presets import load_settings
+from jax_slowfast.config.settings import Settings
 from jax_slowfast.demo.problems import final_number, unseen_chats
 from jax_slowfast.engine.generator import Generator
 from jax_slowfast.engine.request import Request
@@ -26,17 +26,12 @@ from jax_slowfast.io.tables import print_table, ratios
 from jax_slowfast.jobs.tally import Tally
 from jax_slowfast.tuning.evaluator import Evaluator
 from jax_slowfast.tuning.journal import Journal, Run
+from jax_slowfast.tuning.objectives import Answer, Outcome
 from jax_slowfast.tuning.report import Report
 from jax_slowfast.tuning.search import Search
 from jax_slowfast.tuning.space import STATIC, Space
 
-if TYPE_CHECKING:
-    from collections.abc import Sequence
-
-    from jax_slowfast.config.settings import Settings
-    from jax_slowfast.tuning.objectives import Answer, Outcome
-
-    Chat = tuple[list[dict[str, str]], int]
+Chat = tuple[list[dict[str, str]], int]
 
 TIMED_PROBLEMS, ROUNDS = 64, 3
 

@@ -1,23 +1,17 @@
 """Scores and times presets on the demo's unseen problems, with zero to four solved examples."""
 
-from __future__ import annotations
-
 import argparse
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
 
 from jax_slowfast.checkpoint.reader import Checkpoint
 from jax_slowfast.cli.runtime import prepare_jax
 from jax_slowfast.config.presets import load_settings, presets
+from jax_slowfast.config.settings import Settings
 from jax_slowfast.demo.problems import final_number, unseen_chats
 from jax_slowfast.engine.generator import Generator
 from jax_slowfast.engine.request import Request
 from jax_slowfast.io.tables import Row, print_table
 from jax_slowfast.jobs.tally import Tally
-
-if TYPE_CHECKING:
-    from collections.abc import Sequence
-
-    from jax_slowfast.config.settings import Settings
 
 Chat = tuple[list[dict[str, str]], int]
 

@@ -1,22 +1,17 @@
 """The engine's own program at a real model's size, made of shapes alone."""
 
-from __future__ import annotations
-
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 from hlo import Program, is_blank
 
 from jax_slowfast.config.settings import Settings
 from jax_slowfast.decoding.recipe import Recipe
-from jax_slowfast.engine.memory import GIB, bytes_on_a_device
+from jax_slowfast.engine.memory import GIB, MemoryPlan, bytes_on_a_device
 from jax_slowfast.engine.replicas import bytes_needed
 from jax_slowfast.engine.runner import Runner
 from jax_slowfast.models.interface import Conventions
-
-if TYPE_CHECKING:
-    from jax_slowfast.engine.memory import MemoryPlan
 
 MOST_SEQUENCES = 256
 LONG = Settings(gen_length=1024)

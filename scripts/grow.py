@@ -6,15 +6,14 @@ The result costs as much to run as a real model of that shape, and has real conf
     python scripts/grow.py OUTPUT --like GSAI-ML/LLaDA-8B-Instruct
 """
 
-from __future__ import annotations
-
 import argparse
 import json
 import math
 import shutil
 import zlib
+from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -28,12 +27,8 @@ from jax_slowfast.checkpoint.reader import Checkpoint
 from jax_slowfast.checkpoint.tensors import fingerprint_of
 from jax_slowfast.cli import shell
 from jax_slowfast.errors import InputError
+from jax_slowfast.models.architecture import Architecture
 from jax_slowfast.models.families.llada import LLADA
-
-if TYPE_CHECKING:
-    from collections.abc import Mapping
-
-    from jax_slowfast.models.architecture import Architecture
 
 MARK, MARK_WEIGHT = 2.0**-12, -(2.0**30)
 """A constant in one spare residual channel, too small to move a norm, and the head's weight on it

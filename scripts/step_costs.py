@@ -1,38 +1,31 @@
 """What the engine costs on an RTX 4090, counted and not timed, against its limits."""
 
-from __future__ import annotations
-
 import math
 import os
+from collections.abc import Iterator
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import numpy as np
 from absent_devices import TARGETS
 from flax import nnx
 from full_size import FullSize
+from hlo import Array
 from schedule import BLOCK, SCHEDULE
 from shapes import SHAPES
 
 from jax_slowfast.config.presets import load_settings
+from jax_slowfast.config.settings import Settings
 from jax_slowfast.engine.memory import total_bytes
 from jax_slowfast.engine.replicas import Engine
 from jax_slowfast.engine.scheduler import Scheduler, context_width_for
 from jax_slowfast.engine.sequence import Sequence
+from jax_slowfast.io.tables import Row
 from jax_slowfast.models.architecture import Architecture, LayerSpec
 from jax_slowfast.models.hardware import GPU
 from jax_slowfast.models.interface import Conventions
 from jax_slowfast.models.transformer import Transformer
-
-if TYPE_CHECKING:
-    from collections.abc import Iterator
-
-    from hlo import Array
-
-    from jax_slowfast.config.settings import Settings
-    from jax_slowfast.io.tables import Row
-
 
 SHORTEST, LONGEST = 10, 2000
 BATCHES = [("llada-8b", 1, 2560), ("llada-8b", 8, 1280), ("dream-7b", 32, 2560)]

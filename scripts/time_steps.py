@@ -1,11 +1,10 @@
 """Times each kind of step against a plain one and against its floor, on a random model."""
 
-from __future__ import annotations
-
 import argparse
 import statistics
 import time
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator
+from typing import Any
 
 import jax
 import numpy as np
@@ -22,9 +21,6 @@ from jax_slowfast.decoding.recipe import Recipe
 from jax_slowfast.io.tables import print_table, with_spread
 from jax_slowfast.models.interface import Conventions
 from jax_slowfast.models.transformer import Transformer
-
-if TYPE_CHECKING:
-    from collections.abc import Iterator
 
 PROMPT, RESPONSE, SPAN = 768, 256, 32
 PLAIN = Settings(sampler="fixed", gen_length=RESPONSE)

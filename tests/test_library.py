@@ -7,12 +7,14 @@ import io
 import re
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import struct
 from support import REFERENCE, TRACES, generator
 
 import jax_slowfast as sf
@@ -77,6 +79,28 @@ def test_the_public_names_and_signatures():
         owner = getattr(sf, name)
         assert set(attributes.split()) <= {*dir(owner), *getattr(owner, "__annotations__", ())}
     assert not hasattr(sf, "Engine")
+
+
+@pytest.mark.parametrize("name", ["tests", "scripts", "docs", "convert", "configs"])
+def test_of_the_checkout_only_two_folders_are_part_of_the_package(name):
+    assert bool(find_spec(f"jax_slowfast.{name}")) == (name in ("convert", "configs"))
+
+
+def test_a_sampler_written_for_the_first_release_still_runs(model):
+    class LeftToRight(sf.Sampler):
+        count: int = struct.field(pytree_node=False, default=2)
+
+        def focus(self, memory, block):
+            whole = super().focus(memory, block)
+            return whole._replace(candidates=block.masked & (block.masked.cumsum() <= self.count))
+
+        def select(self, memory, block, scores):
+            return scores > -1, memory
+
+    recipe = sf.Recipe.build(sf.Settings(gen_length=4, early_stop=False), model.conventions)
+    state = sf.sample(model.network, recipe.replace(sampler=LeftToRight()), sf.lay_out([[1]], 4, 0))
+    assert state.unmask_step.tolist() == [[0, 0, 1, 1]]
+    assert state.fresh_rows.tolist() == [[5, 5, 0, 0]]
 
 
 def test_importing_touches_nothing():

@@ -1,30 +1,24 @@
 """Times several settings on the same prompts, and each one's steps against their floors."""
 
-from __future__ import annotations
-
 import resource
 import sys
 from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from statistics import fmean, median
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 
 from jax_slowfast.benchmark.floor import Pass, Rates
 from jax_slowfast.benchmark.rounds import interleaved
 from jax_slowfast.caches.dllm import DllmCache
+from jax_slowfast.config.settings import Settings
 from jax_slowfast.decoding.recipe import Recipe
+from jax_slowfast.engine.generator import Generator
 from jax_slowfast.engine.replicas import bytes_needed
-from jax_slowfast.engine.request import Frame
+from jax_slowfast.engine.request import Frame, Request
 from jax_slowfast.jobs.tally import Tally
-
-if TYPE_CHECKING:
-    from collections.abc import Iterator, Mapping, Sequence
-
-    from jax_slowfast.config.settings import Settings
-    from jax_slowfast.engine.generator import Generator
-    from jax_slowfast.engine.request import Request
 
 FORMAT_VERSION = 1
 

@@ -3,21 +3,18 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from jax_slowfast.engine.memory import total_bytes
+from jax_slowfast.models.architecture import Architecture
 from jax_slowfast.models.products import precision_for
-
-if TYPE_CHECKING:
-    from collections.abc import Callable
-
-    from jax_slowfast.models.architecture import Architecture
-    from jax_slowfast.models.transformer import Transformer
+from jax_slowfast.models.transformer import Transformer
 
 TRIES = 5
 

@@ -1,14 +1,10 @@
 """Interleaves timed runs, so that a machine's noise affects them all alike."""
 
-from __future__ import annotations
-
 import time
-from typing import TYPE_CHECKING, TypeVar
+from collections.abc import Callable, Mapping
+from typing import TypeVar
 
 from jax_slowfast.io.progress import progress
-
-if TYPE_CHECKING:
-    from collections.abc import Callable, Mapping
 
 Name = TypeVar("Name")
 

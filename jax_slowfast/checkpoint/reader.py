@@ -1,12 +1,11 @@
 """Opens a checkpoint of any supported family, cheap parts first, so that errors come early."""
 
-from __future__ import annotations
-
 import hashlib
 import json
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING
+from pathlib import Path
 
 from jax_slowfast.checkpoint.adapter import Adapter, Changes, MergedTensors
 from jax_slowfast.checkpoint.manifest import MANIFEST, Manifest
@@ -26,13 +25,7 @@ from jax_slowfast.io.text import read_json_object
 from jax_slowfast.models.families import family_of
 from jax_slowfast.models.families.config_file import ConfigFile
 from jax_slowfast.models.interface import Conventions
-from jax_slowfast.models.transformer import abstract_model
-
-if TYPE_CHECKING:
-    from collections.abc import Sequence
-    from pathlib import Path
-
-    from jax_slowfast.models.transformer import Transformer
+from jax_slowfast.models.transformer import Transformer, abstract_model
 
 
 class Checkpoint:

@@ -1,11 +1,10 @@
 """Stored tensors, and how they map onto a model's parameters."""
 
-from __future__ import annotations
-
 import hashlib
 import re
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -14,11 +13,7 @@ from flax import nnx
 from tqdm import tqdm
 
 from jax_slowfast.errors import InputError
-
-if TYPE_CHECKING:
-    from collections.abc import Iterable, Mapping, Sequence
-
-    from jax_slowfast.models.transformer import Transformer
+from jax_slowfast.models.transformer import Transformer
 
 Shape = tuple[int, ...]
 SCALE = "_scale"

@@ -2,28 +2,21 @@
 
 import argparse
 import json
-import tempfile
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from jax_slowfast.benchmark.report import report
 from jax_slowfast.cli import flags, shell
-from jax_slowfast.cli.launch import launch
+from jax_slowfast.cli.launch import OpenModel, launch
 from jax_slowfast.config.presets import load_settings
 from jax_slowfast.config.values import Values
 from jax_slowfast.demo.problems import MOST_SHOTS, unseen_chats
 from jax_slowfast.engine.request import Request
 from jax_slowfast.errors import InputError
 from jax_slowfast.evaluation.configs import Prompting, read_candidates
-from jax_slowfast.io.files import OutputFile, readable
+from jax_slowfast.io.files import OutputFile
 from jax_slowfast.io.terminal import print_utf8
-from jax_slowfast.jobs.inputs import InputFile
-
-if TYPE_CHECKING:
-    from jax_slowfast.engine.generator import Generator
 
 DEFAULT_CONFIGS = ["slowfast", "slowfast-cache", "fast"]
 
@@ -54,15 +47,11 @@ def _start(argv: Sequence[str] | None) -> int:
     arguments = build_parser().parse(argv)
     Values(int, 1, 100_000).check("--limit", arguments.limit)
     Values(int, 1, 1000).check("--rounds", arguments.rounds)
-    if arguments.prompt_field and arguments.input is None:
-        raise InputError("--prompt-field needs --input")
-    with tempfile.TemporaryDirectory() as scratch:
-        return launch(arguments, partial(_bench, arguments, Path(scratch)))
+    flags.check_prompt_field(arguments)
+    return launch(arguments, _bench)
 
 
-def _bench(
-    arguments: argparse.Namespace, scratch: Path, open_model: Callable[[], "Generator"]
-) -> int:
+def _bench(arguments: argparse.Namespace, scratch: Path, open_model: OpenModel) -> int:
     names = arguments.config or DEFAULT_CONFIGS
     for name in names:
         load_settings(name)  # This refuses what only evaluate reads.
@@ -96,7 +85,7 @@ def _bench(
 def _requests(arguments: argparse.Namespace, scratch: Path) -> list[Request] | None:
     if arguments.input is None:
         return None
-    rows = InputFile(readable(arguments.input, scratch), arguments.input, arguments.prompt_field)
+    rows = flags.input_file(arguments, scratch)
     if not (requests := [row.request for row in islice(rows, arguments.limit)]):
         raise InputError(f"{arguments.input} holds no prompts")
     return requests

@@ -2,21 +2,16 @@
 
 import argparse
 import sys
-import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from jax_slowfast.cli import flags, shell
 from jax_slowfast.cli.benchmarks import Benchmarks, add_benchmark_flags, need_eval_extra
-from jax_slowfast.cli.launch import launch
+from jax_slowfast.cli.launch import OpenModel, launch
 from jax_slowfast.evaluation.configs import Prompting, read_candidates
 from jax_slowfast.evaluation.requests import DRAWS
 from jax_slowfast.io.terminal import notice, print_utf8, printable
-
-if TYPE_CHECKING:
-    from jax_slowfast.engine.generator import Generator
 
 
 def build_parser() -> shell.Parser:
@@ -45,15 +40,11 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _start(argv: Sequence[str]) -> int:
     arguments = build_parser().parse(argv)
     need_eval_extra("evaluate", "lm_eval", "math_verify", "matplotlib")
-    with tempfile.TemporaryDirectory() as scratch:
-        return launch(arguments, partial(_evaluate, arguments, argv, Path(scratch)))
+    return launch(arguments, partial(_evaluate, argv))
 
 
 def _evaluate(
-    arguments: argparse.Namespace,
-    argv: Sequence[str],
-    scratch: Path,
-    open_model: Callable[[], "Generator"],
+    argv: Sequence[str], arguments: argparse.Namespace, scratch: Path, open_model: OpenModel
 ) -> int:
     benchmarks = Benchmarks(arguments)
     asked = Prompting(None, arguments.shots, arguments.bos, arguments.raw, arguments.draws)

@@ -1,14 +1,17 @@
-"""The flags for the model and the settings, which every sampling command takes."""
-
-from __future__ import annotations
+"""The flags for the input, the model and the settings, which every sampling command takes."""
 
 import argparse
+from collections.abc import Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any, Literal
 
 from jax_slowfast.config.presets import load_settings, presets
 from jax_slowfast.config.settings import OPTIONS, Settings
 from jax_slowfast.config.values import Values
+from jax_slowfast.errors import InputError
+from jax_slowfast.io.files import readable
+from jax_slowfast.jobs.inputs import InputFile
 
 
 def add_model_flags(parser: argparse.ArgumentParser, *, many_hosts: bool = True) -> None:
@@ -89,6 +92,18 @@ def given_settings(arguments: argparse.Namespace) -> dict[str, Any]:
 def settings_from(arguments: argparse.Namespace) -> Settings:
     settings = load_settings(arguments.config) if arguments.config else Settings()
     return settings.override(given_settings(arguments))
+
+
+def check_prompt_field(arguments: argparse.Namespace) -> None:
+    if arguments.prompt_field and arguments.input is None:
+        raise InputError("--prompt-field needs --input")
+
+
+def input_file(
+    arguments: argparse.Namespace, scratch: Path, stops: Sequence[str] | None = None
+) -> InputFile:
+    name = "standard input" if arguments.input == "-" else arguments.input
+    return InputFile(readable(arguments.input, scratch), name, arguments.prompt_field, stops)
 
 
 def _parse(values: Values, text: str) -> Any:

@@ -3,7 +3,6 @@
 import argparse
 import json
 import sys
-import tempfile
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -11,17 +10,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from jax_slowfast.cli import flags, shell
-from jax_slowfast.cli.launch import launch
+from jax_slowfast.cli.launch import OpenModel, launch
 from jax_slowfast.config.settings import Settings
 from jax_slowfast.engine.request import Frame, Request
 from jax_slowfast.errors import InputError
-from jax_slowfast.io.files import OutputFile, readable
+from jax_slowfast.io.files import OutputFile
 from jax_slowfast.io.terminal import notice, print_utf8, printable
-from jax_slowfast.jobs.inputs import InputFile, InputRow
+from jax_slowfast.jobs.inputs import InputRow
 from jax_slowfast.jobs.outputs import ResultFile, Sink, StandardOutput
 
 if TYPE_CHECKING:
-    from jax_slowfast.engine.generator import Generator
     from jax_slowfast.jobs.job import Job
     from jax_slowfast.viz.terminal import LiveCanvas
 
@@ -71,21 +69,16 @@ def _start(argv: Sequence[str] | None) -> int:
         arguments.output = None
     for stop in (stop for stop in arguments.stop if "\\n" in stop):
         notice(f"note: --stop {stop} is taken as typed; in bash, a line break is $'\\n'")
-    if arguments.prompt_field and arguments.input is None:
-        raise InputError("--prompt-field needs --input")
+    flags.check_prompt_field(arguments)
     if arguments.resume and not arguments.output:
         raise InputError("--resume needs --output")
     if arguments.overwrite and not (arguments.output or arguments.stats or arguments.trace):
         raise InputError("--overwrite needs --output, --stats or --trace")
-    with tempfile.TemporaryDirectory() as scratch:
-        return launch(arguments, partial(_generate, arguments, settings, Path(scratch)))
+    return launch(arguments, partial(_generate, settings))
 
 
 def _generate(
-    arguments: argparse.Namespace,
-    settings: Settings,
-    scratch: Path,
-    open_model: Callable[[], "Generator"],
+    settings: Settings, arguments: argparse.Namespace, scratch: Path, open_model: OpenModel
 ) -> int:
     output, stats, trace = _outputs(arguments, scratch)
     rows = _rows(arguments, scratch)
@@ -173,9 +166,7 @@ def _outputs(arguments: argparse.Namespace, scratch: Path) -> list[OutputFile | 
 
 def _rows(arguments: argparse.Namespace, scratch: Path) -> Iterable[InputRow]:
     if arguments.input is not None:
-        name = "standard input" if arguments.input == "-" else arguments.input
-        path = readable(arguments.input, scratch)
-        return InputFile(path, name, arguments.prompt_field, arguments.stop)
+        return flags.input_file(arguments, scratch, arguments.stop)
     if arguments.prompt is None and arguments.model != "demo":
         raise InputError("give --prompt or --input")
     prompt = SAMPLE_QUESTION if arguments.prompt is None else arguments.prompt

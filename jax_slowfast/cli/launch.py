@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import argparse
+import tempfile
+from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from jax_slowfast.cli.shell import INTERRUPTED, NOTHING_RAN, show_log
@@ -10,9 +14,6 @@ from jax_slowfast.errors import InputError
 from jax_slowfast.io.terminal import notice
 
 if TYPE_CHECKING:
-    import argparse
-    from collections.abc import Callable
-
     from jax_slowfast.engine.generator import Generator
     from jax_slowfast.engine.hosts import Hosts
 
@@ -20,14 +21,22 @@ DEMO_NOTICE = (
     "note: the demo model is a toy that only does small word problems; "
     "name a real one with --model GSAI-ML/LLaDA-8B-Instruct"
 )
+OpenModel = Callable[[], "Generator"]
+Command = Callable[[argparse.Namespace, Path, OpenModel], int]
+"""Takes the flags, a scratch folder and a function that opens the model. Gives an exit status."""
 
 
-def launch(arguments: argparse.Namespace, command: Callable[[Callable[[], Generator]], int]) -> int:
-    """Runs `command` on host 0, with a function that opens the model, while the others help."""
+def launch(arguments: argparse.Namespace, command: Command) -> int:
+    """Runs `command` on host 0, while any other hosts answer requests for it."""
     _check_host_flags(arguments)
     show_log()
+
+    def run(hosts: Hosts | None = None) -> int:
+        with tempfile.TemporaryDirectory() as scratch:
+            return command(arguments, Path(scratch), partial(_open_model, arguments, hosts))
+
     if not arguments.distributed:
-        return command(partial(_open_model, arguments))
+        return run()
 
     from jax_slowfast.cli.runtime import prepare_jax
     from jax_slowfast.engine.hosts import Hosts, follow
@@ -38,7 +47,7 @@ def launch(arguments: argparse.Namespace, command: Callable[[Callable[[], Genera
         return follow(hosts, partial(_open_model, arguments))
     status = NOTHING_RAN
     try:
-        status = command(partial(_open_model, arguments, hosts))
+        status = run(hosts)
     except KeyboardInterrupt:
         status = INTERRUPTED
         raise

@@ -1,25 +1,20 @@
 """Finds the fastest settings within an accuracy budget, and writes them as a config."""
 
 import argparse
-import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from jax_slowfast.cli import flags, shell
 from jax_slowfast.cli.benchmarks import Benchmarks, add_benchmark_flags, need_eval_extra
-from jax_slowfast.cli.launch import launch
+from jax_slowfast.cli.launch import OpenModel, launch
 from jax_slowfast.config.values import Values
 from jax_slowfast.errors import InputError
 from jax_slowfast.evaluation.configs import Prompting
-from jax_slowfast.io.files import OutputFile, readable
+from jax_slowfast.io.files import OutputFile
 from jax_slowfast.io.terminal import notice, printable
-from jax_slowfast.jobs.inputs import InputFile
-
-if TYPE_CHECKING:
-    from jax_slowfast.engine.generator import Generator
 
 MOST_ROWS = 100_000
 
@@ -74,16 +69,10 @@ def _start(argv: Sequence[str] | None) -> int:
     began, arguments = time.monotonic(), build_parser().parse(argv)
     _check(arguments)
     need_eval_extra("tune", "optuna", "matplotlib", *["lm_eval"] * bool(arguments.tasks))
-    with tempfile.TemporaryDirectory() as scratch:
-        return launch(arguments, partial(_tune, arguments, began, Path(scratch)))
+    return launch(arguments, partial(_tune, began))
 
 
-def _tune(
-    arguments: argparse.Namespace,
-    began: float,
-    scratch: Path,
-    open_model: Callable[[], "Generator"],
-) -> int:
+def _tune(began: float, arguments: argparse.Namespace, scratch: Path, open_model: OpenModel) -> int:
     from jax_slowfast.jobs.fingerprints import digest, model_digest
     from jax_slowfast.tuning.evaluator import Evaluator
     from jax_slowfast.tuning.journal import Journal
@@ -103,9 +92,7 @@ def _tune(
         ]
         objective = TaskScore(prompt_sets, space.plain)
     else:
-        rows = InputFile(
-            readable(arguments.input, scratch), arguments.input, arguments.prompt_field
-        )
+        rows = flags.input_file(arguments, scratch)
         objective, generator = Agreement(row.request for row in rows), open_model()
     generator.check(space.plain)
 
@@ -141,8 +128,7 @@ def _check(arguments: argparse.Namespace) -> None:
     Values(int, 1, MOST_ROWS).check("--limit", arguments.limit)
     if (arguments.input is None) == (arguments.tasks is None):
         raise InputError("give either --input, to match the plain sampler's answers, or --tasks")
-    if arguments.prompt_field and arguments.tasks:
-        raise InputError("--prompt-field needs --input")
+    flags.check_prompt_field(arguments)
     if arguments.input is not None:
         for name in ("data", "shots", "bos", "run_code"):
             if getattr(arguments, name) != build_parser().get_default(name):

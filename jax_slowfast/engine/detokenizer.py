@@ -1,24 +1,17 @@
 """From a sequence's state to text: where the answer ends, why, and after how many steps."""
 
-from __future__ import annotations
-
 from bisect import bisect_left
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
-from typing import TYPE_CHECKING
 
 import jax
 import numpy as np
 
-from jax_slowfast.decoding.state import Status
+from jax_slowfast.checkpoint.tokenizer import Tokenizer
+from jax_slowfast.decoding.state import State, Status
 from jax_slowfast.engine.request import FinishReason, Frame, Result
-
-if TYPE_CHECKING:
-    from collections.abc import Iterator, Sequence
-
-    from jax_slowfast.checkpoint.tokenizer import Tokenizer
-    from jax_slowfast.decoding.state import State
-    from jax_slowfast.engine.sequence import Output
+from jax_slowfast.engine.sequence import Output
 
 NON_FINITE = "the model's logits were not finite: check its weights, or try float32"
 

@@ -1,17 +1,12 @@
 """From a request to tokens: the chat template, special tokens, and the model's limits."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
+from jax_slowfast.checkpoint.reader import Checkpoint
+from jax_slowfast.config.settings import Settings
+from jax_slowfast.engine.request import Continuation, Request
 from jax_slowfast.engine.sequence import Sequence
 from jax_slowfast.errors import InputError
-
-if TYPE_CHECKING:
-    from jax_slowfast.checkpoint.reader import Checkpoint
-    from jax_slowfast.config.settings import Settings
-    from jax_slowfast.engine.request import Continuation, Request
 
 TOO_LONG = "the prompt is too long"
 

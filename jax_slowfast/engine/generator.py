@@ -4,16 +4,17 @@ A `Request` is encoded as a `Sequence`, which the scheduler runs in a slot of th
 last state is decoded as a `Result`. The generator sizes that batch to the input and the memory.
 """
 
-from __future__ import annotations
-
 import time
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from functools import cache, cached_property, partial
 from itertools import islice
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 
+from jax_slowfast.checkpoint.reader import Checkpoint
+from jax_slowfast.config.settings import Settings
 from jax_slowfast.config.values import COUNT
 from jax_slowfast.decoding.recipe import Recipe
 from jax_slowfast.engine.detokenizer import Detokenizer
@@ -27,13 +28,7 @@ from jax_slowfast.engine.scorer import Estimate, Scorer
 from jax_slowfast.engine.sequence import Output, Sequence, random_key
 from jax_slowfast.engine.usage import Usage
 from jax_slowfast.errors import InputError
-
-if TYPE_CHECKING:
-    from collections.abc import Callable, Iterable, Iterator
-
-    from jax_slowfast.checkpoint.reader import Checkpoint
-    from jax_slowfast.config.settings import Settings
-    from jax_slowfast.samplers.base import Sampler
+from jax_slowfast.samplers.base import Sampler
 
 READ_AHEAD = 256
 """Requests read at a time, for each slot. It bounds memory on an endless input."""

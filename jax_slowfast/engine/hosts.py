@@ -3,28 +3,23 @@
 They talk through `jax.distributed`'s key-value store, so they share no disk and no program.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import itertools
 import json
 import os
 import time
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 import jax
 
 from jax_slowfast import __version__
+from jax_slowfast.checkpoint.reader import Checkpoint
 from jax_slowfast.config.settings import Settings
 from jax_slowfast.engine.generator import Generator
 from jax_slowfast.engine.request import Continuation, Likelihood, Request, Result
 from jax_slowfast.errors import InputError
-
-if TYPE_CHECKING:
-    from collections.abc import Callable, Iterable, Iterator
-
-    from jax_slowfast.checkpoint.reader import Checkpoint
-    from jax_slowfast.samplers.base import Sampler
+from jax_slowfast.samplers.base import Sampler
 
 SILENCE_SECONDS = 30
 """Once a host has been silent for this long, JAX ends all the others."""

@@ -4,32 +4,27 @@ from __future__ import annotations
 
 import math
 from bisect import bisect_right
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 
 from jax_slowfast.config.values import LONGEST
 from jax_slowfast.decoding.head import head_tile
 from jax_slowfast.decoding.kv_cache import cache_shapes
 from jax_slowfast.decoding.packing import pass_shapes
+from jax_slowfast.decoding.recipe import Recipe
 from jax_slowfast.errors import InputError
+from jax_slowfast.models.architecture import Architecture
 from jax_slowfast.models.hardware import Hardware
 from jax_slowfast.models.kernels.portable import WIDE_KEY_TILE
 from jax_slowfast.models.sharding import MeshShape, sharded, undivided
-from jax_slowfast.models.transformer import abstract_model
-
-if TYPE_CHECKING:
-    from collections.abc import Sequence
-
-    from jax.sharding import Mesh
-
-    from jax_slowfast.decoding.recipe import Recipe
-    from jax_slowfast.models.architecture import Architecture
-    from jax_slowfast.models.transformer import Transformer
+from jax_slowfast.models.transformer import Transformer, abstract_model
 
 GIB = 2**30
 DTYPES = ("float32", "bfloat16")

@@ -1,21 +1,16 @@
 """A model on its devices: the replicas that the scheduler and the scorer run."""
 
-from __future__ import annotations
-
 import logging
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+import jax
+
+from jax_slowfast.decoding.kv_cache import KVCache
 from jax_slowfast.engine.usage import Usage
-
-if TYPE_CHECKING:
-    from collections.abc import Callable, Mapping
-
-    import jax
-
-    from jax_slowfast.decoding.kv_cache import KVCache
-    from jax_slowfast.models.interface import MaskPredictor
+from jax_slowfast.models.interface import MaskPredictor
 
 QUIET_SECONDS = 1.0
 """A program that is ready this soon, as one on disk usually is, gets no notice."""

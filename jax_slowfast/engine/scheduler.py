@@ -1,27 +1,22 @@
 """Continuous batching: sequences join and leave a running batch between steps."""
 
-from __future__ import annotations
-
 from collections import deque
+from collections.abc import Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import jax
 
+from jax_slowfast.config.settings import Settings
 from jax_slowfast.config.values import LONGEST
 from jax_slowfast.decoding.recipe import Recipe, build_recipe
+from jax_slowfast.engine.replicas import Engine, Replica
 from jax_slowfast.engine.runner import Runner
+from jax_slowfast.engine.sequence import Output, Sequence
 from jax_slowfast.errors import InputError
+from jax_slowfast.models.interface import Conventions
 from jax_slowfast.models.tiles import round_up
-
-if TYPE_CHECKING:
-    from collections.abc import Iterable, Iterator
-
-    from jax_slowfast.config.settings import Settings
-    from jax_slowfast.engine.replicas import Engine, Replica
-    from jax_slowfast.engine.sequence import Output, Sequence
-    from jax_slowfast.models.interface import Conventions
-    from jax_slowfast.samplers.base import Sampler
+from jax_slowfast.samplers.base import Sampler
 
 STOP_CHECK_STEPS = 4
 """Steps between calls of a sequence's `should_stop`."""

@@ -1,22 +1,17 @@
 """A tokenised request while it is being generated, and what the scheduler reports of it."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 import struct
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
+from jax_slowfast.config.settings import Settings
+from jax_slowfast.decoding.state import State
 from jax_slowfast.errors import InputError
-
-if TYPE_CHECKING:
-    from collections.abc import Callable
-
-    from jax_slowfast.config.settings import Settings
-    from jax_slowfast.decoding.state import State
-    from jax_slowfast.models.interface import Conventions
-    from jax_slowfast.samplers.base import Sampler
+from jax_slowfast.models.interface import Conventions
+from jax_slowfast.samplers.base import Sampler
 
 
 @dataclass(eq=False)

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
+from jax.typing import ArrayLike
 
 from jax_slowfast.checkpoint.reader import Checkpoint
 from jax_slowfast.config.presets import load_settings
@@ -14,15 +15,9 @@ from jax_slowfast.config.settings import OPTIONS, Settings
 from jax_slowfast.engine.generator import Generator
 from jax_slowfast.engine.request import Frame, Request, Result
 from jax_slowfast.errors import InputError
+from jax_slowfast.models.interface import Conventions
+from jax_slowfast.models.transformer import Transformer
 from jax_slowfast.samplers.base import Sampler
-
-if TYPE_CHECKING:
-    from collections.abc import Iterable, Iterator, Sequence
-
-    from jax.typing import ArrayLike
-
-    from jax_slowfast.models.interface import Conventions
-    from jax_slowfast.models.transformer import Transformer
 
 Prompt = str | list[Mapping[str, Any]] | Request
 """Text, a chat's messages, or a request."""

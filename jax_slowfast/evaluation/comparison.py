@@ -1,24 +1,19 @@
 """Runs every benchmark under every config with one model, and keeps the output folder current."""
 
-from __future__ import annotations
-
 import json
+from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from jax_slowfast.engine.generator import Generator
 from jax_slowfast.evaluation import report
+from jax_slowfast.evaluation.configs import Candidate
 from jax_slowfast.evaluation.paired import paired_difference
+from jax_slowfast.evaluation.prompt_set import PromptSet
 from jax_slowfast.evaluation.task_run import TaskRun
 from jax_slowfast.io import gcs
 from jax_slowfast.io.files import OutputFile
-
-if TYPE_CHECKING:
-    from collections.abc import Sequence
-
-    from jax_slowfast.engine.generator import Generator
-    from jax_slowfast.evaluation.configs import Candidate
-    from jax_slowfast.evaluation.prompt_set import PromptSet
 
 FORMAT_VERSION = 1
 """Of results.json. Answers are result rows, which have their own."""

@@ -1,19 +1,15 @@
 """Reads the configs of a comparison: each one's settings and prompting for one benchmark."""
 
-from __future__ import annotations
-
 import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from pathlib import PurePath
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from jax_slowfast.config.presets import open_config
 from jax_slowfast.config.settings import OPTIONS, Settings
 from jax_slowfast.config.values import COUNT, Values
 from jax_slowfast.errors import InputError, suggestion
-
-if TYPE_CHECKING:
-    from collections.abc import Mapping, Sequence
 
 
 @dataclass(frozen=True)

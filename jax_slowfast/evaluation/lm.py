@@ -1,16 +1,16 @@
 """The model for lm-evaluation-harness."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 import logging
 import math
 from collections import Counter, defaultdict
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import Any
 
 import lm_eval.models  # noqa: F401  The harness's own names load only into an empty registry.
-from lm_eval.api.model import LM
+from lm_eval.api.instance import Instance
+from lm_eval.api.model import LM, CacheHook
 from lm_eval.api.registry import register_model
 from tqdm import tqdm
 
@@ -27,12 +27,6 @@ from jax_slowfast.evaluation.requests import (
     response_of,
     settings_for,
 )
-
-if TYPE_CHECKING:
-    from collections.abc import Sequence
-
-    from lm_eval.api.instance import Instance
-    from lm_eval.api.model import CacheHook
 
 _LOG = logging.getLogger("jax_slowfast.harness")
 

@@ -1,14 +1,13 @@
 """A benchmark's rows from the user's files, in place of the hub's."""
 
-from __future__ import annotations
-
 import hashlib
 import re
 import tempfile
 from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import datasets
 
@@ -16,9 +15,6 @@ from jax_slowfast.errors import InputError, suggestion
 from jax_slowfast.io.files import readable
 from jax_slowfast.io.terminal import notice
 from jax_slowfast.jobs.inputs import records
-
-if TYPE_CHECKING:
-    from collections.abc import Collection, Iterator, Mapping, Sequence
 
 SUBJECT_FIELDS = ("subject", "category", "type", "task")
 KINDS = {str: "text", list: "a list", int: "a whole number"}

@@ -1,28 +1,21 @@
 """A benchmark's prompts for one model. They are kept in files, so that memory stays level."""
 
-from __future__ import annotations
-
 import json
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+from jax_slowfast.config.settings import Settings
+from jax_slowfast.engine.generator import Generator
 from jax_slowfast.engine.request import Continuation, Request
 from jax_slowfast.errors import InputError
+from jax_slowfast.evaluation.configs import Prompting
 from jax_slowfast.evaluation.requests import DRAWS, RequestBuilder, settings_for
-from jax_slowfast.evaluation.tasks import CHOICE_SEED, EXAMPLE_SEED
+from jax_slowfast.evaluation.tasks import CHOICE_SEED, EXAMPLE_SEED, Prompted, Suite
 from jax_slowfast.io.progress import progress
+from jax_slowfast.io.tables import Row
 from jax_slowfast.io.text import read_json_lines
 from jax_slowfast.jobs.inputs import InputRow
-
-if TYPE_CHECKING:
-    from collections.abc import Iterator
-
-    from jax_slowfast.config.settings import Settings
-    from jax_slowfast.engine.generator import Generator
-    from jax_slowfast.evaluation.configs import Prompting
-    from jax_slowfast.evaluation.tasks import Prompted, Suite
-    from jax_slowfast.io.tables import Row
 
 
 class PromptSet:

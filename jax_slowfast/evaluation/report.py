@@ -1,17 +1,11 @@
 """A comparison as the paper's kind of table, and as a plot of score against speed."""
 
-from __future__ import annotations
-
 import re
-from typing import TYPE_CHECKING
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 from jax_slowfast.io import tables
-
-if TYPE_CHECKING:
-    from collections.abc import Mapping, Sequence
-    from pathlib import Path
-
-    from jax_slowfast.io.tables import Row
+from jax_slowfast.io.tables import Row
 
 LEGEND = (
     "Scores are in percent, ± one standard error. The difference is paired with the first config, "

@@ -1,26 +1,20 @@
 """Scores answers by a task's own filters and metrics, with the standard error."""
 
-from __future__ import annotations
-
 import math
 import statistics
 from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from itertools import groupby, islice
 from numbers import Real
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from lm_eval.api.instance import Instance
 from lm_eval.api.metrics import mean
 
 from jax_slowfast.errors import InputError
 from jax_slowfast.evaluation.requests import response_of
-
-if TYPE_CHECKING:
-    from collections.abc import Iterable, Iterator
-
-    from lm_eval.api.instance import Instance
-
-    from jax_slowfast.evaluation.tasks import Prompted
-    from jax_slowfast.io.tables import Row
+from jax_slowfast.evaluation.tasks import Prompted
+from jax_slowfast.io.tables import Row
 
 FILTERED_TOGETHER = 64
 

@@ -1,28 +1,22 @@
 """One benchmark under one config: its answers, its scores and its speed."""
 
-from __future__ import annotations
-
 import json
 from collections import Counter
 from dataclasses import asdict
 from pathlib import PurePath
-from typing import TYPE_CHECKING
 
 from jax_slowfast.engine.encoder import TOO_LONG
+from jax_slowfast.engine.generator import Generator
+from jax_slowfast.evaluation.configs import Candidate
+from jax_slowfast.evaluation.prompt_set import PromptSet
 from jax_slowfast.evaluation.scores import Scores
+from jax_slowfast.io.files import OutputFile
 from jax_slowfast.io.progress import progress
+from jax_slowfast.io.tables import Row
 from jax_slowfast.io.text import read_json_lines
 from jax_slowfast.jobs.job import Job
 from jax_slowfast.jobs.outputs import ResultFile
-from jax_slowfast.jobs.tally import counts_of
-
-if TYPE_CHECKING:
-    from jax_slowfast.engine.generator import Generator
-    from jax_slowfast.evaluation.configs import Candidate
-    from jax_slowfast.evaluation.prompt_set import PromptSet
-    from jax_slowfast.io.files import OutputFile
-    from jax_slowfast.io.tables import Row
-    from jax_slowfast.jobs.tally import Tally
+from jax_slowfast.jobs.tally import Tally, counts_of
 
 
 class TaskRun:

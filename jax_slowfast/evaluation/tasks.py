@@ -3,26 +3,22 @@
 from __future__ import annotations
 
 import random
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import islice
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import datasets
+from lm_eval.api.instance import Instance
 from lm_eval.api.task import ConfigurableTask
 from lm_eval.tasks import TaskManager
 
 from jax_slowfast.errors import InputError, suggestion
 from jax_slowfast.evaluation import own_tasks
 from jax_slowfast.evaluation.benchmarks import BENCHMARKS, Benchmark
+from jax_slowfast.evaluation.configs import Prompting
+from jax_slowfast.evaluation.local_data import LocalData
 from jax_slowfast.evaluation.requests import NO_ROLLING
-
-if TYPE_CHECKING:
-    from collections.abc import Callable, Iterator
-
-    from lm_eval.api.instance import Instance
-
-    from jax_slowfast.evaluation.configs import Prompting
-    from jax_slowfast.evaluation.local_data import LocalData
 
 CHOICE_SEED, EXAMPLE_SEED = 0, 1234
 """The harness's own defaults, for shuffling choices and for picking examples."""

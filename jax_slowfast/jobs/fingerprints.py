@@ -1,13 +1,10 @@
 """Short digests, by which stored results know their model, settings and input."""
 
-from __future__ import annotations
-
 import hashlib
 import json
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    from jax_slowfast.engine.generator import Generator
+from jax_slowfast.engine.generator import Generator
 
 
 def digest(value: Any) -> str:

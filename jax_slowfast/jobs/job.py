@@ -1,25 +1,19 @@
 """Answers the rows of an input, leaving out those that an earlier run finished."""
 
-from __future__ import annotations
-
 import dataclasses
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from jax_slowfast.engine.request import Frame
+from jax_slowfast.config.settings import Settings
+from jax_slowfast.engine.generator import Generator
+from jax_slowfast.engine.request import Frame, Request, Result
 from jax_slowfast.errors import InputError
 from jax_slowfast.io.progress import progress
 from jax_slowfast.jobs.fingerprints import digest, model_digest
+from jax_slowfast.jobs.inputs import InputRow
+from jax_slowfast.jobs.outputs import ResultFile, Sink
 from jax_slowfast.jobs.tally import WORK, Tally
-
-if TYPE_CHECKING:
-    from collections.abc import Callable, Iterable, Iterator, Sequence
-
-    from jax_slowfast.config.settings import Settings
-    from jax_slowfast.engine.generator import Generator
-    from jax_slowfast.engine.request import Request, Result
-    from jax_slowfast.jobs.inputs import InputRow
-    from jax_slowfast.jobs.outputs import ResultFile, Sink
 
 FORMAT_VERSION = 1
 """Of result rows, where it leads the fingerprint, and of the stats."""

@@ -3,20 +3,15 @@
 `generate`, `evaluate`, `tune`, `bench` and the scripts all take their figures from here.
 """
 
-from __future__ import annotations
-
 from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from jax_slowfast.config.settings import Settings
+from jax_slowfast.engine.generator import Generator
+from jax_slowfast.engine.request import Request, Result
 from jax_slowfast.errors import InputError
-
-if TYPE_CHECKING:
-    from collections.abc import Iterable, Iterator, Mapping
-
-    from jax_slowfast.config.settings import Settings
-    from jax_slowfast.engine.generator import Generator
-    from jax_slowfast.engine.request import Request, Result
 
 WORK = ("tokens", "steps", "passes", "rows_computed")
 

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
-if TYPE_CHECKING:
-    from jax.sharding import AbstractMesh, Mesh
+from jax.sharding import AbstractMesh, Mesh
 
 
 @dataclass(frozen=True, kw_only=True)

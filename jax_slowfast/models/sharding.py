@@ -7,7 +7,8 @@ Each replica spreads its heads, MLP and vocabulary over `model` devices of one h
 from __future__ import annotations
 
 import re
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
@@ -15,11 +16,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jax_slowfast.errors import InputError
-
-if TYPE_CHECKING:
-    from collections.abc import Sequence
-
-    from jax_slowfast.models.architecture import Architecture
+from jax_slowfast.models.architecture import Architecture
 
 Tree = TypeVar("Tree")
 

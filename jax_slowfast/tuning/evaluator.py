@@ -1,30 +1,24 @@
 """Runs a candidate on rows, and measures its loss against the plain sampler's answers."""
 
-from __future__ import annotations
-
 import math
 import random
 import time
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from statistics import fmean
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from jax_slowfast.config.settings import Settings
+from jax_slowfast.engine.generator import Generator
+from jax_slowfast.engine.request import Request, Result
 from jax_slowfast.errors import InputError
 from jax_slowfast.evaluation.paired import paired_difference
 from jax_slowfast.io.progress import progress
 from jax_slowfast.jobs.tally import Tally
-from jax_slowfast.tuning.objectives import at_stake, score_of
-
-if TYPE_CHECKING:
-    from collections.abc import Callable, Iterator, Sequence
-
-    from jax_slowfast.config.settings import Settings
-    from jax_slowfast.engine.generator import Generator
-    from jax_slowfast.engine.request import Request, Result
-    from jax_slowfast.tuning.journal import Run
-    from jax_slowfast.tuning.objectives import Objective, Outcome
+from jax_slowfast.tuning.journal import Run
+from jax_slowfast.tuning.objectives import Objective, Outcome, at_stake, score_of
 
 FEWEST_ROWS = 6
 HELD_OUT_EVERY = 3

@@ -1,19 +1,14 @@
 """All that a search has measured, kept in a file so that it can go on."""
 
-from __future__ import annotations
-
 import json
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from jax_slowfast.errors import InputError
+from jax_slowfast.io.files import OutputFile
 from jax_slowfast.io.text import read_json_object
-
-if TYPE_CHECKING:
-    from collections.abc import Mapping
-
-    from jax_slowfast.io.files import OutputFile
-    from jax_slowfast.tuning.objectives import Outcome
+from jax_slowfast.tuning.objectives import Outcome
 
 FORMAT_VERSION = 1
 KIND = "slowfast tune"

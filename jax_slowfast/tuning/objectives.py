@@ -2,22 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from itertools import groupby, islice
 from typing import TYPE_CHECKING, Any, Protocol
 
+from jax_slowfast.config.settings import Settings
+from jax_slowfast.engine.request import Request, Result
 from jax_slowfast.errors import InputError
 from jax_slowfast.jobs.fingerprints import digest
 
-if TYPE_CHECKING:
-    from collections.abc import Callable, Iterable, Sequence
-
-    from jax_slowfast.config.settings import Settings
-    from jax_slowfast.engine.request import Request, Result
+if TYPE_CHECKING:  # Agreement needs no harness.
     from jax_slowfast.evaluation.prompt_set import PromptSet
 
-    Answer = Callable[[Sequence[Request], Settings], list[Result]]
-
+Answer = Callable[[Sequence[Request], Settings], list[Result]]
 Outcome = float | str | None
 """A score from 0 to 1, or a digest of the answer. None where a request failed."""
 

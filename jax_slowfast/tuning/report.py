@@ -1,21 +1,16 @@
 """What a search found: the config, the verdict in words, and the frontier."""
 
-from __future__ import annotations
-
 import json
 import math
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
 
 from jax_slowfast.config.presets import FORMAT_VERSION
 from jax_slowfast.evaluation.paired import rows_to_rule_out
-
-if TYPE_CHECKING:
-    from collections.abc import Iterator, Sequence
-    from pathlib import Path
-
-    from jax_slowfast.tuning.evaluator import Loss
-    from jax_slowfast.tuning.journal import Run
-    from jax_slowfast.tuning.search import HeldOut, Search
+from jax_slowfast.tuning.evaluator import Loss
+from jax_slowfast.tuning.journal import Run
+from jax_slowfast.tuning.search import HeldOut, Search
 
 OPENING = "Tuned for "
 """How the description in one of our configs starts."""

@@ -1,29 +1,22 @@
 """Optuna proposes settings. A candidate runs until it is clearly too slow or too wrong."""
 
-from __future__ import annotations
-
 import math
 import random
 import time
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import optuna
 from optuna.trial import create_trial
 
+from jax_slowfast.config.settings import Settings
 from jax_slowfast.errors import InputError
 from jax_slowfast.io.progress import progress
 from jax_slowfast.io.terminal import notice
-from jax_slowfast.tuning.evaluator import FEWEST_ROWS, OutOfTime
-from jax_slowfast.tuning.journal import Run
-from jax_slowfast.tuning.space import STATIC
-
-if TYPE_CHECKING:
-    from jax_slowfast.config.settings import Settings
-    from jax_slowfast.tuning.evaluator import Evaluator, Loss
-    from jax_slowfast.tuning.journal import Journal
-    from jax_slowfast.tuning.space import Point, Space
+from jax_slowfast.tuning.evaluator import FEWEST_ROWS, Evaluator, Loss, OutOfTime
+from jax_slowfast.tuning.journal import Journal, Run
+from jax_slowfast.tuning.space import STATIC, Point, Space
 
 PLAIN_ENDS, SEARCH_ENDS = 0.5, 0.9
 """As shares of the time limit."""
@@ -103,9 +96,10 @@ class Search:
             advice = "; raise --time-limit, and add --resume" * (done < len(evaluator.order))
             raise InputError(f"too few rows have an answer from the plain sampler{advice}")
         if (points := evaluator.plain_points()) <= self.budget:
+            found = evaluator.objective.plain_result.format(points)
             raise InputError(
-                f"{evaluator.objective.plain_result.format(points)}, so any settings would keep the "
-                "budget: check --gen-length and --raw, or try --block-length 32"
+                f"{found}, so any settings would keep the budget: "
+                "check --gen-length and --raw, or try --block-length 32"
             )
 
     def _retry_dropped(self) -> None:

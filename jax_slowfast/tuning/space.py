@@ -1,19 +1,14 @@
 """The settings that a search may try."""
 
-from __future__ import annotations
+from collections.abc import Mapping
+from typing import Any
 
-from typing import TYPE_CHECKING, Any
-
+import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution
 
 from jax_slowfast.config.settings import OPTIONS, Settings, caches_that_allow_drafts
 from jax_slowfast.config.values import LONGEST
 from jax_slowfast.errors import InputError
-
-if TYPE_CHECKING:
-    from collections.abc import Mapping
-
-    import optuna
 
 Point = dict[str, Any]
 """A value for each searched setting that has an effect."""

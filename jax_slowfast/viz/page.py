@@ -1,21 +1,16 @@
 """A run as one page that needs nothing else."""
 
-from __future__ import annotations
-
 import base64
 import hashlib
 import json
+from collections.abc import Mapping, Sequence
 from importlib.resources import files
 from string import Template
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from jax_slowfast.checkpoint.reader import Checkpoint
+from jax_slowfast.engine.request import Frame
 from jax_slowfast.viz.principles import principles
-
-if TYPE_CHECKING:
-    from collections.abc import Mapping, Sequence
-
-    from jax_slowfast.checkpoint.reader import Checkpoint
-    from jax_slowfast.engine.request import Frame
 
 
 def render(

@@ -1,18 +1,14 @@
 """How well one run follows the paper's three principles, over the positions of its answer."""
 
-from __future__ import annotations
-
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
 from statistics import median
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
-if TYPE_CHECKING:
-    from collections.abc import Iterable, Iterator, Sequence
+from jax_slowfast.engine.request import Frame
 
-    from jax_slowfast.engine.request import Frame
-
-    Cases = Iterator[tuple[bool, bool]]
-    """Whether each case is one that the principle favours, and whether it came out so."""
+Cases = Iterator[tuple[bool, bool]]
+"""Whether each case is one that the principle favours, and whether it came out so."""
 
 
 class Rate(NamedTuple):

@@ -1,18 +1,12 @@
 """One prompt's canvas, filling in live."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 from rich.console import Console, Group
 from rich.live import Live
 from rich.text import Text
 
+from jax_slowfast.checkpoint.tokenizer import Tokenizer
+from jax_slowfast.engine.request import Frame
 from jax_slowfast.io.terminal import printable
-
-if TYPE_CHECKING:
-    from jax_slowfast.checkpoint.tokenizer import Tokenizer
-    from jax_slowfast.engine.request import Frame
 
 SLOW, FAST = "cyan", "bold yellow underline"
 """They differ without colour too."""

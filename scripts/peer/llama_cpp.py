@@ -1,21 +1,16 @@
 """llama.cpp's diffusion program on the same weights. It has the plain sampler alone."""
 
-from __future__ import annotations
-
 import json
 import re
 import subprocess
-from typing import TYPE_CHECKING
+from pathlib import Path
 
 import gguf
 import jax
 import numpy as np
 
-if TYPE_CHECKING:
-    from pathlib import Path
-
-    from jax_slowfast.checkpoint.reader import Checkpoint
-    from jax_slowfast.models.transformer import Transformer
+from jax_slowfast.checkpoint.reader import Checkpoint
+from jax_slowfast.models.transformer import Transformer
 
 LAYER_NAMES = {
     "attention_norm": "attn_norm",

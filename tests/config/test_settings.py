@@ -3,6 +3,7 @@ import json
 import pytest
 
 from jax_slowfast.config.presets import load_settings, presets
+from jax_slowfast.config.registry import CACHES
 from jax_slowfast.config.settings import Settings
 from jax_slowfast.errors import InputError
 
@@ -60,6 +61,21 @@ def test_a_feature_that_is_turned_off_leaves_no_trace():
     off = on.override({"suffix_window": "none", "speculate": 0})
     assert off == Settings(block_length=8)
     assert not {"suffix_window", "speculate"} & off.in_force("llada").keys()
+
+
+def test_the_settings_in_force_keep_their_released_order():
+    """The harness's response cache is tied to a digest of them, in this order."""
+    common = "sampler gen_length block_length cache cfg_scale temperature seed early_stop "
+    slowfast = "rules min_confidence high_confidence slow_steps slow_threshold slow_tokens "
+    slowfast += "fast_tokens window max_variance prompt_interval response_interval refresh_ratio"
+    assert list(Settings(cache="dllm").in_force("llada")) == (common + slowfast).split()
+    fixed = Settings(sampler="fixed").in_force("llada")
+    assert list(fixed) == (common + "steps schedule confidence").split()
+
+
+def test_a_name_cannot_be_registered_twice():
+    with pytest.raises(ValueError, match="already a cache named dual"):
+        CACHES.register("dual")(object)
 
 
 def test_the_presets():
