@@ -49,7 +49,7 @@ function drawMap(taken) {
     Object.assign(pen, { fillStyle: INK, font: "12px system-ui", textBaseline: "middle", textAlign })
       .fillText(text, left, top);
   const barsAt = x(shown) + 16;
-  const mostRows = Math.max(1, ...steps.map((step) => step.rows));
+  const mostPositions = Math.max(1, ...steps.map((step) => step.computed));
 
   steps.forEach((step, n) => {
     pen.globalAlpha = n < taken ? 1 : 0.2;
@@ -67,11 +67,11 @@ function drawMap(taken) {
     }
     if (step.horizon) fill("#c2185b", x(step.horizon) - 1.5, y(n), 3, rowHeight);
     if (step.horizon > shown) label("›", x(shown) + 3, y(n + 0.5));
-    const bar = ((MARGIN.right - 56) * step.rows) / mostRows;
+    const bar = ((MARGIN.right - 56) * step.computed) / mostPositions;
     fill(`hsl(${hue(step)} 62%)`, barsAt, y(n + 0.1), bar, rowHeight * 0.8);
     if (n % Math.ceil(14 / rowHeight) === 0) {
       label(n + 1, MARGIN.left - 6, y(n + 0.5), "right");
-      label(step.rows, barsAt + bar + 4, y(n + 0.5));
+      label(step.computed, barsAt + bar + 4, y(n + 0.5));
     }
   });
   pen.globalAlpha = 1;
@@ -83,7 +83,7 @@ function drawMap(taken) {
   for (let place = 0; place < shown; place += stride) label(place, x(place), MARGIN.top - 8);
   label("step", 0, MARGIN.top - 8);
   label("position", MARGIN.left, 10);
-  label("rows computed", barsAt, MARGIN.top - 8);
+  label("positions computed", barsAt, MARGIN.top - 8);
 }
 
 function fastPhases() {
@@ -101,7 +101,7 @@ function draw() {
   const step = steps[taken - 1];
   byId("moment").textContent = step
     ? `step ${taken}${step.fast ? " (fast)" : ""}: ${count(step.committed.length, "token")}, ` +
-      `view ${step.view}, ${count(step.rows, "row")}`
+      `view ${step.view}, ${count(step.computed, "position")}`
     : "before the first step";
   drawAnswer(taken);
   drawMap(taken);
@@ -135,9 +135,9 @@ function pick(taken) {
   goTo(taken);
 }
 
-const rows = steps.reduce((sum, step) => sum + step.rows, 0);
+const computed = steps.reduce((sum, step) => sum + step.computed, 0);
 byId("headline").textContent =
-  `${count(run.length, "token")} in ${count(steps.length, "step")}, ${count(rows, "row")} computed`;
+  `${count(run.length, "token")} in ${count(steps.length, "step")}, ${count(computed, "position")} computed`;
 byId("model").textContent = `${run.model}, sampler ${run.settings.sampler}, cache ${run.settings.cache}`;
 byId("settings").textContent = Object.entries(run.settings).map((pair) => pair.join(" ")).join(", ");
 byId("prompt").textContent = run.prompt;

@@ -53,7 +53,7 @@ def _step(frame: Frame) -> dict[str, Any]:
         "span": frame.span,
         "horizon": frame.horizon,
         "view": frame.view,
-        "rows": frame.rows_computed,
+        "computed": frame.rows_computed,
         "committed": frame.committed,
         "percents": [percents.get(at, -1) for at in range(max(percents) + 1)],
     }

@@ -96,7 +96,7 @@ def test_a_trace_changes_no_row_and_replaces_only_a_trace(tmp_path, capsys):
     ]
     run = json.loads(re.search(r'application/json">(.*?)</script>', page.read_text("utf-8"))[1])
     assert "".join(run["pieces"][: run["length"]]) == rows[0]["text"]
-    assert sum(step["rows"] for step in run["steps"]) == rows[0]["rows_computed"]
+    assert sum(step["computed"] for step in run["steps"]) == rows[0]["rows_computed"]
 
     assert generate.main([*DEMO, "--trace", str(page)]) == 0
     assert "\x1b" not in capsys.readouterr().out
