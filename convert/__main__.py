@@ -1,4 +1,4 @@
 from jax_slowfast.cli import shell
 from jax_slowfast.cli.convert import main
 
-shell.leave(main())
+shell.exit_process(main())

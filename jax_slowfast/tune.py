@@ -6,4 +6,4 @@ from jax_slowfast.cli.tune import build_parser, main
 __all__ = ["build_parser", "main"]
 
 if __name__ == "__main__":
-    shell.leave(main())
+    shell.exit_process(main())

@@ -22,7 +22,7 @@ from shapes import SHAPES
 from step_costs import measure_targets
 
 from jax_slowfast.engine.memory import GIB, bytes_on_a_device
-from jax_slowfast.engine.replicas import bytes_needed
+from jax_slowfast.engine.replicas import peak_bytes
 from jax_slowfast.io.tables import Row, print_table
 
 
@@ -43,7 +43,7 @@ def measure(loop: FullSize) -> Row:
     return {
         **planned,
         "temporary": loop.memory.temp_size_in_bytes / GIB,
-        "total": bytes_needed(loop.compiled) / GIB,
+        "total": peak_bytes(loop.compiled) / GIB,
         "check": ", ".join(loop.faults()) or "ok",
     }
 

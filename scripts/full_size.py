@@ -9,7 +9,6 @@ from hlo import Program, is_blank
 from jax_slowfast.config.settings import Settings
 from jax_slowfast.decoding.recipe import Recipe
 from jax_slowfast.engine.memory import GIB, MemoryPlan, bytes_on_a_device
-from jax_slowfast.engine.replicas import bytes_needed
 from jax_slowfast.engine.runner import Runner
 from jax_slowfast.models.interface import Conventions
 

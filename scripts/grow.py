@@ -196,4 +196,4 @@ def main(argv: list[str] | None = None) -> int:
 
 
 if __name__ == "__main__":
-    shell.leave(shell.exit_status(main))
+    shell.exit_process(shell.exit_status(main))

@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import struct
+from flax import serialization, struct
 from support import REFERENCE, TRACES, generator
 
 import jax_slowfast as sf
@@ -87,6 +87,7 @@ def test_of_the_checkout_only_two_folders_are_part_of_the_package(name):
 
 
 def test_a_sampler_written_for_the_first_release_still_runs(model):
+    @struct.dataclass
     class LeftToRight(sf.Sampler):
         count: int = struct.field(pytree_node=False, default=2)
 
@@ -101,6 +102,9 @@ def test_a_sampler_written_for_the_first_release_still_runs(model):
     state = sf.sample(model.network, recipe.replace(sampler=LeftToRight()), sf.lay_out([[1]], 4, 0))
     assert state.unmask_step.tolist() == [[0, 0, 1, 1]]
     assert state.fresh_rows.tolist() == [[5, 5, 0, 0]]
+    stricter = recipe.replace(sampler=recipe.sampler.replace(high_confidence=0.99))
+    restored = serialization.from_bytes(recipe, serialization.to_bytes(stricter))
+    assert restored.sampler == stricter.sampler
 
 
 def test_importing_touches_nothing():

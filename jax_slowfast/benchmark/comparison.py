@@ -16,7 +16,7 @@ from jax_slowfast.caches.dllm import DllmCache
 from jax_slowfast.config.settings import Settings
 from jax_slowfast.decoding.recipe import Recipe
 from jax_slowfast.engine.generator import Generator
-from jax_slowfast.engine.replicas import bytes_needed
+from jax_slowfast.engine.replicas import peak_bytes
 from jax_slowfast.engine.request import Frame, Request
 from jax_slowfast.jobs.tally import Tally
 
@@ -46,7 +46,7 @@ def compare(
             for name, settings in configs.items():
                 with jax.profiler.TraceAnnotation(name):
                     answer(settings)
-    peak = _peak_bytes()  # Before the rates' own arrays are made.
+    peak = _process_peak_bytes()  # Before the rates' own arrays are made.
 
     model = generator.network
     rates, steps = Rates.measure(model), {}
@@ -75,7 +75,7 @@ def _warm_up_figures(tally: Tally, settings: Settings) -> dict[str, Any]:
     assert batch is not None
     return {
         **{name: tally.counts[name] for name in counts},
-        "peak_bytes": bytes_needed(batch.program),
+        "peak_bytes": peak_bytes(batch.program),
         "batch_size": batch.slots,
         "settings": settings.in_force(tally.generator.checkpoint.conventions.rules),
     }
@@ -115,7 +115,7 @@ def _by_width(steps: Sequence[tuple[Frame, int]], rates: Rates, model: Any) -> I
         }
 
 
-def _peak_bytes() -> int:
+def _process_peak_bytes() -> int:
     """Of the first device or, on a CPU, of the process."""
     if stats := jax.local_devices()[0].memory_stats():
         return stats["peak_bytes_in_use"]

@@ -1,7 +1,7 @@
 """What a cache rule is: a choice, at each step, of the positions to recompute.
 
 Attention is bidirectional, so committing one token changes the keys and values of every position.
-Reusing cached ones is therefore an approximation, and each rule is a view on which of them matter.
+Reusing cached ones is therefore an approximation, and the rules differ in which they reuse.
 A rule never touches the KV cache: `decoding/` computes what it asks for, and reads the rest there.
 Like a sampler, it is written for one sequence, and positions count from the response's start.
 """
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 
 class Recompute(NamedTuple):
-    """A step's share of the canvas: the context or not, and the response positions [lo, hi).
+    """What a step recomputes: the context or not, and the response positions [lo, hi).
 
     The loop adds what has never been computed, so step 0 is always a full prefill. It drops what is
     not in view.
@@ -40,11 +40,10 @@ class CacheRule(PyTree, Configurable):
 
     uses_kv_cache: ClassVar[bool] = True
     recomputes_block: ClassVar[bool] = False
-    """A promise that every step recomputes all of its block. It lets the last layer skip the rest,
-    whose outputs a later step would otherwise predict from."""
+    """Whether every step recomputes its whole block. If so, the last layer skips the rest."""
     allows_drafts: ClassVar[bool] = False
-    """A promise that, after a block's first step, no step reads what the one before it wrote.
-    Speculation needs that, since a draft skips the write."""
+    """Whether speculation is safe: after a block's first step, no step reads the last one's
+    keys and values."""
 
     @property
     def verifies(self) -> bool:

@@ -1,7 +1,7 @@
 """Fast-dLLM's dual cache (Wu et al., arXiv 2505.22618).
 
-The masks after the block move as little as the text before it, so both are cached. A block's first
-step recomputes everything, and its other steps only the block.
+The keys and values of later masks change as little as the prefix's, so both are cached. A block's
+first step recomputes everything, and its other steps only the block.
 """
 
 from __future__ import annotations

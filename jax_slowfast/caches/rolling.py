@@ -1,8 +1,8 @@
 """The dual cache without its full refreshes.
 
-A block's first step goes back only to the block before it, whose keys were last computed while it
-still had masks. So the prompt is computed once, and with a suffix window no later pass grows with
-the canvas. The price is that the prompt never attends to the answer.
+A block's first step recomputes from the previous block on, whose cached keys still saw masks. So
+the prompt is computed once, and with a suffix window no later pass grows with the canvas. The price
+is that the prompt never attends to the answer.
 """
 
 from __future__ import annotations

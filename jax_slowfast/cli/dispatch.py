@@ -18,7 +18,7 @@ COMMANDS = {
 
 
 def main() -> None:
-    shell.leave(shell.exit_status(_dispatch, sys.argv[1:]))
+    shell.exit_process(shell.exit_status(_dispatch, sys.argv[1:]))
 
 
 def _dispatch(argv: Sequence[str]) -> int:

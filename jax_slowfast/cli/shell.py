@@ -72,7 +72,7 @@ def exit_status(command: Callable[..., int], *arguments: Any) -> int:
         return INTERRUPTED
 
 
-def leave(status: int) -> NoReturn:
+def exit_process(status: int) -> NoReturn:
     """Ends the process, without waiting for a compiled loop or a write that was interrupted."""
     if status in (INTERRUPTED, BROKEN_PIPE):
         os._exit(status)

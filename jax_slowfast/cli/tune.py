@@ -134,7 +134,7 @@ def _check(arguments: argparse.Namespace) -> None:
             if getattr(arguments, name) != build_parser().get_default(name):
                 raise InputError(f"--{name.replace('_', '-')} needs --tasks")
         if arguments.temperature:
-            raise InputError("drawn answers do not agree: with a temperature, tune needs --tasks")
+            raise InputError("sampled answers never agree: with a temperature, tune needs --tasks")
 
 
 def _outputs(arguments: argparse.Namespace, scratch: Path) -> Outputs:

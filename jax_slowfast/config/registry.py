@@ -47,7 +47,7 @@ class Context(NamedTuple):
     family_rules: str
     """The SlowFast rules of the model's family."""
     canvas_length: int
-    """Response positions in the compiled loop: `gen_length`, or a neighbour's longer one."""
+    """The canvas's response length: `gen_length`, or more if the batch has longer responses."""
 
 
 class Configurable:
@@ -58,7 +58,7 @@ class Configurable:
         return self
 
     def build(self, context: Context) -> Any:
-        """The sampler or cache rule. Most are their own settings, and need not define this."""
+        """Makes the sampler or cache rule. By default this object is both settings and rule."""
         return self
 
 

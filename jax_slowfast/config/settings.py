@@ -44,7 +44,7 @@ class Settings:
     suffix_window: int | None = setting(
         None,
         Values(int, 0, LONGEST, ("none",)),
-        "masks past the block that a pass sees, beside the last (default: none, to see them all)",
+        "masks after the block that stay in view, plus the last position (default: none, all do)",
         off="none",
     )
     cache: str = setting("none", one_of(*CACHES.classes), "which positions a step recomputes")
@@ -84,7 +84,7 @@ class Settings:
             )
 
     def override(self, changes: Mapping[str, Any]) -> "Settings":
-        """These settings with `changes` on top. Old values that would lose their effect go."""
+        """These settings with `changes` applied. Old ones that no longer apply are dropped."""
         for name in changes.keys() - OPTIONS.keys():
             raise InputError(f"unknown setting {name!r}{suggestion(name, OPTIONS)}")
         merged = {**vars(self), **changes}

@@ -18,8 +18,8 @@ if TYPE_CHECKING:
 class Canvas(struct.PyTreeNode):
     """Sequences laid out as `padding, suffix, prompt, response`.
 
-    A model goes by `positions` and not by order, so the suffix can lie with the prompt. Together
-    they are the *context*, which is always in view and is cached as one. Every response
+    A model orders tokens by `positions`, not by column, so the suffix is stored with the prompt.
+    Together they are the *context*, which is always in view and is cached as one. Every response
     starts at the same column, just after its last prompt token.
     """
 
@@ -67,11 +67,11 @@ def lay_out(
     shape = (len(pairs), start + gen_length)
     tokens, positions = np.full(shape, mask_id, np.int32), np.zeros(shape, np.int32)
     real, is_prompt = np.zeros(shape, bool), np.zeros(shape, bool)
-    for row, (prompt, suffix) in enumerate(pairs):
+    for index, (prompt, suffix) in enumerate(pairs):
         first = start - len(prompt) - len(suffix)
-        tokens[row, first:start] = [*suffix, *prompt]
-        positions[row, first:] = np.roll(np.arange(shape[1] - first), len(suffix))
-        real[row, first:] = True
-        is_prompt[row, start - len(prompt) : start] = True
+        tokens[index, first:start] = [*suffix, *prompt]
+        positions[index, first:] = np.roll(np.arange(shape[1] - first), len(suffix))
+        real[index, first:] = True
+        is_prompt[index, start - len(prompt) : start] = True
     arrays: tuple[Any, Any, Any, Any] = tokens, positions, real, is_prompt
     return Canvas(*arrays, gen_length)

@@ -45,7 +45,7 @@ def begin(recipe: Recipe, canvas: Canvas, key: UInt32[Array, " 2"]) -> State:
 def next_step(recipe: Recipe, sequence: State) -> tuple[Block, Targets]:
     """The block that the next step works in, and what the step needs to see and predict."""
     block = _block(recipe, sequence)
-    view, candidates = recipe.sampler.targets(sequence.memory, block)
+    view, candidates = recipe.sampler.focus(sequence.memory, block)
     longest = recipe.longest_view(block, sequence.canvas.response_length)
     return block, Targets(jnp.minimum(view, longest), candidates & block.masked)
 

@@ -91,7 +91,7 @@ def forward(model: MaskPredictor, recipe: Recipe, plan: Plan, cache: KVCache | N
 
 
 def _one_at_a_time(model: MaskPredictor, recipe: Recipe, plan: Plan) -> Features:
-    """A model without layers gets whole canvases, and singly, since its features may be logits."""
+    """Runs a model that is not a `Transformer` on one sequence at a time, to bound its logits."""
     canvas, shift = plan.canvas, int(recipe.shifted)
     sequences, length = canvas.tokens.shape
     first = canvas.context_width - shift

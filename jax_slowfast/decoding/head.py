@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 def head_tile(hardware: Hardware, recipe: Recipe, sequences: int) -> int:
     """How many candidates go through the head at a time. It bounds the logits' memory."""
     most = sequences * recipe.block_length
-    # A batch of narrow blocks reads the head's weights once, as it does the layers'.
+    # With small blocks, use a larger tile, so that the head's weights are read only once.
     is_narrow = (
         hardware.bandwidth_bound
         and recipe.cache.uses_kv_cache
@@ -57,16 +57,16 @@ def predict(
 
     def predict_tile(tile: Tile, predictions: Predictions) -> Predictions:
         sequences, positions = jnp.divmod(tile.read(order), length)
-        own, logits = recipe.of(sequences), model.logits(features(sequences, positions))
-        if own.cfg_scale is not None:
+        tiled, logits = recipe.of(sequences), model.logits(features(sequences, positions))
+        if tiled.cfg_scale is not None:
             logits = logits.astype(jnp.float32)
             unconditional = model.logits(features(batch + sequences, positions)).astype(jnp.float32)
             # A token that the model rules out on both sides would give -inf + inf.
-            pull = jnp.where(logits == unconditional, 0, logits - unconditional)
-            logits += jnp.reshape(own.cfg_scale, (-1, 1)) * pull
+            difference = jnp.where(logits == unconditional, 0, logits - unconditional)
+            logits += jnp.reshape(tiled.cfg_scale, (-1, 1)) * difference
         token_keys, score_keys = jax.vmap(keys_for, out_axes=1)(sequences, positions)
-        found = own.predictor(logits, token_keys, real=sequences < batch)
-        scores = own.vmap(lambda own, *inputs: own.sampler.score(*inputs))(found, score_keys)
+        found = tiled.predictor(logits, token_keys, real=sequences < batch)
+        scores = tiled.vmap(lambda own, *inputs: own.sampler.score(*inputs))(found, score_keys)
         return jax.tree.map(
             lambda a, new: a.at[sequences, positions].set(new, mode="drop"),
             predictions,

@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax.experimental.layout import Layout, with_layout_constraint
 
-from jax_slowfast.models.kernels.portable import KEY_TILE
+from jax_slowfast.models.kernels.inputs import KEY_PADDING
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Float, Int
@@ -61,7 +61,7 @@ def cache_shapes(model: Transformer, recipe: Recipe, batch_size: int, length: in
 
 def layer_shapes(model: Transformer, positions: int, depth: int = 1) -> LayerCache:
     sizes = model.architecture
-    shape = depth * (positions + KEY_TILE), sizes.kv_heads * sizes.head_size
+    shape = depth * (positions + KEY_PADDING), sizes.kv_heads * sizes.head_size
     return LayerCache(*[_shape(shape, model.embedding.dtype)] * 2)
 
 

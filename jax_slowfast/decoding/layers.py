@@ -41,9 +41,9 @@ class Buffers(NamedTuple):
 
     hidden: Float[Array, "T D"]
     queries: Float[Array, "T H*E"]
-    """Attention's outputs take their places."""
+    """Attention's outputs overwrite them."""
     cache: LayerCache | None
-    own: LayerCache | None
+    uncached: LayerCache | None
     """Keys and values in packed order, for drafts, and where there is no cache."""
 
 
@@ -97,7 +97,9 @@ def run_layers(
         hidden=hidden,
         queries=jnp.zeros((shape.recomputed, sizes.query_width), dtype),
         cache=None,
-        own=zeros(layer_shapes(model, shape.tokens)) if caches is None or canvases > 1 else None,
+        uncached=zeros(layer_shapes(model, shape.tokens))
+        if caches is None or canvases > 1
+        else None,
     )
     layout, updated = _Layout.of(plan, packed, canvases, caches is not None), []
 
@@ -127,7 +129,7 @@ class _Layout(NamedTuple):
     limits: Int[Array, " T"]
     key_positions: Int[Array, "N S"]
     cached: list[_Range]
-    own: _Range
+    uncached: _Range
 
     @classmethod
     def of(cls, plan: Plan, packed: Packed, canvases: int, has_cache: bool) -> _Layout:
@@ -153,7 +155,7 @@ class _Layout(NamedTuple):
             limits=in_view[sequence],
             key_positions=jnp.take_along_axis(canvas.positions, columns, 1, mode="clip"),
             cached=cached[: min(canvases, 2) * has_cache],
-            own=_Range(jnp.cumsum(packed.counts) - packed.counts, hi - lo, lo),
+            uncached=_Range(jnp.cumsum(packed.counts) - packed.counts, hi - lo, lo),
         )
 
 
@@ -187,12 +189,12 @@ class _LayerPass(struct.PyTreeNode):
     def _verify(
         self, buffers: Buffers, picks: Int[Array, " N"]
     ) -> tuple[Buffers, Bool[Array, " T"]]:
-        """Renews all values, and picks the tokens to recompute. Others add their old delta."""
+        """Recomputes all values, and picks the tokens to recompute. The rest add a cached delta."""
         cache, hidden, packed, shape = buffers.cache, buffers.hidden, self.packed, self.shape
         assert cache is not None and cache.deltas is not None
         deltas, count, places = cache.deltas, packed.counts.sum(), self.layout.delta_addresses
 
-        def renew(tile: Tile, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        def recompute_values(tile: Tile, carry: tuple[Array, Array]) -> tuple[Array, Array]:
             values, moved = carry
             addresses = tile.read(self.layout.key_addresses) + self._key_offset(cache)
             new = self.layer.values(self.layer.normed(tile.read(hidden)))
@@ -202,7 +204,7 @@ class _LayerPass(struct.PyTreeNode):
             return write_heads(values, addresses, new), write(moved, tile.read(places), movement)
 
         moved = jnp.full(len(deltas) // self.layer.depth, -jnp.inf)
-        values, moved = shape.cover(count, shape.tokens, renew, (cache.values, moved))
+        values, moved = shape.cover(count, shape.tokens, recompute_values, (cache.values, moved))
         picked = v_verify.most_moved(moved.reshape(len(picks), -1), picks).ravel()
         chosen = packed.real & ((packed.offsets < 0) | picked[places])
 
@@ -219,7 +221,7 @@ class _LayerPass(struct.PyTreeNode):
 
         def project(tile: Tile, buffers: Buffers) -> Buffers:
             h = layer.normed(subset.read(tile, hidden))
-            rotation, cache, own = subset.read(tile, self.rotation), *buffers[2:]
+            rotation, cache, uncached = subset.read(tile, self.rotation), *buffers[2:]
             new = {"keys": layer.keys(h, rotation)} if "keys" in parts else {}
             new |= {"values": layer.values(h)} if "values" in parts else {}
             for name, vectors in new.items():
@@ -230,12 +232,14 @@ class _LayerPass(struct.PyTreeNode):
                     cache = cache._replace(
                         **{name: write_heads(getattr(cache, name), places, vectors)}
                     )
-                if own:
-                    own = own._replace(**{name: tile.write(getattr(own, name), vectors)})
+                if uncached:
+                    uncached = uncached._replace(
+                        **{name: tile.write(getattr(uncached, name), vectors)}
+                    )
             queries = buffers.queries
             if "queries" in parts:
                 queries = tile.write(queries, layer.queries(h, rotation))
-            return Buffers(buffers.hidden, queries, cache, own)
+            return Buffers(buffers.hidden, queries, cache, uncached)
 
         return self.shape.cover(subset.counts.sum(), self.shape.recomputed, project, buffers)
 
@@ -248,7 +252,7 @@ class _LayerPass(struct.PyTreeNode):
             return KeyRange(arrays.keys, arrays.values, *place, layout.key_positions)
 
         ranges = [within(cache, run, self._key_offset(cache)) for run in layout.cached if cache]
-        ranges += [within(buffers.own, layout.own)] if buffers.own else []
+        ranges += [within(buffers.uncached, layout.uncached)] if buffers.uncached else []
         attended = attend(
             Queries(buffers.queries, subset.counts, limits, positions),
             ranges,

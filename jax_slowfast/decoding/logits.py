@@ -52,7 +52,7 @@ class Predictor(struct.PyTreeNode):
             tempered = self._tempered(logits, best)
             tempered = jnp.where(tempered >= cutoff[:, None], tempered, -jnp.inf)
             measured = jnp.where(drawing[:, None], tempered, measured)
-        # Spelt out, so that XLA need not store all probabilities for the sake of one.
+        # Softmax is written out, so that XLA does not materialise all probabilities to read one.
         peak = jnp.maximum(measured[each, likeliest], measured[:, self.mask_id])
         shifted = measured - peak[:, None]
         total = jnp.exp(shifted).sum(1, keepdims=True)

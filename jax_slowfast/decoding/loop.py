@@ -8,7 +8,7 @@ A response starts as masks, and each step fills some of them in:
 4. The head predicts a token and its confidence for each candidate position (`head`).
 5. The sampler picks the predictions to keep, and they are written to the canvas (`commit`).
 
-Every sequence is at its batch_recipe step, but all shapes are fixed. So the loop is one compiled
+Every sequence is at its own step, but all shapes are fixed. So the loop is one compiled
 `lax.while_loop`, and the host is not involved until a sequence ends.
 """
 
@@ -67,8 +67,8 @@ def step(
     """
     _refuse_explicit_axes(model)
     if recipe.cache.uses_kv_cache != (store is not None):
-        raise InputError("the store does not go with the recipe's cache: make it with init_store")
-    # Under speculation, each draft goes through the pass as a sequence of its batch_recipe.
+        raise InputError("store must be the KV cache for this recipe: make it with init_store")
+    # Under speculation, each draft goes through the pass as a sequence of its own.
     batch, batch_recipe = (
         speculation.with_drafts(recipe, state) if recipe.drafts else (state, recipe)
     )

@@ -1,4 +1,4 @@
-"""Lays the tokens that a step must recompute end to end, so that they share the weights' read."""
+"""Packs all sequences' recomputed tokens into one array, so that the weights are read once."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ NARROW_TOKENS = 64
 
 
 class PassShape(NamedTuple):
-    """A forward pass that is compiled."""
+    """The static sizes of one compiled variant of the forward pass."""
 
     tokens: int
     recomputed: int
@@ -65,7 +65,7 @@ class PassShape(NamedTuple):
 
 
 def pass_shapes(hardware: Hardware, recipe: Recipe, sequences: int, length: int) -> list[PassShape]:
-    """The widest comes first, and takes any pass that no other suits."""
+    """The compiled variants, largest first. The largest takes any pass that suits no other."""
     smallest = hardware.token_tiles[-1]
     most = round_up(max(length, min(sequences * length, TOKEN_BUDGET)), smallest)
     query_tiles = _up_to(length, hardware.query_tiles)
@@ -82,7 +82,7 @@ def pass_shapes(hardware: Hardware, recipe: Recipe, sequences: int, length: int)
         shapes = [PassShape(room, room, query_tiles, tiles)]
 
     if hardware.bandwidth_bound and recipe.cache.uses_kv_cache:
-        # The usual cached step gets a pass without inner loops, each of which waits for the host.
+        # A typical cached step gets an untiled pass, since each inner loop syncs with the host.
         size = min(most, round_up(sequences * min(recipe.block_length, NARROW_TOKENS), 16))
         tokens = max(size, min(most, sequences * recipe.gen_length * recipe.cache.verifies))
         fewest = size // 2 if size > hardware.token_tiles[0] else 0

@@ -47,7 +47,7 @@ def verify(
     predictions: Predictions,
     recomputed: Int[Array, " B*C"],
 ) -> State:
-    """Steps each sequence on for as long as it lands on a canvas that was computed."""
+    """Advances each sequence for as long as its canvas equals a draft that was computed."""
     computed, recomputed = jax.tree.map(
         lambda a: a.reshape(-1, recipe.canvases, *a.shape[1:]),
         (Computed(canvases.response, canvases.steps, targets, predictions), recomputed),

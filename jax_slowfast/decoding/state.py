@@ -42,7 +42,7 @@ class State(struct.PyTreeNode):
     padding: Int[Array, " B"]
     """Padding that went through the dense layers. A step's count goes to its first sequence."""
     drafted: Bool[Array, "B G"]
-    """The steps that took no pass, since an earlier one had tried their canvas as a draft."""
+    """The steps that needed no forward pass, because an accepted draft had their predictions."""
     memory: Any
     """What the sampler carries between steps."""
     keys: UInt32[Array, "B 2"]
@@ -50,7 +50,7 @@ class State(struct.PyTreeNode):
     latest: Predictions | None = None
     """The latest predictions, from which drafts are made. None without speculation."""
     record: tuple[Predictions, Phase] | None = None
-    """Of the latest pass's steps, for streaming. Step n is at n % `recipe.canvases`."""
+    """A ring buffer of recent steps, for streaming. Step n is at n % `recipe.canvases`."""
 
     @property
     def response(self) -> Int[Array, "B G"]:

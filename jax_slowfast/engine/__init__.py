@@ -1,1 +1,1 @@
-"""The host's side: requests in, slots kept full, results out."""
+"""The host's side: encoding, scheduling, planning memory and detokenizing."""

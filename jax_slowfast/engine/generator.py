@@ -5,9 +5,9 @@ last state is decoded as a `Result`. The generator sizes that batch to the input
 """
 
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
-from functools import cache, cached_property, partial
+from functools import cached_property, partial
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -64,6 +64,7 @@ class Generator:
             context_length = COUNT.check("context_length", context_length)
         self.context_length: int = context_length
         self.encoder = Encoder(checkpoint, context_length)
+        self._largest_batches: dict[tuple[Settings, int], int] = {}
 
     @cached_property
     def engine(self) -> Engine:
@@ -77,6 +78,10 @@ class Generator:
     def network(self) -> Any:
         """The first replica's `Transformer`."""
         return self.engine.replicas[0].model
+
+    @cached_property
+    def detokenizer(self) -> Detokenizer:
+        return Detokenizer(self.checkpoint.tokenizer)
 
     @cached_property
     def scorer(self) -> Scorer:
@@ -107,7 +112,7 @@ class Generator:
     def check(self, settings: Settings) -> None:
         """Refuses settings under which no request could be answered."""
         self.encoder.check_room(settings.gen_length)
-        if not self._largest_batch(settings)(CONTEXT_WIDTHS[0]):
+        if not self._largest_batch(settings, CONTEXT_WIDTHS[0]):
             raise self._shortage(settings, CONTEXT_WIDTHS[0], slots=1)
 
     def generate_many(
@@ -125,19 +130,17 @@ class Generator:
         program serves them all, unless a prompt far down the input is longer than all before it.
         To rule that out, give the `longest` context.
         """
-        detokenizer = Detokenizer(self.checkpoint.tokenizer)
         prepared = self._prepare(requests, settings, raw, sampler)
         for each in self._run(prepared, settings, sampler, longest):
-            yield each if isinstance(each, Result) else detokenizer.result(each)
+            yield each if isinstance(each, Result) else self.detokenizer.result(each)
 
     def stream(
         self, request: Request, settings: Settings, *, raw: bool, sampler: Sampler | None = None
     ) -> Iterator[Frame | Result]:
         """A frame after each step or, for a request that cannot start, a result with the error."""
-        detokenizer = Detokenizer(self.checkpoint.tokenizer)
         prepared = self._prepare([request], settings, raw, sampler, streams=True)
         for each in self._run(prepared, settings, sampler):
-            yield from [each] if isinstance(each, Result) else detokenizer.frames(each)
+            yield from [each] if isinstance(each, Result) else self.detokenizer.frames(each)
 
     def score_many(
         self, requests: Iterable[Continuation], settings: Settings
@@ -172,19 +175,19 @@ class Generator:
         streams: bool = False,
     ) -> Iterator[Sequence | Result]:
         """Each request as a sequence, or as a result that says why it cannot run."""
-        largest_batch = self._largest_batch(settings)
-        detokenizer = Detokenizer(self.checkpoint.tokenizer)
         for index, request in enumerate(requests):
             try:
                 sequence = self.encoder.sequence(request, index, settings, raw=raw)
-                if not largest_batch(width := context_width_for(sequence.context_length)):
+                if not self._largest_batch(
+                    settings, width := context_width_for(sequence.context_length)
+                ):
                     raise self._shortage(settings, width, slots=1)
             except InputError as error:
                 yield Result.failure(index, request.id_or(index), error)
                 continue
             sequence.sampler, sequence.streams = sampler, streams
             if sequence.stops and settings.early_stop:
-                sequence.should_stop = partial(detokenizer.has_stopped, sequence.stops)
+                sequence.should_stop = partial(self.detokenizer.has_stopped, sequence.stops)
             yield sequence
 
     def _run(
@@ -213,16 +216,16 @@ class Generator:
             yield from scheduler.drain() if scheduler else ()
 
     def _slots(self, settings: Settings, width: int, requests: int) -> int:
-        """A short input gets fewer slots: a power of two, so that its program is likely on disk."""
+        """Fewer for a short input. Powers of two make hits in the compilation cache likely."""
         slots = min(self.most_slots, 1 << ((requests - 1) // len(self.plan.replicas)).bit_length())
-        if self.batch_size and self._largest_batch(settings)(width) < slots:
+        if self.batch_size and self._largest_batch(settings, width) < slots:
             raise self._shortage(settings, width, slots)
         return slots
 
     def _scheduler(
         self, settings: Settings, sampler: Sampler | None, width: int, slots: int, requests: int
     ) -> Scheduler:
-        slots = min(slots, self._largest_batch(settings)(width))
+        slots = min(slots, self._largest_batch(settings, width))
         scheduler = Scheduler(
             self.engine,
             self.checkpoint.conventions,
@@ -235,16 +238,13 @@ class Generator:
         self.latest = CompiledBatch(slots, next(iter(scheduler.runners.values())).program)
         return scheduler
 
-    def _largest_batch(self, settings: Settings) -> Callable[[int], int]:
-        """How many sequences a replica has memory for, by the width of their contexts."""
-        recipe = Recipe.build(settings, self.checkpoint.conventions)
-
-        @cache
-        def for_width(width: int) -> int:
+    def _largest_batch(self, settings: Settings, width: int) -> int:
+        """How many sequences a replica has memory for, with contexts of this width."""
+        if (key := (settings, width)) not in self._largest_batches:
+            recipe = Recipe.build(settings, self.checkpoint.conventions)
             with self.usage.compiling():
-                return self.plan.largest_batch(recipe, width)
-
-        return for_width
+                self._largest_batches[key] = self.plan.largest_batch(recipe, width)
+        return self._largest_batches[key]
 
     def _shortage(self, settings: Settings, width: int, slots: int) -> InputError:
         return self.plan.shortage(Recipe.build(settings, self.checkpoint.conventions), width, slots)

@@ -33,7 +33,7 @@ class Hosts:
 
     def __init__(self, coordinator: str | None, count: int | None, index: int | None) -> None:
         """With no coordinator, JAX asks the cluster, which on a cloud is its metadata server."""
-        # No program spans hosts, and each of these would wait for, or listen to, the others.
+        # No program spans hosts, so turn off the collectives and autotuning that wait for them.
         jax.config.update("jax_cpu_collectives_implementation", None)
         os.environ["XLA_FLAGS"] = f"--xla_gpu_shard_autotuning=false {os.getenv('XLA_FLAGS', '')}"
         # Otherwise JAX swallows SIGTERM, for a training loop to save itself.
@@ -53,13 +53,14 @@ class Hosts:
                 f"cannot join the other hosts ({error}): "
                 "outside a known cluster, give --coordinator, --hosts and --host-index"
             ) from None
-        # JAX has no public name for its key-value store, but Orbax has.
-        import orbax.checkpoint as ocp
+        # JAX has no public name for its store or for a host's id there. On a TPU slice,
+        # `jax.process_index()` is another number.
+        from jax._src.distributed import global_state
 
-        self._store: Any = ocp.multihost.get_jax_distributed_client()
+        self._store: Any = global_state.client
+        self.index, self.count = global_state.process_id, global_state.num_processes
         self._sent = itertools.count()
-        # These find the devices, which waits for every host, so all hosts do it now.
-        self.index, self.count = jax.process_index(), jax.process_count()
+        jax.local_devices()  # Finding the devices waits for every host, so all do it now.
 
     @property
     def followers(self) -> range:

@@ -23,7 +23,7 @@ from jax_slowfast.errors import InputError
 from jax_slowfast.models.architecture import Architecture
 from jax_slowfast.models.hardware import Hardware
 from jax_slowfast.models.kernels.portable import WIDE_KEY_TILE
-from jax_slowfast.models.sharding import MeshShape, sharded, undivided
+from jax_slowfast.models.sharding import MeshShape, indivisible_sizes, sharded
 from jax_slowfast.models.transformer import Transformer, abstract_model
 
 GIB = 2**30
@@ -61,11 +61,13 @@ class MemoryPlan:
             raise InputError(f"dtype must be one of {', '.join(DTYPES)}, not {dtype!r}")
         devices = devices or jax.local_devices()
         if mesh is None:
-            counts = [n for n in range(1, len(devices) + 1) if not undivided(architecture, n)]
+            counts = [
+                n for n in range(1, len(devices) + 1) if not indivisible_sizes(architecture, n)
+            ]
             shapes = [MeshShape(len(devices) // n, n) for n in counts]
         else:
             shapes = [MeshShape.parse(mesh, jax.process_count())]
-            if sizes := undivided(architecture, shapes[0].model):
+            if sizes := indivisible_sizes(architecture, shapes[0].model):
                 raise InputError(
                     f"mesh model={shapes[0].model} does not divide the model's {', '.join(sizes)}"
                 )

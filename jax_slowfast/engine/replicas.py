@@ -13,7 +13,7 @@ from jax_slowfast.engine.usage import Usage
 from jax_slowfast.models.interface import MaskPredictor
 
 QUIET_SECONDS = 1.0
-"""A program that is ready this soon, as one on disk usually is, gets no notice."""
+"""Compiling is logged only if it takes longer than this. A cache hit usually does not."""
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +44,7 @@ class Engine:
             return [program.result() for program in programs]
 
 
-def bytes_needed(program: jax.stages.Compiled) -> int:
+def peak_bytes(program: jax.stages.Compiled) -> int:
     """On one device, with the weights and the KV cache."""
     memory: Any = program.memory_analysis()
     held = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes

@@ -78,7 +78,7 @@ def admit_and_run(
 
 
 _program = jax.jit(admit_and_run, donate_argnames="cache")
-# Once four fifths of a GPU are in use, XLA would repeat products to save a few megabytes.
+# Above 80% of a GPU's memory, XLA would rematerialise matmuls to save a few megabytes.
 _program_on_a_gpu = jax.jit(
     admit_and_run,
     donate_argnames="cache",

@@ -24,7 +24,7 @@ CONTEXT_WIDTHS = (64, 256, 512, 1024, 1536, 2048)
 
 
 def context_width_for(length: int) -> int:
-    """The length bucket for a prompt and suffix. With few, the program is likely on disk."""
+    """The length bucket for a prompt and suffix. Few mean more compilation cache hits."""
     return next((width for width in CONTEXT_WIDTHS if length <= width), round_up(length, 1024))
 
 
@@ -79,8 +79,8 @@ class Scheduler:
         if _signature(recipe) != self._signature:
             raise InputError(
                 "these settings need another program than this scheduler's: the sampler, cache, "
-                "block_length, suffix_window, speculate, window, confidence, refresh_ratio "
-                "and the use of guidance must all be the same"
+                "block_length, suffix_window, speculate, the use of guidance and static settings "
+                "such as refresh_ratio must all be the same"
             )
         self._waiting.append((sequence, recipe))
 
@@ -122,7 +122,7 @@ class Scheduler:
         """Adds the sequences, and steps until each of them has had a slot."""
         for sequence in sequences:
             self.add(sequence)
-        while self._waiting:
+        while self.waiting:
             yield from self.step()
 
     def drain(self) -> Iterator[Output]:
@@ -134,7 +134,7 @@ class Scheduler:
         return self
 
     def __exit__(self, *_: object) -> None:
-        """Leaves the KV caches to the next scheduler, but for any that a call still holds."""
+        """Hands each idle replica's KV cache to the next scheduler for reuse."""
         for replica, runner in self.runners.items():
             if replica not in self._calls.values() and not any(runner.sequences):
                 replica.spare_cache = runner.cache

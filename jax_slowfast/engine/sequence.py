@@ -45,7 +45,7 @@ class Sequence:
 class Output(NamedTuple):
     sequence: Sequence
     state: State
-    """On the host, with the response alone as its canvas. It is the last if it is not running."""
+    """A host copy whose canvas is only the response. If it is not running, this output is final."""
     seconds: float
     """The whole batch's time on the device, since the loop last returned to the host."""
 

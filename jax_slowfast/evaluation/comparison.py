@@ -33,7 +33,7 @@ class Comparison:
         self._results = self._file("results.json")
         self._results.check("--output", {})
         if not overwrite:
-            self._results.check_replaceable("--output", "results of evaluate", OPENING)
+            self._results.check_replaceable("--output:", "results of evaluate", OPENING)
 
     def add(self, prompts: PromptSet, candidates: Sequence[Candidate]) -> None:
         """Resumes from the answers that the folder holds, or refuses them, before any work."""

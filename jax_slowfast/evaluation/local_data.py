@@ -12,14 +12,13 @@ from typing import Any
 import datasets
 
 from jax_slowfast.errors import InputError, suggestion
+from jax_slowfast.evaluation.own_tasks import Config
 from jax_slowfast.io.files import readable
 from jax_slowfast.io.terminal import notice
 from jax_slowfast.jobs.inputs import records
 
 SUBJECT_FIELDS = ("subject", "category", "type", "task")
 KINDS = {str: "text", list: "a list", int: "a whole number"}
-
-Config = dict[str, Any]
 
 
 @dataclass(frozen=True)

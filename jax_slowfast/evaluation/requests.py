@@ -6,6 +6,7 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from jax_slowfast.config.values import LONGEST
 from jax_slowfast.engine.request import Continuation, Request
 
 if TYPE_CHECKING:
@@ -54,7 +55,7 @@ def settings_for(instance: Instance, settings: Settings) -> Settings:
     if instance.request_type != "generate_until":
         return settings
     options = instance.args[1]
-    changes = {"gen_length": min(settings.gen_length, options.get("max_gen_toks") or 2**20)}
+    changes = {"gen_length": min(settings.gen_length, options.get("max_gen_toks") or LONGEST)}
     if options.get("do_sample") and (temperature := options.get("temperature", 1.0)):
         changes["temperature"] = temperature
         # Other back ends take 0 or -1 to mean no limit.

@@ -18,12 +18,11 @@ from jax_slowfast.evaluation import own_tasks
 from jax_slowfast.evaluation.benchmarks import BENCHMARKS, Benchmark
 from jax_slowfast.evaluation.configs import Prompting
 from jax_slowfast.evaluation.local_data import LocalData
+from jax_slowfast.evaluation.own_tasks import Config
 from jax_slowfast.evaluation.requests import NO_ROLLING
 
 CHOICE_SEED, EXAMPLE_SEED = 0, 1234
 """The harness's own defaults, for shuffling choices and for picking examples."""
-
-Config = dict[str, Any]
 
 
 class Problem(NamedTuple):
@@ -124,7 +123,7 @@ def load_suite(
             spec = {"group": "local", "task": members} if local else task_name
             tasks = list(manager.load(spec)["tasks"].values())
         docs = {task: task.eval_docs for task in tasks}
-    except Exception as error:  # So can the data library, and each task's own processing.
+    except Exception as error:  # `datasets` and a task's own processing can raise anything.
         advice = "check the rows' fields" if local else f"offline, give --data {name}=FILE"
         advice = "install what the task needs" if isinstance(error, ImportError) else advice
         raise InputError(

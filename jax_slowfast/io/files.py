@@ -68,8 +68,7 @@ class OutputFile:
             return
         with self.path.open("rb") as file:
             if not re.match(rb"\s*\Z|" + opening, file.read(200)):
-                found = f"{flag} {self.name} exists and holds no {kind}"
-                raise InputError(f"{found}: name another")
+                raise InputError(f"{flag} {self.name} exists and holds no {kind}: choose another")
 
     def publish(self, *, only_if_due: bool = False) -> None:
         began = time.monotonic()

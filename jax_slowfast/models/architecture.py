@@ -8,7 +8,7 @@ from jax_slowfast.errors import InputError
 
 @dataclass(frozen=True)
 class RopeScaling:
-    """Llama 3's, which goes by how many rotations a channel makes over the original context.
+    """Llama 3's RoPE scaling, by each channel's rotations over the original context.
 
     Below `low_freq_factor` it is slowed by `factor`, and above `high_freq_factor` not at all.
     """
@@ -41,7 +41,7 @@ class Architecture:
     layers: tuple[LayerSpec, ...]
     norm_eps: float
     own_head_size: int | None = None
-    """None where the heads share out the width."""
+    """None means `width // heads`."""
     norm: Literal["rms", "layer"] = "rms"
     activation: Literal["silu", "gelu"] = "silu"
     qkv_bias: bool = False

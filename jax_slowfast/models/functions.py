@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import struct
 
 from jax_slowfast.errors import InputError
+from jax_slowfast.pytrees import PyTree, static
 
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from jaxtyping import Array, Bool, Float, Int
 
 
-class _InReadingOrder(struct.PyTreeNode):
+class _InReadingOrder(PyTree):
     """Shows a function each sequence as text is written: from position 0, with the padding last."""
 
     def features(
@@ -49,7 +49,7 @@ class JaxModel(_InReadingOrder):
     `params` are traced, so new ones do not recompile.
     """
 
-    apply: Callable[..., Array] = struct.field(pytree_node=False)
+    apply: Callable[..., Array] = static()
     params: Any = None
 
     def _call(
@@ -67,8 +67,8 @@ class HostModel(_InReadingOrder):
     response, since it could not be told of a gap.
     """
 
-    function: Callable[[np.ndarray], ArrayLike] = struct.field(pytree_node=False)
-    vocab_size: int = struct.field(pytree_node=False)
+    function: Callable[[np.ndarray], ArrayLike] = static()
+    vocab_size: int = static()
 
     def _call(
         self, tokens: Int[Array, "B S"], visible: Bool[Array, "B S"]

@@ -28,7 +28,7 @@ class Hardware:
 
     @property
     def bandwidth_bound(self) -> bool:
-        """Whether a narrow pass's time goes into reading the weights, so that once must do."""
+        """Whether a small pass is limited by reading the weights, so they must be read once."""
         return self.platform != "cpu"
 
     @classmethod

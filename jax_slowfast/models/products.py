@@ -23,7 +23,7 @@ def precision_for(dtype: DTypeLike) -> jax.lax.Precision | None:
 
 def project(x: Float[Array, "*T I"], weight: Real[Array, "O I"]) -> Float[Array, "*T O"]:
     if weight.dtype != jnp.float32:
-        return jax.lax.platform_dependent(x, weight, cpu=_unwidened, default=_product)
+        return jax.lax.platform_dependent(x, weight, cpu=_without_upcast, default=_product)
     if x.size <= FEW_TOKENS * x.shape[-1]:
         return jax.lax.platform_dependent(x, weight, cpu=_weight_first, default=_product)
     return _product(x, weight)
@@ -40,8 +40,8 @@ def _weight_first(x: Float[Array, "*T I"], weight: Real[Array, "O I"]) -> Float[
     return jax.lax.optimization_barrier(y).T.reshape(*x.shape[:-1], len(weight))
 
 
-def _unwidened(x: Float[Array, "*T I"], weight: Real[Array, "O I"]) -> Float[Array, "*T O"]:
-    """Given `_product`, a CPU would make float32 copies of all weights before the loop starts."""
+def _without_upcast(x: Float[Array, "*T I"], weight: Real[Array, "O I"]) -> Float[Array, "*T O"]:
+    """With `_product`, XLA on a CPU would copy all weights to float32 before the loop starts."""
     rows = x.reshape(-1, x.shape[-1])
     # Its bfloat16 kernel needs a float32 result, and at least two rows.
     padded = jnp.pad(rows, [(0, int(len(rows) == 1)), (0, 0)])

@@ -62,7 +62,7 @@ class MeshShape(NamedTuple):
         return [Mesh(own, ("model",), axis_types=(AxisType.Auto,)) for own in grid]
 
 
-def undivided(architecture: Architecture, shards: int) -> list[str]:
+def indivisible_sizes(architecture: Architecture, shards: int) -> list[str]:
     """The model's sizes that `shards` devices cannot share evenly."""
     sizes = {
         "heads": architecture.heads,

@@ -90,12 +90,6 @@ class Sampler(PyTree, Configurable):
     scores_at_random: ClassVar[bool] = True
     """Whether `score` may use its key. If not, speculation may reuse a score at another step."""
 
-    def __init_subclass__(cls, **options: Any) -> None:
-        super().__init_subclass__(**options)
-        # `focus` is the released name of `targets`. A subclass may define either.
-        if own := vars(cls).get("targets") or vars(cls).get("focus"):
-            cls.targets = cls.focus = own  # type: ignore[method-assign]
-
     def begin(self, block: Block) -> Any:
         """The memory at a block's first step."""
         return ()
@@ -104,7 +98,9 @@ class Sampler(PyTree, Configurable):
         """By default, the block's masked positions, with the whole response in view."""
         return Targets(jnp.int32(len(block.masked)), block.masked)
 
-    focus = targets
+    def focus(self, memory: Any, block: Block) -> Targets:
+        """The released name of `targets`. The loop calls this, so a subclass may define either."""
+        return self.targets(memory, block)
 
     def score(self, distribution: Distribution, key: PRNGKeyArray) -> Float[Array, ""]:
         """What `select` ranks one candidate by. Higher is better."""

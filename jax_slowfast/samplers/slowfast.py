@@ -44,7 +44,7 @@ DEFAULTS_BY_RULES = {
         "slow_threshold": 0.8,
     },
 }
-"""The paper and its authors' code for each model differ, here and in `build`."""
+"""The paper's, and those of its authors' LLaDA and Dream code. `build` has more differences."""
 
 
 @SAMPLERS.register("slowfast")
@@ -118,9 +118,9 @@ class SlowFast(Sampler):
     fast_tokens: int  # k_fast
     max_variance: float  # σ²_stable
     window: int = static()  # W_hist
-    leaves_when_stable: bool  # or takes all K_max slow steps even so
-    ends_at_last_horizon: bool  # or at the mean of the stable horizons
-    rounds_to_nearest: bool  # or rounds that mean down
+    leaves_when_stable: bool  # if False, always takes K_max slow steps
+    ends_at_last_horizon: bool  # if False, ends at the mean horizon
+    rounds_to_nearest: bool  # if False, rounds the mean down
 
     def begin(self, block: Block) -> Cycle:
         return self._cycle_from(block.lo)

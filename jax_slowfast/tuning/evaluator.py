@@ -18,7 +18,7 @@ from jax_slowfast.evaluation.paired import paired_difference
 from jax_slowfast.io.progress import progress
 from jax_slowfast.jobs.tally import Tally
 from jax_slowfast.tuning.journal import Run
-from jax_slowfast.tuning.objectives import Objective, Outcome, at_stake, score_of
+from jax_slowfast.tuning.objectives import Objective, Outcome, baseline_score, score_of
 
 FEWEST_ROWS = 6
 HELD_OUT_EVERY = 3
@@ -39,7 +39,7 @@ class Loss(NamedTuple):
     """The summed gain on the rows that scored better."""
 
     def clears(self, budget: float) -> bool:
-        """The whole interval must, since the fastest of many candidates is often lucky."""
+        """Requires the whole interval within it, since the best of many is often lucky."""
         return self.most <= budget or self.points <= 0
 
     def is_hopeless(self, budget: float, all_rows: int) -> bool:
@@ -49,7 +49,7 @@ class Loss(NamedTuple):
 
 @dataclass
 class Evaluator:
-    """Rows are numbered in a shuffled order. Only those that the plain sampler reaches are used."""
+    """Rows are shuffled. Only those that the plain sampler finished in time are used."""
 
     generator: Generator
     objective: Objective
@@ -79,7 +79,7 @@ class Evaluator:
 
     def plain_points(self) -> float:
         """The plain sampler's score, or its share of answers with text."""
-        return 100 * fmean(at_stake(each) for each in self.plain.outcomes if each is not None)
+        return 100 * fmean(baseline_score(each) for each in self.plain.outcomes if each is not None)
 
     def rows(self, *, held_out: bool) -> list[int]:
         answered = (row for row, each in enumerate(self.plain.outcomes) if each is not None)

@@ -36,8 +36,8 @@ def score_of(outcome: Outcome, plain: Outcome) -> float:
     return outcome if isinstance(outcome, float) else float(outcome == plain)
 
 
-def at_stake(plain: Outcome) -> float:
-    """What a row has to lose: its score, or 1 for an answer that is not empty."""
+def baseline_score(plain: Outcome) -> float:
+    """The plain sampler's score, or 1 for an answer that is not empty."""
     return plain if isinstance(plain, float) else float(plain != digest(""))
 
 

@@ -15,7 +15,7 @@ Point = dict[str, Any]
 
 STATIC = ("sampler", "block_length", "suffix_window", "cache", "refresh_ratio")
 """The searched settings that fix a shape. Points that agree in them share a compiled program."""
-CACHES = ("none", "dllm", "prefix", "dual", "rolling")
+SEARCHED_CACHES = ("none", "dllm", "prefix", "dual", "rolling")
 
 
 def _one_of(*choices: Any) -> BaseDistribution:
@@ -30,7 +30,7 @@ RANGES = {
     "sampler": _one_of("threshold", "slowfast", "entropy"),
     "block_length": _one_of(16, 32, 64, 128, LONGEST),
     "suffix_window": _one_of(0, 32, 128, "none"),
-    "cache": _one_of(*CACHES),
+    "cache": _one_of(*SEARCHED_CACHES),
     "threshold": _confidence(0.6),
     "entropy_bound": FloatDistribution(0.01, 2, log=True),
     "high_confidence": _confidence(0.6),
@@ -62,7 +62,7 @@ class Space:
     """All of `RANGES`, but for the settings that the user holds fixed."""
 
     def __init__(self, held: Mapping[str, Any]) -> None:
-        # To hold a threshold is to hold the sampler that it belongs to.
+        # Fixing a sampler's setting also fixes the sampler.
         owners = dict(owner for name in held if (owner := OPTIONS[name].owner))
         self.held = {**owners, **held}
         whole = {"block_length": LONGEST}
@@ -74,7 +74,9 @@ class Space:
         self.plain = Settings().override(common | plain)
         self.ranges = {name: each for name, each in RANGES.items() if name not in self.held}
         if checked.speculate and "cache" in self.ranges:
-            self.ranges["cache"] = _one_of(*(c for c in CACHES if c in caches_that_allow_drafts()))
+            self.ranges["cache"] = _one_of(
+                *(c for c in SEARCHED_CACHES if c in caches_that_allow_drafts())
+            )
         self.starts = [
             {name: value for name, value in start.items() if self._offers(name, value)}
             for start in STARTS
@@ -97,7 +99,7 @@ class Space:
     def settings(self, point: Point) -> Settings:
         values = {name: round(v, 3) if type(v) is float else v for name, v in point.items()}
         if (values | self.held)["block_length"] >= self.plain.gen_length:
-            # One block, with nothing past it. Saying so in one way saves programs.
+            # A single block: normalise the settings, so that they share a compiled program.
             values |= {"block_length": self.plain.gen_length, "suffix_window": None}
             values["cache"] = "dual" if values.get("cache") == "rolling" else values.get("cache")
         return Settings().override(values | self.held)

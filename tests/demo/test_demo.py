@@ -8,6 +8,7 @@ from support import generator
 from jax_slowfast import generate
 from jax_slowfast.checkpoint.reader import Checkpoint
 from jax_slowfast.checkpoint.source import DEMO_FOLDER
+from jax_slowfast.cli.generate import SAMPLE_QUESTION
 from jax_slowfast.config.settings import Settings
 from jax_slowfast.demo.problems import draw_problem, final_number, unseen_chats
 
@@ -53,6 +54,4 @@ def test_training_writes_a_checkpoint_like_the_shipped_one(tmp_path):
     trained, shipped = Checkpoint(str(tmp_path)), Checkpoint("demo")
     assert trained.description == shipped.description
     assert trained.tensors.shapes == shipped.tensors.shapes
-    assert trained.tokenizer.encode(generate.SAMPLE_QUESTION) == (
-        shipped.tokenizer.encode(generate.SAMPLE_QUESTION)
-    )
+    assert trained.tokenizer.encode(SAMPLE_QUESTION) == (shipped.tokenizer.encode(SAMPLE_QUESTION))

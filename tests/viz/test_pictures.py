@@ -14,6 +14,7 @@ import pytest
 from support import generator
 
 from jax_slowfast import Frame, generate
+from jax_slowfast.cli.generate import SAMPLE_QUESTION
 from jax_slowfast.viz.principles import principles
 from jax_slowfast.viz.terminal import LiveCanvas
 
@@ -87,7 +88,7 @@ def traced(tmp_path, *flags):
 
 def test_a_trace_changes_no_row_and_replaces_only_a_trace(tmp_path, capsys):
     source = tmp_path / "in.txt"
-    source.write_text(f"{generate.SAMPLE_QUESTION}\n{MARKUP}\n", "utf-8")
+    source.write_text(f"{SAMPLE_QUESTION}\n{MARKUP}\n", "utf-8")
     page, rows = traced(tmp_path, "--input", str(source))
     assert generate.main([*DEMO, "--input", str(source)]) == 0
     plain = [json.loads(line) for line in capsys.readouterr().out.splitlines()]
@@ -108,18 +109,18 @@ def test_a_trace_changes_no_row_and_replaces_only_a_trace(tmp_path, capsys):
 
 def test_the_trace_shows_the_first_row_that_starts(tmp_path, capsys):
     source, page = tmp_path / "in.txt", tmp_path / "run.html"
-    source.write_text(f"{'x ' * 5000}\n{generate.SAMPLE_QUESTION}\nHello\n")
+    source.write_text(f"{'x ' * 5000}\n{SAMPLE_QUESTION}\nHello\n")
     assert generate.main([*DEMO, "--input", str(source), "--trace", str(page)]) == 1
     rows = [json.loads(line) for line in capsys.readouterr().out.splitlines()]
     assert [(row["id"], "error" in row) for row in rows] == [(0, True), (1, False), (2, False)]
-    assert generate.SAMPLE_QUESTION in page.read_text("utf-8")
+    assert SAMPLE_QUESTION in page.read_text("utf-8")
 
 
 @pytest.mark.external
 def test_the_page_in_a_browser(tmp_path):
     from playwright.sync_api import sync_playwright
 
-    prompt = f"{MARKUP} {generate.SAMPLE_QUESTION}"
+    prompt = f"{MARKUP} {SAMPLE_QUESTION}"
     path, (row,) = traced(tmp_path, "--prompt", prompt)
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(

@@ -93,10 +93,10 @@ def _kernel(
     """One head of one tile of queries. The arguments are references to device memory."""
     tile = pl.program_id(1)
     sequence, start, count, key_start, length, first = (table[tile, n] for n in range(6))
-    rows, real = pl.ds(start, size), jnp.arange(size) < count
-    query = triton.load(queries.at[rows, :], mask=real[:, None], other=0)
-    limit = jnp.minimum(triton.load(limits.at[rows], mask=real, other=0) - first, length)
-    position = triton.load(positions.at[rows], mask=real, other=0)
+    indices, real = pl.ds(start, size), jnp.arange(size) < count
+    query = triton.load(queries.at[indices, :], mask=real[:, None], other=0)
+    limit = jnp.minimum(triton.load(limits.at[indices], mask=real, other=0) - first, length)
+    position = triton.load(positions.at[indices], mask=real, other=0)
 
     def add_keys(index: Int[Array, ""], carry: tuple[Array, ...]) -> tuple[Array, ...]:
         peak, total, weighted = carry
@@ -121,8 +121,8 @@ def _kernel(
     peak, total, weighted = jax.lax.fori_loop(0, pl.cdiv(length, KEY_TILE), add_keys, empty)
     total = jnp.maximum(total, 1)  # It is less only where the range is empty.
     mixed = (weighted / total[:, None]).astype(query.dtype)
-    triton.store(output.at[rows, :], mixed, mask=real[:, None])
-    triton.store(log_sums.at[rows], peak + jnp.log(total), mask=real)
+    triton.store(output.at[indices, :], mixed, mask=real[:, None])
+    triton.store(log_sums.at[indices], peak + jnp.log(total), mask=real)
 
 
 def _product(a: Array, b: Array) -> Array:

@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
 MASKED_SCORE = -1e30
 """The score of a key that a query may not see. It is finite, so that seeing none gives no NaN."""
+KEY_PADDING = 256
+"""Room after the last range of keys, for the last tile that any kernel reads."""
 
 
 class Queries(NamedTuple):
@@ -24,7 +26,7 @@ class Queries(NamedTuple):
     vectors: Float[Array, "T H*E"]
     counts: Int[Array, " N"]
     limits: Int[Array, " T"]
-    """A query sees its sequence's keys up to this number. Bidirectional attention gives all the
+    """A query sees its sequence's keys below this index. Bidirectional attention gives all the
     same limit, and causal attention gives each its own."""
     positions: Int[Array, " T"]
 
@@ -53,6 +55,6 @@ class KeyRange(NamedTuple):
     """Where the run lies in those arrays."""
     lengths: Int[Array, " N"]
     first: Int[Array, " N"]
-    """The number of the run's first key among all keys of its sequence."""
+    """The index of the range's first key within its sequence."""
     positions: Int[Array, "N S"]
-    """Of each sequence's keys, by their numbers. Only a layer with a window reads them."""
+    """Each key's position id, by that index. Only a layer with a window reads them."""

@@ -20,9 +20,8 @@ if TYPE_CHECKING:
     from jax_slowfast.models.kernels.inputs import Attended, KeyRange, Queries
 
 KEY_TILE = 128
-"""A range of keys must be followed by enough room to fill its last tile."""
 WIDE_QUERIES, WIDE_KEY_TILE = 256, 512
-"""Only products this large are shared well among a CPU's threads."""
+"""Smaller matmuls do not parallelise well over a CPU's threads."""
 
 
 class Softmax(NamedTuple):
@@ -53,10 +52,12 @@ def attend(
 
         def attend_tile(tile: Tile, attended: Attended) -> Attended:
             real = tile.indices < queries.counts[sequence]
-            rows = jnp.where(real, starts[sequence], tokens) + tile.indices
-            vectors = attended[0][rows].reshape(tile.size, heads, head_size)
-            found = _over_keys(vectors, queries.limits[rows], queries.positions[rows], own, window)
-            return jax.tree.map(lambda a, new: a.at[rows].set(new, mode="drop"), attended, found)
+            indices = jnp.where(real, starts[sequence], tokens) + tile.indices
+            vectors = attended[0][indices].reshape(tile.size, heads, head_size)
+            found = _over_keys(
+                vectors, queries.limits[indices], queries.positions[indices], own, window
+            )
+            return jax.tree.map(lambda a, new: a.at[indices].set(new, mode="drop"), attended, found)
 
         # A large tile is so much more efficient that it pays when half full.
         count, large = queries.counts[sequence], tiles[0]
@@ -92,12 +93,12 @@ def _over_keys(
         def read(array: Float[Array, "P K*E"], half: int) -> Float[Array, "K C E"]:
             width = array.shape[1] // halves
             corner = key_range.starts + tile.start, half * width
-            rows = jax.lax.dynamic_slice(
+            block = jax.lax.dynamic_slice(
                 array, corner, (tile.size, width), allow_negative_indices=False
             )
             # What follows the range is another sequence's. Hiding it would not do: 0 * NaN is NaN.
-            rows = jnp.where(present[:, None], rows, 0)
-            return rows.reshape(tile.size, -1, size).swapaxes(0, 1)
+            block = jnp.where(present[:, None], block, 0)
+            return block.reshape(tile.size, -1, size).swapaxes(0, 1)
 
         return [
             _add(

@@ -38,10 +38,10 @@ def attend(
     (tokens, width), size = queries.vectors.shape, tiles[0]
     heads = width // head_size
     sequence, starts, counts = queries.tiles(size)
-    rows = starts[:, None] + jnp.arange(size)[None]
+    indices = starts[:, None] + jnp.arange(size)[None]
     key_starts = key_range.starts[sequence]
     key_ends = key_starts + jnp.where(counts > 0, key_range.lengths[sequence], 0)
-    limits = queries.limits[rows] + (key_starts - key_range.first[sequence])[:, None]
+    limits = queries.limits[indices] + (key_starts - key_range.first[sequence])[:, None]
 
     def own_block(tile: Any, step: Any, starts: Any, ends: Any) -> tuple[Any, int]:
         # Past its range, a tile stays on its last block, which is then not fetched again.
@@ -63,8 +63,8 @@ def attend(
             scratch_shapes=[by_head((heads, size, n)) for n in (1, 1, head_size)],
         ),
         out_shape=[
-            jax.ShapeDtypeStruct((*rows.shape, width), queries.vectors.dtype),
-            jax.ShapeDtypeStruct((*rows.shape, heads), jnp.float32),
+            jax.ShapeDtypeStruct((*indices.shape, width), queries.vectors.dtype),
+            jax.ShapeDtypeStruct((*indices.shape, heads), jnp.float32),
         ],
         compiler_params=tpu.CompilerParams(
             dimension_semantics=("parallel", "arbitrary"), vmem_limit_bytes=ON_CHIP_BYTES
@@ -74,7 +74,7 @@ def attend(
     )(
         key_starts,
         key_ends,
-        queries.vectors[rows],
+        queries.vectors[indices],
         limits[..., None],
         key_range.keys,
         key_range.values,
