@@ -57,7 +57,7 @@ class PyTree:
         return super().__new__(cls)
 
     def replace(self, **changes: Any) -> Self:
-        return dataclasses.replace(self, **changes)
+        return dataclasses.replace(self, **changes)  # type: ignore[type-var]
 
 
 def _register(cls: Any) -> None:

@@ -25,6 +25,7 @@ from jax_slowfast.caches.dllm import DllmCache
 from jax_slowfast.caches.dual import DualCache
 from jax_slowfast.caches.none import NoCache
 from jax_slowfast.caches.prefix import PrefixCache
+from jax_slowfast.config.settings import Settings
 from jax_slowfast.decoding import loop, packing
 from jax_slowfast.decoding.canvas import lay_out
 from jax_slowfast.decoding.recipe import Recipe

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from jax_slowfast.models.hardware import Hardware
-from jax_slowfast.models.kernels import cuda, padded, portable, tpu
+from jax_slowfast.models.kernels import cuda, packed, padded, portable, tpu
 from jax_slowfast.models.kernels.inputs import KeyRange, Queries
 
 SIZE = 128
@@ -62,6 +62,25 @@ def test_packed_queries_with_a_length_for_each_sequence_and_a_limit_for_each_que
     for own, parts in zip(found, zip(*expected, strict=True), strict=True):
         wanted = np.concatenate(parts).reshape(counts.sum(), -1)
         np.testing.assert_allclose(own[: counts.sum()], wanted, atol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["portable", "cuda", "tpu"])
+def test_several_ranges_of_keys_are_one_softmax(name):
+    rng, one = np.random.default_rng(0), np.ones(1, np.int32)
+    queries = rng.normal(size=(32, 2, SIZE)).astype(np.float32)
+    keys, values = rng.normal(size=(2, 512, 2, SIZE)).astype(np.float32)
+    runs = [(0, 40), (40, 0), (100, 70)]
+    allowed = np.isin(np.arange(512), [*range(40), *range(100, 170)])[None]
+    expected, _ = on_paper(queries, keys, values, allowed)
+
+    queries, keys, values = (each.reshape(len(each), -1) for each in (queries, keys, values))
+    positions, limits = np.zeros((1, 170), np.int32), np.full(32, 170)
+    ranges = [KeyRange(keys, values, a * one, n * one, a * one, positions) for a, n in runs]
+    kernel = PACKED[name] if name == "portable" else partial(packed._range_by_range, PACKED[name])
+    found, _ = jax.jit(partial(kernel, head_size=SIZE, tiles=(32,)))(
+        Queries(queries, 32 * one, limits, limits), *ranges
+    )
+    np.testing.assert_allclose(found, expected.reshape(32, -1), atol=1e-5)
 
 
 def test_wide_tiles_of_queries_take_wide_and_narrow_tiles_of_keys():

@@ -41,15 +41,23 @@ def attend(
         # XLA cannot split a kernel, so each device is given its own heads.
         heads: Any = jax.P(None, "model")
         whole: Any = jax.P()
-        specs = Queries(heads, *[whole] * 3), KeyRange(heads, heads, *[whole] * 4)
+        specs = Queries(heads, *[whole] * 3), *[KeyRange(heads, heads, *[whole] * 4)] * len(ranges)
         kernel = jax.shard_map(
             kernel, mesh=hardware.mesh, in_specs=specs, out_specs=heads, check_vma=False
         )
-    outputs, log_sums = zip(*(kernel(queries, keys) for keys in ranges), strict=True)
+    return kernel(queries, *ranges)[0]
+
+
+def _range_by_range(
+    kernel: Callable[..., Attended], queries: Queries, *ranges: KeyRange, **options: Any
+) -> Attended:
+    """Merges the results of a kernel that takes one range."""
     if len(ranges) == 1:
-        return outputs[0]
-    shares = jax.nn.softmax(jnp.stack(log_sums), axis=0).repeat(head_size, axis=2)
-    return (shares * jnp.stack(outputs)).sum(0).astype(queries.vectors.dtype)
+        return kernel(queries, *ranges, **options)
+    found = (kernel(queries, each, **options) for each in ranges)
+    outputs, log_sums = map(jnp.stack, zip(*found, strict=True))
+    shares = jax.nn.softmax(log_sums, axis=0).repeat(options["head_size"], axis=2)
+    return (shares * outputs).sum(0).astype(outputs.dtype), jax.nn.logsumexp(log_sums, axis=0)
 
 
 def _kernel(
@@ -59,9 +67,9 @@ def _kernel(
     if hardware.kernel == "cuda" and dtype == jnp.bfloat16 and head_size in (32, 64, 128):
         from jax_slowfast.models.kernels import cuda
 
-        return partial(cuda.attend, window=window)
+        return partial(_range_by_range, cuda.attend, window=window)
     if hardware.kernel == "tpu" and dtype == jnp.bfloat16 and head_size == 128 and window is None:
         from jax_slowfast.models.kernels import tpu
 
-        return tpu.attend
+        return partial(_range_by_range, tpu.attend)
     return partial(portable.attend, window=window)

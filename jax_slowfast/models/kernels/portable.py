@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jax_slowfast.models.kernels.inputs import MASKED_SCORE
+from jax_slowfast.models.kernels.inputs import MASKED_SCORE, KeyRange
 from jax_slowfast.models.products import precision_for
 from jax_slowfast.models.tiles import Tile, for_tiles, indices_of, round_up
 
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
     from jaxtyping import Array, Bool, Float, Int
 
-    from jax_slowfast.models.kernels.inputs import Attended, KeyRange, Queries
+    from jax_slowfast.models.kernels.inputs import Attended, Queries
 
 KEY_TILE = 128
 WIDE_QUERIES, WIDE_KEY_TILE = 256, 512
@@ -34,8 +34,7 @@ class Softmax(NamedTuple):
 
 def attend(
     queries: Queries,
-    key_range: KeyRange,
-    *,
+    *ranges: KeyRange,
     head_size: int,
     window: int | None,
     tiles: Sequence[int],
@@ -46,9 +45,7 @@ def attend(
 
     def attend_sequence(index: Int[Array, ""], attended: Attended) -> Attended:
         sequence = order[index]
-        own = key_range._replace(
-            **{name: getattr(key_range, name)[sequence] for name in key_range._fields[2:]}
-        )
+        own = [KeyRange(*each[:2], *(part[sequence] for part in each[2:])) for each in ranges]
 
         def attend_tile(tile: Tile, attended: Attended) -> Attended:
             real = tile.indices < queries.counts[sequence]
@@ -73,17 +70,17 @@ def _over_keys(
     vectors: Float[Array, "Q H E"],
     limits: Int[Array, " Q"],
     positions: Int[Array, " Q"],
-    key_range: KeyRange,
+    ranges: Sequence[KeyRange],
     window: int | None,
 ) -> Attended:
-    """One tile of queries against one sequence's range."""
+    """One tile of queries against one sequence's ranges."""
     count, heads, size = vectors.shape
-    kv_heads = key_range.keys.shape[1] // size
+    kv_heads = ranges[0].keys.shape[1] // size
     # A tile's steps are too small for XLA to share among threads, but two can run side by side.
     halves = 2 if kv_heads % 2 == 0 and kv_heads * size >= 512 else 1
     grouped = vectors.swapaxes(0, 1).reshape(halves, kv_heads // halves, -1, size) * size**-0.5
 
-    def add_keys(tile: Tile, softmaxes: list[Softmax]) -> list[Softmax]:
+    def add_keys(key_range: KeyRange, tile: Tile, softmaxes: list[Softmax]) -> list[Softmax]:
         numbers, present = key_range.first + tile.indices, tile.indices < key_range.lengths
         allowed = present[None] & (numbers[None] < limits[:, None])
         if window is not None:
@@ -113,9 +110,11 @@ def _over_keys(
 
     zeros = jnp.zeros(grouped.shape[1:], jnp.float32)
     empty = Softmax(zeros[..., :1] + MASKED_SCORE, zeros[..., :1], zeros)
-    is_wide = count >= WIDE_QUERIES and len(key_range.keys) >= WIDE_KEY_TILE
-    key_tiles = [WIDE_KEY_TILE, KEY_TILE] if is_wide else [KEY_TILE]
-    softmaxes = for_tiles(key_range.lengths, key_tiles, add_keys, [empty] * halves)
+    softmaxes = [empty] * halves
+    for each in ranges:
+        is_wide = count >= WIDE_QUERIES and len(each.keys) >= WIDE_KEY_TILE
+        key_tiles = [WIDE_KEY_TILE, KEY_TILE] if is_wide else [KEY_TILE]
+        softmaxes = for_tiles(each.lengths, key_tiles, partial(add_keys, each), softmaxes)
     peak, total, weighted = jax.tree.map(lambda *parts: jnp.stack(parts), *softmaxes)
     total = jnp.maximum(total, 1)  # It is less only where the range is empty.
     output = (weighted / total).astype(vectors.dtype).reshape(heads, count, size)
