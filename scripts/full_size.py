@@ -9,6 +9,7 @@ from hlo import Program, is_blank
 from jax_slowfast.config.settings import Settings
 from jax_slowfast.decoding.recipe import Recipe
 from jax_slowfast.engine.memory import GIB, MemoryPlan, bytes_on_a_device
+from jax_slowfast.engine.replicas import peak_bytes
 from jax_slowfast.engine.runner import Runner
 from jax_slowfast.models.interface import Conventions
 
@@ -54,7 +55,7 @@ class FullSize:
         return self.compiled.memory_analysis()
 
     def faults(self) -> list[str]:
-        total, cache = bytes_needed(self.compiled), bytes_on_a_device(self.runner.cache)
+        total, cache = peak_bytes(self.compiled), bytes_on_a_device(self.runner.cache)
         found = {
             "too large": total > self.plan.capacity,
             "over the plan": total > self.planned_bytes,

@@ -24,7 +24,7 @@ from jax_slowfast.samplers.base import Block, Phase, Sampler, Targets, confident
 if TYPE_CHECKING:
     from jaxtyping import Array, Bool, Float, Int
 
-DEFAULTS_BY_RULES = {
+DEFAULTS_BY_RULES: dict[str, dict[str, float | str]] = {
     "paper": {
         "min_confidence": 0.1,
         "high_confidence": 0.85,
