@@ -23,8 +23,9 @@ if TYPE_CHECKING:
 class Recompute(NamedTuple):
     """What a step recomputes: the context or not, and the response positions [lo, hi).
 
-    The loop adds what has never been computed, so step 0 is always a full prefill. It drops what is
-    not in view.
+    The loop clips the range to the view, and adds what has never been computed, so step 0 is always
+    a full prefill. A position outside the range keeps its cached keys and values, even if it has
+    been committed since. If it is masked, it is still predicted, from its cached last hidden state.
     """
 
     context: ArrayLike
@@ -36,7 +37,7 @@ class Recompute(NamedTuple):
 
 
 class CacheRule(PyTree, Configurable):
-    """A rule need only define `recompute`. The flags' defaults are right for any rule."""
+    """A rule need only define `recompute`. The class variables' defaults are safe for any rule."""
 
     uses_kv_cache: ClassVar[bool] = True
     recomputes_block: ClassVar[bool] = False

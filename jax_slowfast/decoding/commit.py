@@ -42,7 +42,7 @@ def begin(recipe: Recipe, canvas: Canvas, key: UInt32[Array, " 2"]) -> State:
     return sequence.replace(memory=memory, record=record)
 
 
-def next_step(recipe: Recipe, sequence: State) -> tuple[Block, Targets]:
+def choose_targets(recipe: Recipe, sequence: State) -> tuple[Block, Targets]:
     """The block that the next step works in, and what the step needs to see and predict."""
     block = _block(recipe, sequence)
     view, candidates = recipe.sampler.focus(sequence.memory, block)
@@ -62,16 +62,16 @@ def commit(
     """Writes the tokens that the sampler selects, and notes what the step cost."""
     sampler, canvas, step = recipe.sampler, sequence.canvas, sequence.steps
     scores = predictions.scores
-    chosen, memory = sampler.select(sequence.memory, block, scores)
+    selected, memory = sampler.select(sequence.memory, block, scores)
     # Whatever a sampler says, only candidates are written, and at least one, so the loop ends.
     best = jnp.where(targets.candidates, jnp.nan_to_num(scores), -jnp.inf).argmax()
-    chosen &= targets.candidates
-    chosen |= ~chosen.any() & (jnp.arange(len(scores)) == best)
+    selected &= targets.candidates
+    selected |= ~selected.any() & (jnp.arange(len(scores)) == best)
     broken = jnp.isnan(predictions.confidence).any() | ~targets.candidates.any()
-    chosen &= ~broken
+    selected &= ~broken
 
-    response = jnp.where(chosen, predictions.tokens, canvas.response)
-    settled = jnp.cumsum(sequence.masked & ~chosen) == 0
+    response = jnp.where(selected, predictions.tokens, canvas.response)
+    settled = jnp.cumsum(sequence.masked & ~selected) == 0
     ended = (settled & jnp.isin(response, jnp.array(recipe.end_ids, jnp.int32))).any()
     done = settled.all() | (recipe.early_stop & ended)
     status = jnp.select([broken, done], [Status.NON_FINITE, Status.DONE], Status.RUNNING)
@@ -81,8 +81,8 @@ def commit(
         canvas=canvas.replace(tokens=canvas.tokens.at[canvas.context_width :].set(response)),
         status=status.astype(jnp.int32),
         steps=step + 1,
-        unmask_step=jnp.where(chosen, step, sequence.unmask_step),
-        confidence=jnp.where(chosen, predictions.confidence, sequence.confidence),
+        unmask_step=jnp.where(selected, step, sequence.unmask_step),
+        confidence=jnp.where(selected, predictions.confidence, sequence.confidence),
         views=sequence.views.at[step].set(targets.view),
         recomputed=sequence.recomputed.at[step].set(recomputed * recipe.slots_per_sequence),
         record=jax.tree.map(lambda a, b: a.at[step % len(a)].set(b), sequence.record, entry),

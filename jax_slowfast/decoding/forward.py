@@ -42,9 +42,9 @@ def forward(model: MaskPredictor, recipe: Recipe, plan: Plan, cache: KVCache | N
     shift, dtype = int(recipe.shifted), model.embedding.dtype
     Carry = tuple["Array", tuple[LayerCache, ...] | None, "Array"]
 
-    def run_pass(chosen: Bool[Array, " N"], shape: PassShape, carry: Carry) -> Carry:
+    def run_pass(members: Bool[Array, " N"], shape: PassShape, carry: Carry) -> Carry:
         outputs, layers, padding = carry
-        packed = pack(plan, chosen, shape.tokens)
+        packed = pack(plan, members, shape.tokens)
         predicted = packed.offsets + shift
         wanted = (
             (predicted >= 0) & (predicted < responses) & plan.wanted[packed.sequence, predicted]
@@ -62,7 +62,7 @@ def forward(model: MaskPredictor, recipe: Recipe, plan: Plan, cache: KVCache | N
         return (
             outputs,
             layers,
-            padding + shape.padding(plan.recomputed.sum(where=chosen, dtype=jnp.int32)),
+            padding + shape.padding(plan.recomputed.sum(where=members, dtype=jnp.int32)),
         )
 
     if cache:

@@ -4,6 +4,8 @@ In each layer the tokens write their keys and values to the cache, attend to all
 there, and go through the MLP. Two things narrow that work. V-verify computes every token's values,
 but the rest only for those that it picks. And the last layer needs queries only for the tokens
 whose output the head may read.
+
+`caches/dllm.py` explains V-verify, and `models/interface.py` the letters in the shapes.
 """
 
 from __future__ import annotations
@@ -154,6 +156,7 @@ class _Layout(NamedTuple):
             ),
             limits=in_view[sequence],
             key_positions=jnp.take_along_axis(canvas.positions, columns, 1, mode="clip"),
+            # Without drafts, the first range is the whole slot.
             cached=cached[: min(canvases, 2) * has_cache],
             uncached=_Range(jnp.cumsum(packed.counts) - packed.counts, hi - lo, lo),
         )

@@ -2,7 +2,7 @@
 
 A response starts as masks, and each step fills some of them in:
 
-1. The sampler names the positions to predict (`commit.next_step`).
+1. The sampler names the positions to predict (`commit.choose_targets`).
 2. The cache rule names the positions to recompute (`plan`). Step 0, the prefill, takes them all.
 3. One forward pass computes those for the whole batch, against the KV cache (`forward`).
 4. The head predicts a token and its confidence for each candidate position (`head`).
@@ -21,7 +21,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_slowfast.decoding import head, speculation
-from jax_slowfast.decoding.commit import begin, commit, next_step
+from jax_slowfast.decoding.commit import begin, choose_targets, commit
 from jax_slowfast.decoding.forward import forward
 from jax_slowfast.decoding.kv_cache import KVCache, cache_shapes, zeros
 from jax_slowfast.decoding.plan import plan_pass
@@ -72,7 +72,7 @@ def step(
     batch, batch_recipe = (
         speculation.with_drafts(recipe, state) if recipe.drafts else (state, recipe)
     )
-    blocks, targets = batch_recipe.vmap(next_step)(batch)
+    blocks, targets = batch_recipe.vmap(choose_targets)(batch)
     plan = batch_recipe.vmap(plan_pass)(batch, blocks, targets.view)
     features, store, padding = forward(model, recipe, plan, store)
     targets = targets._replace(candidates=targets.candidates & batch.running[:, None])

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jax_slowfast.decoding.commit import commit, next_step
+from jax_slowfast.decoding.commit import choose_targets, commit
 from jax_slowfast.decoding.state import Predictions, State, Status
 
 if TYPE_CHECKING:
@@ -61,14 +61,13 @@ def _draft(recipe: Recipe, sequence: State) -> State:
 
     def draft(sequence: State, _: None) -> tuple[State, State]:
         assert sequence.latest is not None
-        block, targets = next_step(recipe, sequence)
+        block, targets = choose_targets(recipe, sequence)
         predictions = sequence.latest.at(targets.candidates)
         after = commit(recipe, sequence, block, targets, predictions, jnp.int32(0))
         usable = sequence.running & (predictions.scores > -jnp.inf).any()
-        if (
-            recipe.cache.uses_kv_cache
-        ):  # A block's first step or a longer view must write the cache.
-            block, targets = next_step(recipe, after)
+        if recipe.cache.uses_kv_cache:
+            # A block's first step or a longer view must write the cache.
+            block, targets = choose_targets(recipe, after)
             usable &= ~block.untouched & (targets.view <= after.views.max())
         return after.replace(status=jnp.where(usable, after.status, Status.IDLE.value)), sequence
 
@@ -82,7 +81,7 @@ def _accept(
     first_step = sequence.steps
 
     def try_step(sequence: State, computed: Computed) -> tuple[State, None]:
-        block, targets = next_step(recipe, sequence)
+        block, targets = choose_targets(recipe, sequence)
         predictions = computed.predictions.at(targets.candidates)
         drafted = sequence.steps > first_step
         after = commit(

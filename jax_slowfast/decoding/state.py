@@ -63,7 +63,7 @@ class State(struct.PyTreeNode):
 
     @property
     def fresh_rows(self) -> Int[Array, "B G"]:
-        """The released name of `recomputed`."""
+        """The old name of `recomputed`."""
         return self.recomputed
 
     @property

@@ -99,7 +99,7 @@ class Sampler(PyTree, Configurable):
         return Targets(jnp.int32(len(block.masked)), block.masked)
 
     def focus(self, memory: Any, block: Block) -> Targets:
-        """The released name of `targets`. The loop calls this, so a subclass may define either."""
+        """The old name of `targets`. The loop calls this, so a subclass may define either."""
         return self.targets(memory, block)
 
     def score(self, distribution: Distribution, key: PRNGKeyArray) -> Float[Array, ""]:
