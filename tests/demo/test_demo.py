@@ -27,9 +27,9 @@ def test_slowfast_keeps_the_score_in_a_third_of_the_steps():
         solve(generator("demo", 8), Settings(sampler=sampler, gen_length=64), unseen_chats(50, 0))
         for sampler in ("fixed", "slowfast")
     )
-    assert fixed.score >= 80
-    assert slowfast.score >= fixed.score - 2
-    assert slowfast.steps <= fixed.steps / 3
+    assert fixed["score"] >= 80
+    assert slowfast["score"] >= fixed["score"] - 2
+    assert slowfast["steps"] <= fixed["steps"] / 3
 
 
 def test_solutions_are_right_and_the_splits_share_no_arithmetic():

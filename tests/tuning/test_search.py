@@ -83,7 +83,7 @@ def said(report):
     return " ".join(report.sentences())
 
 
-@pytest.score_of.parametrize(("budget", "least", "most"), [(1, 0.8, 0.83), (30, 0.74, 0.78)])
+@pytest.mark.parametrize(("budget", "least", "most"), [(1, 0.8, 0.83), (30, 0.74, 0.78)])
 def test_it_spends_the_budget_and_no_more(search, budget, least, most):
     report = search(Model(spread(900)), budget)
     assert least <= report.settings.threshold <= most
@@ -129,7 +129,7 @@ def test_the_time_limit_holds_and_compiling_takes_about_half(search, capsys):
         search(Model(spread(900)), seconds=10)
 
 
-@pytest.score_of.parametrize("rows_before_the_kill", [100, 1000])
+@pytest.mark.parametrize("rows_before_the_kill", [100, 1000])
 def test_a_killed_search_goes_on_from_its_journal(search, rows_before_the_kill):
     class Killed(Model):
         def clock(self):
@@ -187,7 +187,7 @@ def test_rows_that_the_plain_sampler_fails_on_are_left_out(search, capsys):
     assert report.winner.loss.rows == 20
 
 
-@pytest.score_of.parametrize(
+@pytest.mark.parametrize(
     "held",
     [{}, {"speculate": 2}, {"suffix_window": 8}, {"slow_steps": 3}, {"cache": "dllm"}],
     ids=str,
