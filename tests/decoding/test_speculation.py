@@ -106,7 +106,9 @@ def test_a_stream_has_every_step_and_a_stop_string_cuts_a_pass_short():
     question = "Tom has 9 coins. He loses 4. He finds 6 coins. How many does he have?"
 
     def run(stop, **changes):
-        return list(model.stream(Request(question, stop=stop), settings.override(changes)))
+        return list(
+            model.stream(Request(question, stop=stop), settings.override(changes), raw=False)
+        )
 
     def without_costs(frame):
         costs = {"seconds": 0, "rows_computed": 0, "result": None}
