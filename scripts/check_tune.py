@@ -1,7 +1,7 @@
 """Tunes the demo with many seeds, and holds each result to its budget on unseen problems.
 
 Each seed has problems of its own. The plain sampler, which would take most of the time, is not
-run: it is taken to be always right, so every wrong answer counts as lost.
+run: it is taken to be always right, so every wrong answer and every repeat counts as lost.
 """
 
 import argparse
@@ -11,6 +11,7 @@ import time
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from jax_slowfast.benchmark.rounds import interleaved
@@ -18,7 +19,7 @@ from jax_slowfast.checkpoint.reader import Checkpoint
 from jax_slowfast.cli.runtime import prepare_jax
 from jax_slowfast.config.presets import load_settings
 from jax_slowfast.config.settings import Settings
-from jax_slowfast.demo.problems import final_number, unseen_chats
+from jax_slowfast.demo.problems import Chat, final_number, unseen_chats
 from jax_slowfast.engine.generator import Generator
 from jax_slowfast.engine.request import Request
 from jax_slowfast.io.files import OutputFile
@@ -31,8 +32,6 @@ from jax_slowfast.tuning.report import Report
 from jax_slowfast.tuning.search import Search
 from jax_slowfast.tuning.space import STATIC, Space
 
-Chat = tuple[list[dict[str, str]], int]
-
 TIMED_PROBLEMS, ROUNDS = 64, 3
 
 
@@ -43,7 +42,7 @@ class Problems:
 
     def __init__(self, chats: Sequence[Chat]) -> None:
         self.requests = [[Request(messages=chat)] for chat, _ in chats]
-        self._expected = [number for _, number in chats]
+        self._expected = [problem.answer for _, problem in chats]
 
     def ask(self, rows: Sequence[int], settings: Settings, answer: Answer) -> list[Outcome]:
         results = answer([self.requests[row][0] for row in rows], settings)
@@ -69,11 +68,12 @@ class Study:
             "seed": seed,
             "settings": " ".join(str(values[name]) for name in shown if name in values),
             "wrong (%)": 100 - 100 * run.outcomes.count(1) / len(run.outcomes),
+            "repeats (%)": 100 * fmean(run.repeats),
             "over slowfast-cache": self._speed_up(settings),
         }
 
     def _tune(self, chats: Sequence[Chat], seed: int, scratch: Path) -> Settings:
-        plain = Run(outcomes=[1.0] * len(chats), seconds=[math.inf])
+        plain = Run(outcomes=[1.0] * len(chats), repeats=[False] * len(chats), seconds=[math.inf])
         journal = Journal(OutputFile(str(scratch / "search.json"), scratch), {}, plain)
         evaluator = self._evaluator(chats, plain, seed)
         limits = self.arguments.max_loss, time.monotonic(), 60 * self.arguments.time_limit

@@ -49,7 +49,7 @@ class Benchmark:
         self.generator = Generator(self.checkpoint, mesh="data=1")
         self.text = TextModel(self.generator)
         self.peer_model = Model(self.text.network, self.generator.context_length)
-        chats, self._expected = zip(*unseen_chats(problems, MOST_SHOTS), strict=True)
+        chats, self._problems = zip(*unseen_chats(problems, MOST_SHOTS), strict=True)
         self.prompts = [self.text.encode(chat) for chat in chats]
 
     def peer(self, settings: Settings, problems: Sequence[int]) -> Answers:
@@ -70,7 +70,7 @@ class Benchmark:
 
     def score(self, answers: Answers) -> float:
         found = {n: final_number(self.text.decode(tokens)) for n, tokens in answers.items()}
-        return 100 * fmean(number == self._expected[n] for n, number in found.items())
+        return 100 * fmean(number == self._problems[n].answer for n, number in found.items())
 
 
 class TimedRun:

@@ -138,9 +138,27 @@ class Run:
         self.choices = np.where(np.arange(self.p.shape[1]) == self.conventions.mask_id, -1, self.p)
         # In float32, where all but certain ties with certain.
         rounded = softmax(logits.astype(np.float32), -1)
-        return rounded[np.arange(self.G), self.choices.argmax(1)]
+        confidence = rounded[np.arange(self.G), self.choices.argmax(1)]
+        if o.get("confidence") == "margin":
+            return confidence - np.sort(self.choices, 1)[:, -2]
+        return np.exp(-self.entropies()) if o.get("confidence") == "entropy" else confidence
+
+    def entropies(self):
+        return -(self.p * np.log(self.p + 1e-10)).sum(1)
+
+    def ready(self, candidates, scores):
+        """Without those that must wait, since a better neighbour has the same token."""
+        tokens = self.choices.argmax(1)
+
+        def waits(i):
+            twins = (j for j in (i - 1, i + 1) if j in candidates and tokens[j] == tokens[i])
+            beaten = any((scores[j], -j) > (scores[i], -i) for j in twins)
+            return beaten and tokens[i] not in self.conventions.end_ids
+
+        return [i for i in candidates if not (self.o.get("defer_repeats") and waits(i))]
 
     def commit(self, candidates, scores, threshold, at_least):
+        candidates = self.ready(candidates, scores)
         chosen = [i for i in candidates if threshold != "none" and scores[i] >= threshold]
         if len(chosen) < at_least:
             chosen = sorted(candidates, key=lambda i: -scores[i])[:at_least]
@@ -154,8 +172,9 @@ class Run:
 
     def entropy(self, lo, hi):
         while candidates := self.masked(lo, hi):
-            self.predict(lo, hi, self.G)
-            entropy = -(self.p * np.log(self.p + 1e-10)).sum(1)
+            confidence = self.predict(lo, hi, self.G)
+            entropy = -np.log(confidence) if "confidence" in self.o else self.entropies()
+            candidates = self.ready(candidates, -entropy)
             rising = np.sort(entropy[candidates])
             count = (rising.cumsum() - rising <= self.o["entropy_bound"]).sum()
             self.commit(candidates, -entropy, "none", count)
@@ -173,10 +192,8 @@ class Run:
                 )
             if count:
                 scores = self.predict(lo, hi, self.G)
-                if self.o["confidence"] == "margin":
-                    scores = scores - np.sort(self.choices, 1)[:, -2]
                 if self.o["confidence"] == "entropy":
-                    scores = (self.p * np.log(self.p + 1e-10)).sum(1)
+                    scores = -self.entropies()
                 self.commit(candidates, scores, "none", count)
 
     def slowfast(self, lo, hi):
@@ -188,7 +205,8 @@ class Run:
                     break
                 confidence = self.predict(lo, hi, self.G)
                 if not stable:
-                    sure = [i for i in candidates if confidence[i] >= o["min_confidence"]]
+                    ready = self.ready(candidates, confidence)
+                    sure = [i for i in ready if confidence[i] >= o["min_confidence"]]
                     horizons = [*horizons, max(sure, default=start) + 1][-o["window"] :]
                     stable = len(horizons) == o["window"] and np.var(horizons) < o["max_variance"]
                     end = (round if o["rules"] == "dream" else math.floor)(np.mean(horizons))

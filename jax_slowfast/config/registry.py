@@ -7,7 +7,7 @@ A registered class is a dataclass. Each field that is made by `setting` becomes 
 import dataclasses
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 
 from jax_slowfast.config.values import Values
 
@@ -44,6 +44,8 @@ class Context(NamedTuple):
     gen_length: int
     block_length: int
     has_suffix_window: bool
+    confidence: str
+    """The measure of confidence: the one that was asked for, or else the sampler's default."""
     family_rules: str
     """The SlowFast rules of the model's family."""
     canvas_length: int
@@ -52,6 +54,9 @@ class Context(NamedTuple):
 
 class Configurable:
     """The base of a registered class."""
+
+    default_confidence: ClassVar[str] = "probability"
+    """What a sampler goes by, unless the `confidence` setting says otherwise."""
 
     def with_defaults(self, context: Context) -> Self:
         """Fills in the settings whose defaults depend on others, and are None until then."""

@@ -13,6 +13,7 @@ from jax_slowfast.config.registry import (
     CACHES,
     SAMPLERS,
     Class,
+    Configurable,
     Context,
     Option,
     declared,
@@ -46,6 +47,18 @@ class Settings:
         Values(int, 0, LONGEST, ("none",)),
         "masks after the block that stay in view, plus the last position (default: none, all do)",
         off="none",
+    )
+    confidence: str | None = setting(
+        None,
+        one_of("probability", "margin", "entropy", "random"),
+        "what the sampler ranks positions by, and holds to its thresholds "
+        "(default: probability, or entropy under that sampler)",
+    )
+    defer_repeats: bool | None = setting(
+        None,
+        Values(bool),
+        "where two neighbours predict the same token, make the less confident one wait a step",
+        off=False,
     )
     cache: str = setting("none", one_of(*CACHES.classes), "which positions a step recomputes")
     speculate: int | None = setting(
@@ -89,20 +102,29 @@ class Settings:
             raise InputError(f"unknown setting {name!r}{suggestion(name, OPTIONS)}")
         merged = {**vars(self), **changes}
         kept = {name: value for name, value in merged.items() if not _why_ignored(name, merged)}
+        if merged["sampler"] != self.sampler:  # It was chosen along with the old thresholds.
+            del kept["confidence"]
         return Settings(**{**kept, **changes})
 
     def in_force(self, family_rules: str) -> dict[str, Any]:
         """Every setting that has an effect, with the defaults filled in, as a config holds them."""
         context = context_of(self, family_rules, self.gen_length)
-        values = {
+        common = {
             name: value
             for name, value in vars(self).items()
-            if not (OPTIONS[name].owner or _why_ignored(name, vars(self)))
+            if not (OPTIONS[name].owner or _why_ignored(name, vars(self)) or name == "confidence")
             if value is not None or OPTIONS[name].off is None
         }
-        for own in (each.configure(vars(self), context) for each in (SAMPLERS, CACHES)):
-            values |= {name: getattr(own, field) for name, (field, _) in declared(own).items()}
-        return {**values, "block_length": context.block_length}
+        sampler, cache = (each.configure(vars(self), context) for each in (SAMPLERS, CACHES))
+        # Stored fingerprints name the default measure under the fixed sampler alone.
+        named = self.sampler == "fixed" or context.confidence != sampler.default_confidence
+        return {
+            **common,
+            **_values_of(sampler),
+            **({"confidence": context.confidence} if named else {}),
+            **_values_of(cache),
+            "block_length": context.block_length,
+        }
 
 
 OPTIONS: dict[str, Option] = {name: option for name, (_, option) in declared(Settings).items()}
@@ -113,6 +135,7 @@ def context_of(settings: Settings, family_rules: str, canvas_length: int) -> Con
         gen_length=settings.gen_length,
         block_length=min(settings.block_length or LONGEST, settings.gen_length),
         has_suffix_window=settings.suffix_window is not None,
+        confidence=settings.confidence or SAMPLERS.classes[settings.sampler].default_confidence,
         family_rules=family_rules,
         canvas_length=canvas_length,
     )
@@ -120,6 +143,10 @@ def context_of(settings: Settings, family_rules: str, canvas_length: int) -> Con
 
 def caches_that_allow_drafts() -> list[str]:
     return [name for name, rule in CACHES.classes.items() if rule.allows_drafts]
+
+
+def _values_of(rule: Configurable) -> dict[str, Any]:
+    return {name: getattr(rule, field) for name, (field, _) in declared(rule).items()}
 
 
 def _why_ignored(name: str, values: Mapping[str, Any]) -> str | None:

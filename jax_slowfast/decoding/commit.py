@@ -12,7 +12,7 @@ from jax_slowfast.decoding.state import Predictions, State, Status
 from jax_slowfast.samplers.base import Block, Targets
 
 if TYPE_CHECKING:
-    from jaxtyping import Array, Int, UInt32
+    from jaxtyping import Array, Bool, Int, UInt32
 
     from jax_slowfast.decoding.canvas import Canvas
     from jax_slowfast.decoding.recipe import Recipe
@@ -61,11 +61,12 @@ def commit(
 ) -> State:
     """Writes the tokens that the sampler selects, and notes what the step cost."""
     sampler, canvas, step = recipe.sampler, sequence.canvas, sequence.steps
-    scores = predictions.scores
+    candidates = targets.candidates & ~(recipe.defer_repeats & _repeats(recipe, predictions))
+    scores = jnp.where(candidates, predictions.scores, -jnp.inf)
     selected, memory = sampler.select(sequence.memory, block, scores)
     # Whatever a sampler says, only candidates are written, and at least one, so the loop ends.
-    best = jnp.where(targets.candidates, jnp.nan_to_num(scores), -jnp.inf).argmax()
-    selected &= targets.candidates
+    best = jnp.where(candidates, jnp.nan_to_num(scores), -jnp.inf).argmax()
+    selected &= candidates
     selected |= ~selected.any() & (jnp.arange(len(scores)) == best)
     broken = jnp.isnan(predictions.confidence).any() | ~targets.candidates.any()
     selected &= ~broken
@@ -90,6 +91,19 @@ def commit(
     following = _block(recipe, sequence)
     restart = partial(jnp.where, following.lo != block.lo)
     return sequence.replace(memory=jax.tree.map(restart, sampler.begin(following), memory))
+
+
+def _repeats(recipe: Recipe, predictions: Predictions) -> Bool[Array, " G"]:
+    """The predictions that a better-scored neighbour shares. Ties go to the lower position.
+
+    A model that is sure of a word, but not of its offset, predicts it at both. Once one is
+    committed, the next step sees it. End tokens are meant to repeat.
+    """
+    tokens, _, scores = predictions
+    twins = (tokens[:-1] == tokens[1:]) & (jnp.minimum(scores[:-1], scores[1:]) > -jnp.inf)
+    twins &= ~jnp.isin(tokens[1:], jnp.array(recipe.end_ids, jnp.int32))
+    left_wins = scores[:-1] >= scores[1:]
+    return jnp.pad(twins & left_wins, (1, 0)) | jnp.pad(twins & ~left_wins, (0, 1))
 
 
 def _block(recipe: Recipe, sequence: State) -> Block:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 import jax
 import jax.numpy as jnp
 
+from jax_slowfast.decoding.confidence import score
 from jax_slowfast.decoding.packing import NARROW_TOKENS
 from jax_slowfast.decoding.state import Predictions, State
 from jax_slowfast.models.hardware import Hardware
@@ -66,7 +67,7 @@ def predict(
             logits += jnp.reshape(tiled.cfg_scale, (-1, 1)) * difference
         token_keys, score_keys = jax.vmap(keys_for, out_axes=1)(sequences, positions)
         found = tiled.predictor(logits, token_keys, real=sequences < batch)
-        scores = tiled.vmap(lambda own, *inputs: own.sampler.score(*inputs))(found, score_keys)
+        scores = tiled.vmap(score)(found, score_keys)
         return jax.tree.map(
             lambda a, new: a.at[sequences, positions].set(new, mode="drop"),
             predictions,

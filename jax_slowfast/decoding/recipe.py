@@ -42,6 +42,8 @@ class Recipe(struct.PyTreeNode):
     shifted: bool = struct.field(pytree_node=False)
     suffix_window: int | None = struct.field(pytree_node=False, default=None)
     drafts: int = struct.field(pytree_node=False, default=0)
+    confidence: str = struct.field(pytree_node=False, default="probability")
+    defer_repeats: bool = False
     per_sequence: bool = struct.field(pytree_node=False, default=False)
     """Whether each number has a leading axis, with an entry for each sequence of the batch."""
 
@@ -102,4 +104,6 @@ def build_recipe(settings: Settings, conventions: Conventions, gen_length: int) 
         shifted=conventions.shifted,
         suffix_window=settings.suffix_window,
         drafts=settings.speculate or 0,
+        confidence=settings.confidence or "probability",
+        defer_repeats=bool(settings.defer_repeats),
     )

@@ -42,6 +42,10 @@ class Problem:
     answer: int
 
 
+Chat = tuple[list[dict[str, str]], Problem]
+"""The messages that ask a problem, and that problem."""
+
+
 def draw_problem(rng: random.Random, split: Split) -> Problem:
     """Draws a problem. No chain of numbers and operations is in both splits, however worded."""
     start, steps = _draw_arithmetic(rng, split)
@@ -71,20 +75,31 @@ def draw_chat(rng: random.Random, problem: Problem, shots: int) -> list[dict[str
     return [*messages, {"role": "user", "content": problem.question}]
 
 
-def unseen_chats(count: int, shots: int | None = None) -> list[tuple[list[dict[str, str]], int]]:
-    """Always the same test problems, each with its answer. By default the shots vary."""
-    rng = random.Random(0)
+def unseen_chats(count: int, shots: int | None = None, seed: int = 0) -> list[Chat]:
+    """Test problems, the same for the same seed. By default the shots go from zero to four."""
+    rng = random.Random(seed)
     chats = []
     for index in range(count):
         problem = draw_problem(rng, "test")
         examples = index % (MOST_SHOTS + 1) if shots is None else shots
-        chats.append((draw_chat(rng, problem, examples), problem.answer))
+        chats.append((draw_chat(rng, problem, examples), problem))
     return chats
 
 
 def final_number(text: str) -> int | None:
     found = re.search(r"#### (\d+)", text)
     return int(found[1]) if found else None
+
+
+def is_wholly_right(text: str, solution: str) -> bool:
+    """Whether the text is the solution word for word, in either ending."""
+    return _one_ending(text) == _one_ending(solution)
+
+
+def _one_ending(text: str) -> str:
+    usual, other = ENDINGS
+    pattern = re.escape(other).replace(r"\{", "(?P<").replace(r"\}", r">\w+)")
+    return re.sub(pattern, lambda found: usual.format(**found.groupdict()), " ".join(text.split()))
 
 
 def _apply(total: int, step: Step) -> int:

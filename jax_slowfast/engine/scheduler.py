@@ -79,8 +79,8 @@ class Scheduler:
         if _signature(recipe) != self._signature:
             raise InputError(
                 "these settings need another program than this scheduler's: the sampler, cache, "
-                "block_length, suffix_window, speculate, the use of guidance and static settings "
-                "such as refresh_ratio must all be the same"
+                "confidence, block_length, suffix_window, speculate, the use of guidance and "
+                "static settings such as refresh_ratio must all be the same"
             )
         self._waiting.append((sequence, recipe))
 

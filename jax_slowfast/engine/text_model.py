@@ -135,4 +135,5 @@ def _choose(config: Config, changes: dict[str, Any]) -> tuple[Settings, Sampler 
     for name in others:
         if name in OPTIONS and (owner := OPTIONS[name].owner) and owner[0] == "sampler":
             raise InputError(f"{name} would have no effect beside a sampler of your own")
-    return config.override(others), sampler
+    # The config's measure of confidence was meant for the config's own sampler.
+    return config.override({"confidence": None, **others}), sampler

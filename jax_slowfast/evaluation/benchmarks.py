@@ -22,6 +22,8 @@ def _texts(*names: str) -> dict[str, type]:
     return dict.fromkeys(names, str)
 
 
+DEMOS = ("demo", "demo_exact")
+"""The first reads an answer's final number, and the second all of it."""
 _FLEXIBLE = "exact_match,flexible-extract"
 _WRONG = [f"Incorrect Answer {number}" for number in (1, 2, 3)]
 
@@ -54,5 +56,5 @@ BENCHMARKS = {
     "humaneval": Benchmark(
         "humaneval", "humaneval", 0, fields=_texts("prompt", "test", "entry_point"), runs_code=True
     ),
-    "demo": Benchmark("demo", shots=0, fields=_texts("question", "answer")),
+    **{name: Benchmark(name, shots=0, fields=_texts("question", "answer")) for name in DEMOS},
 }

@@ -54,6 +54,7 @@ class Comparison:
                 figures["difference"] = (
                     paired_difference(run.by_row or [], runs[0].by_row or []) if paired else None
                 )
+                figures.update(run.wording.compared_with(runs[0].wording))
                 figures["speed_up"] = first["generate_seconds"] / figures["generate_seconds"]
                 self._write(command)
         picture = self._file("results.png")

@@ -73,10 +73,13 @@ def read_candidates(
 
     found: dict[str, Candidate] = {}
     used: set[str] = set()
+    samplers = {flags.get("sampler", own.settings.sampler) for own, _ in read}
     for own, prompting in read:
         # A flag such as --threshold goes to the configs that it means something to.
         merged = {**vars(own.settings), **flags}
         mine = {name: value for name, value in flags.items() if OPTIONS[name].applies(merged)}
+        if "fixed" in samplers and merged["sampler"] != "fixed":
+            mine.pop("confidence", None)  # Stored comparisons gave it to that sampler alone.
         used |= mine.keys()
         settings = own.settings.override(mine)
         published = own.published if prompting.given() == agreed else None

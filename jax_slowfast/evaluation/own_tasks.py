@@ -12,7 +12,7 @@ from typing import Any
 import datasets
 from lm_eval.tasks import TaskManager
 
-from jax_slowfast.demo.problems import Split, draw_problem, final_number
+from jax_slowfast.demo.problems import Split, draw_problem, final_number, is_wholly_right
 from jax_slowfast.evaluation import programs, sandbox
 
 HARNESS_TASKS = Path(str(files("lm_eval.tasks")))
@@ -27,7 +27,7 @@ def task_manager(folder: str) -> TaskManager:
     return TaskManager(include_path=HARNESS_TASKS / folder, include_defaults=False)
 
 
-def demo(problems: int) -> Config:
+def demo(name: str, problems: int) -> Config:
     def rows(split: Split, count: int) -> datasets.Dataset:
         rng = random.Random(0)
         drawn = (draw_problem(rng, split) for _ in range(count))
@@ -36,10 +36,12 @@ def demo(problems: int) -> Config:
         )
 
     def is_right(problem: Config, answer: str) -> bool:
+        if name == "demo_exact":
+            return is_wholly_right(answer, problem["answer"])
         return final_number(answer) == final_number(problem["answer"]) is not None
 
     return {
-        "task": "demo",
+        "task": name,
         "custom_dataset": lambda **_: {"test": rows("test", problems), "train": rows("train", 200)},
         "test_split": "test",
         "fewshot_split": "train",

@@ -1,9 +1,10 @@
 """A comparison as the paper's kind of table, and as a plot of score against speed."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
+from jax_slowfast.evaluation.wording import score_hides_repeats
 from jax_slowfast.io import tables
 from jax_slowfast.io.tables import Row
 
@@ -11,6 +12,10 @@ LEGEND = (
     "Scores are in percent, ± one standard error. The difference is paired with the first config, "
     "with its 95% interval. Tokens are the answers' own, and canvas tokens are gen_length for each "
     "answer. The speed-up is in time for the whole task."
+)
+WORDING = (
+    "Repeats are the percentage of answers that say a word twice in a row, and same answers the "
+    "percentage that equal the first config's."
 )
 MIXED_SETUPS = "**The answers were timed on different set-ups, so the speeds do not compare.**"
 EARLY_STOP = "With early stop, canvas tokens include positions that the paper would have filled."
@@ -31,6 +36,7 @@ def markdown(model: str, tasks: Mapping[str, Sequence[Row]]) -> str:
     stops = {figures["settings"]["early_stop"] for _, figures in rows if figures["steps"]}
     notes = [
         LEGEND,
+        any(figures["repeats"] is not None for _, figures in rows) and WORDING,
         len(setups) > 1 and MIXED_SETUPS,
         True in stops and EARLY_STOP,
         len(stops) > 1 and MIXED_STOPS,
@@ -42,6 +48,7 @@ def markdown(model: str, tasks: Mapping[str, Sequence[Row]]) -> str:
         f"{_escaped(model)} ({precision}) on {'; '.join(setups)}",
         "\n".join(tables.markdown({name: row[name] for name in columns} for row in cells)),
         " ".join(note for note in notes if note),
+        *_warnings(tasks),
     ]
     return "\n\n".join(parts) + "\n"
 
@@ -74,6 +81,16 @@ def plot(tasks: Mapping[str, Sequence[Row]], path: Path) -> None:
     figure.savefig(path, format="png", dpi=150)
 
 
+def _warnings(tasks: Mapping[str, Sequence[Row]]) -> Iterator[str]:
+    for task, (first, *others) in tasks.items():
+        for figures in filter(score_hides_repeats, others):
+            yield (
+                f"**Warning: on {task}, the score of {figures['config']} hides worse text.** "
+                f"{_percent(figures['repeats'])}% of its answers say a word twice in a row, and "
+                f"{_percent(first['repeats'])}% under {first['config']}. Read its samples."
+            )
+
+
 def _cells(task: str, figures: Row) -> dict[str, str]:
     scale = 100 if figures["is_share"] else 1
     score = " ± ".join(
@@ -90,6 +107,8 @@ def _cells(task: str, figures: Row) -> dict[str, str]:
         "difference": "{mean:+.2f} ({low:+.2f} to {high:+.2f})".format(**difference)
         if difference
         else "",
+        "repeats": _percent(figures["repeats"]),
+        "same answers": _percent(figures["same_answers"]),
         "tokens/s": _number(figures["tokens_per_second"]),
         "canvas tokens/s": _number(figures["canvas_tokens_per_second"]),
         "speed-up": f"{figures['speed_up']:.2f}×",
@@ -100,6 +119,10 @@ def _cells(task: str, figures: Row) -> dict[str, str]:
         "published score": f"{published['score']:.2f}" if published else "",
         "published canvas tokens/s": _number(published and published["tokens_per_second"]),
     }
+
+
+def _percent(share: float | None) -> str:
+    return "" if share is None else f"{100 * share:.1f}"
 
 
 def _number(value: float | None) -> str:

@@ -10,6 +10,7 @@ from jax_slowfast.engine.generator import Generator
 from jax_slowfast.evaluation.configs import Candidate
 from jax_slowfast.evaluation.prompt_set import PromptSet
 from jax_slowfast.evaluation.scores import Scores
+from jax_slowfast.evaluation.wording import Wording
 from jax_slowfast.io.files import OutputFile
 from jax_slowfast.io.progress import progress
 from jax_slowfast.io.tables import Row
@@ -31,6 +32,7 @@ class TaskRun:
         self.answers = _TimedFile(answers, self.job.tally)
         self.by_row: list[float] | None = None
         """The main metric's value for each problem."""
+        self.wording = Wording([])
 
     def resume(self) -> None:
         if self.answers.path.exists():
@@ -50,15 +52,20 @@ class TaskRun:
         samples.publish()
         main = scores.main_metric(suite.metric)
         self.by_row = scores.by_row(main)
+        self.wording = Wording(map(self._text, read_json_lines(self.answers.path)))
         return {
             "config": self.candidate.label,
             **self.job.stats(),
             **self._totals(scores.failures),
             **scores.figures(main),
+            "repeats": self.wording.repeats,
             **self.prompts.record(),
             "released": self.candidate.released,
             "published": self._published(),
         }
+
+    def _text(self, row: Row) -> str | None:
+        return None if self.prompts.is_likelihood or "error" in row else row["text"]
 
     def _totals(self, unscored: int) -> Row:
         """The stats over all answers, with those of earlier runs."""

@@ -15,7 +15,7 @@ from lm_eval.tasks import TaskManager
 
 from jax_slowfast.errors import InputError, suggestion
 from jax_slowfast.evaluation import own_tasks
-from jax_slowfast.evaluation.benchmarks import BENCHMARKS, Benchmark
+from jax_slowfast.evaluation.benchmarks import BENCHMARKS, DEMOS, Benchmark
 from jax_slowfast.evaluation.configs import Prompting
 from jax_slowfast.evaluation.local_data import LocalData
 from jax_slowfast.evaluation.own_tasks import Config
@@ -101,10 +101,10 @@ def load_suite(
     task_name = prompting.task or benchmark.task
     shots = benchmark.shots if prompting.shots is None else prompting.shots
     manager = None
-    if (name == "demo" or benchmark.runs_code) and task_name != name:
+    if (name in DEMOS or benchmark.runs_code) and task_name != name:
         raise InputError(f"a config cannot put the task {task_name!r} in the place of {name}")
-    if name == "demo":
-        configs = {name: own_tasks.demo(max(own_tasks.DEMO_PROBLEMS, limit or 0))}
+    if name in DEMOS:
+        configs = {name: own_tasks.demo(name, max(own_tasks.DEMO_PROBLEMS, limit or 0))}
     elif benchmark.runs_code:
         configs = {name: own_tasks.code(name, chat=chat)}
     else:

@@ -25,7 +25,8 @@ class Distribution(NamedTuple):
 
     token: Int[Array, ""]
     confidence: Float[Array, ""]
-    """The token's probability, or NaN where the logits were not finite."""
+    """The token's probability, or NaN where the logits were not finite. A sampler's `score` gets
+    the measure that the `confidence` setting names."""
     probabilities: Float[Array, " V"]
     allowed: Bool[Array, " V"]
     """All but the mask token, which keeps its probability and is never predicted."""

@@ -1,12 +1,16 @@
-"""The entropy-bounded sampler (Ben-Hamu et al., arXiv 2505.24857)."""
+"""The entropy-bounded sampler (Ben-Hamu et al., arXiv 2505.24857).
+
+The error of committing positions together is at most the sum of their entropies, without the
+largest. Under another measure of confidence, −ln(confidence) takes the entropy's place.
+"""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, ClassVar, Self
 
-from jax_slowfast.config.registry import SAMPLERS, setting
+from jax_slowfast.config.registry import SAMPLERS, Context, setting
 from jax_slowfast.config.values import NON_NEGATIVE
-from jax_slowfast.pytrees import jnp
+from jax_slowfast.pytrees import jnp, static
 from jax_slowfast.samplers.base import Block, Distribution, Sampler
 from jax_slowfast.samplers.ranking import ranks
 
@@ -19,6 +23,7 @@ class EntropyBounded(Sampler):
     """Commits the positions of least entropy, while all but the last add up to `bound` or less."""
 
     scores_at_random: ClassVar[bool] = False
+    default_confidence: ClassVar[str] = "entropy"
 
     bound: float = setting(  # γ, in nats
         0.1,
@@ -26,9 +31,15 @@ class EntropyBounded(Sampler):
         "entropy that a step's commits may add up to, without the largest",
         name="entropy_bound",
     )
+    by_entropy: bool = static(default=True)
+
+    def build(self, context: Context) -> Self:
+        return self.replace(by_entropy=context.confidence == "entropy")
 
     def score(self, distribution: Distribution, key: PRNGKeyArray) -> Float[Array, ""]:
-        return -distribution.entropy
+        if self.by_entropy:
+            return -distribution.entropy
+        return jnp.log(distribution.confidence + 1e-30)  # A score of -inf means no candidate.
 
     def select(
         self, memory: tuple[()], block: Block, scores: Float[Array, " G"]

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Self
 
 from jax_slowfast.config.registry import SAMPLERS, Configurable, Context, setting
 from jax_slowfast.config.values import COUNT, one_of
-from jax_slowfast.pytrees import jax, jnp, np, static
+from jax_slowfast.pytrees import jnp, np, static
 from jax_slowfast.samplers.base import Block, Distribution, Sampler, surest
 
 if TYPE_CHECKING:
@@ -19,37 +19,25 @@ if TYPE_CHECKING:
 class FixedSettings(Configurable):
     steps: int = setting(None, COUNT, "steps over all blocks (default: one a position)")
     schedule: str = setting("even", one_of("even", "dream"), "how the steps share the tokens")
-    confidence: str = setting(
-        "probability",
-        one_of("probability", "margin", "entropy", "random"),
-        "what ranks the positions",
-    )
 
     def with_defaults(self, context: Context) -> Self:
         return replace(self, steps=self.steps or context.gen_length)
 
     def build(self, context: Context) -> Fixed:
         counts = step_counts(context.gen_length, context.block_length, self.steps, self.schedule)
-        return Fixed(np.pad(counts, (0, context.canvas_length - len(counts))), self.confidence)
+        counts = np.pad(counts, (0, context.canvas_length - len(counts)))
+        return Fixed(counts, by_entropy=context.confidence == "entropy")
 
 
 class Fixed(Sampler):
     """Commits the `counts[n]` best positions of the block in step n."""
 
     counts: Int[Array | np.ndarray, " G"]
-    measure: str = static("probability")
+    by_entropy: bool = static(False)
 
     def score(self, distribution: Distribution, key: PRNGKeyArray) -> Float[Array, ""]:
-        p = distribution.probabilities
-        match self.measure:
-            case "margin":
-                p = jnp.where(distribution.allowed, p, 0)
-                return p.max() - jnp.where(jnp.arange(len(p)) == p.argmax(), 0, p).max()
-            case "entropy":
-                return -distribution.entropy
-            case "random":
-                return jax.random.uniform(key)
-        return distribution.confidence
+        # The confidence, exp(−entropy), would round small entropies into ties.
+        return -distribution.entropy if self.by_entropy else distribution.confidence
 
     def select(
         self, memory: tuple[()], block: Block, scores: Float[Array, " G"]

@@ -1,12 +1,11 @@
 """Runs a candidate on rows, and measures its loss against the plain sampler's answers."""
 
-import math
 import random
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from statistics import fmean
-from typing import NamedTuple
 
 import numpy as np
 
@@ -14,10 +13,11 @@ from jax_slowfast.config.settings import Settings
 from jax_slowfast.engine.generator import Generator
 from jax_slowfast.engine.request import Request, Result
 from jax_slowfast.errors import InputError
-from jax_slowfast.evaluation.paired import paired_difference
+from jax_slowfast.evaluation.wording import has_repeat
 from jax_slowfast.io.progress import progress
 from jax_slowfast.jobs.tally import Tally
 from jax_slowfast.tuning.journal import Run
+from jax_slowfast.tuning.loss import Loss, Losses
 from jax_slowfast.tuning.objectives import Objective, Outcome, baseline_score, score_of
 
 FEWEST_ROWS = 6
@@ -26,25 +26,6 @@ HELD_OUT_EVERY = 3
 
 class OutOfTime(Exception):
     pass
-
-
-class Loss(NamedTuple):
-    """Points lost against the plain sampler on the same rows, with the paired 95% interval."""
-
-    points: float
-    least: float
-    most: float
-    rows: int
-    gains: float
-    """The summed gain on the rows that scored better."""
-
-    def clears(self, budget: float) -> bool:
-        """Requires the whole interval within it, since the best of many is often lucky."""
-        return self.most <= budget or self.points <= 0
-
-    def is_hopeless(self, budget: float, all_rows: int) -> bool:
-        """Whether the loss so far, less two standard errors, is over all rows' budget."""
-        return self.points * self.rows - 200 * math.sqrt(self.gains) > budget * all_rows
 
 
 @dataclass
@@ -90,6 +71,24 @@ class Evaluator:
     ) -> Iterator[None]:
         """Continues `run` on `rows`, and yields after each round. A round cut short is lost."""
         rows = rows[len(run.outcomes) :]
+        # No round is short, since a short input gets a smaller batch, and so another program.
+        for part in np.array_split(rows, max(1, len(rows) // self.round_size)) if rows else []:
+            self._round(run, settings, [self.order[row] for row in part], deadline)
+            yield
+
+    def loss(self, run: Run, rows: Sequence[int]) -> Losses:
+        """On as many of `rows` as the run has done."""
+        rows = rows[: len(run.outcomes)]
+        plain = [self.plain.outcomes[row] for row in rows]
+        score = Loss.of([*map(score_of, run.outcomes, plain)], [*map(score_of, plain, plain)])
+        if not (run.knows_repeats and self.plain.knows_repeats):
+            return Losses(score, None)
+        clean = [not each for each in run.repeats], [not self.plain.repeats[row] for row in rows]
+        return Losses(score, Loss.of(*clean))
+
+    def _round(self, run: Run, settings: Settings, asked: list[int], deadline: float) -> None:
+        tally, ascending = Tally(self.generator), sorted(asked)
+        texts: list[str] = []
 
         def answer(requests: Sequence[Request], settings: Settings) -> list[Result]:
             results, coming = [], self.generator.generate_many(requests, settings, raw=self.raw)
@@ -98,24 +97,16 @@ class Evaluator:
                 results.append(result)
                 if time.monotonic() > deadline:
                     raise OutOfTime
-            return sorted(results, key=lambda result: result.index)
+            results.sort(key=lambda result: result.index)
+            texts.extend(result.text for result in results)
+            return results
 
-        # No round is short, since a short input gets a smaller batch, and so another program.
-        parts = np.array_split(rows, max(1, len(rows) // self.round_size)) if rows else []
-        for part in parts:
-            asked, tally = [self.order[row] for row in part], Tally(self.generator)
-            if time.monotonic() > deadline:
-                raise OutOfTime
-            found = self.objective.ask(sorted(asked), settings, answer)
-            outcomes: dict[int, Outcome] = dict(zip(sorted(asked), found, strict=True))
-            run.outcomes += [outcomes[each] for each in asked]
-            run.seconds.append(tally.seconds)
-            yield
-
-    def loss(self, run: Run, rows: Sequence[int]) -> Loss:
-        """On as many of `rows` as the run has done."""
-        plain = [self.plain.outcomes[row] for row in rows[: len(run.outcomes)]]
-        theirs, ours = list(map(score_of, plain, plain)), list(map(score_of, run.outcomes, plain))
-        lost = paired_difference(theirs, ours)
-        gains = sum(max(0, a - b) for a, b in zip(ours, theirs, strict=True))
-        return Loss(100 * lost["mean"], 100 * lost["low"], 100 * lost["high"], len(ours), gains)
+        if time.monotonic() > deadline:
+            raise OutOfTime
+        found = self.objective.ask(ascending, settings, answer)
+        outcomes: dict[int, Outcome] = dict(zip(ascending, found, strict=True))
+        flags, requests = map(has_repeat, texts), self.objective.requests
+        repeats = {row: any([*islice(flags, len(requests[row]))]) for row in ascending}
+        run.outcomes += [outcomes[row] for row in asked]
+        run.repeats += [repeats[row] for row in asked]
+        run.seconds.append(tally.seconds)

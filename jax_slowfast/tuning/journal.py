@@ -10,7 +10,8 @@ from jax_slowfast.io.files import OutputFile
 from jax_slowfast.io.text import read_json_object
 from jax_slowfast.tuning.objectives import Outcome
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Version 1 has no `repeats`."""
 KIND = "slowfast tune"
 
 
@@ -22,6 +23,13 @@ class Run:
     outcomes: list[Outcome] = field(default_factory=list)
     seconds: list[float] = field(default_factory=list)
     """Of each round, without compiling."""
+    repeats: list[bool] = field(default_factory=list)
+    """Whether each row's answer says a word twice in a row."""
+
+    @property
+    def knows_repeats(self) -> bool:
+        """False of a run that was begun in version 1."""
+        return len(self.repeats) == len(self.outcomes)
 
     @property
     def seconds_per_row(self) -> float:
@@ -42,9 +50,10 @@ class Journal:
         entries, cannot = read_json_object(self.file.path), f"cannot resume {self.file.name}"
         if entries.get("kind") != KIND:
             raise InputError(f"{cannot}: it is not from this command")
-        if (version := entries.get("format_version")) != FORMAT_VERSION:
+        if (version := entries.get("format_version")) not in (1, FORMAT_VERSION):
             raise InputError(
-                f"{cannot}: format_version is {version!r}, and this release reads {FORMAT_VERSION}"
+                f"{cannot}: format_version is {version!r}, "
+                f"and this release reads up to {FORMAT_VERSION}"
             )
         try:
             changed = [

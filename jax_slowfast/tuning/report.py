@@ -7,9 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from jax_slowfast.config.presets import FORMAT_VERSION
-from jax_slowfast.evaluation.paired import rows_to_rule_out
-from jax_slowfast.tuning.evaluator import Loss
 from jax_slowfast.tuning.journal import Run
+from jax_slowfast.tuning.loss import Loss
 from jax_slowfast.tuning.search import HeldOut, Search
 
 OPENING = "Tuned for "
@@ -53,22 +52,28 @@ class Report:
                 "settings: raise --max-loss or --trials, and add --resume."
             )
             return
-        loss = self.winner.loss
+        score, repeats = losses = self.winner.loss
         yield (
-            f"On {loss.rows} held-out rows the winner is {self._speed_up(self.winner.run):.1f}× as "
-            f"fast as the plain sampler, and loses {loss.points:.2f} points "
-            f"(95% interval {loss.least:.2f} to {loss.most:.2f})."
+            f"On {score.rows} held-out rows the winner is {self._speed_up(self.winner.run):.1f}× "
+            f"as fast as the plain sampler, and loses {_in_points(score)}."
+        )
+        yield (
+            f"Answers that say a word twice in a row rise by {_in_points(repeats)}."
+            if repeats
+            else "The release that began this search did not count repeats: --overwrite would."
         )
         if (count := len(search.journal.held_out)) > 1:
             yield f"{count} candidates were tested on those rows, so that interval is optimistic."
         if search.cut_short:
             yield "The time ran out on a faster one: add --resume to finish it."
-        if loss.most <= budget:
+        if all(each.most <= budget for each in losses.measured):
             yield "That confirms the budget."
         else:
-            needed = _rows_needed(loss, budget)
+            needed = max(each.rows_needed(budget) for each in losses.measured)
             yield "That is too few rows to tell whether it keeps the budget" + (
-                f": at this loss, about {needed} held-out rows would do." if needed else "."
+                f": at this loss, about {10 * math.ceil(needed / 10)} held-out rows would do."
+                if needed < math.inf
+                else "."
             )
 
     def plot(self, path: Path) -> None:
@@ -77,7 +82,8 @@ class Report:
 
         search, figure = self.search, Figure(figsize=(8, 4.5), layout="constrained")
         axes = figure.add_subplot(xscale="log", xlabel="speed-up over the plain sampler")
-        axes.set_ylabel(f"points lost in {search.evaluator.objective.measure}", parse_math=False)
+        measure = search.evaluator.objective.measure
+        axes.set_ylabel(f"points lost in {measure},\nor to repeats if more", parse_math=False)
         points: dict[bool, list[tuple[float, float]]] = {True: [], False: []}
         for each in (each for each in search.journal.candidates if each.outcomes):
             points[search.is_complete(each)].append(
@@ -93,7 +99,7 @@ class Report:
         draw(line, "-", color="black", linewidth=1, label="frontier (rough at ×)")
         axes.axhline(search.budget, color="C3", linestyle="--", label="budget")
         if self.winner:
-            loss, speed_up = self.winner.loss, self._speed_up(self.winner.run)
+            loss, speed_up = max(self.winner.loss.measured), self._speed_up(self.winner.run)
             draw([(speed_up, loss.least), (speed_up, loss.most)], "-_", color="C1")
             draw(
                 [(speed_up, loss.points)], "*", color="C1", markersize=14, label="winner, held out"
@@ -119,8 +125,5 @@ def frontier(points: Sequence[tuple[float, float]]) -> list[tuple[float, float]]
     return best[::-1]
 
 
-def _rows_needed(loss: Loss, budget: float) -> int | None:
-    """How many would bring the interval within the budget, if the rows went on as they began."""
-    mean = loss.points / 100
-    rows = rows_to_rule_out(budget / 100, mean, mean + 2 * loss.gains / loss.rows)
-    return 10 * math.ceil(rows / 10) if rows < math.inf else None
+def _in_points(loss: Loss) -> str:
+    return f"{loss.points:.2f} points (95% interval {loss.least:.2f} to {loss.most:.2f})"

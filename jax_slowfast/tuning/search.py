@@ -14,8 +14,9 @@ from jax_slowfast.config.settings import Settings
 from jax_slowfast.errors import InputError
 from jax_slowfast.io.progress import progress
 from jax_slowfast.io.terminal import notice
-from jax_slowfast.tuning.evaluator import FEWEST_ROWS, Evaluator, Loss, OutOfTime
+from jax_slowfast.tuning.evaluator import FEWEST_ROWS, Evaluator, OutOfTime
 from jax_slowfast.tuning.journal import Journal, Run
+from jax_slowfast.tuning.loss import Losses
 from jax_slowfast.tuning.space import STATIC, Point, Space
 
 PLAIN_ENDS, SEARCH_ENDS = 0.5, 0.9
@@ -31,7 +32,7 @@ class HeldOut(NamedTuple):
 
     settings: Settings
     run: Run
-    loss: Loss
+    loss: Losses
 
 
 @dataclass
@@ -56,7 +57,7 @@ class Search:
         tested = filter(None, map(self._confirm, self.leaders()))
         return next((each for each in tested if each.loss.points <= self.budget), None)
 
-    def loss(self, candidate: Run) -> Loss:
+    def loss(self, candidate: Run) -> Losses:
         return self.evaluator.loss(candidate, self.evaluator.rows(held_out=False))
 
     def is_complete(self, candidate: Run) -> bool:

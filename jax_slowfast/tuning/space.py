@@ -40,17 +40,20 @@ RANGES = {
     "prompt_interval": _one_of(5, 15, 50, 100),
     "response_interval": _one_of(1, 2, 5, 10),
     "refresh_ratio": _one_of(0.25),
+    "defer_repeats": _one_of(False, True),
 }
 """A setting comes after the one that it belongs to."""
 
 _SLOWFAST = {"sampler": "slowfast", "high_confidence": 0.9, "slow_threshold": 0.9, "slow_steps": 6}
 _DLLM = {"cache": "dllm", "prompt_interval": 15, "response_interval": 5}
+_PROMPT_ONLY = {"cache": "dllm", "prompt_interval": 5, "response_interval": 1}
 _NEAR = {"block_length": 64, "suffix_window": 32, "cache": "rolling"}
 STARTS: list[Point] = [
     _NEAR | {"sampler": "entropy", "entropy_bound": 0.2},
     _NEAR | {"sampler": "entropy", "entropy_bound": 0.05},
     _NEAR | {"sampler": "threshold", "threshold": 0.9},
     _NEAR | {"sampler": "threshold", "threshold": 0.99},
+    _NEAR | {"sampler": "threshold", "threshold": 0.98} | _PROMPT_ONLY,
     _NEAR | {"sampler": "threshold", "threshold": 0.99, "cache": "none"},
     _SLOWFAST | _DLLM | {"min_confidence": 0.3, "block_length": LONGEST, "suffix_window": "none"},
     _NEAR | {"sampler": "threshold", "threshold": 0.95, "block_length": 32, "cache": "dual"},
@@ -70,8 +73,8 @@ class Space:
         if checked.sampler == "fixed":
             raise InputError("the fixed sampler is what tune compares with, and is not searched")
         common = {name: value for name, value in held.items() if not OPTIONS[name].owner}
-        plain = {"sampler": "fixed", "cache": "none", "suffix_window": None, "speculate": None}
-        self.plain = Settings().override(common | plain)
+        off = dict.fromkeys(["confidence", "defer_repeats", "suffix_window", "speculate"])
+        self.plain = Settings().override(common | off | {"sampler": "fixed", "cache": "none"})
         self.ranges = {name: each for name, each in RANGES.items() if name not in self.held}
         if checked.speculate and "cache" in self.ranges:
             self.ranges["cache"] = _one_of(
@@ -79,7 +82,7 @@ class Space:
             )
         self.starts = [
             {name: value for name, value in start.items() if self._offers(name, value)}
-            for start in STARTS
+            for start in ({"defer_repeats": False} | each for each in STARTS)
             if start["sampler"] == self.held.get("sampler", start["sampler"])
         ]
 

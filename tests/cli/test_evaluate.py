@@ -17,6 +17,7 @@ from support import without_compiling
 from jax_slowfast import evaluate
 from jax_slowfast.engine.generator import Generator
 from jax_slowfast.evaluation import report
+from jax_slowfast.evaluation.configs import Prompting, read_candidates
 from jax_slowfast.evaluation.paired import paired_difference
 from jax_slowfast.io import progress
 
@@ -155,6 +156,14 @@ def test_where_rows_only_lose_the_interval_ends_as_wilsons_does(lost, rows):
 def test_a_loss_of_a_point_is_seldom_ruled_out(rows):
     ends = [paired_difference([1] * n + [0] * (rows - n), [0] * rows)["high"] for n in range(12)]
     assert sum(binom.pmf(n, rows, 0.01) for n, end in enumerate(ends) if end < 0.01) < 0.03
+
+
+@pytest.mark.parametrize(
+    ("first", "expected"), [("baseline", ["margin", None]), ("slowfast", ["margin", "margin"])]
+)
+def test_beside_a_fixed_sampler_the_measure_of_confidence_goes_to_that_alone(first, expected):
+    _, found = read_candidates([first, "fast"], "demo", {"confidence": "margin"}, Prompting())
+    assert [each.settings.confidence for each in found] == expected
 
 
 def test_a_flag_goes_to_the_configs_that_it_applies_to(tmp_path, monkeypatch):

@@ -51,7 +51,8 @@ def test_a_journal_of_format_version_1_still_resumes(prompts, tmp_path):
     flags = f"--input p.txt --output t.json --max-loss 50 {ONE_PROGRAM} --resume --trials 3"
     assert tune.main(flags.split()) == 0
     before, after = json.loads(stored), json.loads((tmp_path / "t.search.json").read_text())
-    assert (after["plain"], after["candidates"][:-1]) == (before["plain"], before["candidates"])
+    kept = [run | {"repeats": []} for run in (before["plain"], *before["candidates"])]
+    assert [after["plain"], *after["candidates"][:-1]] == kept
 
 
 @pytest.mark.parametrize(

@@ -73,6 +73,17 @@ def test_the_settings_in_force_keep_their_released_order():
     assert list(fixed) == (common + "steps schedule confidence").split()
 
 
+def test_the_measure_of_confidence_is_named_only_where_it_changes_something():
+    for sampler, default in (("threshold", "probability"), ("entropy", "entropy")):
+        released = Settings(sampler=sampler).in_force("llada")
+        assert not {"confidence", "defer_repeats"} & released.keys()
+        same = Settings(sampler=sampler, confidence=default, defer_repeats=False)
+        assert same.in_force("llada") == released
+        margin = Settings(sampler=sampler, confidence="margin")
+        assert margin.in_force("llada") == released | {"confidence": "margin"}
+        assert margin.override({"sampler": "slowfast"}) == Settings()
+
+
 def test_a_name_cannot_be_registered_twice():
     with pytest.raises(ValueError, match="already a cache named dual"):
         CACHES.register("dual")(object)
@@ -86,8 +97,10 @@ def test_the_presets():
         "slowfast-cache",
         "fast-dllm",
         "fast",
+        "balanced",
+        "slowfast-prompt-cache",
     }
-    assert len({load_settings(name) for name in presets()}) == 6
+    assert len({load_settings(name) for name in presets()}) == 8
 
 
 def test_the_settings_in_force_are_a_config_file(tmp_path):

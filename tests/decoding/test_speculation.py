@@ -81,8 +81,9 @@ def test_drafts_share_a_kv_cache_without_changing_it(family, options):
     "options",
     [
         {"sampler": "slowfast", "slow_steps": 2, "high_confidence": 0.99},
-        {"sampler": "entropy"},
+        {"sampler": "entropy", "defer_repeats": True},
         {"sampler": "fixed", "confidence": "random"},
+        {"sampler": "threshold", "confidence": "random", "threshold": 1},
     ],
     ids=lambda options: options["sampler"],
 )

@@ -2,7 +2,7 @@ import random
 
 import pytest
 import train_demo
-from compare_presets import solve
+from compare_presets import settings_of, solve
 from support import generator
 
 from jax_slowfast import generate
@@ -10,7 +10,7 @@ from jax_slowfast.checkpoint.reader import Checkpoint
 from jax_slowfast.checkpoint.source import DEMO_FOLDER
 from jax_slowfast.cli.generate import SAMPLE_QUESTION
 from jax_slowfast.config.settings import Settings
-from jax_slowfast.demo.problems import draw_problem, final_number, unseen_chats
+from jax_slowfast.demo.problems import draw_problem, final_number, is_wholly_right, unseen_chats
 
 
 def test_the_demo_answers_its_sample_question_and_says_that_it_is_a_toy(capsys):
@@ -27,9 +27,39 @@ def test_slowfast_keeps_the_score_in_a_third_of_the_steps():
         solve(generator("demo", 8), Settings(sampler=sampler, gen_length=64), unseen_chats(50, 0))
         for sampler in ("fixed", "slowfast")
     )
-    assert fixed["score"] >= 80
-    assert slowfast["score"] >= fixed["score"] - 2
-    assert slowfast["steps"] <= fixed["steps"] / 3
+    assert float(fixed["right number (%)"]) >= 80
+    assert float(slowfast["right number (%)"]) >= float(fixed["right number (%)"]) - 2
+    assert float(slowfast["steps"]) <= float(fixed["steps"]) / 3
+
+
+@pytest.mark.slow
+def test_the_recommended_presets_write_whole_answers():
+    fast, balanced, slowfast, cached = (
+        solve(generator("demo", 8), settings_of(name, 128), unseen_chats(100))
+        for name in ("fast", "balanced", "slowfast", "slowfast-prompt-cache")
+    )
+    right, work = "wholly right (%)", "positions computed"
+    assert float(balanced[right]) >= 99 > 90 > float(fast[right])
+    assert balanced[work] <= 1.25 * fast[work]
+    assert float(cached[right]) >= float(slowfast[right]) - 2
+    assert cached[work] < 0.7 * slowfast[work]
+
+
+@pytest.mark.parametrize(
+    ("text", "right"),
+    [
+        ("Then add: 4 + 5 = 9. So Mia has 9 pens.\n#### 9", True),
+        (" Then add: 4 + 5 = 9. That leaves Mia with 9 pens.\n#### 9\n", True),
+        ("Then add: 4 + 5 = 9. So Mia has 9 pens.\n#### 9 9", False),
+        ("Then add: 4 + 5 = 9. So Mia with 9 pens.\n#### 9", False),
+        ("Then add: 4 + 5 = 9. That leaves Tom with 9 pens.\n#### 9", False),
+        ("Then add: 4 + 5 = 8. So Mia has 9 pens.\n#### 9", False),
+        ("#### 9", False),
+    ],
+)
+def test_a_wholly_right_answer_may_have_either_ending(text, right):
+    for ending in ("So Mia has 9 pens.", "That leaves Mia with 9 pens."):
+        assert is_wholly_right(text, f"Then add: 4 + 5 = 9. {ending}\n#### 9") == right
 
 
 def test_solutions_are_right_and_the_splits_share_no_arithmetic():

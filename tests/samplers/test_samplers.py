@@ -27,6 +27,8 @@ def random_options(sampler, rng):
     """Draws only traced values, so that the seeds share their compiled programs."""
     if sampler == "threshold":
         return {"threshold": rng.choice([0, 0.45, 0.9, 1])}
+    if sampler == "entropy":
+        return {"entropy_bound": rng.choice([0.01, 0.3, 2])}
     if sampler == "fixed":
         return {"steps": rng.randint(1, 40), "schedule": rng.choice(["even", "dream"])}
     return {
@@ -49,6 +51,10 @@ def random_options(sampler, rng):
         {"sampler": "threshold", "block_length": 10},
         {"sampler": "fixed", "block_length": 10, "confidence": "margin"},
         {"sampler": "fixed", "block_length": 1, "confidence": "entropy"},
+        {"sampler": "slowfast", "confidence": "margin", "defer_repeats": True},
+        {"sampler": "threshold", "block_length": 10, "confidence": "entropy"},
+        {"sampler": "threshold", "block_length": 10, "defer_repeats": True},
+        {"sampler": "entropy", "confidence": "probability", "defer_repeats": True},
     ],
     ids=str,
 )
@@ -67,6 +73,15 @@ def test_random_scripts_follow_the_plain_rules(shape):
                 lambda n=network: n, SCRIPT, prompt, Settings(**options), suffix
             )
             assert_matches(row, expected)
+
+
+@pytest.mark.parametrize(("token", "steps"), [(3, [0, 1, 0, 0]), (SCRIPT_END, [0, 0, 0, 0])])
+def test_the_less_sure_of_two_equal_neighbours_waits_unless_they_are_end_tokens(token, steps):
+    logits = np.zeros((1, 48, 6), np.float32)
+    logits[0, range(4), [2, token, token, 4]] = [9, 8, 9, 9]
+    options = {"sampler": "threshold", "gen_length": 4, "early_stop": False, "defer_repeats": True}
+    (row,) = sample(Scripted(jnp.asarray(logits)), SCRIPT, [[]], **options)
+    assert (row.response.tolist(), row.unmask_step.tolist()) == ([2, token, token, 4], steps)
 
 
 class Unruly(Sampler):
@@ -89,6 +104,7 @@ def test_contract(sampler):
             block_length=10,
             temperature=1.5,
             early_stop=False,
+            defer_repeats=seed % 3 == 0,
             **options,
         )
         recipe = Recipe.build(settings, SCRIPT)

@@ -30,8 +30,8 @@ class Model(Usage):
 
     most_slots, setup, plan = 8, "nothing", SimpleNamespace(replicas=[None])
 
-    def __init__(self, needs, compile_seconds=0, plain_seconds=5):
-        self.needs, self.seconds_to_compile = needs, compile_seconds
+    def __init__(self, needs, compile_seconds=0, plain_seconds=5, wrong="wrong"):
+        self.needs, self.seconds_to_compile, self.wrong = needs, compile_seconds, wrong
         self.checkpoint, self.usage = generator("demo").checkpoint, self
         self.now = self.compile_seconds = 0
         self.asked, self.programs, self.plain_seconds = [], set(), plain_seconds
@@ -52,20 +52,20 @@ class Model(Usage):
             plain, row = settings.sampler == "fixed", int(request.prompt)
             self.now += self.plain_seconds if plain else settings.threshold**4
             self.asked.append((row, settings))
-            text = "right" if plain or settings.threshold >= (self.needs[row] or 0) else "wrong"
+            text = "right" if plain or settings.threshold >= (self.needs[row] or 0) else self.wrong
             error = "too long" if self.needs[row] is None else None
             yield Result(index=index, id=index, text=text, finish_reason="eos", error=error)
 
 
 @pytest.fixture
 def search(tmp_path, monkeypatch):
-    def run(model, budget=1, trials=30, seconds=1e9, resume=False):
+    def run(model, budget=1, trials=30, seconds=1e9, resume=False, objective=Agreement):
         monkeypatch.setattr(searching, "time", model)
         monkeypatch.setattr(evaluating, "time", model)
         journal = Journal(OutputFile(str(tmp_path / "journal"), tmp_path), {"input": "same"})
         if resume:
             journal.resume()
-        prompts = Agreement(Request(str(row)) for row in range(len(model.needs)))
+        prompts = objective(Request(str(row)) for row in range(len(model.needs)))
         evaluator = Evaluator(model, prompts, False, journal.plain, seed=0, limit=10**6)
         search = Search(evaluator, Space(HELD), journal, budget, model.now, seconds)
         return Report(search, search.run(trials))
@@ -88,6 +88,31 @@ def test_it_spends_the_budget_and_no_more(search, budget, least, most):
     report = search(Model(spread(900)), budget)
     assert least <= report.settings.threshold <= most
     assert report.winner.loss.points <= budget
+
+
+class FirstWord(Agreement):
+    """A score that, like most, reads only a part of the answer."""
+
+    def ask(self, rows, settings, answer):
+        results = answer([self.requests[row][0] for row in rows], settings)
+        return [float(result.text.startswith("right")) for result in results]
+
+
+@pytest.mark.parametrize(("text", "least", "most"), [("right right", 0.8, 0.83), ("right", 0, 0.7)])
+def test_repeats_are_held_to_the_budget_where_the_score_misses_them(search, text, least, most):
+    report = search(Model(spread(900), wrong=text), objective=FirstWord)
+    assert least <= report.settings.threshold <= most
+    assert "twice in a row rise by 0.00 points" in said(report)
+
+
+def test_a_search_from_before_repeats_were_counted_says_so(search, tmp_path):
+    search(Model([0] * 90), trials=1, objective=FirstWord)
+    stored = json.loads((tmp_path / "journal").read_text())
+    for run in (stored["plain"], *stored["candidates"], *stored["finalists"]):
+        del run["repeats"]
+    (tmp_path / "journal").write_text(json.dumps(stored | {"format_version": 1}))
+    report = search(Model([0] * 90), trials=3, resume=True, objective=FirstWord)
+    assert report.winner and "did not count repeats" in said(report)
 
 
 def test_enough_rows_confirm_the_budget(search):
@@ -184,7 +209,7 @@ def test_a_finalist_that_the_time_cuts_short_is_named_and_resumed(search):
 def test_rows_that_the_plain_sampler_fails_on_are_left_out(search, capsys):
     report = search(Model([None] * 30 + [0] * 60), trials=1)
     assert "30 rows are left out, as they fail: too long" in capsys.readouterr().err
-    assert report.winner.loss.rows == 20
+    assert report.winner.loss.score.rows == 20
 
 
 @pytest.mark.parametrize(
