@@ -69,7 +69,7 @@ def test_dreams_tokenizer_and_template(shared):
         assert tokenizer.encode(text) == ids
     assert tokenizer.backend.encode("a<|mask|><|im_end|>") == [64, 151666, 151645]
     assert 151666 not in tokenizer.encode("a<|mask|>")
-    assert Generator(checkpoint).encode(Request("What is 2+2?")) == [
+    assert Generator(checkpoint).encoder.prompt(Request("What is 2+2?")) == [
         *(151644, 8948, 198, 2610, 525, 264, 10950, 17847, 13, 151645, 198, 151644, 872, 198),
         *(3838, 374, 220, 17, 10, 17, 30, 151645, 198, 151644, 77091, 198),
     ]
@@ -106,7 +106,7 @@ def test_lladas_template_and_end_tokens(shared, tmp_path, name):
     stand_in.save(str(tmp_path / "tokenizer.json"))
 
     checkpoint = Checkpoint(str(tmp_path))
-    ids = Generator(checkpoint).encode(Request("t7"))
+    ids = Generator(checkpoint).encoder.prompt(Request("t7"))
     assert checkpoint.conventions.mask_id == 126336
     if name == "LLaDA-8B-Base":
         assert (ids, checkpoint.conventions.end_ids) == ([7], (126081,))
