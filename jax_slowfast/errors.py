@@ -3,6 +3,16 @@
 import difflib
 from collections.abc import Iterable
 
+LENGTH_LIMITS = ("max_new_tokens", "max_tokens", "max_completion_tokens", "max_gen_toks")
+"""What other libraries call `gen_length`."""
+OTHER_NAMES = {
+    **dict.fromkeys([*LENGTH_LIMITS, "max_length"], "gen_length"),
+    "do_sample": "temperature",
+    "guidance_scale": "cfg_scale",
+    "block_size": "block_length",
+    **dict.fromkeys(["remasking", "alg"], "confidence"),
+}
+
 
 class InputError(ValueError):
     """A bad setting, file, request or checkpoint. The message names the cause."""
@@ -10,5 +20,13 @@ class InputError(ValueError):
 
 def suggestion(word: str, known: Iterable[str]) -> str:
     """A "did you mean" to end a message with, or nothing where no known word is close."""
+    if ours := OTHER_NAMES.get(word.removeprefix("--").replace("-", "_")):
+        word = f"--{ours.replace('_', '-')}" if word.startswith("--") else ours
     close = difflib.get_close_matches(word, list(known), n=1)
     return f"; did you mean {close[0]}?" if close else ""
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """XLA raises several types for it, so only its words tell."""
+    signs = ("RESOURCE_EXHAUSTED", "Out of memory", "std::bad_alloc")
+    return isinstance(error, MemoryError) or any(sign in str(error) for sign in signs)

@@ -23,12 +23,11 @@ REFERENCE = Path(__file__).parent / "reference"
 
 
 def pytest_addoption(parser):
-    parser.addoption("--sample", action="store_true", help="run only every eighth test")
+    parser.addoption("--sample", type=int, default=1, metavar="N", help="run only every Nth test")
 
 
 def pytest_collection_modifyitems(config, items):
-    if config.getoption("--sample"):
-        items[:] = items[::8]
+    items[:] = items[:: config.getoption("--sample")]
 
 
 @pytest.fixture(scope="session", autouse=True)

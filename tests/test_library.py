@@ -23,12 +23,12 @@ ROOT = Path(__file__).parents[1]
 PROMPTING = "config=None, *, raw=False, **settings)"
 SIGNATURES = {
     "load": "(name, *, adapter=None, dtype=None, quantize=None, mesh=None, batch_size=None, "
-    "context_length=None)",
+    "context_length=None, chat=False)",
     "load_settings": "(name)",
     "TextModel.generate": f"(self, prompt, {PROMPTING}",
     "TextModel.generate_many": f"(self, prompts, {PROMPTING}",
     "TextModel.stream": f"(self, prompt, {PROMPTING}",
-    "TextModel.encode": "(self, prompt, *, raw=False)",
+    "TextModel.encode": "(self, prompt, *, raw=False, continue_final_message=False)",
     "TextModel.decode": "(self, token_ids)",
     "Request": "(prompt=None, messages=None, prompt_ids=None, id=None, stop=(), suffix='')",
     "Settings.override": "(self, changes)",
@@ -60,7 +60,8 @@ ATTRIBUTES = {
     "Settings": "sampler gen_length block_length cache cfg_scale temperature top_k top_p seed "
     "early_stop rules min_confidence high_confidence slow_steps slow_threshold slow_tokens "
     "fast_tokens window max_variance threshold steps schedule confidence prompt_interval "
-    "response_interval refresh_ratio suffix_window speculate entropy_bound",
+    "response_interval refresh_ratio suffix_window speculate entropy_bound defer_repeats "
+    "continue_final_message",
     "InputError": "",
 }
 
@@ -105,6 +106,28 @@ def test_a_sampler_written_for_the_first_release_still_runs(model):
     stricter = recipe.replace(sampler=recipe.sampler.replace(high_confidence=0.99))
     restored = serialization.from_bytes(recipe, serialization.to_bytes(stricter))
     assert restored.sampler == stricter.sampler
+
+
+def test_a_bad_prompt_costs_only_its_own_result(model):
+    numpy = sf.Request(prompt_ids=np.array([1]), id=np.int64(9), stop=None, suffix=None)
+    prompts = ["w1", None, [{"role": "user"}], numpy, np.array([1])]
+    found = sorted(model.generate_many(prompts, gen_length=16, stop=None), key=lambda r: r.index)
+    assert [(each.id, bool(each.error)) for each in found] == [
+        *[(0, False), (1, True), (2, True), (9, False), (4, False)]
+    ]
+    assert found[3].token_ids == found[4].token_ids and type(found[3].id) is int
+
+
+def test_a_chat_that_ends_with_the_assistant_can_be_continued(monkeypatch):
+    notes, demo = [], sf.load("demo", mesh="data=1")
+    monkeypatch.setattr("jax_slowfast.engine.encoder.log.warning", notes.append)
+    question = "Tom has 9 coins. He loses 4. He finds 6 coins. How many does he have?"
+    chat = [{"role": "user", "content": question}, {"role": "assistant", "content": "Tom begins"}]
+    text = demo.generate(chat, gen_length=48, continue_final_message=True).text
+    assert text.startswith(" with 9.") and not notes
+    assert demo.encode(chat[:1], continue_final_message=True) == demo.encode(question)
+    assert demo.decode(demo.encode(chat)) == demo.decode(demo.encode(chat)).rstrip() + "\n\n"
+    assert len(notes) == 1 and "--continue-final-message" in notes[0]
 
 
 def test_importing_touches_nothing():
@@ -260,6 +283,10 @@ def test_mistakes_are_named(model):
         (lambda: sf.load("demo", mesh=mesh), "mesh must look like"),
         (lambda: sf.init(recipe, jax.device_put(pair, by_row)), "AxisType.Auto"),
         (lambda: sf.lay_out([], 4, 0), "at least one prompt"),
+        (lambda: model.generate("w1", max_new_tokens=5), "did you mean gen_length"),
+        (lambda: model.generate("w1", do_sample=True), "did you mean temperature"),
+        (lambda: model.generate_many({"prompt": "w1"}), "a list of prompts"),
+        (lambda: model.generate({"prompt": "w1"}), "a dict is no prompt"),
         (lambda: model.generate(7), "prompt must be text"),
         (lambda: model.generate_many("w1"), "use generate"),
         (lambda: model.generate("w1", sampler=sf.Sampler(), threshold=0.5), "no effect"),

@@ -16,7 +16,7 @@ import orbax.checkpoint as ocp
 from jax_slowfast.checkpoint.manifest import Manifest
 from jax_slowfast.checkpoint.source import Source
 from jax_slowfast.checkpoint.tensors import Shape
-from jax_slowfast.errors import InputError
+from jax_slowfast.errors import InputError, is_out_of_memory
 
 WEIGHTS = "weights"
 CHUNK_BYTES = 64 * 2**20
@@ -29,9 +29,10 @@ class ConvertedTensors:
         self._path = (source.folder / WEIGHTS).absolute()
         if not self._path.is_dir():
             raise InputError(f"{source.folder} lacks the folder {WEIGHTS}")
-        self._checkpointer = ocp.PyTreeCheckpointer()
+        # A checkpointer would wait for all hosts after each read, and some may never load.
+        self._handler = ocp.PyTreeCheckpointHandler()
         try:
-            tree = self._checkpointer.metadata(self._path).item_metadata.tree
+            tree = self._handler.metadata(self._path).tree
             self.shapes: dict[str, Shape] = {name: tuple(leaf.shape) for name, leaf in tree.items()}
         except Exception as error:  # Orbax and TensorStore raise many kinds.
             raise self._damaged("the list of tensors", error) from None
@@ -43,8 +44,10 @@ class ConvertedTensors:
             partial_restore=True,
         )
         try:
-            return self._checkpointer.restore(self._path, args=arguments)[name]
+            return self._handler.restore(self._path, args=arguments)[name]
         except Exception as error:
+            if is_out_of_memory(error):
+                raise
             raise self._damaged(f"the tensor {name}", error) from None
 
     def fingerprint(self) -> str:

@@ -1,87 +1,104 @@
 """Reads weights as they are published: safetensors, in one file or in indexed shards."""
 
+import logging
 import re
+from collections.abc import Collection
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
+from jax_slowfast.checkpoint.names import match_names, quantized
 from jax_slowfast.checkpoint.source import Source
 from jax_slowfast.checkpoint.tensors import Shape, fingerprint_of, some
 from jax_slowfast.errors import InputError
 from jax_slowfast.io.text import read_json_object
 
 INDEX, SINGLE = "model.safetensors.index.json", "model.safetensors"
-FLOATS = ("BF16", "F16", "F32")
+FLOATS = ("BF16", "F16", "F32", "F64")
 SAMPLED_ROWS = 16
+
+log = logging.getLogger(__name__)
+
+
+class Stored(NamedTuple):
+    path: Path
+    name: str
 
 
 class PublishedTensors:
-    """Opening reads the headers alone, and checks them against the index."""
+    """Opening reads the headers alone. Tensors go by their names in `needed`."""
 
-    def __init__(self, source: Source) -> None:
-        source.fetch([INDEX])
-        folder = source.folder
-        listed = read_index(folder / INDEX) if (folder / INDEX).exists() else None
-        shards = [SINGLE] if listed is None else sorted(set(listed.values()))
-        source.fetch(shards)
-        if listed is None and not (folder / SINGLE).exists():
-            raise InputError(
-                f"{folder} has neither {SINGLE} nor {INDEX}; pickled weights are never loaded"
-            )
-        if missing := [shard for shard in shards if not (folder / shard).is_file()]:
-            raise InputError(f"{folder} lacks the shard {some(missing)}")
-        if surplus := {path.name for path in folder.glob("[!.]*.safetensors")} - set(shards):
-            raise InputError(f"{folder} holds the surplus shard {some(surplus)}")
-
-        self.shapes: dict[str, Shape] = {}
-        self._files: dict[str, Path] = {}
-        for shard in shards:
-            self._add_shard(folder / shard, listed)
-        if listed is not None and (absent := listed.keys() - self.shapes.keys()):
-            raise InputError(f"the tensor {some(absent)} is not in the shard that {INDEX} names")
+    def __init__(self, source: Source, needed: Collection[str]) -> None:
+        files = _find_tensors(source)
+        names = match_names(files, needed)
+        self._stored = {ours: Stored(files[name], name) for ours, name in names.items()}
+        shapes: dict[str, Shape] = {}
+        for path in sorted(set(files.values())):
+            shapes |= read_shapes(path, [name for name in names.values() if files[name] == path])
+        self.shapes = {ours: shapes[name] for ours, name in names.items()}
 
     def read(self, name: str) -> np.ndarray:
-        return read_tensor(self._files[name], name)
+        return read_tensor(*self._stored[name])
 
     def fingerprint(self) -> str:
         """Of rows spread through each tensor: reading all would take as long as loading."""
 
         def sample(name: str) -> np.ndarray:
             rows = np.unique(np.linspace(0, self.shapes[name][0] - 1, SAMPLED_ROWS, dtype=int))
-            with _open(self._files[name]) as file:
-                return np.concatenate([file.get_slice(name)[n : n + 1] for n in rows.tolist()])
+            with _open(self._stored[name].path) as file:
+                tensor = file.get_slice(self._stored[name].name)
+                return np.concatenate([tensor[n : n + 1] for n in rows.tolist()])
 
         return fingerprint_of(map(sample, sorted(self.shapes)))
 
-    def drop_tied_head(self, head: str, embedding: str) -> None:
-        """Some trainers save a tied head as a second copy of the embedding."""
-        if {head, embedding} <= self.shapes.keys():
-            if not np.array_equal(self.read(head), self.read(embedding)):
-                raise InputError(
-                    f"config.json ties the head to the embedding, but the tensor {head} differs "
-                    f"from {embedding}"
-                )
-            del self.shapes[head]
-
-    def _add_shard(self, path: Path, listed: dict[str, str] | None) -> None:
-        for name, shape in read_shapes(path).items():
-            if listed is not None and listed.get(name) != path.name:
-                raise InputError(
-                    f"{path} holds the tensor {name}, which {INDEX} does not put there"
-                )
-            self.shapes[name], self._files[name] = shape, path
+    def tie(self, head: str, embedding: str) -> None:
+        """Trainers save a tied pair under either name, or under both."""
+        if head not in self.shapes:
+            return
+        if embedding in self.shapes and not np.array_equal(self.read(head), self.read(embedding)):
+            raise InputError(
+                f"config.json ties the head to the embedding, but the tensor {head} differs "
+                f"from {embedding}: if they were trained apart, turn the tying off there"
+            )
+        self._stored.setdefault(embedding, self._stored.pop(head))
+        self.shapes.setdefault(embedding, self.shapes.pop(head))
 
 
-def read_shapes(path: Path) -> dict[str, Shape]:
-    """From the header of one file, whose tensors must all be floats."""
+def _find_tensors(source: Source) -> dict[str, Path]:
+    """Each stored tensor's file. As in transformers, a single file goes before an index."""
+    folder, listed = source.folder, None
+    if not source.holds(SINGLE):
+        if not source.holds(INDEX):
+            raise InputError(
+                f"{folder} has neither {SINGLE} nor {INDEX}; pickled weights are never loaded"
+            )
+        listed = read_index(folder / INDEX)
+    shards = [SINGLE] if listed is None else sorted(set(listed.values()))
+    source.fetch(shards)
+    if missing := [shard for shard in shards if not (folder / shard).is_file()]:
+        raise InputError(f"{folder} lacks the shard {some(missing)}")
+    if surplus := {path.name for path in folder.glob("[!.]*.safetensors")} - set(shards):
+        log.warning("the weights are in %s, so %s is not read", some(shards), some(surplus))
+
+    files: dict[str, Path] = {}
+    for path in (folder / shard for shard in shards):
+        with _open(path) as file:
+            for name in file.keys():  # noqa: SIM118
+                if (other := files.setdefault(name, path)) != path:
+                    raise InputError(f"the tensor {name} is in both {other.name} and {path.name}")
+    return files
+
+
+def read_shapes(path: Path, names: Collection[str] | None = None) -> dict[str, Shape]:
+    """From the header of one file, for all its tensors or these, which must be floats."""
     shapes = {}
     with _open(path) as file:
-        for name in file.keys():  # noqa: SIM118
+        for name in file.keys() if names is None else names:
             header = file.get_slice(name)
             if header.get_dtype() not in FLOATS:
-                raise InputError(f"the tensor {name} is {header.get_dtype()}, not one of {FLOATS}")
+                raise quantized(f"the tensor {name} is {header.get_dtype()}")
             shapes[name] = tuple(header.get_shape())
     return shapes
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from jax_slowfast.checkpoint.adapter import Adapter, Changes, MergedTensors
 from jax_slowfast.checkpoint.manifest import MANIFEST, Manifest
+from jax_slowfast.checkpoint.names import quantized
 from jax_slowfast.checkpoint.published import INDEX, SINGLE, PublishedTensors
 from jax_slowfast.checkpoint.quantized import QuantizedTensors
 from jax_slowfast.checkpoint.source import ADAPTER_CONFIG, Source
@@ -27,15 +28,23 @@ from jax_slowfast.models.families.config_file import ConfigFile
 from jax_slowfast.models.interface import Conventions
 from jax_slowfast.models.transformer import Transformer, abstract_model
 
+GENERATION_CONFIG = "generation_config.json"
+
 
 class Checkpoint:
     """A hub id, a published folder, a converted checkpoint or `demo`. None of it is ever run.
 
-    An adapter may be given beside its base, or alone in its place.
+    An adapter may be given beside its base, or alone in its place. `chat` uses the chat
+    template even where its markers are not tokens.
     """
 
     def __init__(
-        self, name: str, *, quantize: str | None = None, adapter: str | None = None
+        self,
+        name: str,
+        *,
+        quantize: str | None = None,
+        adapter: str | None = None,
+        chat: bool = False,
     ) -> None:
         if quantize not in ("int8", None):
             raise InputError(f"quantize must be int8, not {quantize!r}")
@@ -44,6 +53,11 @@ class Checkpoint:
         if not (self.source.folder / "config.json").is_file():
             raise InputError(f"{self.name} is not a checkpoint: it has no config.json")
         self.config = ConfigFile(read_json_object(self.source.folder / "config.json"))
+        self._chat = chat
+        for key in ("quantization_config", "quantization"):
+            if how := self.config.entries.get(key):
+                method = how.get("quant_method") if isinstance(how, dict) else None
+                raise quantized(f"config.json has {key}" + f" for {method}" * bool(method))
         origins = [each.source.origin for each in (self, self._adapter) if each]
         self.family = family_of(self.config, origins)
         self._manifest = Manifest.read(self.source.folder)
@@ -79,6 +93,11 @@ class Checkpoint:
         template = read_template(self._adapter.source) or read_template(self.source)
         return None if template == read_template(self._tokenizer_source) else template
 
+    @property
+    def has_template_file(self) -> bool:
+        """True of a model that was saved anew, and so may have been tuned."""
+        return TEMPLATE in self.tokenizer_files()
+
     def tokenizer_files(self) -> dict[str, bytes]:
         paths = (self.tokenizer_folder / name for name in TOKENIZER_FILES)
         files = {path.name: path.read_bytes() for path in paths if path.is_file()}
@@ -88,9 +107,26 @@ class Checkpoint:
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
+        end_ids: tuple[int, ...] = ()
+        if path := self.generation_config:
+            end_ids = ConfigFile(read_json_object(path), path.name).token_ids("eos_token_id")
         return Tokenizer(
-            self.tokenizer_folder, self.description, self.family, self._borrowed_template
+            self.tokenizer_folder,
+            self.description,
+            self.family,
+            self._borrowed_template,
+            generation_end_ids=end_ids,
+            chat=self._chat,
         )
+
+    @cached_property
+    def generation_config(self) -> Path | None:
+        """The adapter's, or else the base's. Only its end tokens are read."""
+        sources = (each.source for each in (self._adapter, self) if each)
+        paths = (
+            each.folder / GENERATION_CONFIG for each in sources if each.holds(GENERATION_CONFIG)
+        )
+        return next(paths, None)
 
     @cached_property
     def tensors(self) -> Tensors:
@@ -102,9 +138,10 @@ class Checkpoint:
 
             tensors = ConvertedTensors(self.source, self._manifest)
         else:
-            tensors = PublishedTensors(self.source)
+            floats = (name for name in self.placements if not name.endswith(SCALE))
+            tensors = PublishedTensors(self.source, {*floats, self.family.head_name})
             if self.description.architecture.tied_head:
-                tensors.drop_tied_head(self.family.head_name, self.family.embedding_name)
+                tensors.tie(self.family.head_name, self.family.embedding_name)
         if self._changes:
             tensors = MergedTensors(tensors, self._changes)
         if self.quantize != self._stored_quantize:
@@ -124,7 +161,9 @@ class Checkpoint:
 
     def fingerprint(self) -> str:
         """The same for a checkpoint and its conversion. It covers the chat template too."""
-        identity = [self.config.entries, self.tensors.fingerprint(), self.quantize]
+        identity: list[object] = [self.config.entries, self.tensors.fingerprint(), self.quantize]
+        # Only where they change something, so that stored fingerprints hold.
+        identity += filter(None, [self.tokenizer.generation_end_ids, self.tokenizer.chat_is_forced])
         digest = hashlib.sha256(json.dumps(identity, sort_keys=True).encode())
         for content in self.tokenizer_files().values():
             digest.update(content)

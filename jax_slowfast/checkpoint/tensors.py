@@ -99,9 +99,11 @@ def _with_layer(stack: jax.Array, weight: jax.Array, layer: int) -> jax.Array:
 
 
 def check_shapes(found: Mapping[str, Shape], placements: Mapping[str, Placement]) -> None:
+    surplus = found.keys() - placements.keys()
     if missing := placements.keys() - found.keys():
-        raise InputError(f"the checkpoint lacks the tensor {some(missing)}")
-    if surplus := found.keys() - placements.keys():
+        holds = f"; it holds {some(surplus or found) or 'none'}"
+        raise InputError(f"the checkpoint lacks the tensor {some(missing)}{holds}")
+    if surplus:
         raise InputError(f"config.json has no use for the checkpoint's tensor {some(surplus)}")
     for name, (shape, _) in placements.items():
         if found[name] != shape:

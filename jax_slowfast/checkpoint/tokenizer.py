@@ -1,7 +1,7 @@
 """Text to tokens and back, by each family's conventions and with no remote code."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -26,7 +26,14 @@ VOCABULARY_FILES = ["tokenizer.json", "vocab.json"]
 
 class Tokenizer:
     def __init__(
-        self, folder: Path, description: Description, family: Family, borrowed_template: str | None
+        self,
+        folder: Path,
+        description: Description,
+        family: Family,
+        borrowed_template: str | None,
+        *,
+        generation_end_ids: Sequence[int],
+        chat: bool,
     ) -> None:
         self.backend = _load(folder)
         self.backend.chat_template = borrowed_template or self.backend.chat_template
@@ -38,20 +45,27 @@ class Tokenizer:
 
         # LLaDA-8B-Base carries the chat template, but not the tokens that it writes.
         template = str(self.backend.chat_template or "")
-        self.chats = bool(template) and all(
-            marker in added
+        if chat and not template:
+            raise InputError(f"--chat needs a chat template, and {folder} has none")
+        self.plain_markers = [
+            marker
             for marker in turn_ends
-            if marker in template and re.match(r"<\|", marker)
-        )
-        self.end_ids = tuple(
-            dict.fromkeys(
-                [*description.end_ids, *(added[end] for end in turn_ends if end in added)]
-            )
-        )
+            if marker in template and re.match(r"<\|", marker) and marker not in added
+        ]
+        self.chat_is_forced = chat and bool(self.plain_markers)
+        self.chats = bool(template) and (chat or not self.plain_markers)
+        end_ids = [*description.end_ids, *(added[end] for end in turn_ends if end in added)]
+        self.generation_end_ids = [each for each in generation_end_ids if each not in end_ids]
+        """Those that generation_config.json alone names."""
+        self.end_ids = tuple(dict.fromkeys(end_ids + self.generation_end_ids))
         self.end_texts = tuple(
             end for end in turn_ends if self.chats and end in template and end not in added
         )
         """Ends of a reply that are not single tokens, and so must be stop strings."""
+
+        tokens = self.backend.added_tokens_decoder
+        self.specials = {token: each.content for token, each in tokens.items() if each.special}
+        """The tokens that `decode` leaves out."""
 
         named = description.mask_id, self.backend.mask_token_id, added.get("<|mask|>")
         mask_id = next((each for each in named if each is not None), None)
@@ -82,6 +96,11 @@ class Tokenizer:
 
     def render_chat(self, messages: Sequence[Mapping[str, Any]], *, new_turn: bool = True) -> str:
         """The text up to where the model's reply starts or, without `new_turn`, goes on."""
+        if not self.chats and self.plain_markers:
+            raise InputError(
+                f"this model's chat template writes {self.plain_markers[0]}, which is none of its "
+                "tokens: add --chat if it was tuned that way, or give a prompt in place of messages"
+            )
         if not self.chats:
             raise InputError("this model has no chat template: give a prompt in place of messages")
         try:
@@ -95,9 +114,12 @@ class Tokenizer:
         except Exception as error:  # A template can raise anything.
             raise InputError(f"the chat template refused the messages: {error}") from None
 
-    def decode(self, ids: Sequence[int]) -> str:
+    def decode(self, ids: Sequence[int], *, keep: Collection[int] = ()) -> str:
+        """Without special tokens, but for those in `keep`."""
+        if keep:
+            ids = [token for token in ids if token in keep or token not in self.specials]
         return self.backend.decode(
-            ids, skip_special_tokens=True, clean_up_tokenization_spaces=False
+            ids, skip_special_tokens=not keep, clean_up_tokenization_spaces=False
         )
 
     def pieces(self, ids: Sequence[int | None]) -> list[str | None]:

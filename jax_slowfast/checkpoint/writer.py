@@ -1,7 +1,11 @@
 """Converts a checkpoint, so that the result appears whole or not at all."""
 
+import errno
+import os
 import shutil
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import jax.numpy as jnp
@@ -10,9 +14,11 @@ from tqdm import tqdm
 
 from jax_slowfast.checkpoint.converted import write_tensors
 from jax_slowfast.checkpoint.manifest import MANIFEST, Manifest
-from jax_slowfast.checkpoint.reader import Checkpoint
+from jax_slowfast.checkpoint.reader import GENERATION_CONFIG, Checkpoint
+from jax_slowfast.checkpoint.tensors import some
 from jax_slowfast.errors import InputError
 from jax_slowfast.io import gcs
+from jax_slowfast.io.locks import lock_beside, locked
 from jax_slowfast.io.text import expanded
 
 
@@ -25,31 +31,69 @@ def convert(
     adapter: str | None = None,
 ) -> None:
     remote, path = gcs.is_remote(str(output)), expanded(output).resolve()
-    taken = path.exists() and (not path.is_dir() or any(path.iterdir()))
-    if _taken_in_bucket(str(output).rstrip("/")) if remote else taken:
-        raise InputError(f"{output} exists: name a new or empty folder (hidden files count)")
+    if not remote:
+        _check_unused(path, output)
+    elif _taken_in_bucket(str(output).rstrip("/")):
+        raise InputError(f"{output} exists: name a new or empty folder")
     checkpoint = Checkpoint(source, quantize=quantize, adapter=adapter)
     # Both are checked before anything is written.
     _ = checkpoint.tokenizer, checkpoint.tensors
 
     if remote:
         gcs.check_writable(str(output).rstrip("/"))
-    else:
-        path.parent.mkdir(parents=True, exist_ok=True)
-    # A folder that exists is filled, since it may be a mount point, or where the shell stands.
-    fills = not remote and path.exists()
-    beside = None if remote else path if fills else path.parent
-    with tempfile.TemporaryDirectory(dir=beside, prefix=f".{path.name}.partial-") as scratch:
-        folder = Path(scratch, "checkpoint")
-        _write(checkpoint, folder, dtype)
-        if remote:
-            # A bucket cannot rename a folder, but without its config this is no checkpoint.
-            gcs.upload_folder(folder, str(output), first=MANIFEST, last="config.json")
-        elif fills:
+    with _uploading(str(output)) if remote else _moving_in(path, output) as folder:
+        try:
+            _write(checkpoint, folder, dtype)
+        except (OSError, ValueError) as error:  # TensorStore raises the latter.
+            if isinstance(error, InputError):
+                raise
+            raise InputError(f"cannot write {output}: {_cause(error)}") from None
+
+
+@contextmanager
+def _uploading(name: str) -> Iterator[Path]:
+    with tempfile.TemporaryDirectory() as scratch:
+        yield (folder := Path(scratch, "checkpoint"))
+        if _taken_in_bucket(name.rstrip("/")):
+            raise InputError(f"another run has written {name} meanwhile")
+        # A bucket cannot rename a folder, but without its config this is no checkpoint.
+        gcs.upload_folder(folder, name, first=MANIFEST, last="config.json")
+
+
+@contextmanager
+def _moving_in(path: Path, name: object) -> Iterator[Path]:
+    """A folder that exists is filled, since it may be a mount point, or where the shell stands."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    beside = path if (fills := path.exists()) else path.parent
+    with locked(beside / lock_beside(path).name, str(name)):
+        _check_unused(path, name)
+        for leftover in (each for each in beside.iterdir() if _is_partial(each, path)):
+            shutil.rmtree(leftover)  # With the lock held, it can only be a killed run's.
+        with tempfile.TemporaryDirectory(dir=beside, prefix=f".{path.name}.partial-") as scratch:
+            yield (folder := Path(scratch, "checkpoint"))
+            if not fills:
+                folder.rename(path)
+                return
             for entry in sorted(folder.iterdir(), key=lambda entry: entry.name == "config.json"):
                 entry.rename(path / entry.name)
-        else:
-            folder.rename(path)
+
+
+def _check_unused(path: Path, name: object) -> None:
+    if path.exists() and not path.is_dir():
+        raise InputError(f"{name} exists: name a new or empty folder")
+    entries = {each.name for each in path.glob("*") if not _is_partial(each, path)}
+    if entries := entries - {lock_beside(path).name}:
+        raise InputError(f"{name} exists, and holds {some(entries)}: name a new or empty folder")
+
+
+def _is_partial(entry: Path, output: Path) -> bool:
+    return entry.is_dir() and entry.name.startswith(f".{output.name}.partial-")
+
+
+def _cause(error: Exception) -> str:
+    """TensorStore puts the system's own words deep in a long message."""
+    text = " ".join(str(error).split())
+    return next((words for words in map(os.strerror, errno.errorcode) if words in text), text[:200])
 
 
 def _taken_in_bucket(name: str) -> bool:
@@ -61,6 +105,8 @@ def _taken_in_bucket(name: str) -> bool:
 def _write(checkpoint: Checkpoint, folder: Path, dtype: str | None) -> None:
     folder.mkdir()
     shutil.copyfile(checkpoint.source.folder / "config.json", folder / "config.json")
+    if checkpoint.generation_config:
+        shutil.copyfile(checkpoint.generation_config, folder / GENERATION_CONFIG)
     for name, content in checkpoint.tokenizer_files().items():
         (folder / name).write_bytes(content)
     with tqdm(total=len(checkpoint.placements), desc="converting", disable=None) as bar:

@@ -1,6 +1,10 @@
 """Writes a checkpoint as a self-contained Orbax folder, with its config and tokenizer."""
 
-from collections.abc import Sequence
+import logging
+import signal
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from threading import current_thread, main_thread
 
 from jax_slowfast.cli import shell
 from jax_slowfast.io.terminal import notice
@@ -27,6 +31,22 @@ def _convert(argv: Sequence[str] | None) -> int:
     from jax_slowfast.checkpoint.writer import convert
 
     options = {name: getattr(arguments, name) for name in ("dtype", "quantize", "adapter")}
-    convert(arguments.source, arguments.output, **options)
+    # Orbax logs the traceback of each write that fails, and then raises the error as well.
+    logging.getLogger("absl").setLevel(logging.CRITICAL)
+    with _sigterm_as_interrupt():
+        convert(arguments.source, arguments.output, **options)
     notice(f"wrote {arguments.output}")
     return 0
+
+
+@contextmanager
+def _sigterm_as_interrupt() -> Iterator[None]:
+    """So that the half-written folder is removed. Only the main thread may handle signals."""
+    if current_thread() is not main_thread():
+        yield
+        return
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)

@@ -2,13 +2,11 @@
 
 import argparse
 from collections.abc import Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
 from jax_slowfast.config.presets import load_settings, presets
 from jax_slowfast.config.settings import OPTIONS, Settings
-from jax_slowfast.config.values import Values
 from jax_slowfast.errors import InputError
 from jax_slowfast.io.files import readable
 from jax_slowfast.jobs.inputs import InputFile
@@ -22,6 +20,7 @@ def add_model_flags(parser: argparse.ArgumentParser, *, many_hosts: bool = True)
         help="a hub id, a folder or gs:// path (published or converted), or demo (default: demo)",
     )
     add("--adapter", help="a PEFT LoRA adapter to merge in: a hub id, a folder or gs:// path")
+    add("--chat", action="store_true", help="use a chat template whose markers are plain text")
     add(
         "--dtype",
         choices=["float32", "bfloat16"],
@@ -79,7 +78,7 @@ def add_settings_flags(
         elif values.kind is None:
             how = {"choices": values.words}
         else:
-            how = {"type": partial(_parse, values), "metavar": "N" if values.kind is int else "X"}
+            how = {"type": values.parse, "metavar": "N" if values.kind is int else "X"}
         default = "" if option.default is None else f" (default: {option.default})"
         flag = "--" + name.replace("_", "-")
         groups[owner].add_argument(flag, help=option.help + default, **how)
@@ -100,15 +99,12 @@ def check_prompt_field(arguments: argparse.Namespace) -> None:
 
 
 def input_file(
-    arguments: argparse.Namespace, scratch: Path, stops: Sequence[str] | None = None
+    arguments: argparse.Namespace,
+    scratch: Path,
+    stops: Sequence[str] | None = None,
+    settings: Settings | None = None,
 ) -> InputFile:
     name = "standard input" if arguments.input == "-" else arguments.input
-    return InputFile(readable(arguments.input, scratch), name, arguments.prompt_field, stops)
-
-
-def _parse(values: Values, text: str) -> Any:
-    """A number if it is one. Anything else is left for `Settings` to accept or refuse."""
-    try:
-        return values.kind(text) if values.kind else text
-    except ValueError:
-        return text
+    return InputFile(
+        readable(arguments.input, scratch), name, arguments.prompt_field, stops, settings
+    )

@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING, Any
 from jax_slowfast.cli import flags, shell
 from jax_slowfast.cli.launch import OpenModel, launch
 from jax_slowfast.config.settings import Settings
-from jax_slowfast.engine.request import Frame, Request
+from jax_slowfast.engine.request import Frame, Request, settings_of
 from jax_slowfast.errors import InputError
 from jax_slowfast.io.files import OutputFile
 from jax_slowfast.io.terminal import notice, print_utf8, printable
-from jax_slowfast.jobs.inputs import InputRow
+from jax_slowfast.jobs.inputs import ROW_SETTINGS, InputRow
 from jax_slowfast.jobs.outputs import ResultFile, Sink, StandardOutput
 
 if TYPE_CHECKING:
@@ -37,10 +37,11 @@ def build_parser() -> shell.Parser:
     add(
         "--input",
         metavar="FILE",
-        help="a .jsonl, .json or .txt file; - reads JSON Lines from stdin",
+        help="a .jsonl, .json, .txt, .csv, .tsv or .parquet file; - reads JSON Lines from stdin",
     )
     add = group.add_argument
-    add("--prompt-field", metavar="NAME", help="the input's field that holds the prompt")
+    add("--prompt-field", metavar="NAME", help="the prompt's field, or a path such as a.b")
+    add("--row-settings", action="store_true", help="apply each row's own temperature and so on")
     add("--raw", action="store_true", help="apply no chat template")
     add("--stop", action="append", default=[], metavar="TEXT", help="a stop string; repeatable")
 
@@ -70,6 +71,8 @@ def _start(argv: Sequence[str] | None) -> int:
     for stop in (stop for stop in arguments.stop if "\\n" in stop):
         notice(f"note: --stop {stop} is taken as typed; in bash, a line break is $'\\n'")
     flags.check_prompt_field(arguments)
+    if arguments.row_settings and arguments.input is None:
+        raise InputError("--row-settings needs --input")
     if arguments.resume and not arguments.output:
         raise InputError("--resume needs --output")
     if arguments.overwrite and not (arguments.output or arguments.stats or arguments.trace):
@@ -81,10 +84,8 @@ def _generate(
     settings: Settings, arguments: argparse.Namespace, scratch: Path, open_model: OpenModel
 ) -> int:
     output, stats, trace = _outputs(arguments, scratch)
-    rows = _rows(arguments, scratch)
-    # Every row is checked before any is run.
-    if not (total := sum(1 for _ in rows)):
-        raise InputError(f"{arguments.input} holds no prompts")
+    rows = _rows(arguments, settings, scratch)
+    total = _check_rows(rows, arguments)
 
     from jax_slowfast.jobs.job import Job
 
@@ -99,10 +100,19 @@ def _generate(
 
         live = LiveCanvas(checkpoint.tokenizer)
         watchers.append(live.show)
-    job = Job(generator, settings, rows, raw=arguments.raw, watchers=watchers)
+    job = Job(
+        generator,
+        settings,
+        rows,
+        raw=arguments.raw,
+        row_settings=arguments.row_settings,
+        watchers=watchers,
+    )
     described = (checkpoint.tokenizer_folder / "tokenizer_config.json").exists()
     if not (arguments.raw or checkpoint.tokenizer.chats or described):
         notice("note: the model lacks tokenizer_config.json, and so has no chat template")
+    if not (arguments.raw or checkpoint.tokenizer.chats) and checkpoint.has_template_file:
+        notice("note: the chat template is not used, as its markers are not tokens: --chat uses it")
     sink: Sink = StandardOutput()
     if output:
         sink = ResultFile(output)
@@ -119,7 +129,13 @@ def _generate(
     if trace:
         _write_trace(trace, frames, job)
     if stats:
-        stats.write(json.dumps({**job.stats(), "stop": arguments.stop}, indent=2) + "\n")
+        stats.write(
+            json.dumps(
+                {**job.stats(), "stop": arguments.stop, "row_settings": arguments.row_settings},
+                indent=2,
+            )
+            + "\n"
+        )
     if (errors := job.tally.counts["errors"]) and arguments.input:
         notice(f"{errors} of {total} rows failed: see their error field")
     return shell.SOME_ROWS_FAILED if errors else 0
@@ -132,11 +148,12 @@ def _write_trace(file: OutputFile, frames: Sequence[Frame], job: "Job") -> None:
         notice(f"note: {file.name} is not written, since there was no answer to watch")
         return
     request = next(row.request for row in job.rows if row.request.id == result.id)
-    checkpoint, prompt = (
-        job.generator.checkpoint,
-        job.generator.encoder.prompt(request, raw=job.raw),
+    checkpoint, own = job.generator.checkpoint, settings_of(request, job.settings)
+    prompt = job.generator.encoder.prompt(
+        request, raw=job.raw, continues=own.continue_final_message
     )
-    file.write(render(frames, prompt, request.suffix, checkpoint, job.in_force))
+    in_force = own.in_force(checkpoint.conventions.rules)
+    file.write(render(frames, prompt, request.suffix, checkpoint, in_force))
 
 
 def _outputs(arguments: argparse.Namespace, scratch: Path) -> list[OutputFile | None]:
@@ -164,9 +181,27 @@ def _outputs(arguments: argparse.Namespace, scratch: Path) -> list[OutputFile | 
     return [output, stats, trace]
 
 
-def _rows(arguments: argparse.Namespace, scratch: Path) -> Iterable[InputRow]:
+def _check_rows(rows: Iterable[InputRow], arguments: argparse.Namespace) -> int:
+    """Reads every row before any is run, and gives their number."""
+    total, filled = 0, set()
+    for row in rows:
+        total += 1
+        filled |= {name for name, value in row.extras.items() if value is not None}
+    if not total:
+        raise InputError(f"{arguments.input} holds no prompts")
+    if "prompt" in filled and not arguments.prompt_field:
+        notice("note: rows with prompt and messages use the latter; --prompt-field chooses")
+    if (unused := sorted(filled & ROW_SETTINGS.keys())) and not arguments.row_settings:
+        notice(
+            f"note: the rows' {', '.join(unused)} only pass through; --row-settings applies them"
+        )
+    return total
+
+
+def _rows(arguments: argparse.Namespace, settings: Settings, scratch: Path) -> Iterable[InputRow]:
     if arguments.input is not None:
-        return flags.input_file(arguments, scratch, arguments.stop)
+        base = settings if arguments.row_settings else None
+        return flags.input_file(arguments, scratch, arguments.stop, base)
     if arguments.prompt is None and arguments.model != "demo":
         raise InputError("give --prompt or --input")
     prompt = SAMPLE_QUESTION if arguments.prompt is None else arguments.prompt

@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from jax_slowfast.cli.shell import INTERRUPTED, NOTHING_RAN, show_log
+from jax_slowfast.cli.shell import INTERRUPTED, NOTHING_RAN
 from jax_slowfast.errors import InputError
 from jax_slowfast.io.terminal import notice
 
@@ -29,7 +29,8 @@ Command = Callable[[argparse.Namespace, Path, OpenModel], int]
 def launch(arguments: argparse.Namespace, command: Command) -> int:
     """Runs `command` on host 0, while any other hosts answer requests for it."""
     _check_host_flags(arguments)
-    show_log()
+    if arguments.chat and getattr(arguments, "raw", False):
+        raise InputError("--chat asks for the chat template, which --raw turns off")
 
     def run(hosts: Hosts | None = None) -> int:
         with tempfile.TemporaryDirectory() as scratch:
@@ -80,7 +81,9 @@ def _open_model(arguments: argparse.Namespace, leading: Hosts | None = None) -> 
     note_idle_accelerator()
     if arguments.model == "demo":
         notice(DEMO_NOTICE)
-    checkpoint = Checkpoint(arguments.model, quantize=arguments.quantize, adapter=arguments.adapter)
+    checkpoint = Checkpoint(
+        arguments.model, quantize=arguments.quantize, adapter=arguments.adapter, chat=arguments.chat
+    )
     names = ("dtype", "mesh", "batch_size", "context_length")
     options: dict[str, Any] = {name: getattr(arguments, name) for name in names}
     return Leader(checkpoint, leading, **options) if leading else Generator(checkpoint, **options)

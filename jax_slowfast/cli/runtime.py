@@ -7,9 +7,10 @@ from pathlib import Path
 import jax
 import platformdirs
 
+from jax_slowfast.engine.memory import GPU_SHARE
+from jax_slowfast.engine.program_cache import replace_damaged_programs
 from jax_slowfast.io.terminal import notice
 
-GPU_SHARE = 0.92
 SYSTEM = Path("/")
 NVIDIA_FILES = ("dev/nvidia0", "dev/nvidiactl", "dev/dxg")
 """On Linux, in a container, and under WSL."""
@@ -25,6 +26,7 @@ def prepare_jax() -> None:
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
         folder = platformdirs.user_cache_path("jax_slowfast") / "programs"
         jax.config.update("jax_compilation_cache_dir", str(folder))
+    replace_damaged_programs()
 
 
 def note_idle_accelerator() -> None:

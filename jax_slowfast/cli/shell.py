@@ -11,10 +11,15 @@ from typing import Any, NoReturn
 
 from tqdm import tqdm
 
-from jax_slowfast.errors import InputError, suggestion
+from jax_slowfast.errors import InputError, is_out_of_memory, suggestion
+from jax_slowfast.io import locks
 from jax_slowfast.io.terminal import notice
 
 SOME_ROWS_FAILED, NOTHING_RAN, INTERRUPTED, BROKEN_PIPE = 1, 2, 130, 141
+OUT_OF_MEMORY = (
+    "close other programs that use the device, or try a smaller --batch-size or --gen-length, "
+    "--dtype bfloat16, or --quantize int8; finished rows are kept, for --resume"
+)
 
 
 class Parser(argparse.ArgumentParser):
@@ -42,7 +47,7 @@ class _Notices(logging.Handler):
             notice(f"note: {record.getMessage()}")
 
 
-def show_log() -> None:
+def _show_log() -> None:
     """Prints what the library logs, such as that it is compiling, as notices."""
     log = logging.getLogger("jax_slowfast")
     log.handlers, log.propagate = [_Notices()], False
@@ -57,8 +62,10 @@ def exit_status(command: Callable[..., int], *arguments: Any) -> int:
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     # At its default threshold, the garbage collector takes a fifth of the start-up time.
     gc.set_threshold(100_000)
+    _show_log()
     try:
-        return command(*arguments)
+        with locks.HELD:
+            return command(*arguments)
     except InputError as error:
         notice(f"error: {error}")
         return NOTHING_RAN
@@ -70,6 +77,12 @@ def exit_status(command: Callable[..., int], *arguments: Any) -> int:
     except KeyboardInterrupt:
         notice("interrupted")
         return INTERRUPTED
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        cause = str(error).partition("\n")[0][:200] or "on the host"
+        notice(f"error: out of memory ({cause}): {OUT_OF_MEMORY}")
+        return NOTHING_RAN
 
 
 def exit_process(status: int) -> NoReturn:

@@ -60,6 +60,12 @@ class Settings:
         "where two neighbours predict the same token, make the less confident one wait a step",
         off=False,
     )
+    continue_final_message: bool | None = setting(
+        None,
+        Values(bool),
+        "where a chat ends with the assistant's message, go on with it and open no new turn",
+        off=False,
+    )
     cache: str = setting("none", one_of(*CACHES.classes), "which positions a step recomputes")
     speculate: int | None = setting(
         None,

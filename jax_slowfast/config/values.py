@@ -34,6 +34,15 @@ class Values:
         bounds = f"from {self.least} " + ("up" if self.most == math.inf else f"to {self.most}")
         return " or ".join([f"{noun} {bounds}", *self.words])
 
+    def parse(self, text: str) -> Any:
+        """A number or a truth if it is one. Anything else is left for `check`."""
+        if self.kind is bool:
+            return {"true": True, "false": False}.get(text.strip().lower(), text)
+        try:
+            return self.kind(text) if self.kind else text
+        except ValueError:
+            return text
+
     def check(self, name: str, value: Any) -> Any:
         """The value as its plain Python type, so that 1 and 1.0 share a compiled program."""
         if isinstance(value := plain(value), str):

@@ -12,6 +12,7 @@ from jax_slowfast.checkpoint.tokenizer import Tokenizer
 from jax_slowfast.decoding.state import State, Status
 from jax_slowfast.engine.request import FinishReason, Frame, Result
 from jax_slowfast.engine.sequence import Output
+from jax_slowfast.engine.stops import Stops
 
 NON_FINITE = "the model's logits were not finite: check its weights, or try float32"
 
@@ -21,18 +22,17 @@ class Detokenizer:
     tokenizer: Tokenizer
 
     def has_stopped(self, stops: Sequence[str], state: State) -> bool:
-        return self._contains_stop(self._settled(state, int(state.steps)), stops)
+        return Stops(self.tokenizer, stops).are_in(self._settled(state, int(state.steps)))
 
     def result(self, output: Output) -> Result:
         sequence, state, _ = output
-        steps, stops, early_stop = int(state.steps), sequence.stops, sequence.settings.early_stop
+        steps, early_stop = int(state.steps), sequence.settings.early_stop
+        stops = Stops(self.tokenizer, sequence.stops)
         ids = self._settled(state, steps)
         reason: FinishReason
-        if self._contains_stop(ids, stops):
+        if stops.are_in(ids):
             reason = "stop"
-            length = bisect_left(
-                range(len(ids)), True, key=lambda n: self._contains_stop(ids[:n], stops)
-            )
+            length = bisect_left(range(len(ids)), True, key=lambda n: stops.are_in(ids[:n]))
             if early_stop:
                 # Stop strings are checked every few steps, so go back to the one that completed it.
                 steps = int(state.unmask_step[:length].max()) + 1
@@ -48,7 +48,7 @@ class Detokenizer:
         return Result(
             index=sequence.index,
             id=sequence.id,
-            text=self._text(ids, stops),
+            text=stops.text(ids),
             finish_reason=reason,
             token_ids=state.canvas.response[shown].tolist(),
             unmask_step=state.unmask_step[shown].tolist(),
@@ -71,12 +71,12 @@ class Detokenizer:
 
     def _frame(self, output: Output, step: int, result: Result | None) -> Frame:
         sequence, state, seconds = output
-        settled = self._settled(state, step + 1)
+        settled, stops = self._settled(state, step + 1), Stops(self.tokenizer, sequence.stops)
         predicted, phase = jax.tree.map(lambda ring: ring[step % len(ring)], state.record)
         pairs = zip(state.response.tolist(), state.unmask_step.tolist(), strict=True)
         return Frame(
             step=step,
-            text=result.text if result else self._partial_text(settled, sequence.stops),
+            text=result.text if result else stops.text(settled, partial=True),
             token_ids=[token if 0 <= written <= step else None for token, written in pairs],
             committed=np.flatnonzero(state.unmask_step == step).tolist(),
             predictions={
@@ -92,23 +92,9 @@ class Detokenizer:
             result=result,
         )
 
-    def _text(self, ids: Sequence[int], stops: Sequence[str]) -> str:
-        text = self.tokenizer.decode(ids)
-        return text[: min((text.index(stop) for stop in stops if stop in text), default=None)]
-
-    def _partial_text(self, ids: Sequence[int], stops: Sequence[str]) -> str:
-        """Holds back what may yet turn into a stop string, or into a whole character."""
-        text = self._text(ids, stops).rstrip("\ufffd")
-        begun = (n for stop in stops for n in range(len(stop)) if text.endswith(stop[:n]))
-        return text[: len(text) - max(begun, default=0)]
-
     def _settled(self, state: State, steps: int) -> list[int]:
         """The tokens before the first mask or end token, as they stood after `steps` steps."""
         pairs = zip(state.canvas.response.tolist(), state.unmask_step.tolist(), strict=True)
         end_ids = self.tokenizer.end_ids
         kept = takewhile(lambda pair: 0 <= pair[1] < steps and pair[0] not in end_ids, pairs)
         return [token for token, _ in kept]
-
-    def _contains_stop(self, ids: Sequence[int], stops: Sequence[str]) -> bool:
-        text = self.tokenizer.decode(ids) if stops else ""
-        return any(stop in text for stop in stops)

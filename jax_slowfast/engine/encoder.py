@@ -1,5 +1,6 @@
 """From a request to tokens: the chat template, special tokens, and the model's limits."""
 
+import logging
 from dataclasses import dataclass
 
 from jax_slowfast.checkpoint.reader import Checkpoint
@@ -9,14 +10,23 @@ from jax_slowfast.engine.sequence import Sequence
 from jax_slowfast.errors import InputError
 
 TOO_LONG = "the prompt is too long"
+NEW_TURN = (
+    "a chat ends with the assistant's message, so the answer is a new turn after it; "
+    "--continue-final-message goes on with that message"
+)
+
+log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Encoder:
     checkpoint: Checkpoint
     context_length: int
+    _noted_new_turn: bool = False
 
-    def prompt(self, request: Request, *, raw: bool = False) -> list[int]:
+    def prompt(
+        self, request: Request, *, raw: bool = False, continues: bool | None = None
+    ) -> list[int]:
         """Text goes through the chat template, if there is one, unless `raw`."""
         tokenizer = self.checkpoint.tokenizer
         if request.prompt_ids is not None:
@@ -26,10 +36,16 @@ class Encoder:
         if raw:
             raise InputError("messages need the chat template, which raw turns off")
         messages = request.messages or [{"role": "user", "content": request.prompt}]
-        return tokenizer.encode_prompt(tokenizer.render_chat(messages))
+        begun = messages[-1]["role"] == "assistant"
+        if begun and not (continues or self._noted_new_turn):
+            self._noted_new_turn = True
+            log.warning(NEW_TURN)
+        text = tokenizer.render_chat(messages, new_turn=not (begun and continues))
+        return tokenizer.encode_prompt(text)
 
     def sequence(self, request: Request, index: int, settings: Settings, *, raw: bool) -> Sequence:
-        tokenizer, prompt = self.checkpoint.tokenizer, self.prompt(request, raw=raw)
+        tokenizer = self.checkpoint.tokenizer
+        prompt = self.prompt(request, raw=raw, continues=settings.continue_final_message)
         suffix = [*tokenizer.encode(request.suffix), *tokenizer.closing_ids]
         self._check(prompt + suffix, settings.gen_length)
         stops = request.stops + tokenizer.end_texts
@@ -46,14 +62,23 @@ class Encoder:
         if self.checkpoint.family.shifted:
             prompt, closing = tokenizer.with_bos(prompt), [tokenizer.end_ids[0]]
         whole = tokenizer.encode_prompt(prompt + request.text)
-        split = len(tokenizer.encode_prompt(prompt.rstrip())) if request.text else len(whole)
+        split = len(whole)
+        if request.text:
+            bare, spaced = map(tokenizer.encode_prompt, (prompt.rstrip(), prompt))
+            # A token that holds a part of both is the continuation's, or that part goes unscored.
+            split = min(len(bare), max(_shared(whole, bare), _shared(whole, spaced)))
+            if split == len(whole):
+                raise InputError(f"the continuation {request.text!r} has no tokens to score")
         self._check(whole + closing)
         return [whole[:split], whole[split:], closing]
 
-    def check_room(self, gen_length: int) -> None:
+    def has_room(self, gen_length: int) -> bool:
         description = self.checkpoint.description
         shortest = max(1, len(description.opening_ids)) + len(description.closing_ids)
-        if shortest + gen_length > self.context_length:
+        return shortest + gen_length <= self.context_length
+
+    def check_room(self, gen_length: int) -> None:
+        if not self.has_room(gen_length):
             raise InputError(
                 f"gen_length {gen_length} leaves no room for a prompt in the model's "
                 f"context of {self.context_length} tokens"
@@ -70,3 +95,9 @@ class Encoder:
         for token in given:
             if not 0 <= token < vocab_size:
                 raise InputError(f"token {token} is outside the model's vocabulary of {vocab_size}")
+
+
+def _shared(a: list[int], b: list[int]) -> int:
+    """How many tokens the two begin with alike."""
+    differing = (n for n, (x, y) in enumerate(zip(a, b, strict=False)) if x != y)
+    return next(differing, min(len(a), len(b)))

@@ -21,8 +21,16 @@ from jax_slowfast.engine.detokenizer import Detokenizer
 from jax_slowfast.engine.encoder import Encoder
 from jax_slowfast.engine.environment import environment
 from jax_slowfast.engine.memory import MemoryPlan
+from jax_slowfast.engine.program_cache import avoid_cached_programs_off_chip_0
 from jax_slowfast.engine.replicas import Engine
-from jax_slowfast.engine.request import Continuation, Frame, Likelihood, Request, Result
+from jax_slowfast.engine.request import (
+    Continuation,
+    Frame,
+    Likelihood,
+    Request,
+    Result,
+    settings_of,
+)
 from jax_slowfast.engine.scheduler import CONTEXT_WIDTHS, Scheduler, context_width_for
 from jax_slowfast.engine.scorer import Estimate, Scorer
 from jax_slowfast.engine.sequence import Output, Sequence, random_key
@@ -69,6 +77,7 @@ class Generator:
     @cached_property
     def engine(self) -> Engine:
         began = time.perf_counter()
+        avoid_cached_programs_off_chip_0(self.plan.replicas)
         with jax.core.eval_context():  # The first use may be inside a user's jit.
             models = self.checkpoint.load(self.plan.models)
         self.usage.load_seconds += time.perf_counter() - began
@@ -117,7 +126,7 @@ class Generator:
 
     def generate_many(
         self,
-        requests: Iterable[Request],
+        requests: Iterable[Request | InputError],
         settings: Settings,
         *,
         raw: bool = False,
@@ -126,9 +135,9 @@ class Generator:
     ) -> Iterator[Result]:
         """Yields each result as it is ready, which is not the input's order: see `Result.index`.
 
-        A request that cannot be answered gives a result with an `error`, and the others go on. One
-        program serves them all, unless a prompt far down the input is longer than all before it.
-        To rule that out, give the `longest` context.
+        A request that cannot be answered, or an error in its place, gives a result with an `error`,
+        and the others go on. One program serves them all, unless a prompt far down the input is
+        longer than all before it. To rule that out, give the `longest` context.
         """
         prepared = self._prepare(requests, settings, raw, sampler)
         for each in self._run(prepared, settings, sampler, longest):
@@ -168,7 +177,7 @@ class Generator:
 
     def _prepare(
         self,
-        requests: Iterable[Request],
+        requests: Iterable[Request | InputError],
         settings: Settings,
         raw: bool,
         sampler: Sampler | None = None,
@@ -176,8 +185,12 @@ class Generator:
     ) -> Iterator[Sequence | Result]:
         """Each request as a sequence, or as a result that says why it cannot run."""
         for index, request in enumerate(requests):
+            if isinstance(request, InputError):
+                yield Result.failure(index, index, request)
+                continue
+            own = settings_of(request, settings)
             try:
-                sequence = self.encoder.sequence(request, index, settings, raw=raw)
+                sequence = self.encoder.sequence(request, index, own, raw=raw)
                 if not self._largest_batch(
                     settings, width := context_width_for(sequence.context_length)
                 ):
@@ -186,7 +199,7 @@ class Generator:
                 yield Result.failure(index, request.id_or(index), error)
                 continue
             sequence.sampler, sequence.streams = sampler, streams
-            if sequence.stops and settings.early_stop:
+            if sequence.stops and own.early_stop:
                 sequence.should_stop = partial(self.detokenizer.has_stopped, sequence.stops)
             yield sequence
 

@@ -1,6 +1,8 @@
 """Many hosts. Host 0 distributes the requests and collects the results, and the others serve it.
 
 They talk through `jax.distributed`'s key-value store, so they share no disk and no program.
+JAX's public `multihost_utils` would not do: each of its exchanges is a program on every device of
+every host, so all would wait while one compiles or finishes a call of the loop.
 """
 
 import dataclasses
@@ -17,15 +19,17 @@ from jax_slowfast import __version__
 from jax_slowfast.checkpoint.reader import Checkpoint
 from jax_slowfast.config.settings import Settings
 from jax_slowfast.engine.generator import Generator
-from jax_slowfast.engine.request import Continuation, Likelihood, Request, Result
-from jax_slowfast.errors import InputError
+from jax_slowfast.engine.request import Continuation, Customised, Likelihood, Request, Result
+from jax_slowfast.engine.usage import SharedUsage
+from jax_slowfast.errors import InputError, is_out_of_memory
 from jax_slowfast.samplers.base import Sampler
 
 SILENCE_SECONDS = 30
 """Once a host has been silent for this long, JAX ends all the others."""
 POLL_SECONDS = 0.02
-SHARED_METHODS = {"generate_many": (Request, Result), "score_many": (Continuation, Likelihood)}
-"""The generator's methods that hosts share, with what each takes and gives."""
+RESULT_TYPES = {"generate_many": Result, "score_many": Likelihood}
+"""The generator's methods that hosts share, with what each gives."""
+REQUEST_TYPES = {each.__name__: each for each in (Request, Customised, Continuation)}
 
 
 class Hosts:
@@ -43,6 +47,7 @@ class Hosts:
                 coordinator,
                 count,
                 index,
+                local_device_ids=[] if _has_node_to_itself() else None,
                 cluster_detection_method="deactivate" if coordinator else None,
                 coordinator_bind_address=os.getenv("JAX_COORDINATOR_BIND_ADDRESS", coordinator),
                 heartbeat_timeout_seconds=SILENCE_SECONDS,
@@ -61,6 +66,8 @@ class Hosts:
         self.index, self.count = global_state.process_id, global_state.num_processes
         self._sent = itertools.count()
         jax.local_devices()  # Finding the devices waits for every host, so all do it now.
+        # From here on JAX reads the id only to let host 0 alone write to the compilation cache.
+        global_state.process_id = 0
 
     @property
     def followers(self) -> range:
@@ -98,7 +105,7 @@ class Leader(Generator):
 
     def generate_many(
         self,
-        requests: Iterable[Request],
+        requests: Iterable[Any],
         settings: Settings,
         *,
         raw: bool = False,
@@ -117,30 +124,32 @@ class Leader(Generator):
     def _distribute(
         self, method: str, requests: Iterable[Request], settings: Settings, **options: Any
     ) -> Iterator[Any]:
-        hosts, (_, result_type) = self.hosts, SHARED_METHODS[method]
+        hosts = self.hosts
         # The default id fixes a sequence's draws, so it must count over the whole input.
         numbered = ((n, dataclasses.replace(r, id=r.id_or(n))) for n, r in enumerate(requests))
         size = self.read_ahead * hosts.count
         while window := list(itertools.islice(numbered, size)):
             for host in hosts.followers:
-                share = [(index, vars(request)) for index, request in window[host :: hosts.count]]
+                share = [(n, type(r).__name__, vars(r)) for n, r in window[host :: hosts.count]]
                 hosts.send(
                     host, method=method, share=share, settings=vars(settings), options=options
                 )
             own = window[:: hosts.count]
-            pending = len(window) - len(own)
+            pending, usage = len(window) - len(own), SharedUsage(self.usage)
             ours = _answer(getattr(super(), method), own, settings, options)
             while (result := next(ours, None)) or pending:
-                theirs = [
-                    result_type(**message["result"]) for message in self._messages(wait=not result)
-                ]
-                pending -= len(theirs)
+                began = time.perf_counter()
+                messages = list(self._messages(wait=not result))
+                usage.add({m["host"]: m["usage"] for m in messages}, time.perf_counter() - began)
+                pending -= len(messages)
+                theirs = [RESULT_TYPES[method](**message["result"]) for message in messages]
                 yield from filter(None, [result, *theirs])
 
     def _messages(self, *, wait: bool) -> Iterator[dict[str, Any]]:
         for message in self.hosts.receive(wait=wait):
             if "error" in message:
-                raise InputError(f"host {message['host']}: {message['error']}")
+                kind = MemoryError if message["out_of_memory"] else InputError
+                raise kind(f"host {message['host']}: {message['error']}")
             yield message
 
 
@@ -152,20 +161,22 @@ def follow(hosts: Hosts, open_generator: Callable[[], Generator]) -> int:
         hosts.send(0, host=hosts.index, identity=_identity(generator))
         while "status" not in (inbox := inbox or hosts.receive(wait=True))[-1]:
             order = inbox.pop(0)
-            method, (request_type, _) = (
+            method, before = (
                 getattr(generator, order["method"]),
-                SHARED_METHODS[order["method"]],
+                dataclasses.replace(generator.usage),
             )
-            share = [(index, request_type(**fields)) for index, fields in order["share"]]
+            share = [(n, REQUEST_TYPES[kind](**fields)) for n, kind, fields in order["share"]]
             settings = Settings(**order["settings"])
             for result in _answer(method, share, settings, order["options"]):
-                hosts.send(0, result=vars(result))
+                usage = generator.usage.since(before)
+                hosts.send(0, host=hosts.index, result=vars(result), usage=usage)
                 inbox += hosts.receive(wait=False)
                 if inbox and "status" in inbox[-1]:
                     break
     except Exception as error:
-        hosts.send(0, host=hosts.index, error=str(error))
-        if not isinstance(error, InputError):
+        exhausted = is_out_of_memory(error)
+        hosts.send(0, host=hosts.index, error=str(error), out_of_memory=exhausted)
+        if not (exhausted or isinstance(error, InputError)):
             raise
         while not inbox or "status" not in inbox[-1]:
             inbox = hosts.receive(wait=True)
@@ -186,3 +197,12 @@ def _answer(
 def _identity(generator: Generator) -> list[Any]:
     checkpoint = generator.checkpoint
     return [checkpoint.fingerprint(), generator.dtype, generator.context_length, __version__]
+
+
+def _has_node_to_itself() -> bool:
+    """Under Slurm or MPI, JAX gives a process one GPU, unless it is told to take them all."""
+    if "JAX_LOCAL_DEVICE_IDS" in os.environ:
+        return False
+    if tasks := os.getenv("SLURM_NTASKS"):
+        return tasks == os.getenv("SLURM_STEP_NUM_NODES")
+    return os.getenv("OMPI_COMM_WORLD_LOCAL_SIZE") == "1"

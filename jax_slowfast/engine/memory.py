@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import subprocess
 from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -28,6 +29,8 @@ from jax_slowfast.models.transformer import Transformer, abstract_model
 
 GIB = 2**30
 DTYPES = ("float32", "bfloat16")
+GPU_SHARE = 0.92
+"""How much of a GPU to use."""
 WEIGHTS_SHARE = 0.7
 """The most of a device that the defaults give to weights, so that a batch has room."""
 CONTAINER_LIMITS = [
@@ -164,9 +167,23 @@ def bytes_on_a_device(tree: Any) -> int:
 def _capacity(device: Any, devices_used: int) -> int:
     if limit := (device.memory_stats() or {}).get("bytes_limit"):
         return limit
+    if device.platform != "cpu":
+        return int(GPU_SHARE * _gpu_bytes())
     import psutil
 
     limits = [path.read_text().strip() for path in CONTAINER_LIMITS if path.is_file()]
     return (
         min([psutil.virtual_memory().total, *map(int, filter(str.isdigit, limits))]) // devices_used
     )
+
+
+def _gpu_bytes() -> int:
+    """Of the smallest GPU. JAX does not know it under its `platform` allocator."""
+    query = ["nvidia-smi", "--query-gpu=memory.total", "--format=csv,noheader,nounits"]
+    try:
+        return 2**20 * min(map(int, subprocess.check_output(query, text=True, timeout=60).split()))
+    except (OSError, ValueError, subprocess.SubprocessError):
+        raise InputError(
+            "neither JAX nor nvidia-smi tells how much memory the device has: "
+            "unset XLA_PYTHON_CLIENT_ALLOCATOR, or set JAX_PLATFORMS=cpu"
+        ) from None

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
+from jax_slowfast.config.settings import Settings
 from jax_slowfast.config.values import plain
 from jax_slowfast.errors import InputError
 
@@ -26,6 +27,16 @@ class Request:
     """Text that must follow the answer."""
 
     def __post_init__(self) -> None:
+        tidied = {
+            "id": plain(self.id),
+            "stop": () if self.stop is None else plain(self.stop),
+            "suffix": "" if self.suffix is None else self.suffix,
+            "messages": plain(self.messages),
+        }
+        for name, value in tidied.items():
+            object.__setattr__(self, name, value)
+        if isinstance(self.messages, list | tuple):
+            object.__setattr__(self, "messages", list(map(_with_parts_joined, self.messages)))
         given = [name for name in PROMPT_FIELDS if getattr(self, name) is not None]
         if len(given) != 1:
             has = " and ".join(given) or "none"
@@ -51,6 +62,13 @@ class Request:
 
     def id_or(self, index: int) -> str | int:
         return index if self.id is None else self.id
+
+
+@dataclass(frozen=True, kw_only=True)
+class Customised(Request):
+    """A request with settings of its own, which must need no other program than the run's."""
+
+    changes: Mapping[str, Any]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -121,6 +139,29 @@ class Likelihood(Result):
     log_likelihood: float | None = None
     """An estimate of a lower bound, for the whole continuation."""
     is_greedy: bool = False
+
+
+def settings_of(request: Request, settings: Settings) -> Settings:
+    return settings.override(request.changes) if isinstance(request, Customised) else settings
+
+
+def field_for(prompt: Any) -> str:
+    """Which of `PROMPT_FIELDS` a value is, by its form."""
+    if not isinstance(prompt, list | tuple):
+        return "prompt"
+    return "prompt_ids" if prompt and _all(lambda a: type(plain(a)) is int, prompt) else "messages"
+
+
+def _with_parts_joined(message: Any) -> Any:
+    """OpenAI's format lets a message's content be a list of parts."""
+    if not (isinstance(message, Mapping) and isinstance(parts := message.get("content"), list)):
+        return message
+    texts = [part.get("text") if isinstance(part, Mapping) else part for part in parts]
+    for part, text in zip(parts, texts, strict=True):
+        if not isinstance(text, str):
+            kind = part.get("type") if isinstance(part, Mapping) else type(part).__name__
+            raise InputError(f"a message has a part of type {kind!r}, and only text can be read")
+    return {**message, "content": "".join(texts)}  # type: ignore[arg-type]
 
 
 def _check(name: str, valid: bool, expected: str) -> None:

@@ -1,9 +1,9 @@
 """Continuous batching: sequences join and leave a running batch between steps."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from typing import Any, Self
+from typing import Self
 
 import jax
 
@@ -51,7 +51,7 @@ class Scheduler:
         self.context_width, self.gen_length = context_width, settings.gen_length
         self._conventions, self._usage = conventions, engine.usage
         recipe = self._recipe(settings, sampler)
-        self._signature = _signature(recipe)
+        self._signature = signature(recipe)
         self._waiting: deque[tuple[Sequence, Recipe]] = deque()
         self._calls: dict[Future[None], Replica] = {}
         with engine.usage.compiling():
@@ -76,7 +76,7 @@ class Scheduler:
         if (length := sequence.settings.gen_length) > self.gen_length:
             raise InputError(f"gen_length {length} is above this scheduler's {self.gen_length}")
         recipe = self._recipe(sequence.settings, sequence.sampler)
-        if _signature(recipe) != self._signature:
+        if signature(recipe) != self._signature:
             raise InputError(
                 "these settings need another program than this scheduler's: the sampler, cache, "
                 "confidence, block_length, suffix_window, speculate, the use of guidance and "
@@ -159,7 +159,7 @@ class Scheduler:
         )
 
 
-def _signature(recipe: Recipe) -> Any:
+def signature(recipe: Recipe) -> Hashable:
     """What two recipes must share to run in one compiled program."""
     numbers, structure = jax.tree.flatten(recipe)
-    return structure, [(each.shape, each.dtype) for each in map(jax.typeof, numbers)]
+    return structure, tuple((each.shape, each.dtype) for each in map(jax.typeof, numbers))

@@ -12,8 +12,9 @@ from jax.typing import ArrayLike
 from jax_slowfast.checkpoint.reader import Checkpoint
 from jax_slowfast.config.presets import load_settings
 from jax_slowfast.config.settings import OPTIONS, Settings
+from jax_slowfast.config.values import plain
 from jax_slowfast.engine.generator import Generator
-from jax_slowfast.engine.request import Frame, Request, Result
+from jax_slowfast.engine.request import Frame, Request, Result, field_for
 from jax_slowfast.errors import InputError
 from jax_slowfast.models.interface import Conventions
 from jax_slowfast.models.transformer import Transformer
@@ -34,10 +35,11 @@ def load(
     mesh: str | None = None,
     batch_size: int | None = None,
     context_length: int | None = None,
+    chat: bool = False,
 ) -> TextModel:
     """Opens a hub id, a folder or `demo`. The weights load when they are first needed."""
     adapter = None if adapter is None else os.fspath(adapter)
-    checkpoint = Checkpoint(os.fspath(name), quantize=quantize, adapter=adapter)
+    checkpoint = Checkpoint(os.fspath(name), quantize=quantize, adapter=adapter, chat=chat)
     return TextModel(
         Generator(
             checkpoint, dtype=dtype, mesh=mesh, batch_size=batch_size, context_length=context_length
@@ -85,10 +87,10 @@ class TextModel:
 
         A prompt that cannot be answered gives a result with an `error`, and the others go on.
         """
-        if isinstance(prompts, str | Request):
-            raise InputError("generate_many takes many prompts: for one, use generate")
+        if isinstance(prompts, str | bytes | Request | Mapping):
+            raise InputError("generate_many takes a list of prompts: for one, use generate")
         chosen, sampler = _choose(config, settings)
-        requests = map(_request, prompts)
+        requests = map(_request_or_error, prompts)
         return self._generator.generate_many(requests, chosen, raw=raw, sampler=sampler)
 
     def stream(
@@ -103,9 +105,13 @@ class TextModel:
             assert isinstance(frame, Frame)
             yield frame
 
-    def encode(self, prompt: Prompt, *, raw: bool = False) -> list[int]:
+    def encode(
+        self, prompt: Prompt, *, raw: bool = False, continue_final_message: bool = False
+    ) -> list[int]:
         """The prompt's tokens, as `generate` would put them before the response."""
-        return self._generator.encoder.prompt(_request(prompt), raw=raw)
+        return self._generator.encoder.prompt(
+            _request(prompt), raw=raw, continues=continue_final_message
+        )
 
     def decode(self, token_ids: Sequence[int] | ArrayLike) -> str:
         """One sequence's text, up to its first end token."""
@@ -117,14 +123,28 @@ class TextModel:
 def _request(prompt: Prompt) -> Request:
     if isinstance(prompt, Request):
         return prompt
+    prompt = plain(prompt)
     if isinstance(prompt, list | tuple) and any(isinstance(each, str) for each in prompt):
         raise InputError("a list is one chat's messages: for many prompts, use generate_many")
-    return Request(messages=prompt) if isinstance(prompt, list | tuple) else Request(prompt)
+    if isinstance(prompt, Mapping):
+        raise InputError(
+            "a dict is no prompt: a chat is a list of them, and a row is Request(**row)"
+        )
+    fields: dict[str, Any] = {field_for(prompt): prompt}
+    return Request(**fields)
+
+
+def _request_or_error(prompt: Prompt) -> Request | InputError:
+    try:
+        return _request(prompt)
+    except InputError as error:
+        return error
 
 
 def _choose(config: Config, changes: dict[str, Any]) -> tuple[Settings, Sampler | None]:
     for name in changes.keys() & {"stop", "suffix"}:
-        raise InputError(f"{name} belongs to a prompt: give Request(prompt, {name}=...)")
+        if changes.pop(name) is not None:
+            raise InputError(f"{name} belongs to a prompt: give Request(prompt, {name}=...)")
     if isinstance(config, str | os.PathLike):
         config = load_settings(os.fspath(config))
     elif not isinstance(config, Settings):

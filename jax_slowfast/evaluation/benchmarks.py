@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 class Benchmark:
     task: str
     """Its name in the harness."""
-    folder: str = ""
-    """Where the harness defines it."""
+    folders: str = ""
+    """Where the harness defines it and its group, with spaces between."""
     shots: int | None = None
     metric: str | None = None
     """The score, as the harness's `metric,filter`. The default is the task's first."""
@@ -37,7 +37,11 @@ BENCHMARKS = {
         _texts("Question", "Correct Answer", *_WRONG),
     ),
     "math": Benchmark(
-        "minerva_math", "minerva_math", 4, "math_verify,none", _texts("problem", "solution")
+        "minerva_math",
+        "minerva_math benchmarks",
+        4,
+        "math_verify,none",
+        _texts("problem", "solution"),
     ),
     "mmlu": Benchmark(
         "mmlu_generative",

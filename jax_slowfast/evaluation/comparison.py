@@ -39,7 +39,13 @@ class Comparison:
         """Resumes from the answers that the folder holds, or refuses them, before any work."""
         runs = self._runs[prompts.suite.name] = []
         for candidate in candidates:
-            answers = self._file(f"{prompts.suite.name}.{candidate.label}.answers.jsonl")
+            answers, former = (
+                self._file(f"{prompts.suite.name}.{label}.answers.jsonl")
+                for label in (candidate.label, candidate.ascii_label)
+            )
+            owned = candidate.ascii_label in (each.label for each in candidates)
+            if former.path.exists() and not (answers.path.exists() or owned):
+                answers = former
             runs.append(TaskRun(prompts, candidate, self.generator, answers))
             if not self.overwrite:
                 runs[-1].resume()
@@ -55,7 +61,11 @@ class Comparison:
                     paired_difference(run.by_row or [], runs[0].by_row or []) if paired else None
                 )
                 figures.update(run.wording.compared_with(runs[0].wording))
-                figures["speed_up"] = first["generate_seconds"] / figures["generate_seconds"]
+                figures["speed_up"] = (
+                    first["generate_seconds"] / figures["generate_seconds"]
+                    if run.failed == runs[0].failed and len(run.failed) < figures["requests"]
+                    else None
+                )
                 self._write(command)
         picture = self._file("results.png")
         report.plot(self._figures, picture.path)

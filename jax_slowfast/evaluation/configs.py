@@ -1,6 +1,7 @@
 """Reads the configs of a comparison: each one's settings and prompting for one benchmark."""
 
 import re
+import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from pathlib import PurePath
@@ -56,6 +57,8 @@ class Candidate:
     """Whether the authors released the config's settings, if the config says."""
     published: Published | None
     """Only where no flag has changed what the config says."""
+    ascii_label: str = ""
+    """What release 0.1 named the config's answers by."""
 
 
 def read_candidates(
@@ -71,7 +74,7 @@ def read_candidates(
                     "but a comparison needs the same prompts"
                 )
 
-    found: dict[str, Candidate] = {}
+    found: list[Candidate] = []
     used: set[str] = set()
     samplers = {flags.get("sampler", own.settings.sampler) for own, _ in read}
     for own, prompting in read:
@@ -87,19 +90,32 @@ def read_candidates(
             # Stopping early changes the speed, and no answer.
             same_answers = replace(settings, early_stop=own.settings.early_stop) == own.settings
             published = replace(published, tokens_per_second=None) if same_answers else None
-        label = own.label
-        while label.lower() in found:
-            label += "_"
-        found[label.lower()] = Candidate(label, settings, own.released, published)
+        label = _unique(own.label, [each.label for each in found])
+        in_ascii = re.sub(r"[^\w.-]", "-", own.label, flags=re.ASCII)
+        in_ascii = _unique(in_ascii, [each.ascii_label for each in found])
+        found.append(Candidate(label, settings, own.released, published, in_ascii))
     if flags.keys() - used:
         read[0][0].settings.override(flags)  # This refuses the flag, and says why.
-    return Prompting(**agreed), list(found.values())
+    return Prompting(**agreed), found
+
+
+def _unique(label: str, taken: Sequence[str]) -> str:
+    """Some disks take capitals and small letters for the same."""
+    while label.lower() in map(str.lower, taken):
+        label += "_"
+    return label
+
+
+def _label(config: str) -> str:
+    """The file's name, with the letters of any script, and nothing that a table would act on."""
+    name = PurePath(config).name.removesuffix(".json")[:64]
+    safe = "".join(c if c in "._" or unicodedata.category(c)[0] in "LMN" else "-" for c in name)
+    return safe.encode()[:192].decode(errors="ignore")
 
 
 def _read(config: str | None, task: str) -> tuple[Candidate, Prompting]:
     if config is None:
         return Candidate("default", Settings(), None, None), Prompting()
-    label = re.sub(r"[^\w.-]", "-", PurePath(config).name.removesuffix(".json"), flags=re.ASCII)
     with open_config(config) as entries:
         sections = entries.pop("benchmarks", {task: {}})
         if not (isinstance(sections, dict) and isinstance(sections.get(task, {}), dict)):
@@ -114,7 +130,9 @@ def _read(config: str | None, task: str) -> tuple[Candidate, Prompting]:
         published = _published(entries.pop("published", None))
         if released is not None:
             Values(bool).check("released", released)
-        return Candidate(label[:64], Settings().override(entries), released, published), prompting
+        return Candidate(
+            _label(config), Settings().override(entries), released, published
+        ), prompting
 
 
 def _published(entry: Any) -> Published | None:

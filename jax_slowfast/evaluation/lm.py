@@ -47,6 +47,7 @@ class SlowFastLM(LM):
         context_length: int | None = None,
         batch_size: int | str | None = None,
         bos: bool = False,
+        chat: bool = False,
         draws: int = DRAWS,
         **settings: Any,
     ) -> None:
@@ -57,7 +58,7 @@ class SlowFastLM(LM):
         automatic = batch_size is None or str(batch_size).startswith("auto")
         self._settings = (load_settings(config) if config else Settings()).override(settings)
         self._generator = Generator(
-            Checkpoint(pretrained, quantize=quantize, adapter=adapter),
+            Checkpoint(pretrained, quantize=quantize, adapter=adapter, chat=chat),
             dtype=dtype,
             mesh=mesh,
             context_length=context_length,

@@ -12,10 +12,11 @@ from typing import Any
 import datasets
 
 from jax_slowfast.errors import InputError, suggestion
+from jax_slowfast.evaluation.gold import GOLDS
 from jax_slowfast.evaluation.own_tasks import Config
 from jax_slowfast.io.files import readable
+from jax_slowfast.io.records import records
 from jax_slowfast.io.terminal import notice
-from jax_slowfast.jobs.inputs import records
 
 SUBJECT_FIELDS = ("subject", "category", "type", "task")
 KINDS = {str: "text", list: "a list", int: "a whole number"}
@@ -77,12 +78,12 @@ class LocalData:
         subjects: Collection[str],
         digests: dict[str, str],
     ) -> dict[str, list[Config]]:
-        rows = defaultdict(list)
+        rows, gold = defaultdict(list), GOLDS.get(self.name)
         for file in files:
-            path, count = readable(file, self.scratch), 0
+            path, count, hopeless = readable(file, self.scratch), 0, []
             for place, row in _rows_of(path, file):
                 try:
-                    _check(row, fields)
+                    _read_fields(row, fields)
                     subject = _subject(row, path.stem, subjects)
                     if "category" in fields:  # MMLU-Pro keeps only those spelt as on the hub.
                         row["category"] = subject.replace("_", " ")
@@ -90,6 +91,14 @@ class LocalData:
                 except InputError as error:
                     raise InputError(f"{file}, {place}: {error}") from None
                 count += 1
+                if gold:
+                    row[gold.field] = gold.tidy(row[gold.field])
+                    hopeless += [] if gold.can_match(row[gold.field], row) else [place]
+            if gold and hopeless:
+                notice(
+                    f"warning: no answer can match the {gold.field} of {len(hopeless)} rows in "
+                    f"{file}, first on {hopeless[0]}: it must be {gold.form}"
+                )
             if not count:
                 raise InputError(f"{file} holds no rows")
             digests[file] = hashlib.sha256(path.read_bytes()).hexdigest()
@@ -123,12 +132,19 @@ def _rows_of(path: Path, name: str) -> Iterator[tuple[str, Any]]:
             yield place, row
 
 
-def _check(row: Any, fields: Mapping[str, type]) -> None:
+def _read_fields(row: Any, fields: Mapping[str, type]) -> None:
+    """Checks them. Tools save a number as text, and text that looks like one as a number."""
     if not isinstance(row, dict):
         raise InputError("a row must be a JSON object")
     for name, kind in fields.items():
         if row.get(name) is None:
             raise InputError(f"no {name} in a row that has {', '.join(row) or 'no fields'}")
+        if isinstance(value := row[name], float) and value.is_integer():
+            value = row[name] = int(value)
+        if kind is str and isinstance(value, int | float):
+            row[name] = str(value)
+        elif kind is int and isinstance(value, str) and re.fullmatch(r"\s*[0-9]{1,9}\s*", value):
+            row[name] = int(value)
         if type(row[name]) is not kind:
             raise InputError(f"{name} must be {KINDS[kind]}")
     if "choices" in fields and not (len(row["choices"]) == 4 and 0 <= row["answer"] < 4):

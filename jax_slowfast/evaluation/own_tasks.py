@@ -22,9 +22,10 @@ Config = dict[str, Any]
 
 
 @cache
-def task_manager(folder: str) -> TaskManager:
-    """The harness's tasks in one of its folders. Reading them all takes many seconds."""
-    return TaskManager(include_path=HARNESS_TASKS / folder, include_defaults=False)
+def task_manager(folders: str) -> TaskManager:
+    """The harness's tasks in some of its folders or, which takes many seconds, in all."""
+    paths = [HARNESS_TASKS / folder for folder in folders.split(" ")]
+    return TaskManager(include_path=paths, include_defaults=False)
 
 
 def demo(name: str, problems: int) -> Config:

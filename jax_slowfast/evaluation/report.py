@@ -1,5 +1,6 @@
 """A comparison as the paper's kind of table, and as a plot of score against speed."""
 
+import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -20,6 +21,7 @@ WORDING = (
 MIXED_SETUPS = "**The answers were timed on different set-ups, so the speeds do not compare.**"
 EARLY_STOP = "With early stop, canvas tokens include positions that the paper would have filled."
 MIXED_STOPS = "**Only some configs stop early, which is a part of their speed-up.**"
+NO_SPEED_UP = "**A speed-up is left out where all rows failed, or not the same ones.**"
 LIKELIHOOD = "**A likelihood task uses no sampler and no cache, so it does not compare them.**"
 PUBLISHED = "Published figures are from arXiv 2506.10848: one RTX 4090, batch 1, all rows."
 UNRELEASED = "† The authors did not release these settings."
@@ -40,7 +42,8 @@ def markdown(model: str, tasks: Mapping[str, Sequence[Row]]) -> str:
         len(setups) > 1 and MIXED_SETUPS,
         True in stops and EARLY_STOP,
         len(stops) > 1 and MIXED_STOPS,
-        any(not configs[0]["steps"] for configs in tasks.values() if configs[1:]) and LIKELIHOOD,
+        any("draws" in configs[0] for configs in tasks.values() if configs[1:]) and LIKELIHOOD,
+        any(figures["speed_up"] is None for _, figures in rows) and NO_SPEED_UP,
         any(figures["published"] for _, figures in rows) and PUBLISHED,
         any(figures["released"] is False for _, figures in rows) and UNRELEASED,
     ]
@@ -65,20 +68,30 @@ def plot(tasks: Mapping[str, Sequence[Row]], path: Path) -> None:
         for number, figures in enumerate(configs):
             scale = 100 if figures["is_share"] else 1
             axes.errorbar(
-                figures["speed_up"],
+                figures["speed_up"] or math.nan,
                 scale * (figures["score"] or 0),
                 scale * (figures["stderr"] or 0),
                 fmt="osD^vP*X"[number % 8],
                 capsize=3,
-                label=f" {figures['config']}",  # A label that starts with _ would be left out.
+                label=f" {_drawable(configs, number)}",  # One that starts with _ would be left out.
             )
         unit = " (%)" if configs[0]["is_share"] else ""
-        axes.set(xlabel=f"speed-up over {configs[0]['config']}", ylabel=f"score{unit}")
+        axes.set(xlabel=f"speed-up over {_drawable(configs, 0)}", ylabel=f"score{unit}")
+        if not any(figures["speed_up"] for figures in configs):
+            axes.set_xlim(1, 10)  # A log scale needs a positive range.
         axes.xaxis.set_major_formatter("{x:g}")
         axes.xaxis.set_minor_formatter(LogFormatter(minor_thresholds=(1.5, 0.5)))
         axes.grid(alpha=0.3)
     figure.legend(*axes.get_legend_handles_labels(), loc="outside right upper")
     figure.savefig(path, format="png", dpi=150)
+
+
+def _drawable(configs: Sequence[Row], number: int) -> str:
+    """A config's name or, if the plot's font lacks its letters, its place in the table."""
+    from matplotlib.font_manager import FontProperties, findfont, get_font
+
+    letters, name = get_font(findfont(FontProperties())).get_charmap(), configs[number]["config"]
+    return name if all(ord(each) in letters for each in name) else f"config {number + 1}"
 
 
 def _warnings(tasks: Mapping[str, Sequence[Row]]) -> Iterator[str]:
@@ -102,16 +115,16 @@ def _cells(task: str, figures: Row) -> dict[str, str]:
         "task": task,
         "config": figures["config"] + " †" * (figures["released"] is False),
         "rows": str(figures["rows"]),
-        "metric": _escaped(figures["metric"].removesuffix(",none").replace("_", " ")),
+        "metric": _escaped(figures["metric"].rpartition(",")[0].replace("_", " ")),
         "score": score,
         "difference": "{mean:+.2f} ({low:+.2f} to {high:+.2f})".format(**difference)
         if difference
         else "",
         "repeats": _percent(figures["repeats"]),
         "same answers": _percent(figures["same_answers"]),
-        "tokens/s": _number(figures["tokens_per_second"]),
+        "tokens/s": _number(figures["tokens_per_second"] or None),
         "canvas tokens/s": _number(figures["canvas_tokens_per_second"]),
-        "speed-up": f"{figures['speed_up']:.2f}×",
+        "speed-up": "" if figures["speed_up"] is None else f"{figures['speed_up']:.2f}×",
         "tokens/step": _number(figures["tokens_per_step"]),
         "empty": str(figures["empty_answers"] or ""),
         "too long": str(figures["too_long"] or ""),

@@ -54,9 +54,12 @@ def settings_for(instance: Instance, settings: Settings) -> Settings:
     """A task may shorten the response, and may ask for sampling, but cannot turn sampling off."""
     if instance.request_type != "generate_until":
         return settings
-    options = instance.args[1]
-    changes = {"gen_length": min(settings.gen_length, options.get("max_gen_toks") or LONGEST)}
-    if options.get("do_sample") and (temperature := options.get("temperature", 1.0)):
+    from lm_eval.models.utils import normalize_gen_kwargs
+
+    given = {name: value for name, value in instance.args[1].items() if value is not None}
+    options: Any = normalize_gen_kwargs(given, LONGEST)
+    changes = {"gen_length": min(settings.gen_length, options["max_gen_toks"] or LONGEST)}
+    if options["do_sample"] and (temperature := float(options.get("temperature", 1))):
         changes["temperature"] = temperature
         # Other back ends take 0 or -1 to mean no limit.
         changes |= {key: options[key] for key in ("top_k", "top_p") if (options.get(key) or 0) > 0}

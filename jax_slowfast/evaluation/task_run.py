@@ -33,6 +33,8 @@ class TaskRun:
         self.by_row: list[float] | None = None
         """The main metric's value for each problem."""
         self.wording = Wording([])
+        self.failed: set[str] = set()
+        """The ids of the requests that have no answer."""
 
     def resume(self) -> None:
         if self.answers.path.exists():
@@ -74,6 +76,7 @@ class TaskRun:
         for row in read_json_lines(self.answers.path):
             totals.update(counts_of(row), generate_seconds=row["seconds"])
             totals["too_long"] += row.get("error", "").startswith(TOO_LONG)
+            self.failed.update([row["id"]] if "error" in row else [])
             setups.add(row["timed_on"])
             positions += len(row["token_ids"])
         totals["requests"] = totals.pop("rows")
@@ -85,8 +88,8 @@ class TaskRun:
             "empty_answers": 0 if self.prompts.is_likelihood else totals["empty_answers"],
             "timed_on": sorted(setups),
             "canvas_tokens": canvas,
-            "tokens_per_second": totals["tokens"] / seconds,
-            "canvas_tokens_per_second": canvas / seconds if canvas else None,
+            "tokens_per_second": totals["tokens"] / seconds if seconds else 0.0,
+            "canvas_tokens_per_second": canvas / seconds if canvas and seconds else None,
             "tokens_per_step": positions / totals["steps"] if totals["steps"] else None,
         }
 

@@ -108,7 +108,7 @@ def load_suite(
     elif benchmark.runs_code:
         configs = {name: own_tasks.code(name, chat=chat)}
     else:
-        manager = own_tasks.task_manager(benchmark.folder)
+        manager = own_tasks.task_manager(benchmark.folders)
         if task_name not in manager.task_index:
             manager = own_tasks.task_manager("")
         configs = _subtasks(manager, task_name)

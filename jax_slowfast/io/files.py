@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from jax_slowfast.errors import InputError
-from jax_slowfast.io import gcs
+from jax_slowfast.io import gcs, locks
 
 UPLOAD_SECONDS = 10
 """The least time between uploads of a file that is still growing."""
@@ -38,11 +38,12 @@ class OutputFile:
         self.name, self.remote = name, gcs.is_remote(name)
         self.path = Path(tempfile.mkdtemp(dir=scratch), "copy") if self.remote else Path(name)
         self._due = 0.0
-        if self.remote and gcs.exists(name):
+        self._revision = gcs.revision(name) if self.remote else None
+        if self._revision:
             gcs.download(name, self.path)
 
     def check(self, flag: str, others: dict[str, str | None]) -> None:
-        """Refuses, before any work, a file that cannot be written or that the run needs too."""
+        """Refuses a file that cannot be written, or that this run or another needs. Locks it."""
         for role, other in others.items():
             if other and _same_file(Path(self.name), Path(other)):
                 raise InputError(f"{flag} {self.name} is also the {role}")
@@ -61,6 +62,7 @@ class OutputFile:
             tempfile.TemporaryFile(dir=self.path.resolve().parent).close()
         except OSError as error:
             raise InputError(f"{cannot}: {error.strerror}") from None
+        locks.HELD.enter_context(locks.locked(locks.lock_beside(self.path), self.name))
 
     def check_replaceable(self, flag: str, kind: str, opening: bytes) -> None:
         """Refuses a file that is not blank and does not start with the pattern `opening`."""
@@ -73,7 +75,13 @@ class OutputFile:
     def publish(self, *, only_if_due: bool = False) -> None:
         began = time.monotonic()
         if self.remote and self.path.exists() and not (only_if_due and began < self._due):
+            # A bucket has no lock that a preempted host would let go, so the later writer yields.
+            if gcs.revision(self.name) != self._revision:
+                raise InputError(
+                    f"another run is writing {self.name}: wait for it to end, and add --resume"
+                )
             gcs.upload(self.path, self.name)
+            self._revision = gcs.revision(self.name)
             # An object is replaced whole, so a long file goes up less often.
             self._due = began + max(UPLOAD_SECONDS, 20 * (time.monotonic() - began))
 

@@ -21,6 +21,12 @@ def exists(name: str) -> bool:
         return path.exists()
 
 
+def revision(name: str) -> tuple[int, int] | None:
+    """An object's size and time, which change when it is replaced."""
+    with _reaching(name) as path:
+        return ((stat := path.stat()).length, stat.mtime) if path.exists() else None
+
+
 def check_writable(name: str) -> None:
     with _reaching(f"{name}.probe") as path:
         path.write_bytes(b"")

@@ -1,25 +1,25 @@
-"""Files of prompts: JSON Lines, a JSON array, or text with a prompt on each line."""
+"""From the rows of a file to requests: where the prompt is, and which fields mean something."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from jax_slowfast.engine.request import PROMPT_FIELDS, Request
-from jax_slowfast.errors import InputError
-from jax_slowfast.io.text import ENCODING, not_utf8, parse_json, read_json, reading
+from jax_slowfast.config.settings import OPTIONS, Settings
+from jax_slowfast.engine.request import PROMPT_FIELDS, Customised, Request, field_for
+from jax_slowfast.errors import LENGTH_LIMITS, InputError
+from jax_slowfast.io.records import DELIMITERS, records
 
-MAX_LINE = 4 * 2**20
-"""Characters in one line, far more than any model's context holds."""
+ROW_SETTINGS = {name: name for name in OPTIONS} | dict.fromkeys(LENGTH_LIMITS, "gen_length")
+"""The setting that each such field of a row stands for."""
 
 
 class InputRow(NamedTuple):
     request: Request
     extras: dict[str, Any]
-    """The fields that are only passed through."""
+    """The fields that are passed through to the result."""
 
 
 @dataclass(frozen=True)
@@ -31,10 +31,13 @@ class InputFile:
     prompt_field: str | None = None
     stops: Sequence[str] | None = None
     """Stop strings to add to each row's own."""
+    settings: Settings | None = None
+    """If given, a row's own settings apply on top of these."""
 
     def __iter__(self) -> Iterator[InputRow]:
         seen: dict[str, str] = {}
-        for index, (place, fields) in enumerate(records(self.path, self.name, self.prompt_field)):
+        rows = records(self.path, self.name, self.prompt_field or "prompt")
+        for index, (place, fields) in enumerate(rows):
             try:
                 row = self._row(fields, index)
             except InputError as error:
@@ -48,75 +51,77 @@ class InputFile:
     def _row(self, fields: Any, index: int) -> InputRow:
         if not isinstance(fields, dict):
             raise InputError('a row must be a JSON object, such as {"prompt": "Hello"}')
-        sources = [self.prompt_field] if self.prompt_field else PROMPT_FIELDS
-        if all(fields.get(name) is None for name in sources):
-            has = [name + " (null)" * (value is None) for name, value in fields.items()]
-            raise InputError(
-                f"no {' or '.join(sources)} in a row that has {', '.join(has) or 'no fields'}; "
-                "--prompt-field names the field that holds the prompt"
-            )
-        extras = dict(fields)
-        given = {"prompt": extras.pop(self.prompt_field)} if self.prompt_field else {}
-        for name in (field.name for field in dataclasses.fields(Request)):
-            if self.prompt_field and name in PROMPT_FIELDS:
-                continue
-            # A table exported as JSON has null where a row leaves a field out.
-            if (value := extras.pop(name, None)) is not None:
-                given[name] = value
-        if isinstance(row_id := given.get("id"), float) and row_id.is_integer():
-            given["id"] = int(row_id)  # A table's column of ids turns to floats if one is missing.
-        request = Request(**{"id": index, **given})
+        extras, field = dict(fields), self.prompt_field
+        if _is_batch_row(fields, field):
+            extras = {"id": fields["custom_id"], "custom_id": fields["custom_id"], **fields["body"]}
+            field = field and field.removeprefix("body.")
+        given = _take_prompt(extras, field)
+        # A table has null where a row leaves a field out.
+        given |= {k: v for k in ("id", "stop", "suffix") if (v := extras.pop(k, None)) is not None}
+        row_id, all_text = given.get("id", index), self.path.suffix.lower() in DELIMITERS
+        # A table's column of ids turns to floats if one is missing.
+        if isinstance(row_id, float) and row_id.is_integer():
+            row_id = int(row_id)
+        elif all_text and (number := re.fullmatch(r"(0|-?[1-9][0-9]{0,30})(\.0)?", str(row_id))):
+            row_id = int(number[1])
+        request = Request(**given | {"id": row_id})
         if self.stops is not None:
             request = dataclasses.replace(request, stop=(*request.stops, *self.stops))
+        if self.settings and (changes := _changes(extras, self.settings)):
+            request = Customised(**vars(request), changes=changes)
         return InputRow(request, extras)
 
 
-def records(path: Path, name: str, text_field: str | None = None) -> Iterator[tuple[str, Any]]:
-    """Each row of a file, unchecked, with its place for messages."""
-    kind, field = path.suffix.lower(), text_field or "prompt"
-    if kind in (".csv", ".tsv", ".xlsx", ".parquet"):
-        raise InputError(f"{name} is a table: save it as .jsonl or .json")
-    if kind in (".gz", ".zip", ".zst", ".bz2", ".xz"):
-        raise InputError(f"{name} is compressed: unpack it first")
-    if kind == ".json":
-        with _advising("for a row on each line, name it .jsonl", "Extra data"):
-            rows = read_json(path)
-        for number, row in enumerate(rows if isinstance(rows, list) else [rows], 1):
-            yield f"item {number}", {field: row} if isinstance(row, str) else row
-        return
-    for number, line in _lines(path, name):
-        if kind != ".txt":
-            with _advising("each line must be a JSON row, unless it is .txt or .json", "Expecting"):
-                row = parse_json(line, name, number)
-        elif (
-            number == 1
-            and line.startswith('{"')
-            and any(f'"{key}":' in line for key in (field, *PROMPT_FIELDS))
-        ):
-            raise InputError(f"{name} looks like JSON Lines: name it .jsonl")
-        else:
-            row = {field: line}
-        yield f"line {number}", row
+def _is_batch_row(fields: Mapping[str, Any], field: str | None) -> bool:
+    """Of OpenAI's batch API, whose `body` is the request."""
+    if not ("custom_id" in fields and isinstance(fields.get("body"), dict)):
+        return False
+    if field:
+        return field.startswith("body.") and field not in fields
+    return all(fields.get(name) is None for name in PROMPT_FIELDS)
 
 
-@contextmanager
-def _advising(advice: str, symptom: str) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f"{error}; {advice}" if symptom in str(error) else error) from None
+def _take_prompt(fields: dict[str, Any], field: str | None) -> dict[str, Any]:
+    """Removes the prompt from the fields, and gives it under the name that its form has."""
+    present = [name + " (null)" * (value is None) for name, value in fields.items()]
+    if field:
+        found = {field: fields.pop(field) if field in fields else _follow(fields, field)}
+    else:
+        found = {name: fields.pop(name, None) for name in PROMPT_FIELDS}
+    given = {name: value for name, value in found.items() if value is not None}
+    if not given:
+        raise InputError(
+            f"no {' or '.join(found)} in a row that has {', '.join(present) or 'no fields'}; "
+            "--prompt-field names the field that holds the prompt"
+        )
+    if given.keys() == {"prompt", "messages"}:  # Chat data sets repeat the first turn that way.
+        fields["prompt"] = given.pop("prompt")
+    if len(given) > 1:
+        raise InputError(f"give one of {' and '.join(given)}, or choose with --prompt-field")
+    ((name, value),) = given.items()
+    return {field_for(value) if field or name == "prompt" else name: value}
 
 
-def _lines(path: Path, name: str) -> Iterator[tuple[int, str]]:
-    with reading(name), path.open(encoding=ENCODING) as file:
-        for number, line in enumerate(iter(partial(file.readline, MAX_LINE + 1), ""), 1):
-            # Files that were joined together have a byte-order mark at each seam.
-            line = line.removesuffix("\n").removeprefix("\ufeff")
-            if len(line) > MAX_LINE:
-                raise InputError(
-                    f"{name}, line {number}: over the limit of {MAX_LINE:,} characters"
-                )
-            if "\0" in line:
-                raise not_utf8(name)
-            if line.strip():
-                yield number, line
+def _follow(value: Any, path: str) -> Any:
+    """What lies at a dotted path, in which a number is a place in a list."""
+    for part in path.split("."):
+        if isinstance(value, list):
+            value = {str(place): each for place, each in enumerate(value)}
+        value = value.get(part) if isinstance(value, dict) else None
+    return value
+
+
+def _changes(fields: Mapping[str, Any], settings: Settings) -> dict[str, Any]:
+    """The row's own settings, checked, and without those that change nothing."""
+    changes: dict[str, Any] = {}
+    for field, value in fields.items():
+        if (name := ROW_SETTINGS.get(field)) and value is not None:
+            values = OPTIONS[name].values
+            if values.kind is int and re.fullmatch(r"[0-9]+\.0", str(value)):
+                value = str(value).removesuffix(".0")
+            value = values.check(field, values.parse(value) if isinstance(value, str) else value)
+            if changes.setdefault(name, value) != value:
+                raise InputError(f"{field} is {value}, but another field says {changes[name]}")
+    if not changes.get("temperature", settings.temperature):  # Clients send these regardless.
+        changes = {k: v for k, v in changes.items() if k not in ("top_k", "top_p")}
+    return changes if settings.override(changes) != settings else {}

@@ -7,12 +7,13 @@ from typing import Any
 
 from jax_slowfast.config.settings import Settings
 from jax_slowfast.engine.generator import Generator
-from jax_slowfast.engine.request import Frame, Request, Result
+from jax_slowfast.engine.request import Customised, Frame, Request, Result, settings_of
 from jax_slowfast.errors import InputError
 from jax_slowfast.io.progress import progress
 from jax_slowfast.jobs.fingerprints import digest, model_digest
 from jax_slowfast.jobs.inputs import InputRow
 from jax_slowfast.jobs.outputs import ResultFile, Sink
+from jax_slowfast.jobs.programs import Group, by_program
 from jax_slowfast.jobs.tally import WORK, Tally
 
 FORMAT_VERSION = 1
@@ -22,8 +23,8 @@ FORMAT_VERSION = 1
 class Job:
     """One model under one set of settings, over rows that can be iterated more than once.
 
-    With `likelihoods`, the rows hold continuations to score. `watchers`
-    are called with each frame of the first row that is computed.
+    With `likelihoods`, the rows hold continuations to score, and with `row_settings` some have
+    settings of their own. `watchers` are called with each frame of the first row that is computed.
     """
 
     def __init__(
@@ -34,11 +35,13 @@ class Job:
         *,
         raw: bool,
         likelihoods: bool = False,
+        row_settings: bool = False,
         watchers: Sequence[Callable[[Frame], None]] = (),
     ) -> None:
         generator.check(settings)
         self.generator, self.settings, self.rows, self.raw = generator, settings, rows, raw
         self._likelihoods, self._watchers = likelihoods, watchers
+        self._row_settings, self._canvas_tokens = row_settings, 0
         self.in_force = settings.in_force(generator.checkpoint.conventions.rules)
         self._model_digest = model_digest(generator)
         self._settings_digest = digest([self.in_force, raw])
@@ -68,25 +71,22 @@ class Job:
                     output.keep(index, offset)
                     self._finished.add(index)
         for row_id in earlier:
-            raise _mismatch(output, row_id, "input")
+            raise InputError(
+                f"cannot resume: {output.file.name} holds the row with id {row_id}, which this "
+                "run's input lacks; restore that row or the higher --limit, or use --overwrite or "
+                "another output"
+            )
 
     def run(self, sink: Sink, total: int, title: str | None = None) -> None:
-        in_flight: dict[int, tuple[int, InputRow]] = {}
-
-        def requests() -> Iterator[Request]:
-            for number, (index, row) in enumerate(self._pending()):
-                in_flight[number] = index, row
-                yield row.request
-
-        complete = False
+        complete, clock = False, self.generator.usage.clock
         try:
-            longest, done = self._longest_context(total), len(self._finished)
-            clock = self.generator.usage.clock
-            with progress(title=title, total=total, initial=done, clock=clock) as bar:
-                for result in self.tally.measure(self._results(requests(), longest)):
-                    index, row = in_flight.pop(result.index)
-                    sink.add(index, self._result_row(result, row))
-                    bar.update()
+            with progress(
+                title=title, total=total, initial=len(self._finished), clock=clock
+            ) as bar:
+                for group in self._groups(total):
+                    for index, row, result in self._run_group(group):
+                        sink.add(index, self._result_row(result, row))
+                        bar.update()
             complete = True
         finally:
             sink.close(complete=complete)
@@ -97,7 +97,7 @@ class Job:
         return {
             "format_version": FORMAT_VERSION,
             **{name: counts[name] for name in ("rows", "errors", "empty_answers", *WORK)},
-            "canvas_tokens": counts["rows"] * self.settings.gen_length,
+            "canvas_tokens": self._canvas_tokens,
             "resumed_rows": len(self._finished),
             "load_seconds": counts["load_seconds"],
             "compile_seconds": counts["compile_seconds"],
@@ -111,32 +111,66 @@ class Job:
             "settings": self.in_force,
         }
 
-    def _pending(self) -> Iterator[tuple[int, InputRow]]:
-        return (pair for pair in enumerate(self.rows) if pair[0] not in self._finished)
+    def _groups(self, total: int) -> list[Group]:
+        pending = set(range(total)) - self._finished
+        if not (self._row_settings and pending):
+            return [Group(self.settings, pending)]
+        requests = ((n, row.request) for n, row in enumerate(self.rows) if n in pending)
+        groups = by_program(requests, self.settings, self.generator)
+        for group in groups:
+            self.generator.check(group.settings)
+        return groups
 
-    def _longest_context(self, total: int) -> int:
+    def _run_group(self, group: Group) -> Iterator[tuple[int, InputRow, Result]]:
+        in_flight: dict[int, tuple[int, InputRow]] = {}
+
+        def requests() -> Iterator[Request]:
+            for number, (index, row) in enumerate(self._rows_of(group)):
+                in_flight[number] = index, row
+                yield self._request(row)
+
+        results = self._results(requests(), group.settings, self._longest_context(group))
+        for result in self.tally.measure(results):
+            index, row = in_flight.pop(result.index)
+            self._canvas_tokens += settings_of(row.request, self.settings).gen_length
+            yield index, row, result
+
+    def _rows_of(self, group: Group) -> Iterator[tuple[int, InputRow]]:
+        return (pair for pair in enumerate(self.rows) if pair[0] in group.rows)
+
+    def _request(self, row: InputRow) -> Request:
+        """With all its settings spelt out, since its group's are those of another row."""
+        if not self._row_settings:
+            return row.request
+        fields = dict(vars(row.request), changes=vars(settings_of(row.request, self.settings)))
+        return Customised(**fields)
+
+    def _longest_context(self, group: Group) -> int:
         """Needed only for an input that is longer than what the generator reads ahead."""
-        count = total - len(self._finished)
+        count = len(group.rows)
         if self._likelihoods or count <= self.generator.read_ahead:
             return 0
-        rows = progress(self._pending(), title="measuring prompts", total=count, leave=False)
-        requests = (row.request for _, row in rows)
-        return self.generator.longest_context(requests, self.settings, raw=self.raw)
+        rows = progress(self._rows_of(group), title="measuring prompts", total=count, leave=False)
+        requests = (self._request(row) for _, row in rows)
+        return self.generator.longest_context(requests, group.settings, raw=self.raw)
 
-    def _results(self, requests: Iterator[Request], longest: int) -> Iterator[Result]:
-        taken, unwatched = 0, bool(self._watchers)
-        while unwatched and (request := next(requests, None)):
-            for event in self.generator.stream(request, self.settings, raw=self.raw):
+    def _results(
+        self, requests: Iterator[Request], settings: Settings, longest: int
+    ) -> Iterator[Result]:
+        taken = 0
+        while self._watchers and (request := next(requests, None)):
+            watchers = self._watchers
+            for event in self.generator.stream(request, settings, raw=self.raw):
                 if isinstance(event, Frame):
-                    unwatched = False
-                    for watch in self._watchers:
+                    self._watchers = ()
+                    for watch in watchers:
                         watch(event)
                 if result := event.result if isinstance(event, Frame) else event:
                     yield dataclasses.replace(result, index=taken)
             taken += 1
         answer: Any = partial(self.generator.generate_many, raw=self.raw, longest=longest)
         answer = self.generator.score_many if self._likelihoods else answer
-        for result in answer(requests, self.settings):
+        for result in answer(requests, settings):
             yield dataclasses.replace(result, index=taken + result.index)
 
     def _result_row(self, result: Result, source: InputRow) -> dict[str, Any]:

@@ -5,7 +5,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import asdict
+from dataclasses import replace
 from typing import Any
 
 from jax_slowfast.config.settings import Settings
@@ -35,13 +35,13 @@ class Tally:
     def measure(self, results: Iterable[Result]) -> Iterator[Result]:
         """Passes on the generator's results, and counts and times them as they come."""
         usage = self.generator.usage
-        before, began = asdict(usage), usage.clock() - self.seconds
+        before, began = replace(usage), usage.clock() - self.seconds
         for result in results:
             self.counts.update(counts_of(vars(result)))
             self.seconds = usage.clock() - began
             yield result
         self.seconds = usage.clock() - began
-        self.counts.update({name: value - before[name] for name, value in asdict(usage).items()})
+        self.counts.update(usage.since(before))
 
     def answer(
         self, requests: Iterable[Request], settings: Settings, *, raw: bool = False

@@ -2,6 +2,9 @@
 
 import json
 import shutil
+import signal
+import subprocess
+import sys
 import weakref
 
 import huggingface_hub
@@ -12,11 +15,13 @@ from safetensors.numpy import load_file, save_file
 from support import REFERENCE, edit_json, weights
 
 from jax_slowfast import convert
+from jax_slowfast.checkpoint import writer
 from jax_slowfast.checkpoint.published import INDEX, PublishedTensors
 from jax_slowfast.checkpoint.reader import Checkpoint
 from jax_slowfast.errors import InputError
 
 SHARD = "model-00002-of-00002.safetensors"
+BLOCKS = "model.transformer.blocks"
 HEAD = "model.transformer.ff_out.weight"
 
 
@@ -51,17 +56,16 @@ DAMAGE = {
         f"{SHARD} is truncated",
     ),
     "empty shard": (lambda f: (f / SHARD).write_bytes(b""), f"{SHARD} is truncated"),
-    "surplus shard": (
-        lambda f: shutil.copy(f / SHARD, f / "x.safetensors"),
-        "surplus shard x.safetensors",
-    ),
     "missing tensor": (lambda f: rewrite(f, HEAD, None), f"lacks the tensor {HEAD}"),
-    "tensor only in index": (
-        lambda f: rewrite(f, HEAD, None, index=False),
-        f"{HEAD} is not in the shard",
+    "tensor only in index": (lambda f: rewrite(f, HEAD, None, index=False), f"tensor {HEAD}"),
+    "surplus bias": (lambda f: rewrite(f, f"{BLOCKS}.0.q_proj.bias", ONES[0]), "q_proj.bias"),
+    "surplus layer": (lambda f: rewrite(f, f"{BLOCKS}.9.q_proj.weight", ONES), "9.q_proj"),
+    "tensor twice": (lambda f: rewrite(f, f"_orig_mod.{HEAD}", ONES), "holds both"),
+    "GPTQ's tensors": (lambda f: rewrite(f, f"{BLOCKS}.0.q_proj.qweight", ONES), "is quantized"),
+    "GPTQ's config": (
+        lambda f: edit_json(f / "config.json", quantization_config={"quant_method": "gptq"}),
+        "is quantized (config.json has quantization_config for gptq)",
     ),
-    "surplus tensor": (lambda f: rewrite(f, "extra", ONES), "tensor extra"),
-    "tensor not in index": (lambda f: rewrite(f, "extra", ONES, index=False), "tensor extra"),
     "wrong shape": (lambda f: rewrite(f, HEAD, ONES[:9]), f"{HEAD} has shape (9, 64)"),
     "wrong dtype": (lambda f: rewrite(f, HEAD, ONES.astype(np.int32)), f"{HEAD} is I32"),
     "index goes up": (lambda f: point(f, f"../llada/{SHARD}"), "beside it"),
@@ -103,6 +107,28 @@ def test_a_conversion_is_self_contained_and_exact(tmp_path, name, dtype):
     plain_orbax = ocp.PyTreeCheckpointer().restore(moved / "weights")
     assert plain_orbax.keys() == original.tensors.shapes.keys()
     assert {str(tensor.dtype) for tensor in plain_orbax.values()} == {dtype or "bfloat16"}
+
+
+@pytest.mark.parametrize("leftover", [".out.partial-x", "out/.out.partial-x"])
+def test_a_killed_conversions_leftover_is_cleared(tmp_path, leftover):
+    (tmp_path / leftover / "checkpoint").mkdir(parents=True)
+    assert convert.main([str(REFERENCE / "llada-tiny"), str(tmp_path / "out")]) == 0
+    assert not list(tmp_path.rglob(".*"))
+
+
+def test_sigterm_leaves_nothing(tmp_path, monkeypatch):
+    monkeypatch.setattr(writer, "write_tensors", lambda *_: signal.raise_signal(signal.SIGTERM))
+    assert convert.main([str(REFERENCE / "llada-tiny"), str(tmp_path / "out")]) == 130
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_full_disk_is_told_in_one_line(tmp_path):
+    command = 'ulimit -f 40; exec "$0" -m jax_slowfast.convert demo "$1"'
+    ended = subprocess.run(
+        ["sh", "-c", command, sys.executable, tmp_path / "out"], capture_output=True, text=True
+    )
+    assert ended.stderr == f"error: cannot write {tmp_path / 'out'}: File too large\n"
+    assert ended.returncode == 2 and not list(tmp_path.iterdir())
 
 
 def test_an_empty_folder_is_filled_and_not_replaced(tmp_path):

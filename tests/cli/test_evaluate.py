@@ -17,7 +17,9 @@ from support import without_compiling
 from jax_slowfast import evaluate
 from jax_slowfast.engine.generator import Generator
 from jax_slowfast.evaluation import report
+from jax_slowfast.evaluation.benchmarks import BENCHMARKS, DEMOS
 from jax_slowfast.evaluation.configs import Prompting, read_candidates
+from jax_slowfast.evaluation.own_tasks import task_manager
 from jax_slowfast.evaluation.paired import paired_difference
 from jax_slowfast.io import progress
 
@@ -95,6 +97,48 @@ def test_the_table_says_when_speeds_do_not_compare(tmp_path, capsys):
     assert found["compared"]["whole"]["demo"]["tokens_per_step"] == 1
     table = capsys.readouterr().out
     assert report.MIXED_SETUPS in table and report.MIXED_STOPS in table
+
+
+def test_a_task_whose_rows_all_failed_has_no_speed_up(tmp_path, capsys):
+    flags = [*DEMO, "--config", "slowfast", "--config", "fast", "--context-length", 70]
+    found = results(tmp_path, *flags, status=1)["compared"]["fast"]["demo"]
+    assert (found["too_long"], found["speed_up"]) == (8, None)
+    table = capsys.readouterr().out
+    assert report.NO_SPEED_UP in table and report.LIKELIHOOD not in table and "×" not in table
+
+
+def test_gold_answers_are_read_alike_and_hopeless_ones_are_named(tmp_path, monkeypatch, capsys):
+    golds = ["#### 11\n", "11 ", "####11", 11, 11.0, "So.\r\n####  11", "eleven"]
+    file = write_rows(tmp_path / "in.jsonl", [{"question": "w1", "answer": a} for a in golds])
+    answer_with(monkeypatch, itertools.repeat("It is 11."))
+    flags = ["--tasks", "gsm8k", "--data", f"gsm8k={file}", "--shots", 0]
+    assert results(tmp_path / "out", *TINY, *flags)["tasks"]["gsm8k"]["score"] == 6 / 7
+    table, notes = capsys.readouterr()
+    assert "the answer of 1 rows" in notes and "first on line 7" in notes
+    assert "| exact match |" in table
+
+
+@pytest.mark.filterwarnings("error:Glyph")
+def test_configs_keep_names_in_any_script_and_resume_from_their_old_ones(
+    tmp_path, monkeypatch, capsys
+):
+    monkeypatch.chdir(tmp_path)
+    for name in ("快速", "慢速"):
+        Path(f"{name}.json").write_text("{}")
+    flags = [*DEMO, "--config", "快速.json", "--config", "慢速.json"]
+    answer_with(monkeypatch, ["#### 1"] * 16)
+    results(Path("out"), *flags)
+    assert "| demo | 快速 |" in capsys.readouterr().out
+    Path("out/demo.慢速.answers.jsonl").rename("out/demo.--_.answers.jsonl")
+    assert results(Path("out"), *flags)["compared"]["慢速"]["demo"]["resumed_rows"] == 8
+
+    assert evaluate.main([*flags, "--limit", "4", "--output", "out"]) == 2
+    assert "the higher --limit" in capsys.readouterr().err
+
+
+def test_no_named_benchmark_needs_the_index_of_all_tasks():
+    for name, benchmark in BENCHMARKS.items():
+        assert name in DEMOS or benchmark.task in task_manager(benchmark.folders).task_index
 
 
 def test_a_scorer_that_fails_costs_one_row(tmp_path, monkeypatch):

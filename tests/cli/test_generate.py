@@ -47,6 +47,43 @@ def run(*flags, base=TINY):
     return generate.main([*base, "--input", "in.jsonl", "--output", "out.jsonl", *flags])
 
 
+def test_each_row_may_have_settings_of_its_own(capsys):
+    own = [{}, {"temperature": 1, "seed": 3, "max_tokens": 24}, {"sampler": "fixed", "steps": 8}]
+    own.append({"max_tokens": 10**6})
+    write_rows("in.jsonl", [{"prompt": "w1 w2", **each} for each in own])
+    assert run() == 0
+    assert capsys.readouterr().err.count("--row-settings applies them") == 1
+    plain = parse_rows(Path("out.jsonl").read_text())
+    assert all(row["token_ids"] == plain[0]["token_ids"] for row in plain)
+    assert run("--row-settings", "--resume") == 2
+
+    assert run("--row-settings", "--overwrite", "--stats", "stats.json") == 1
+    rows = parse_rows(Path("out.jsonl").read_text())
+    assert rows[0] == plain[0] and "too long" in rows[3]["error"]
+    assert json.loads(Path("stats.json").read_text())["canvas_tokens"] == 64 + 24 + 64 + 10**6
+    for n, flags in (
+        (1, "--temperature 1 --seed 3 --gen-length 24"),
+        (2, "--sampler fixed --steps 8"),
+    ):
+        write_rows("in.jsonl", [{"prompt": "w1 w2", "id": n}])
+        assert run("--overwrite", *flags.split()) == 0
+        (alone,) = parse_rows(Path("out.jsonl").read_text())
+        for name in ("token_ids", "unmask_step"):
+            assert rows[n][name] == alone[name]
+        assert rows[n]["unmask_step"] != plain[n]["unmask_step"]
+
+
+@pytest.mark.parametrize("error", [MemoryError(), RuntimeError("RESOURCE_EXHAUSTED: 9 GB\nmore")])
+def test_running_out_of_memory_gets_advice(monkeypatch, capsys, error):
+    def load(*_):
+        raise error
+
+    monkeypatch.setattr("jax_slowfast.checkpoint.reader.Checkpoint.load", load)
+    assert run() == 2
+    (message,) = capsys.readouterr().err.splitlines()
+    assert "out of memory" in message and "--batch-size" in message
+
+
 def test_rows_and_stats():
     rows = [{"prompt_ids": trace["prompt_ids"], "note": [1], "text": "mine"} for trace in CASES]
     write_rows("in.jsonl", [{**rows[0], "id": "first"}, *rows[1:]])

@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+from types import SimpleNamespace
 
 import jax
 import pytest
@@ -194,3 +195,13 @@ def test_commands_take_most_of_a_gpu_unless_the_user_chose(monkeypatch, own):
     monkeypatch.setattr(runtime.os, "environ", {"JAX_COMPILATION_CACHE_DIR": "", **own})
     runtime.prepare_jax()
     assert runtime.os.environ.get("XLA_CLIENT_MEM_FRACTION") == (None if own else "0.92")
+
+
+def test_a_gpu_that_jax_cannot_size_is_asked_through_nvidia_smi(tmp_path, monkeypatch):
+    gpu = SimpleNamespace(platform="gpu", memory_stats=lambda: None)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.raises(InputError, match="unset XLA_PYTHON_CLIENT_ALLOCATOR"):
+        planning._capacity(gpu, 1)
+    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 81920; echo 24000\n")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    assert planning._capacity(gpu, 1) == int(0.92 * 24000 * 2**20)

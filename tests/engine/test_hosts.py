@@ -13,6 +13,9 @@ from evaluating import ROWS, TINY, read_rows, results, write_rows
 from support import REFERENCE, without_compiling
 
 from jax_slowfast import generate
+from jax_slowfast.engine.hosts import Hosts
+from jax_slowfast.engine.usage import SharedUsage, Usage
+from jax_slowfast.errors import InputError
 
 FLAGS = ["--model", str(REFERENCE / "llada-tiny"), "--gen-length", "64", "--batch-size", "2"]
 FLAGS += ["--temperature", "1", "--input", "in.txt", "--output", "out.jsonl"]
@@ -99,6 +102,54 @@ def test_two_hosts_evaluate_answers_and_likelihoods_as_one_does(start):
     results(Path("one"), *flags, "--mesh", "data=1")
     for name in ("gsm8k.default.samples.jsonl", "mmlu_anatomy.default.samples.jsonl"):
         assert read_rows(Path("two", name)) == read_rows(Path("one", name))
+
+
+def test_a_host_with_no_prompts_does_not_hold_up_a_converted_checkpoint(start):
+    write_prompts(1)
+    ended = finish(start("--model", str(REFERENCE / "llada-tiny-converted-v1")))
+    assert ended == [("", "", 0)] * 2 and len(read_rows("out.jsonl")) == 1
+
+
+@pytest.mark.slow
+def test_each_host_keeps_its_programs_and_takes_a_rows_own_settings(start, monkeypatch):
+    monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", "programs")
+    write_rows("in.jsonl", [{"prompt": "w1", "max_tokens": n} for n in (6, 3)])
+    ended = finish(start("--input", "in.jsonl", "--row-settings", "--no-early-stop"))
+    assert ended == [("", "", 0)] * 2
+    assert [len(row["token_ids"]) for row in read_rows("out.jsonl")] == [6, 3]
+    assert list(Path("other/programs").glob("*-cache"))
+
+
+def test_the_stats_cover_all_hosts():
+    usage = Usage(load_seconds=100)
+    shared = SharedUsage(usage)
+    usage.load_seconds, usage.compile_seconds, usage.slot_steps = 105, 1, 10
+    report = {"load_seconds": 3, "compile_seconds": 31, "slot_steps": 4}
+    shared.add({1: report}, waited=20)
+    shared.add({1: report | {"slot_steps": 7}, 2: report}, waited=20)
+    assert (usage.load_seconds, usage.compile_seconds, usage.slot_steps) == (105, 31, 21)
+
+
+@pytest.mark.parametrize(
+    ("variables", "devices"),
+    [
+        ({"SLURM_NTASKS": "2", "SLURM_STEP_NUM_NODES": "2"}, []),
+        ({"SLURM_NTASKS": "8", "SLURM_STEP_NUM_NODES": "2"}, None),
+        ({"SLURM_NTASKS": "2", "SLURM_STEP_NUM_NODES": "2", "JAX_LOCAL_DEVICE_IDS": "1"}, None),
+        ({"OMPI_COMM_WORLD_LOCAL_SIZE": "1"}, []),
+        ({}, None),
+    ],
+)
+def test_a_process_that_has_a_node_to_itself_takes_all_its_gpus(monkeypatch, variables, devices):
+    def initialize(*_, local_device_ids, **__):
+        raise ValueError(f"asked for {local_device_ids}")
+
+    monkeypatch.setattr("os.environ", variables)
+    monkeypatch.setattr("jax.config.update", lambda *_: None)
+    monkeypatch.setattr("jax.distributed.initialize", initialize)
+    with pytest.raises(InputError) as refusal:
+        Hosts("127.0.0.1:1", 2, 0)
+    assert f"asked for {devices}" in str(refusal.value)
 
 
 def test_a_host_with_another_model_ends_the_job(start):

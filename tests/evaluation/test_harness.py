@@ -11,8 +11,10 @@ from lm_eval.tasks import TaskManager
 from support import REFERENCE, generator
 
 from jax_slowfast import TextModel
+from jax_slowfast.config.settings import Settings
 from jax_slowfast.errors import InputError
 from jax_slowfast.evaluation import own_tasks
+from jax_slowfast.evaluation.requests import settings_for
 from jax_slowfast.harness import SlowFastLM
 
 
@@ -29,7 +31,7 @@ def test_the_harness_and_the_command_give_the_same_prompts_answers_and_score(tmp
     found = lm_eval.simple_evaluate(
         model="slowfast",
         model_args="pretrained=demo,config=fast,gen_length=64,mesh=data=1",
-        tasks=[ConfigurableTask(config=own_tasks.demo(8))],
+        tasks=[ConfigurableTask(config=own_tasks.demo("demo", 8))],
         task_manager=TaskManager(include_defaults=False),
         num_fewshot=1,
         apply_chat_template=True,
@@ -54,6 +56,21 @@ def test_each_request_has_its_own_stop_strings_and_length():
     uncut, stopped, short = tiny_lm().generate_until(asking(*options))
     assert (uncut, stopped) == (whole, whole.partition(stop)[0])
     assert 0 < len(short.split()) <= 4
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({"max_new_tokens": 5}, {"gen_length": 5}),
+        ({"max_tokens": 5, "max_gen_toks": 7}, {"gen_length": 7}),
+        ({"temperature": 0.7, "top_p": 0.9}, {"temperature": 0.7, "top_p": 0.9}),
+        ({"temperature": 0.7, "do_sample": False}, {}),
+        ({"temperature": None, "do_sample": True}, {"temperature": 1}),
+    ],
+    ids=str,
+)
+def test_a_tasks_options_mean_what_they_do_in_the_harness(options, expected):
+    assert settings_for(*asking(options), Settings()) == Settings(**expected)
 
 
 def test_a_greedy_task_keeps_the_config_s_temperature_and_repeats_differ():

@@ -4,16 +4,18 @@ import json
 
 import pytest
 
+from jax_slowfast.config.settings import Settings
 from jax_slowfast.errors import InputError
-from jax_slowfast.jobs.inputs import MAX_LINE, InputFile
+from jax_slowfast.io.records import MAX_LINE
+from jax_slowfast.jobs.inputs import InputFile
 
 PROMPTS = ["Grüße, 世界 🙂", "two\u2028lines\x0b"]
 LINES = [json.dumps({"prompt": prompt}, ensure_ascii=False) for prompt in PROMPTS]
 
 
-def read(tmp_path, name, content, field=None):
+def read(tmp_path, name, content, field=None, settings=None):
     (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    return list(InputFile(tmp_path / name, name, field))
+    return list(InputFile(tmp_path / name, name, field, settings=settings))
 
 
 @pytest.mark.parametrize(
@@ -26,8 +28,10 @@ def read(tmp_path, name, content, field=None):
         ("a.json", json.dumps(PROMPTS)),
         ("a.TXT", "\ufeff" + "\r\n\r\n".join(PROMPTS)),
         ("nulls.jsonl", "\n".join(line[:-1] + ', "id": null, "messages": null}' for line in LINES)),
+        ("a.CSV", '\ufeff prompt ,\r\n\r\n"{}",\r\n,\r\n{},'.format(*PROMPTS)),
+        ("a.tsv", "id\tprompt\n0.0\t{}\n\t{}\n".format(*PROMPTS)),
     ],
-    ids=range(7),
+    ids=range(9),
 )
 def test_every_way_of_saving_gives_the_same_rows(tmp_path, name, text):
     rows = read(tmp_path, name, text)
@@ -68,9 +72,88 @@ def test_a_bad_row_is_named_with_its_line(tmp_path, second, message):
         read(tmp_path, "a.jsonl", '{"prompt": "a"}\n' + second)
 
 
-@pytest.mark.parametrize("name", ["a.jsonl", "a.json", "a.txt"])
+@pytest.mark.parametrize("name", ["a.jsonl", "a.json", "a.txt", "a.csv"])
 @pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "cp1252"])
 def test_other_encodings_are_told_to_use_utf8(tmp_path, name, encoding):
     text = '{"prompt": "café"}' if encoding == "cp1252" else '{"prompt": "tea"}'
     with pytest.raises(InputError, match="save it as UTF-8"):
         read(tmp_path, name, text.encode(encoding))
+
+
+CHAT = [{"role": "user", "content": "Hi there"}]
+PARTS = [{"role": "user", "content": [{"type": "text", "text": t} for t in ("Hi ", "there")]}]
+BATCH = {"custom_id": "a", "method": "POST", "body": {"messages": CHAT, "stop": ".", "model": "m"}}
+
+
+@pytest.mark.parametrize(
+    ("row", "field", "extras"),
+    [
+        ({"prompt": CHAT}, None, {}),
+        ({"turns": CHAT}, "turns", {}),
+        ({"messages": PARTS}, None, {}),
+        ({"prompt": "Hi there", "messages": CHAT}, None, {"prompt": "Hi there"}),
+        ({"a": [{"b": CHAT}]}, "a.0.b", {"a": [{"b": CHAT}]}),
+        ({"a.b": CHAT, "a": {"b": "no"}}, "a.b", {"a": {"b": "no"}}),
+        (BATCH, None, {"custom_id": "a", "model": "m"}),
+        (BATCH, "body.messages", {"custom_id": "a", "model": "m"}),
+    ],
+    ids=range(8),
+)
+def test_a_chat_is_found_in_each_of_its_forms(tmp_path, row, field, extras):
+    ((request, passed),) = read(tmp_path, "a.jsonl", json.dumps(row), field)
+    assert (request.messages, passed) == (CHAT, extras)
+    assert (request.id, request.stops) == (("a", (".",)) if row is BATCH else (0, ()))
+
+
+def test_a_picture_in_a_chat_is_refused_by_name(tmp_path):
+    row = {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]}
+    with pytest.raises(InputError, match=r"line 1: .* type 'image_url'"):
+        read(tmp_path, "a.jsonl", json.dumps(row))
+
+
+def test_a_cell_keeps_its_line_breaks_and_an_id_its_zeros(tmp_path):
+    (row,) = read(tmp_path, "a.csv", 'id,q,n\r\n007,"a\r\n\r\n""b""",1\r\n', "q")
+    assert (row.request.id, row.request.prompt, row.extras) == ("007", 'a\n\n"b"', {"n": "1"})
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("id;prompt\n1;a", "has ';' between its columns"),
+        ("prompt\na\nb, c", "line 3: 2 cells under a header of 1"),
+        ('prompt\n"a\nb', "line 2: unexpected end of data"),
+        ("prompt,prompt\na,b", "2 columns named 'prompt'"),
+        ("What is 2?\nAnd 3?", "no prompt"),
+    ],
+)
+def test_an_ambiguous_table_is_refused(tmp_path, text, message):
+    with pytest.raises(InputError, match=message):
+        read(tmp_path, "a.csv", text)
+
+
+def test_parquet(tmp_path):
+    from datetime import date
+
+    import pyarrow.parquet
+
+    table = {"prompt": [CHAT], "day": [date(2026, 1, 2)], "x": [float("nan")]}
+    pyarrow.parquet.write_table(pyarrow.table(table), tmp_path / "a")
+    (row,) = read(tmp_path, "a.parquet", whole := (tmp_path / "a").read_bytes())
+    assert (row.request.messages, row.extras) == (CHAT, {"day": "2026-01-02", "x": None})
+    with pytest.raises(InputError, match="not a whole Parquet file"):
+        read(tmp_path, "a.parquet", whole[:-9])
+
+
+def test_a_rows_settings_are_read_alike_from_text_and_numbers(tmp_path):
+    row = {"prompt": "a", "max_tokens": 8.0, "temperature": 0, "top_p": 1, "early_stop": False}
+    table = "prompt,max_tokens,temperature,top_p,early_stop\na,8,0.0,1,FALSE"
+    for name, text in (("a.jsonl", json.dumps(row)), ("a.csv", table)):
+        ((request, _),) = read(tmp_path, name, text, settings=Settings())
+        assert request.changes == {"gen_length": 8, "temperature": 0, "early_stop": False}
+    for fields, cause in [
+        ({"max_tokens": 0}, "line 1: max_tokens must be"),
+        ({"max_tokens": 8, "gen_length": 9}, "another field says 8"),
+        ({"threshold": 0.5}, "no effect"),
+    ]:
+        with pytest.raises(InputError, match=cause):
+            read(tmp_path, "a.jsonl", json.dumps({"prompt": "a", **fields}), settings=Settings())

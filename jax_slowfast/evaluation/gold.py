@@ -1,0 +1,47 @@
+"""Reads a local row's gold answer as the hub would spell it, and tells if it could ever match."""
+
+import re
+from collections.abc import Callable, Mapping
+from string import ascii_uppercase
+from typing import Any, NamedTuple
+
+
+class Gold(NamedTuple):
+    field: str
+    tidy: Callable[[str], str]
+    can_match: Callable[[str, Mapping[str, Any]], object]
+    """Takes the tidied answer and its row."""
+    form: str
+
+
+def _spaced(answer: str) -> str:
+    return re.sub(r"####\s*", "#### ", answer.strip())
+
+
+def _marked(answer: str) -> str:
+    return f"#### {answer.strip()}" if answer.strip().isdecimal() else _spaced(answer)
+
+
+def _ends_in_a_number(answer: str, _: object) -> object:
+    return re.fullmatch(r"-?[$0-9.,]*[0-9][$0-9.,]*", answer.rpartition("#### ")[2])
+
+
+def _is_an_option(answer: str, row: Mapping[str, Any]) -> bool:
+    return answer in list(ascii_uppercase[: len(row["options"])])
+
+
+_DEMO = Gold("answer", _marked, lambda text, _: re.search(r"#### \d", text), "#### and a number")
+GOLDS = {
+    "gsm8k": Gold("answer", _spaced, _ends_in_a_number, "a number, alone or after ####"),
+    "demo": _DEMO,
+    "demo_exact": _DEMO._replace(
+        can_match=lambda text, _: re.search(r"\S\s+#### \d+$", text), form="a whole solution"
+    ),
+    "math": Gold(
+        "solution", str, lambda text, _: re.search(r"\\(boxed|fbox)", text), "in \\boxed{}"
+    ),
+    "mmlu_pro": Gold(
+        "answer", lambda text: text.strip().upper(), _is_an_option, "an option's letter"
+    ),
+    "bbh": Gold("target", str.strip, lambda text, _: text and "\n" not in text, "one line of text"),
+}
