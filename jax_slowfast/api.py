@@ -1,41 +1,55 @@
 """The public names, which the package itself offers."""
 
 from jax_slowfast.config.presets import load_settings
+from jax_slowfast.config.registry import register, setting
 from jax_slowfast.config.settings import Settings
+from jax_slowfast.config.values import Values
 from jax_slowfast.decoding.canvas import Canvas, lay_out
 from jax_slowfast.decoding.loop import init, init_store, run, sample, step
 from jax_slowfast.decoding.recipe import Recipe
 from jax_slowfast.decoding.state import State
+from jax_slowfast.decoding.steering import LogitsProcessor
 from jax_slowfast.engine.request import Frame, Request, Result
 from jax_slowfast.engine.text_model import TextModel, load
 from jax_slowfast.errors import InputError
 from jax_slowfast.models.functions import HostModel, JaxModel
 from jax_slowfast.models.interface import Conventions
-from jax_slowfast.samplers.base import Block, Sampler, confident, surest
+from jax_slowfast.samplers.base import Block, Distribution, Sampler, confident, surest
+from jax_slowfast.samplers.revising import RevisingSampler
+from jax_slowfast.training.losses import diffusion_loss, elbo, token_log_probs
 
 __all__ = [
     "Block",
     "Canvas",
     "Conventions",
+    "Distribution",
     "Frame",
     "HostModel",
     "InputError",
     "JaxModel",
+    "LogitsProcessor",
     "Recipe",
     "Request",
     "Result",
+    "RevisingSampler",
     "Sampler",
     "Settings",
     "State",
     "TextModel",
+    "Values",
     "confident",
+    "diffusion_loss",
+    "elbo",
     "init",
     "init_store",
     "lay_out",
     "load",
     "load_settings",
+    "register",
     "run",
     "sample",
+    "setting",
     "step",
     "surest",
+    "token_log_probs",
 ]

@@ -30,9 +30,9 @@ _registered: set[type] = set()
 _registering = threading.Lock()
 
 
-def static(default: Any = dataclasses.MISSING) -> Any:
+def static(default: Any = dataclasses.MISSING, *, kw_only: bool = False) -> Any:
     """A field that is not traced, so that changing it recompiles."""
-    return dataclasses.field(default=default, metadata={"pytree_node": False})
+    return dataclasses.field(default=default, kw_only=kw_only, metadata={"pytree_node": False})
 
 
 @dataclass_transform(field_specifiers=(static,))

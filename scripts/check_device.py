@@ -124,7 +124,7 @@ def compare_kernels(hardware: Hardware) -> Iterator[Row]:
 def race_the_peer(grown: Generator, rounds: int) -> Iterator[Row]:
     """Without PyTorch, or with one that cannot reach the device, it times ours alone."""
     prompts = [grown.encoder.prompt(Request(messages=chat)) for chat, _ in unseen_chats(8, shots=4)]
-    peer, network = None, grown.network
+    peer, network = None, grown.model
     if find_spec("torch") and not network.architecture.int8:
         import torch
         from peer.model import Model

@@ -151,7 +151,7 @@ def grow(folder: Path, config: Mapping[str, Any], quantize: str | None = None) -
         shutil.rmtree(folder)
         raise
     grown = Checkpoint(str(folder), quantize=quantize)
-    grown.tensors = QuantizedTensors(tensors, grown.placements) if quantize else tensors
+    grown.stored = QuantizedTensors(tensors, grown.placements) if quantize else tensors
     return grown
 
 

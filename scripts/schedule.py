@@ -52,7 +52,7 @@ def time_schedule(
 
     with scheduler(LONG_PROMPT, 1) as alone:
         yield from race(alone, prompts[:1], rounds, run_peer if peer else None)
-        yield from over_floors(alone, generator.network, rounds)
+        yield from over_floors(alone, generator.model, rounds)
     with scheduler(max(map(len, prompts[:BATCH])), BATCH) as batched:
         yield from race(batched, prompts[:BATCH], rounds, run_peer if peer else None)
 

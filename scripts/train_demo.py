@@ -1,6 +1,6 @@
 """Trains the demo model from a seed, and writes it in LLaDA's published layout.
 
-python scripts/train_demo.py jax_slowfast/demo/model
+python scripts/train_demo.py NEW_FOLDER
 """
 
 from __future__ import annotations
@@ -8,19 +8,18 @@ from __future__ import annotations
 import argparse
 import json
 import random
+import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
-import safetensors.numpy
 import tokenizers
 from flax import nnx
 from tqdm import trange
 
-from jax_slowfast.checkpoint.tensors import parameters, place
+import jax_slowfast as sf
 from jax_slowfast.demo.problems import LARGEST, MOST_SHOTS, draw_problem
 from jax_slowfast.models.families.config_file import ConfigFile
 from jax_slowfast.models.families.llada import LLADA
@@ -143,12 +142,14 @@ def draw_shape(rng: random.Random, progress: float) -> tuple[int, int]:
     return rng.randint(0, MOST_SHOTS), rng.choice([64, 64, 272])
 
 
-def diffusion_loss(model: Transformer, batch: Batch) -> Float[Array, ""]:
-    noised = jnp.where(batch.weights > 0, MASK_ID, batch.tokens)
-    positions = jnp.broadcast_to(jnp.arange(noised.shape[1]), noised.shape)
-    logits = model(noised, positions, jnp.asarray(batch.visible))
-    losses = optax.softmax_cross_entropy_with_integer_labels(logits, batch.tokens)
-    return (losses * batch.weights).sum() / batch.weights.sum()
+def batch_loss(model: Transformer, batch: Batch) -> Float[Array, ""]:
+    """A whole text is the response, since solved examples are scored too."""
+    (count, width), lengths = batch.tokens.shape, batch.visible.sum(1)
+    # The loss is a mean over texts. This makes it one over the batch's weights.
+    weights = batch.weights * lengths[:, None] * count / batch.weights.sum()
+    canvas, conventions = sf.lay_out([[]] * count, width, MASK_ID), sf.Conventions(mask_id=MASK_ID)
+    inputs: Any = {"response": batch.tokens, "weights": weights, "lengths": lengths}
+    return sf.diffusion_loss(model, conventions, canvas, **inputs)
 
 
 def make_optimizer(steps: int) -> optax.GradientTransformation:
@@ -180,7 +181,7 @@ def train(seed: int, steps: int) -> tuple[Transformer, tokenizers.Tokenizer]:
 
     @jax.jit
     def update(model: Any, moments: Any, batch: Batch) -> tuple[Any, Any, Float[Array, ""]]:
-        loss, gradients = jax.value_and_grad(diffusion_loss)(model, batch)
+        loss, gradients = jax.value_and_grad(batch_loss)(model, batch)
         updates, moments = optimizer.update(gradients, moments, model)
         return optax.apply_updates(model, updates), moments, loss
 
@@ -193,13 +194,13 @@ def train(seed: int, steps: int) -> tuple[Transformer, tokenizers.Tokenizer]:
 
 
 def save(model: Transformer, tokenizer: tokenizers.Tokenizer, folder: Path) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
-    weights = parameters(model)
-    tensors = {
-        name: np.asarray(weights[path][...].astype(jnp.bfloat16))
-        for name, (_, (path,)) in place(model, LLADA.tensor_names).items()
-    }
-    safetensors.numpy.save_file(tensors, folder / "model.safetensors")
+    with tempfile.TemporaryDirectory() as bare:
+        describe(tokenizer, Path(bare))
+        sf.load(bare).with_network(model).save(folder, dtype="bfloat16")
+
+
+def describe(tokenizer: tokenizers.Tokenizer, folder: Path) -> None:
+    """Writes all of a checkpoint but its weights."""
     tokenizer.save(str(folder / "tokenizer.json"), pretty=False)
     tokenizer_config = {
         "tokenizer_class": "PreTrainedTokenizerFast",
@@ -217,6 +218,8 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--steps", type=int, default=8000)
     arguments = parser.parse_args()
+    if arguments.output.exists() and any(arguments.output.iterdir()):
+        parser.error(f"{arguments.output} exists: name a new or empty folder")
     save(*train(arguments.seed, arguments.steps), arguments.output)
 
 

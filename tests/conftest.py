@@ -1,6 +1,7 @@
 import gc
 import os
 import shutil
+import sys
 from importlib.metadata import version
 from pathlib import Path
 
@@ -64,6 +65,24 @@ def bucket(tmp_path_factory, monkeypatch):
 def no_notice_of_compiling(monkeypatch):
     """Whether it comes depends on the clock."""
     monkeypatch.setattr("jax_slowfast.engine.replicas.QUIET_SECONDS", None)
+
+
+@pytest.fixture
+def registries(monkeypatch):
+    """Forgets what a test registers."""
+    from jax_slowfast.config import registry, settings
+
+    before = dict(settings.OPTIONS)
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "path", list(sys.path))
+        for each in registry.REGISTRIES:
+            patch.setattr(each, "classes", dict(each.classes))
+            patch.setattr(each, "digests", {})
+        yield
+    for name in settings.OPTIONS.keys() - before:
+        delattr(settings.Settings, name)
+        del settings.OPTIONS[name]
+    settings._declare_registered_settings()
 
 
 @pytest.fixture(scope="session")

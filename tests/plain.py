@@ -4,6 +4,7 @@ It shares no logic with the product, and is itself checked against every recorde
 """
 
 import math
+from fractions import Fraction
 
 import numpy as np
 from scipy.special import erf, softmax
@@ -92,7 +93,7 @@ def script_network(model):
 
 
 class Run:
-    def __init__(self, make_network, conventions, prompt, suffix, options):
+    def __init__(self, make_network, conventions, prompt, suffix, options, draws):
         self.o, self.conventions, self.P, self.G = (
             options,
             conventions,
@@ -103,6 +104,7 @@ class Run:
         self.tokens = np.array([*prompt, *[conventions.mask_id] * self.G, *suffix])
         self.unmask_step, self.confidence = np.full(self.G, -1), np.zeros(self.G)
         self.views, self.recomputed = [], []
+        self.draws, self.starts, self.revised, self.remasks = draws, {}, False, 0
 
     def masked(self, lo, hi):
         return [i for i in range(lo, hi) if self.unmask_step[i] < 0]
@@ -112,13 +114,14 @@ class Run:
         o, n = self.o, len(self.views)
         offset = np.arange(len(self.tokens)) - self.P
         given, in_view = (offset < 0) | (offset >= self.G), (offset >= 0) & (offset < view)
-        starting, window = len(self.masked(lo, hi)) == hi - lo, o.get("suffix_window")
+        starting, window = self.starts.setdefault(lo, n) == n, o.get("suffix_window")
         if window is not None:
             in_view &= (offset < hi + window) | (offset == self.G - 1)
             view = int(in_view.sum())
         due, verified, picks = given | in_view, [], 0
         if o["cache"] == "dllm":
             response_due = n % o["response_interval"] == 0 or (window is not None and starting)
+            response_due |= self.revised
             due = (given & (n % o["prompt_interval"] == 0)) | (in_view & response_due)
             if not response_due and o["refresh_ratio"] > 0:
                 verified, picks = np.flatnonzero(in_view), math.floor(view * o["refresh_ratio"])
@@ -196,6 +199,40 @@ class Run:
                     scores = -self.entropies()
                 self.commit(candidates, scores, "none", count)
 
+    def remdm(self, lo, hi):
+        """In the paper's terms, where time runs from 1 to 0."""
+        T, eta = max(1, self.o["steps"] * (hi - lo) // self.G), self.o["remask_rate"]
+        kind, t_on, t_off, alpha_on = (
+            self.o["remask_schedule"],
+            Fraction(11, 20),
+            Fraction(1, 20),
+            0.9,
+        )
+
+        def alpha(t):
+            if kind != "loop":
+                return 1 - t
+            if t > t_on:
+                return alpha_on * (1 - t) / (1 - t_on)
+            return alpha_on if t > t_off else 1 - (1 - alpha_on) * t / t_off
+
+        for i in range(T, 0, -1):
+            t, masked = Fraction(i, T), self.masked(lo, hi)
+            written = [j for j in range(lo, hi) if j not in masked]
+            a_t, a_s, u = alpha(t), alpha(Fraction(i - 1, T)), self.draws(len(self.views))
+            sigma_max, sigma = min(1, (1 - a_s) / a_t) if a_t else 1, np.zeros(self.G)
+            if kind == "conf" and written:
+                sigma[written] = softmax(-self.confidence[written]) * sigma_max
+            elif kind == "rescale":
+                sigma[:] = eta * sigma_max
+            elif kind == "cap" or (kind == "loop" and t_off < t <= t_on):
+                sigma[:] = min(eta, sigma_max)
+            count = sum(u[j] < (a_s - (1 - sigma[j]) * a_t) / (1 - a_t) for j in masked)
+            self.commit(masked, self.predict(lo, hi, self.G), "none", count)
+            again = np.array([j for j in written if u[j] < sigma[j]], int)
+            self.tokens[self.P + again], self.unmask_step[again] = self.conventions.mask_id, -1
+            self.revised, self.remasks = len(again) > 0, self.remasks + len(again)
+
     def slowfast(self, lo, hi):
         o, start = self.o, lo
         while self.masked(lo, hi):
@@ -223,10 +260,10 @@ class Run:
             start = end
 
 
-def generate(make_network, conventions, prompt, settings, suffix=()):
-    """A record in the form of a trace."""
+def generate(make_network, conventions, prompt, settings, suffix=(), draws=None):
+    """A record in the form of a trace. `draws` gives a step's uniform number for each position."""
     options = settings.in_force(conventions.rules)
-    run = Run(make_network, conventions, prompt, suffix, options)
+    run = Run(make_network, conventions, prompt, suffix, options, draws)
     for lo in range(0, run.G, options["block_length"]):
         getattr(run, options["sampler"])(lo, min(lo + options["block_length"], run.G))
     return {
@@ -236,4 +273,5 @@ def generate(make_network, conventions, prompt, settings, suffix=()):
         "steps": len(run.views),
         "view": run.views,
         "fresh_rows": run.recomputed,
+        "remasks": run.remasks,
     }

@@ -21,6 +21,7 @@ import jax_slowfast as sf
 
 ROOT = Path(__file__).parents[1]
 PROMPTING = "config=None, *, raw=False, **settings)"
+SCORING = "network, conventions, canvas, response, key"
 SIGNATURES = {
     "load": "(name, *, adapter=None, dtype=None, quantize=None, mesh=None, batch_size=None, "
     "context_length=None, chat=False)",
@@ -30,10 +31,23 @@ SIGNATURES = {
     "TextModel.stream": f"(self, prompt, {PROMPTING}",
     "TextModel.encode": "(self, prompt, *, raw=False, continue_final_message=False)",
     "TextModel.decode": "(self, token_ids)",
-    "Request": "(prompt=None, messages=None, prompt_ids=None, id=None, stop=(), suffix='')",
+    "Request": "(prompt=None, messages=None, prompt_ids=None, id=None, stop=(), suffix='', *, "
+    "template=None, sample=None)",
+    "TextModel.with_network": "(self, network)",
+    "TextModel.save": "(self, folder, *, dtype=None)",
+    "Canvas.keep": "(self, tokens, where)",
+    "register": "(name)",
+    "setting": "(default, values, help, *, static=False, **more)",
+    "Values": "(kind=None, least=0, most=inf, words=())",
+    "Sampler.score": "(self, distribution, key)",
+    "RevisingSampler.revise": "(self, memory, block, scores, commit)",
+    "LogitsProcessor.__call__": "(self, logits, position, canvas)",
+    "diffusion_loss": f"({SCORING}=None, *, weights=None, lengths=None, remat=False)",
+    "elbo": f"({SCORING}, *, draws=8, lengths=None, remat=False)",
+    "token_log_probs": f"({SCORING}=None, *, prompt_mask_rate=0.15, lengths=None, remat=False)",
     "Settings.override": "(self, changes)",
     "Conventions": "(*, mask_id, end_ids=(), shifted=False, rules='llada', "
-    "tempered_confidence=False)",
+    "tempered_confidence=False, vocab_size=None, tokens_for=None)",
     "lay_out": "(prompts, gen_length, mask_id, *, suffixes=None, context_width=None)",
     "Recipe.build": "(settings, conventions)",
     "sample": "(model, recipe, canvas, key=None)",
@@ -51,17 +65,18 @@ SIGNATURES = {
 ATTRIBUTES = {
     "TextModel": "network conventions",
     "Result": "index id text finish_reason error token_ids unmask_step confidence tokens steps "
-    "passes rows_computed",
+    "passes rows_computed sample holes",
     "Frame": "step text token_ids committed predictions fast span horizon view rows_computed "
     "seconds result",
     "Canvas": "tokens positions real gen_length",
     "State": "response unmask_step confidence steps running",
-    "Block": "lo hi masked step length apply",
+    "Block": "lo hi masked step length apply taken written tokens confidence key",
+    "Distribution": "token confidence probabilities entropy position current",
     "Settings": "sampler gen_length block_length cache cfg_scale temperature top_k top_p seed "
     "early_stop rules min_confidence high_confidence slow_steps slow_threshold slow_tokens "
     "fast_tokens window max_variance threshold steps schedule confidence prompt_interval "
     "response_interval refresh_ratio suffix_window speculate entropy_bound defer_repeats "
-    "continue_final_message",
+    "continue_final_message n ban logit_bias min_length processor remask_schedule remask_rate",
     "InputError": "",
 }
 
@@ -268,6 +283,8 @@ def test_seeds_masks_and_unknown_tokens_at_the_array_level(model):
 
 
 def test_mistakes_are_named(model):
+    import pandas
+
     recipe = sf.Recipe.build(sf.Settings(gen_length=4, cache="dual"), model.conventions)
     canvas, function = (
         sf.lay_out([[1]], 4, 0),
@@ -287,6 +304,8 @@ def test_mistakes_are_named(model):
         (lambda: model.generate("w1", do_sample=True), "did you mean temperature"),
         (lambda: model.generate_many({"prompt": "w1"}), "a list of prompts"),
         (lambda: model.generate({"prompt": "w1"}), "a dict is no prompt"),
+        (lambda: model.generate_many(pandas.DataFrame({"prompt": ["w1"]})), "give its column"),
+        (lambda: model.generate("w1", n=2), "generate_many"),
         (lambda: model.generate(7), "prompt must be text"),
         (lambda: model.generate_many("w1"), "use generate"),
         (lambda: model.generate("w1", sampler=sf.Sampler(), threshold=0.5), "no effect"),

@@ -48,7 +48,7 @@ def compare(
                     answer(settings)
     peak = _process_peak_bytes()  # Before the rates' own arrays are made.
 
-    model = generator.network
+    model = generator.model
     rates, steps = Rates.measure(model), {}
     for name, settings in configs.items():
         for _ in range(2):  # The first pass of each shape is slow.
@@ -95,7 +95,7 @@ def _steps(
             verified = frame.view - int(frame.view * rule.refresh_ratio)
         recomputed, keys = frame.rows_computed // copies, context + frame.view
         work = Pass(recomputed, keys, len(frame.predictions), verified)
-        yield frame, copies * work.operations(generator.network.architecture)
+        yield frame, copies * work.operations(generator.model.architecture)
 
 
 def _by_width(steps: Sequence[tuple[Frame, int]], rates: Rates, model: Any) -> Iterator[Any]:

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
-from jax_slowfast.config.registry import Configurable
+from jax_slowfast.config.registry import CACHES, Configurable
 from jax_slowfast.pytrees import PyTree
 
 if TYPE_CHECKING:
@@ -39,6 +39,7 @@ class Recompute(NamedTuple):
 class CacheRule(PyTree, Configurable):
     """A rule need only define `recompute`. The class variables' defaults are safe for any rule."""
 
+    _registry = CACHES
     uses_kv_cache: ClassVar[bool] = True
     recomputes_block: ClassVar[bool] = False
     """Whether every step recomputes its whole block. If so, the last layer skips the rest."""

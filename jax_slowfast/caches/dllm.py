@@ -10,7 +10,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Self
 
 from jax_slowfast.caches.base import CacheRule, Recompute
-from jax_slowfast.config.registry import CACHES, Context, setting
+from jax_slowfast.config.registry import Context, register, setting
 from jax_slowfast.config.values import COUNT, FRACTION
 from jax_slowfast.pytrees import jnp, np
 
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from jax_slowfast.samplers.base import Block
 
 
-@CACHES.register("dllm")
+@register("dllm")
 class DllmCache(CacheRule):
     prompt_interval: int = setting(15, COUNT, "steps between prompt refreshes")  # K_p
     response_interval: int = setting(5, COUNT, "steps between response refreshes")  # K_r

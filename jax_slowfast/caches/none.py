@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from jax_slowfast.caches.base import CacheRule, Recompute
-from jax_slowfast.config.registry import CACHES
+from jax_slowfast.config.registry import register
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Int
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from jax_slowfast.samplers.base import Block
 
 
-@CACHES.register("none")
+@register("none")
 class NoCache(CacheRule):
     uses_kv_cache = False
     recomputes_block = allows_drafts = True

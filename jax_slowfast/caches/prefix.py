@@ -9,7 +9,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from jax_slowfast.caches.base import CacheRule, Recompute
-from jax_slowfast.config.registry import CACHES
+from jax_slowfast.config.registry import register
 from jax_slowfast.pytrees import jnp
 
 if TYPE_CHECKING:
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from jax_slowfast.samplers.base import Block
 
 
-@CACHES.register("prefix")
+@register("prefix")
 class PrefixCache(CacheRule):
     recomputes_block = allows_drafts = True
 

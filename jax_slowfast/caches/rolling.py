@@ -10,7 +10,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from jax_slowfast.caches.base import CacheRule, Recompute
-from jax_slowfast.config.registry import CACHES
+from jax_slowfast.config.registry import register
 from jax_slowfast.pytrees import jnp
 
 if TYPE_CHECKING:
@@ -19,11 +19,11 @@ if TYPE_CHECKING:
     from jax_slowfast.samplers.base import Block
 
 
-@CACHES.register("rolling")
+@register("rolling")
 class RollingCache(CacheRule):
     recomputes_block = allows_drafts = True
 
     def recompute(self, block: Block, view: Int[Array, ""]) -> Recompute:
         first = block.untouched
-        lo, hi = block.lo - block.length * first, jnp.where(first, view, block.hi)
+        lo, hi = jnp.where(first, block.previous, block.lo), jnp.where(first, view, block.hi)
         return Recompute(context=False, lo=lo, hi=hi)

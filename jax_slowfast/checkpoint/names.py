@@ -31,8 +31,13 @@ def match_names(stored: Iterable[str], needed: Collection[str]) -> dict[str, str
         ours = next((form for form in forms if _module(form) in modules), plain)
         if not ours.endswith(BUFFERS) and (other := found.setdefault(ours, name)) != name:
             raise InputError(f"the checkpoint holds both {other} and {name}")
-    # A further layer, a bias or an adapter's matrix could not be left out without harm.
-    unused = [name for name in found if _module(name) not in modules and "lora_" not in name]
+    # A layer's tensor, a bias or an adapter's matrix could not be left out without harm.
+    layers = {stack for name in needed if (stack := _stack(name))}
+    unused = [
+        name
+        for name in found
+        if _module(name) not in modules and _stack(name) not in layers and "lora_" not in name
+    ]
     # With tensors missing, the others are what the message must show. A tied head may be.
     if unused and len(found) - len(unused) >= len(needed) - 1:
         log.warning("the model has no use for the checkpoint's tensor %s", some(unused))
@@ -49,3 +54,9 @@ def quantized(sign: str) -> InputError:
 
 def _module(name: str) -> str:
     return re.sub(r"\d+", "0", name).rpartition(".")[0]
+
+
+def _stack(name: str) -> str | None:
+    """What stands before a layer's number, with or without the base's prefix."""
+    found = re.match(r"(.*?)\.\d+\.", name)
+    return found[1].replace(BASE_PREFIX, "") if found else None

@@ -11,13 +11,12 @@ from safetensors import SafetensorError, safe_open
 
 from jax_slowfast.checkpoint.names import match_names, quantized
 from jax_slowfast.checkpoint.source import Source
-from jax_slowfast.checkpoint.tensors import Shape, fingerprint_of, some
+from jax_slowfast.checkpoint.tensors import Shape, fingerprint_of, sampled_rows, some
 from jax_slowfast.errors import InputError
 from jax_slowfast.io.text import read_json_object
 
 INDEX, SINGLE = "model.safetensors.index.json", "model.safetensors"
 FLOATS = ("BF16", "F16", "F32", "F64")
-SAMPLED_ROWS = 16
 
 log = logging.getLogger(__name__)
 
@@ -43,10 +42,8 @@ class PublishedTensors:
         return read_tensor(*self._stored[name])
 
     def fingerprint(self) -> str:
-        """Of rows spread through each tensor: reading all would take as long as loading."""
-
         def sample(name: str) -> np.ndarray:
-            rows = np.unique(np.linspace(0, self.shapes[name][0] - 1, SAMPLED_ROWS, dtype=int))
+            rows = sampled_rows(self.shapes[name][0])
             with _open(self._stored[name].path) as file:
                 tensor = file.get_slice(self._stored[name].name)
                 return np.concatenate([tensor[n : n + 1] for n in rows.tolist()])

@@ -1,5 +1,6 @@
 """Opens a checkpoint of any supported family, cheap parts first, so that errors come early."""
 
+import copy
 import hashlib
 import json
 from collections.abc import Sequence
@@ -10,6 +11,7 @@ from pathlib import Path
 from jax_slowfast.checkpoint.adapter import Adapter, Changes, MergedTensors
 from jax_slowfast.checkpoint.manifest import MANIFEST, Manifest
 from jax_slowfast.checkpoint.names import quantized
+from jax_slowfast.checkpoint.network import NetworkTensors
 from jax_slowfast.checkpoint.published import INDEX, SINGLE, PublishedTensors
 from jax_slowfast.checkpoint.quantized import QuantizedTensors
 from jax_slowfast.checkpoint.source import ADAPTER_CONFIG, Source
@@ -68,6 +70,14 @@ class Checkpoint:
         self.description = replace(description, architecture=architecture)
         self.placements = place(abstract_model(architecture), self.family.tensor_names)
         self._changes = self._fit(self._adapter) if self._adapter else None
+        self.in_memory: NetworkTensors | None = None
+        """Weights that stand in for the stored ones."""
+
+    def with_network(self, network: Transformer) -> "Checkpoint":
+        _ = self.tokenizer  # Read once, for all the copies to share.
+        other = copy.copy(self)
+        other.in_memory = NetworkTensors(network, self.description.architecture, self.placements)
+        return other
 
     @property
     def title(self) -> str:
@@ -128,8 +138,12 @@ class Checkpoint:
         )
         return next(paths, None)
 
-    @cached_property
+    @property
     def tensors(self) -> Tensors:
+        return self.in_memory or self.stored
+
+    @cached_property
+    def stored(self) -> Tensors:
         """The stored tensors, checked to be just those that the config calls for."""
         tensors: Tensors
         if self._manifest:
@@ -157,6 +171,8 @@ class Checkpoint:
             shifted=self.family.shifted,
             rules=self.family.rules,
             tempered_confidence=self.family.tempered_confidence,
+            vocab_size=self.description.architecture.vocab_size,
+            tokens_for=self.tokenizer.tokens_for,
         )
 
     def fingerprint(self) -> str:

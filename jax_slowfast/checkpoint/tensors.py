@@ -18,6 +18,7 @@ from jax_slowfast.models.transformer import Transformer
 Shape = tuple[int, ...]
 SCALE = "_scale"
 """Added to an int8 tensor's name, it names the scales of its rows."""
+SAMPLED_ROWS = 16
 
 
 class Tensors(Protocol):
@@ -71,18 +72,23 @@ def load(
     models = [nnx.clone(model) for model in shapes]
     replicas = [parameters(model) for model in models]
     for name, (_, paths) in tqdm(placements.items(), "loading", disable=None, leave=False, delay=1):
-        for path, part in zip(paths, np.split(tensors.read(name), len(paths)), strict=True):
+        tensor = tensors.read(name)
+        for n, path in enumerate(paths):
+            rows = len(tensor) // len(paths)
+            part = tensor[n * rows : (n + 1) * rows] if paths[1:] else tensor
             for weights in replicas:
                 _fill(weights, path, part)
     return models
 
 
-def _fill(weights: Mapping[str, nnx.Param], path: str, part: np.ndarray) -> None:
+def _fill(weights: Mapping[str, nnx.Param], path: str, part: np.ndarray | jax.Array) -> None:
     """Sends each device its own shard of one parameter, which may be a layer's in a stack."""
     weight = weights[path if path in weights else _template(path).format(0)]
     old, part = weight.get_raw_value(), part.astype(weight.dtype, copy=False)
     # Weights on the default device stay uncommitted, so that they mix with any array of a user's.
     where = None if old.sharding.device_set == {jax.local_devices()[0]} else old.sharding
+    if where is None and isinstance(part, jax.Array) and part.committed:
+        part = np.asarray(part)
     if old.ndim == part.ndim:
         new = jax.device_put(part, where)
     else:
@@ -110,6 +116,11 @@ def check_shapes(found: Mapping[str, Shape], placements: Mapping[str, Placement]
             raise InputError(
                 f"the tensor {name} has shape {found[name]}; config.json needs {shape}"
             )
+
+
+def sampled_rows(count: int) -> np.ndarray:
+    """Those that a fingerprint reads: reading all would take as long as loading."""
+    return np.unique(np.linspace(0, count - 1, SAMPLED_ROWS, dtype=int))
 
 
 def fingerprint_of(samples: Iterable[np.ndarray]) -> str:

@@ -89,6 +89,18 @@ class Tokenizer:
         ids, opening = self.encode(text), list(self.opening_ids)
         return ids if ids[: len(opening)] == opening else opening + ids
 
+    def tokens_for(self, text: str) -> list[int]:
+        """The single tokens that spell the text, as it is or after a space."""
+        forms = [self.encode(form) for form in (text, f" {text}" if text[:1].strip() else text)]
+        spelt = [ids[0] for ids in forms if len(ids) == 1]
+        # An unknown word is one token too.
+        if found := [n for n in spelt if self.decode([n], keep=[n]).strip() == text.strip()]:
+            return found
+        pieces = ", ".join(repr(self.decode([n], keep=[n])) for n in forms[0][:8])
+        raise InputError(
+            f"cannot ban {text[:80]!r}, which is not one token: it is read as {pieces}"
+        )
+
     def with_bos(self, text: str) -> str:
         if not (bos := self.backend.bos_token):
             raise InputError("this model's tokenizer has no BOS token")

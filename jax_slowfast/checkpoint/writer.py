@@ -1,4 +1,4 @@
-"""Converts a checkpoint, so that the result appears whole or not at all."""
+"""Writes a checkpoint in either format, so that the folder appears whole or not at all."""
 
 import errno
 import os
@@ -12,8 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 from tqdm import tqdm
 
-from jax_slowfast.checkpoint.converted import write_tensors
+from jax_slowfast.checkpoint.export import copy_code, write_shards
 from jax_slowfast.checkpoint.manifest import MANIFEST, Manifest
+from jax_slowfast.checkpoint.network import restored
 from jax_slowfast.checkpoint.reader import GENERATION_CONFIG, Checkpoint
 from jax_slowfast.checkpoint.tensors import some
 from jax_slowfast.errors import InputError
@@ -29,25 +30,44 @@ def convert(
     dtype: str | None = None,
     quantize: str | None = None,
     adapter: str | None = None,
+    published: bool = False,
 ) -> None:
-    remote, path = gcs.is_remote(str(output)), expanded(output).resolve()
-    if not remote:
-        _check_unused(path, output)
-    elif _taken_in_bucket(str(output).rstrip("/")):
-        raise InputError(f"{output} exists: name a new or empty folder")
+    _check_free(output)  # Before any download.
     checkpoint = Checkpoint(source, quantize=quantize, adapter=adapter)
+    write(checkpoint, output, dtype=dtype, published=published)
+
+
+def write(
+    checkpoint: Checkpoint, output: str | Path, *, dtype: str | None, published: bool
+) -> None:
+    """In the family's `published` layout, or else in Orbax."""
+    if dtype not in ("float32", "bfloat16", None):
+        raise InputError(f"dtype must be float32 or bfloat16, not {dtype!r}")
+    if published and checkpoint.quantize:
+        raise InputError("the published layout has no int8: start from the float weights")
+    _check_free(output)
     # Both are checked before anything is written.
     _ = checkpoint.tokenizer, checkpoint.tensors
 
-    if remote:
+    if remote := gcs.is_remote(str(output)):
         gcs.check_writable(str(output).rstrip("/"))
+    path = expanded(output).resolve()
     with _uploading(str(output)) if remote else _moving_in(path, output) as folder:
         try:
-            _write(checkpoint, folder, dtype)
+            _write(checkpoint, folder, dtype, published)
         except (OSError, ValueError) as error:  # TensorStore raises the latter.
             if isinstance(error, InputError):
                 raise
             raise InputError(f"cannot write {output}: {_cause(error)}") from None
+
+
+def _check_free(output: str | Path) -> None:
+    if not str(output):
+        raise InputError("the folder to write has no name")
+    if not gcs.is_remote(str(output)):
+        _check_unused(expanded(output).resolve(), output)
+    elif _taken_in_bucket(str(output).rstrip("/")):
+        raise InputError(f"{output} exists: name a new or empty folder")
 
 
 @contextmanager
@@ -102,20 +122,29 @@ def _taken_in_bucket(name: str) -> bool:
     return gcs.exists(name) and not unfinished
 
 
-def _write(checkpoint: Checkpoint, folder: Path, dtype: str | None) -> None:
+def _write(checkpoint: Checkpoint, folder: Path, dtype: str | None, published: bool) -> None:
     folder.mkdir()
     shutil.copyfile(checkpoint.source.folder / "config.json", folder / "config.json")
     if checkpoint.generation_config:
         shutil.copyfile(checkpoint.generation_config, folder / GENERATION_CONFIG)
     for name, content in checkpoint.tokenizer_files().items():
         (folder / name).write_bytes(content)
-    with tqdm(total=len(checkpoint.placements), desc="converting", disable=None) as bar:
+    with tqdm(total=len(checkpoint.placements), desc="writing", disable=None) as bar:
 
         def read(name: str) -> np.ndarray:
             bar.update()
-            tensor = checkpoint.tensors.read(name)
+            if checkpoint.in_memory and dtype is None:
+                return restored(checkpoint.in_memory, checkpoint.stored, name)
+            tensor = np.asarray(checkpoint.tensors.read(name))
             unchanged = dtype is None or tensor.dtype == np.int8
             return tensor if unchanged else tensor.astype(jnp.dtype(dtype), copy=False)
+
+        if published:
+            copy_code(checkpoint.source, folder)
+            write_shards(folder, list(checkpoint.placements), read)
+            return
+        # Orbax is slow to import.
+        from jax_slowfast.checkpoint.converted import write_tensors
 
         write_tensors(folder, list(checkpoint.placements), read)
     Manifest(checkpoint.tensors.fingerprint(), checkpoint.quantize).write(folder)

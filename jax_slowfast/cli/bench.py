@@ -44,7 +44,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _start(argv: Sequence[str] | None) -> int:
-    arguments = build_parser().parse(argv)
+    arguments = flags.parse(build_parser, argv)
     Values(int, 1, 100_000).check("--limit", arguments.limit)
     Values(int, 1, 1000).check("--rounds", arguments.rounds)
     flags.check_prompt_field(arguments)

@@ -1,4 +1,4 @@
-"""Writes a checkpoint as a self-contained Orbax folder, with its config and tokenizer."""
+"""Writes a checkpoint as a self-contained folder, with its config and tokenizer."""
 
 import logging
 import signal
@@ -20,6 +20,12 @@ def _convert(argv: Sequence[str] | None) -> int:
     add("source", help="a hub id, a folder or gs:// path (published or converted), or demo")
     add("output", help="the folder to make, which may be a gs:// path")
     add(
+        "--format",
+        choices=["orbax", "safetensors"],
+        default="orbax",
+        help="safetensors is the family's published layout, for PyTorch too (default: orbax)",
+    )
+    add(
         "--dtype",
         choices=["float32", "bfloat16"],
         help="(default: as the source stores them, and float32 where an adapter changes them)",
@@ -31,6 +37,7 @@ def _convert(argv: Sequence[str] | None) -> int:
     from jax_slowfast.checkpoint.writer import convert
 
     options = {name: getattr(arguments, name) for name in ("dtype", "quantize", "adapter")}
+    options["published"] = arguments.format == "safetensors"
     # Orbax logs the traceback of each write that fails, and then raises the error as well.
     logging.getLogger("absl").setLevel(logging.CRITICAL)
     with _sigterm_as_interrupt():

@@ -13,7 +13,7 @@ COMMANDS = {
     "evaluate": "score benchmarks, and compare settings on them",
     "tune": "find the fastest settings within an accuracy budget",
     "bench": "time settings side by side",
-    "convert": "write a checkpoint as a self-contained Orbax folder",
+    "convert": "write a checkpoint as a self-contained folder, in Orbax or safetensors",
 }
 
 

@@ -38,7 +38,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _start(argv: Sequence[str]) -> int:
-    arguments = build_parser().parse(argv)
+    arguments = flags.parse(build_parser, argv)
     need_eval_extra("evaluate", "lm_eval", "math_verify", "matplotlib")
     return launch(arguments, partial(_evaluate, argv))
 

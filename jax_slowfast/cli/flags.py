@@ -1,15 +1,30 @@
 """The flags for the input, the model and the settings, which every sampling command takes."""
 
 import argparse
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
+from jax_slowfast.cli.shell import Parser
+from jax_slowfast.config.plugins import load_plugin
 from jax_slowfast.config.presets import load_settings, presets
+from jax_slowfast.config.registry import Names
 from jax_slowfast.config.settings import OPTIONS, Settings
+from jax_slowfast.config.values import Values
 from jax_slowfast.errors import InputError
 from jax_slowfast.io.files import readable
 from jax_slowfast.jobs.inputs import InputFile
+
+
+def parse(build_parser: Callable[[], Parser], argv: Sequence[str] | None) -> argparse.Namespace:
+    """Imports the plugins first, since their settings are flags too."""
+    if plugins := build_parser().peek("--plugin", argv):
+        from jax_slowfast.cli.runtime import prepare_jax
+
+        prepare_jax()  # A plugin may make an array, after which it would be too late.
+    for plugin in dict.fromkeys(plugins):
+        load_plugin(plugin)
+    return build_parser().parse(argv)
 
 
 def add_model_flags(parser: argparse.ArgumentParser, *, many_hosts: bool = True) -> None:
@@ -59,7 +74,13 @@ def add_settings_flags(
     parser: argparse.ArgumentParser, *, configs: Literal["none", "one", "many"] = "one"
 ) -> None:
     """One flag for each field of `Settings`, grouped by the sampler or cache that it belongs to."""
-    groups = {None: parser.add_argument_group("sampling")}
+    groups: dict[Any, Any] = {None: parser.add_argument_group("sampling")}
+    groups[None].add_argument(
+        "--plugin",
+        action="append",
+        metavar="FILE_OR_MODULE",
+        help="Python code of yours to import, which registers samplers or processors; repeatable",
+    )
     if configs != "none":
         groups[None].add_argument(
             "--config",
@@ -68,24 +89,35 @@ def add_settings_flags(
             + "; repeat it to compare" * (configs == "many"),
         )
     for name, option in OPTIONS.items():
-        owner: Any = option.owner
-        if owner not in groups:
-            groups[owner] = parser.add_argument_group("with --{} {}".format(*owner))
-        values = option.values
-        how: dict[str, Any]
-        if values.kind is bool:
-            how = {"action": argparse.BooleanOptionalAction}
-        elif values.kind is None:
-            how = {"choices": values.words}
-        else:
-            how = {"type": values.parse, "metavar": "N" if values.kind is int else "X"}
+        if option.kind and not option.owners:
+            continue
+        flag, title = "--" + name.replace("_", "-"), option.kind and f"with --{option.kind} "
+        title = title and title + " or ".join(option.owners)
+        if title not in groups:
+            groups[title] = parser.add_argument_group(title)
         default = "" if option.default is None else f" (default: {option.default})"
-        flag = "--" + name.replace("_", "-")
-        groups[owner].add_argument(flag, help=option.help + default, **how)
+        text = option.help + default + "; repeatable" * bool(option.values.item)
+        try:
+            groups[title].add_argument(flag, help=text.replace("%", "%%"), **_how(option.values))
+        except argparse.ArgumentError:
+            raise InputError(f"{flag} is taken: {option.owners[0]} needs another name") from None
+
+
+def _how(values: Values) -> dict[str, Any]:
+    if isinstance(values, Names):
+        names = values.registry.classes
+        return {"metavar": f"{{{','.join(names)}}}" if names else "NAME"}
+    if values.item:
+        return {"action": "append", "metavar": values.item}
+    if values.kind is bool:
+        return {"action": argparse.BooleanOptionalAction}
+    if values.kind is None:
+        return {"choices": values.words}
+    return {"type": values.parse, "metavar": "N" if values.kind is int else "X"}
 
 
 def given_settings(arguments: argparse.Namespace) -> dict[str, Any]:
-    return {name: value for name in OPTIONS if (value := getattr(arguments, name)) is not None}
+    return {name: value for name in OPTIONS if (value := vars(arguments).get(name)) is not None}
 
 
 def settings_from(arguments: argparse.Namespace) -> Settings:

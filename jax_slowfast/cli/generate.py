@@ -16,8 +16,9 @@ from jax_slowfast.engine.request import Frame, Request, settings_of
 from jax_slowfast.errors import InputError
 from jax_slowfast.io.files import OutputFile
 from jax_slowfast.io.terminal import notice, print_utf8, printable
-from jax_slowfast.jobs.inputs import ROW_SETTINGS, InputRow
+from jax_slowfast.jobs.inputs import InputRow, setting_for
 from jax_slowfast.jobs.outputs import ResultFile, Sink, StandardOutput
+from jax_slowfast.jobs.samples import Samples
 
 if TYPE_CHECKING:
     from jax_slowfast.jobs.job import Job
@@ -64,9 +65,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _start(argv: Sequence[str] | None) -> int:
-    arguments = build_parser().parse(argv)
+    arguments = flags.parse(build_parser, argv)
     settings = flags.settings_from(arguments)
-    if arguments.output == "-" and arguments.input:
+    if arguments.output == "-" and _gives_rows(arguments, settings):
         arguments.output = None
     for stop in (stop for stop in arguments.stop if "\\n" in stop):
         notice(f"note: --stop {stop} is taken as typed; in bash, a line break is $'\\n'")
@@ -84,7 +85,8 @@ def _generate(
     settings: Settings, arguments: argparse.Namespace, scratch: Path, open_model: OpenModel
 ) -> int:
     output, stats, trace = _outputs(arguments, scratch)
-    rows = _rows(arguments, settings, scratch)
+    rows = Samples(_rows(arguments, settings, scratch), settings)
+    alone = not _gives_rows(arguments, settings)
     total = _check_rows(rows, arguments)
 
     from jax_slowfast.jobs.job import Job
@@ -95,7 +97,7 @@ def _generate(
     frames: list[Frame] = []
     if trace:
         watchers.append(frames.append)
-    if arguments.input is None and sys.stdout.isatty() and sys.stderr.isatty():
+    if alone and sys.stdout.isatty() and sys.stderr.isatty():
         from jax_slowfast.viz.terminal import LiveCanvas
 
         live = LiveCanvas(checkpoint.tokenizer)
@@ -118,13 +120,13 @@ def _generate(
         sink = ResultFile(output)
         if arguments.resume and output.path.exists():
             job.resume(sink)
-    if arguments.input is None:
+    if alone:
         sink = _PrintAnswer(sink if output else None, live)
-        if arguments.prompt is None:
-            notice(f"question: {SAMPLE_QUESTION}")
+    if arguments.input is None and arguments.prompt is None:
+        notice(f"question: {SAMPLE_QUESTION}")
     job.run(sink, total)
 
-    if arguments.input is None and output and not job.tally.counts["rows"]:
+    if alone and output and not job.tally.counts["rows"]:
         notice(f"note: {output.name} already holds the answer")
     if trace:
         _write_trace(trace, frames, job)
@@ -136,9 +138,14 @@ def _generate(
             )
             + "\n"
         )
-    if (errors := job.tally.counts["errors"]) and arguments.input:
+    if (errors := job.tally.counts["errors"]) and not alone:
         notice(f"{errors} of {total} rows failed: see their error field")
     return shell.SOME_ROWS_FAILED if errors else 0
+
+
+def _gives_rows(arguments: argparse.Namespace, settings: Settings) -> bool:
+    """Otherwise there is one answer, which is printed alone."""
+    return arguments.input is not None or (settings.n or 1) > 1
 
 
 def _write_trace(file: OutputFile, frames: Sequence[Frame], job: "Job") -> None:
@@ -191,10 +198,10 @@ def _check_rows(rows: Iterable[InputRow], arguments: argparse.Namespace) -> int:
         raise InputError(f"{arguments.input} holds no prompts")
     if "prompt" in filled and not arguments.prompt_field:
         notice("note: rows with prompt and messages use the latter; --prompt-field chooses")
-    if (unused := sorted(filled & ROW_SETTINGS.keys())) and not arguments.row_settings:
-        notice(
-            f"note: the rows' {', '.join(unused)} only pass through; --row-settings applies them"
-        )
+    if (unused := sorted(filter(setting_for, filled))) and not arguments.row_settings:
+        notice(f"note: without --row-settings, these fields only pass through: {', '.join(unused)}")
+    if "template" in filled:
+        notice('note: a template only passes through, unless it is a list such as ["Name:", 4]')
     return total
 
 

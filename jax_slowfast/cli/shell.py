@@ -18,15 +18,17 @@ from jax_slowfast.io.terminal import notice
 SOME_ROWS_FAILED, NOTHING_RAN, INTERRUPTED, BROKEN_PIPE = 1, 2, 130, 141
 OUT_OF_MEMORY = (
     "close other programs that use the device, or try a smaller --batch-size or --gen-length, "
-    "--dtype bfloat16, or --quantize int8; finished rows are kept, for --resume"
+    "--dtype bfloat16, or --quantize int8"
 )
 
 
 class Parser(argparse.ArgumentParser):
     """Reports a mistake in one line, with a suggestion for a misspelt flag."""
 
-    def __init__(self, command: str, description: str | None) -> None:
-        super().__init__(f"slowfast {command}", description=description, allow_abbrev=False)
+    def __init__(self, command: str, description: str | None, **options: Any) -> None:
+        super().__init__(
+            f"slowfast {command}", description=description, allow_abbrev=False, **options
+        )
 
     def parse(self, argv: Sequence[str] | None) -> argparse.Namespace:
         arguments, unknown = self.parse_known_args(argv)
@@ -34,6 +36,15 @@ class Parser(argparse.ArgumentParser):
             hint = suggestion(unknown[0].partition("=")[0], self._option_string_actions)
             self.error(f"unknown argument {unknown[0]}{hint}")
         return arguments
+
+    def peek(self, flag: str, argv: Sequence[str] | None) -> list[str]:
+        """A repeatable flag's values, before the flags that depend on them are known."""
+        lenient = Parser("", None, add_help=False)
+        # It knows the other flags too, so that the value of one is never taken for this flag.
+        for name, action in self._option_string_actions.items():
+            if action.nargs != 0:
+                lenient.add_argument(name, action="append", dest=name, default=[])
+        return getattr(lenient.parse_known_args(argv)[0], flag)
 
     def error(self, message: str) -> NoReturn:
         dashed = message.endswith("expected one argument")

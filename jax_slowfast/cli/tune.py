@@ -10,7 +10,9 @@ from typing import NamedTuple
 from jax_slowfast.cli import flags, shell
 from jax_slowfast.cli.benchmarks import Benchmarks, add_benchmark_flags, need_eval_extra
 from jax_slowfast.cli.launch import OpenModel, launch
+from jax_slowfast.config.settings import plugin_digests
 from jax_slowfast.config.values import Values
+from jax_slowfast.engine.request import stored_fields
 from jax_slowfast.errors import InputError
 from jax_slowfast.evaluation.configs import Prompting
 from jax_slowfast.io.files import OutputFile
@@ -66,13 +68,14 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _start(argv: Sequence[str] | None) -> int:
-    began, arguments = time.monotonic(), build_parser().parse(argv)
+    began, arguments = time.monotonic(), flags.parse(build_parser, argv)
     _check(arguments)
     need_eval_extra("tune", "optuna", "matplotlib", *["lm_eval"] * bool(arguments.tasks))
     return launch(arguments, partial(_tune, began))
 
 
 def _tune(began: float, arguments: argparse.Namespace, scratch: Path, open_model: OpenModel) -> int:
+    from jax_slowfast.engine.rehearsal import rehearse
     from jax_slowfast.jobs.fingerprints import digest, model_digest
     from jax_slowfast.tuning.evaluator import Evaluator
     from jax_slowfast.tuning.journal import Journal
@@ -95,13 +98,15 @@ def _tune(began: float, arguments: argparse.Namespace, scratch: Path, open_model
         rows = flags.input_file(arguments, scratch)
         objective, generator = Agreement(row.request for row in rows), open_model()
     generator.check(space.plain)
+    rehearse(space.fixed, generator.checkpoint.conventions, generator.plan.architecture)
 
     raw = bool(arguments.tasks or arguments.raw)
-    asked = [[vars(request) for request in row] for row in objective.requests]
+    asked = [[stored_fields(request) for request in row] for row in objective.requests]
+    code = plugin_digests(space.fixed)
     fingerprint = {
         "model or dtype": model_digest(generator),
         "input or --limit": digest([asked, raw, min(arguments.limit, len(asked))]),
-        "choice of settings": digest(space.held),
+        "choice of settings": digest([space.held, *code] if code else space.held),
         "device or batch size": digest([generator.setup, generator.context_length]),
     }
     journal = Journal(outputs.journal, fingerprint)

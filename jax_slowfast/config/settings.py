@@ -1,7 +1,7 @@
 """The sampling settings, which the library, the flags and config files share.
 
-Those that apply everywhere are declared here. Each sampler and cache rule declares its own, in its
-own file, and the package's `__init__` has registered them all before this module loads.
+Those that apply everywhere are declared here. Each sampler, cache rule and logits processor
+declares its own, in its own file, and they become fields of `Settings` as it is registered.
 """
 
 import dataclasses
@@ -11,35 +11,38 @@ from typing import TYPE_CHECKING, Any
 
 from jax_slowfast.config.registry import (
     CACHES,
+    PROCESSORS,
+    REGISTRIES,
     SAMPLERS,
-    Class,
     Configurable,
     Context,
+    Names,
     Option,
+    Registry,
     declared,
     setting,
 )
-from jax_slowfast.config.values import COUNT, FRACTION, LONGEST, NON_NEGATIVE, Values, one_of
+from jax_slowfast.config.values import (
+    COUNT,
+    FRACTION,
+    LONGEST,
+    NON_NEGATIVE,
+    Biases,
+    Texts,
+    Values,
+    one_of,
+)
 from jax_slowfast.errors import InputError, suggestion
 
-MOST_DRAFTS = 16
-
-
-def _with_registered_settings(cls: Class) -> Class:
-    for name, option in SAMPLERS.options() + CACHES.options():
-        if hasattr(cls, name):
-            raise ValueError(f"the setting {name} is declared twice")
-        cls.__annotations__[name] = Any
-        setattr(cls, name, dataclasses.field(default=None, metadata={"option": option}))
-    return cls
+MOST_DRAFTS, MOST_SAMPLES = 16, 4096
+NO_DRAFTS = "a draft takes committed tokens to be final, and this sampler revises them"
 
 
 @dataclass(frozen=True, kw_only=True)
-@_with_registered_settings
 class Settings:
     """How to generate. None means the default, and a setting that would be ignored is refused."""
 
-    sampler: str = setting("slowfast", one_of(*SAMPLERS.classes), "which positions a step commits")
+    sampler: str = setting("slowfast", Names(registry=SAMPLERS), "which positions a step commits")
     gen_length: int = setting(256, COUNT, "positions in the response")
     block_length: int | None = setting(None, COUNT, "positions in a block (default: all of them)")
     suffix_window: int | None = setting(
@@ -52,7 +55,7 @@ class Settings:
         None,
         one_of("probability", "margin", "entropy", "random"),
         "what the sampler ranks positions by, and holds to its thresholds "
-        "(default: probability, or entropy under that sampler)",
+        "(default: probability, entropy under that sampler, and random under remdm)",
     )
     defer_repeats: bool | None = setting(
         None,
@@ -66,7 +69,7 @@ class Settings:
         "where a chat ends with the assistant's message, go on with it and open no new turn",
         off=False,
     )
-    cache: str = setting("none", one_of(*CACHES.classes), "which positions a step recomputes")
+    cache: str = setting("none", Names(registry=CACHES), "which positions a step recomputes")
     speculate: int | None = setting(
         None,
         Values(int, 0, MOST_DRAFTS),
@@ -79,6 +82,19 @@ class Settings:
     top_p: float | None = setting(None, FRACTION, "draw among the likeliest tokens that sum to p")
     seed: int = setting(0, Values(int, 0, 2**64 - 1), "with a prompt's id, fixes its draws")
     early_stop: bool = setting(True, Values(bool), "stop once the answer is complete")
+    n: int | None = setting(None, Values(int, 1, MOST_SAMPLES), "answers for each prompt")
+    ban: tuple[str, ...] | None = setting(
+        None, Texts(), "a token that never appears, with or without a space before it", off=()
+    )
+    logit_bias: tuple[tuple[int, float], ...] | None = setting(
+        None, Biases(), "a number to add to a token's logit", off=()
+    )
+    min_length: int | None = setting(
+        None, Values(int, 0, LONGEST), "no end token comes before this position", off=0
+    )
+    processor: str | None = setting(
+        None, Names(registry=PROCESSORS), "a logits processor that --plugin registers"
+    )
 
     if TYPE_CHECKING:  # A type checker cannot see the registered fields.
 
@@ -89,11 +105,15 @@ class Settings:
         for name, option in OPTIONS.items():
             value = getattr(self, name)
             if value is None or (value := option.values.check(name, value)) == option.off:
-                object.__setattr__(self, name, None if option.owner else option.default)
+                object.__setattr__(self, name, None if option.kind else option.default)
                 continue
             object.__setattr__(self, name, value)
             if reason := _why_ignored(name, vars(self)):
                 raise InputError(f"{name} would have no effect: {reason}")
+        if (self.min_length or 0) > self.gen_length:
+            raise InputError(f"min_length {self.min_length} is above gen_length {self.gen_length}")
+        if self.speculate and SAMPLERS.classes[self.sampler].revises:
+            raise InputError(f"speculate cannot go with sampler {self.sampler}: {NO_DRAFTS}")
         if self.speculate and self.temperature:
             raise InputError("speculate is for greedy sampling: it cannot go with a temperature")
         if self.speculate and self.cache not in (others := caches_that_allow_drafts()):
@@ -104,36 +124,85 @@ class Settings:
 
     def override(self, changes: Mapping[str, Any]) -> "Settings":
         """These settings with `changes` applied. Old ones that no longer apply are dropped."""
+        for kind in changes.keys() & {each.kind for each in REGISTRIES}:
+            if changes[kind] is not None:  # First, since a missing plugin explains the rest.
+                OPTIONS[kind].values.check(kind, changes[kind])
         for name in changes.keys() - OPTIONS.keys():
             raise InputError(f"unknown setting {name!r}{suggestion(name, OPTIONS)}")
         merged = {**vars(self), **changes}
         kept = {name: value for name, value in merged.items() if not _why_ignored(name, merged)}
-        if merged["sampler"] != self.sampler:  # It was chosen along with the old thresholds.
+        if merged["sampler"] != self.sampler:  # These were chosen for the old sampler.
+            kept = {k: v for k, v in kept.items() if OPTIONS[k].kind != "sampler"}
             del kept["confidence"]
         return Settings(**{**kept, **changes})
 
     def in_force(self, family_rules: str) -> dict[str, Any]:
         """Every setting that has an effect, with the defaults filled in, as a config holds them."""
         context = context_of(self, family_rules, self.gen_length)
+        # Stored fingerprints name these three when they are unset, and no others.
+        always = ("top_k", "top_p", "block_length")
         common = {
             name: value
             for name, value in vars(self).items()
-            if not (OPTIONS[name].owner or _why_ignored(name, vars(self)) or name == "confidence")
-            if value is not None or OPTIONS[name].off is None
+            if value is not None or name in always
+            if not (OPTIONS[name].kind or _why_ignored(name, vars(self)) or name == "confidence")
         }
-        sampler, cache = (each.configure(vars(self), context) for each in (SAMPLERS, CACHES))
-        # Stored fingerprints name the default measure under the fixed sampler alone.
-        named = self.sampler == "fixed" or context.confidence != sampler.default_confidence
+        sampler, *others = (each.configure(vars(self), context) for each in _in_use(self))
+        # They also name the default measure under the fixed sampler alone.
+        default = SAMPLERS.classes[self.sampler].default_confidence
+        named = self.sampler == "fixed" or context.confidence != default
         return {
             **common,
             **_values_of(sampler),
             **({"confidence": context.confidence} if named else {}),
-            **_values_of(cache),
+            **{name: value for each in others for name, value in _values_of(each).items()},
             "block_length": context.block_length,
         }
 
 
-OPTIONS: dict[str, Option] = {name: option for name, (_, option) in declared(Settings).items()}
+OPTIONS: dict[str, Option] = {}
+_COMMON = {name: option for name, (_, option) in declared(Settings).items()}
+
+
+def _declare_registered_settings() -> None:
+    """Makes `Settings` anew in place, so that those who imported it see the new fields."""
+    options = dict(_COMMON)
+    for registry in REGISTRIES:
+        for name, option in registry.options().items():
+            if name in options or (hasattr(Settings, name) and name not in OPTIONS):
+                raise InputError(f"the name {name} is taken: {option.owners[-1]} needs another")
+            options[name] = option
+    # A setting that its class has dropped stays, with no owner, since older instances hold it.
+    options |= {
+        k: dataclasses.replace(v, owners=()) for k, v in OPTIONS.items() if k not in options
+    }
+    fields = [
+        (name, Any, dataclasses.field(default=None if option.kind else option.default))
+        for name, option in options.items()
+    ]
+    hook = {"__post_init__": Settings.__post_init__}
+    made = dataclasses.make_dataclass("Settings", fields, namespace=hook, frozen=True, kw_only=True)
+    for name in ("__init__", "__eq__", "__hash__", "__repr__", "__dataclass_fields__", *options):
+        setattr(Settings, name, getattr(made, name))
+    OPTIONS.clear()
+    OPTIONS.update(options)
+
+
+_declare_registered_settings()
+Registry.on_change.append(_declare_registered_settings)
+
+
+def shortened(settings: Settings, gen_length: int) -> Settings:
+    """For a response that has no more than `gen_length` positions."""
+    length = min(gen_length, settings.gen_length)
+    least = settings.min_length and min(settings.min_length, length)
+    return dataclasses.replace(settings, gen_length=length, min_length=least)
+
+
+def plugin_digests(settings: Settings) -> list[str]:
+    """Of the user's code that these settings run, for a fingerprint to cover."""
+    found = (each.digests.get(getattr(settings, each.kind)) for each in REGISTRIES)
+    return [digest for digest in found if digest]
 
 
 def context_of(settings: Settings, family_rules: str, canvas_length: int) -> Context:
@@ -151,6 +220,10 @@ def caches_that_allow_drafts() -> list[str]:
     return [name for name, rule in CACHES.classes.items() if rule.allows_drafts]
 
 
+def _in_use(settings: Settings) -> list[Registry]:
+    return [each for each in REGISTRIES if getattr(settings, each.kind)]
+
+
 def _values_of(rule: Configurable) -> dict[str, Any]:
     return {name: getattr(rule, field) for name, (field, _) in declared(rule).items()}
 
@@ -160,7 +233,7 @@ def _why_ignored(name: str, values: Mapping[str, Any]) -> str | None:
         return "it needs a temperature above 0"
     if name == "suffix_window" and values["block_length"] is None:
         return "it starts where a block ends, and so needs a block_length"
-    if (owner := OPTIONS[name].owner) and not OPTIONS[name].applies(values):
-        kind, wanted = owner
-        return f"it belongs to {kind} {wanted}, and the {kind} is {values[kind]}"
+    if not (option := OPTIONS[name]).applies(values):
+        kind, owners = str(option.kind), " or ".join(option.owners)
+        return f"it belongs to {kind} {owners}, and the {kind} is {values[kind] or 'not set'}"
     return None

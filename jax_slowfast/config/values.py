@@ -2,13 +2,16 @@
 
 import math
 import numbers
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from jax_slowfast.errors import InputError
 
 LONGEST = 2**20
 """The limit on every count of positions or steps."""
+MOST_ITEMS = 4096
+"""The limit on a setting that is a list."""
 
 
 def plain(value: Any) -> Any:
@@ -24,6 +27,8 @@ class Values:
     least: float = 0
     most: float = math.inf
     words: tuple[str, ...] = ()
+    item: ClassVar[str | None] = None
+    """For a list, whose flag is repeated: what each one holds."""
 
     def __str__(self) -> str:
         if self.kind is bool:
@@ -43,6 +48,10 @@ class Values:
         except ValueError:
             return text
 
+    def read(self, name: str, value: Any) -> Any:
+        """As `check`, for a value that may have been saved as text."""
+        return self.check(name, self.parse(value) if isinstance(value, str) else value)
+
     def check(self, name: str, value: Any) -> Any:
         """The value as its plain Python type, so that 1 and 1.0 share a compiled program."""
         if isinstance(value := plain(value), str):
@@ -55,6 +64,47 @@ class Values:
         if not valid:
             raise InputError(f"{name} must be {self}, not {value!r}")
         return value if isinstance(value, str) or self.kind is None else self.kind(value)
+
+
+class Texts(Values):
+    item = "TEXT"
+
+    def check(self, name: str, value: Any) -> tuple[str, ...]:
+        texts = _items(name, value)
+        if not all(is_text(text) and text for text in texts):
+            raise InputError(f"{name} must be texts that are not empty, not {value!r}")
+        return tuple(sorted(set(texts)))
+
+
+class Biases(Values):
+    """Tokens with a number each: a mapping, pairs, or texts such as `17=-2.5`."""
+
+    item = "ID=VALUE"
+
+    def check(self, name: str, value: Any) -> tuple[tuple[int, float], ...]:
+        biases: dict[int, float] = {}
+        for entry in _items(name, list(value.items()) if isinstance(value, Mapping) else value):
+            pair = entry.split("=") if isinstance(entry, str) else entry
+            if not (isinstance(pair, list | tuple) and len(pair) == 2):
+                raise InputError(f"{name} takes a token's id and a number, as 17=-2, not {entry!r}")
+            token = Values(int, 0, 2**31 - 1).read(f"a token's id in {name}", pair[0])
+            bias = Values(float, -1e9, 1e9).read(f"the {name} of token {token}", pair[1])
+            if biases.setdefault(token, bias) != bias:
+                raise InputError(f"{name} gives token {token} two numbers")
+        return tuple(sorted(biases.items()))
+
+
+def _items(name: str, value: Any) -> list[Any]:
+    value = plain(value)
+    items = list(value) if isinstance(value, list | tuple | set | frozenset) else [value]
+    if len(items) > MOST_ITEMS:
+        raise InputError(f"{name} has {len(items):,} entries, over the limit of {MOST_ITEMS:,}")
+    return items
+
+
+def is_text(value: Any) -> bool:
+    """Half of a surrogate pair can be written in JSON, but no tokenizer takes it."""
+    return isinstance(value, str) and value.encode(errors="ignore").decode() == value
 
 
 def one_of(*words: str) -> Values:

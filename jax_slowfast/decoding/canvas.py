@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
@@ -12,6 +13,7 @@ from jax_slowfast.errors import InputError
 if TYPE_CHECKING:
     from collections.abc import Sequence
 
+    from jax.typing import ArrayLike
     from jaxtyping import Array, Bool, Int
 
 
@@ -29,6 +31,8 @@ class Canvas(struct.PyTreeNode):
     """False on padding, which cannot be told by its id, and past the end of a shorter response."""
     is_prompt: Bool[Array, "B S"]
     gen_length: int = struct.field(pytree_node=False)
+    given: Bool[Array, "B S"] | None = None
+    """The response's tokens that `keep` put there. Sampling starts the others as masks."""
 
     @property
     def context_width(self) -> int:
@@ -45,6 +49,39 @@ class Canvas(struct.PyTreeNode):
     @property
     def response(self) -> Int[Array, "B G"]:
         return self.tokens[..., self.context_width :]
+
+    @property
+    def to_write(self) -> Bool[Array, "B G"]:
+        """The response positions that are the sampler's."""
+        own = self.real if self.given is None else self.real & ~self.given
+        return own[..., self.context_width :]
+
+    def given_until(self, where: ArrayLike = True) -> Int[Array, " B"] | int:
+        """One past the response's last given position, of those in `where`."""
+        if self.given is None:
+            return 0
+        given = self.given[..., self.context_width :] & where
+        return jnp.where(given, jnp.arange(self.gen_length) + 1, 0).max(-1)
+
+    def keep(self, tokens: ArrayLike, where: ArrayLike) -> Canvas:
+        """A canvas whose response holds `tokens` at `where`, and is sampled around them.
+
+        Each is `[B, G]`, or `[G]` for all sequences alike.
+        """
+        shape, before = self.response.shape, [(0, 0), (self.context_width, 0)]
+        try:
+            tokens, where = (jnp.broadcast_to(jnp.asarray(a), shape) for a in (tokens, where))
+        except ValueError:
+            raise InputError(
+                f"keep takes tokens and flags of the response's shape, {shape}"
+            ) from None
+        if where.dtype != bool or not jnp.issubdtype(tokens.dtype, jnp.integer):
+            raise InputError("keep takes whole numbers, and then true or false for each of them")
+        where = jnp.pad(where, before) & self.real
+        return self.replace(
+            tokens=jnp.where(where, jnp.pad(tokens, before).astype(jnp.int32), self.tokens),
+            given=where if self.given is None else where | self.given,
+        )
 
 
 def lay_out(

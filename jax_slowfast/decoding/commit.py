@@ -8,11 +8,16 @@ from typing import TYPE_CHECKING
 import jax
 import jax.numpy as jnp
 
-from jax_slowfast.decoding.state import Predictions, State, Status
+from jax_slowfast.config.settings import NO_DRAFTS
+from jax_slowfast.decoding.revision import Changes, revised, spare_steps, with_changes
+from jax_slowfast.decoding.state import Predictions, Revision, State, Status
+from jax_slowfast.errors import InputError
 from jax_slowfast.samplers.base import Block, Targets
+from jax_slowfast.samplers.revising import RevisingSampler
 
 if TYPE_CHECKING:
-    from jaxtyping import Array, Bool, Int, UInt32
+    from jax.typing import ArrayLike
+    from jaxtyping import Array, Bool, Float, Int, UInt32
 
     from jax_slowfast.decoding.canvas import Canvas
     from jax_slowfast.decoding.recipe import Recipe
@@ -20,21 +25,26 @@ if TYPE_CHECKING:
 
 def begin(recipe: Recipe, canvas: Canvas, key: UInt32[Array, " 2"]) -> State:
     """The sequence before step 0. All its draws come from `key`, wherever it lies in the batch."""
+    if recipe.drafts and recipe.sampler.revises:
+        raise InputError(f"speculate cannot go with {type(recipe.sampler).__name__}: {NO_DRAFTS}")
     zeros, blank = jnp.zeros(canvas.gen_length, jnp.int32), Predictions.blank((canvas.gen_length,))
-    tokens = canvas.tokens.at[canvas.context_width :].set(recipe.predictor.mask_id)
+    per_step = jnp.zeros(recipe.most_steps, jnp.int32)
+    given = zeros > 0 if canvas.given is None else canvas.given[canvas.context_width :]
+    response = jnp.where(given, canvas.response, recipe.predictor.mask_id)
     sequence = State(
-        canvas=canvas.replace(tokens=tokens),
-        status=jnp.int32(Status.RUNNING),
+        canvas=_with_response(canvas, response),
+        status=jnp.where(canvas.to_write.any(), Status.RUNNING, Status.DONE).astype(jnp.int32),
         steps=jnp.int32(0),
         unmask_step=zeros - 1,
-        confidence=zeros.astype(jnp.float32),
-        views=zeros,
-        recomputed=zeros,
+        confidence=given.astype(jnp.float32),
+        views=per_step,
+        recomputed=per_step,
         padding=jnp.int32(0),
-        drafted=zeros.astype(bool),
+        drafted=per_step.astype(bool),
         memory=(),
         keys=key,
         latest=blank if recipe.drafts else None,
+        revision=Revision(zeros - 1, jnp.bool(False)) if recipe.sampler.revises else None,
     )
     memory = recipe.sampler.begin(block := _block(recipe, sequence))
     entry = blank, recipe.sampler.phase(memory, block, blank.scores)
@@ -46,8 +56,14 @@ def choose_targets(recipe: Recipe, sequence: State) -> tuple[Block, Targets]:
     """The block that the next step works in, and what the step needs to see and predict."""
     block = _block(recipe, sequence)
     view, candidates = recipe.sampler.focus(sequence.memory, block)
-    longest = recipe.longest_view(block, sequence.canvas.response_length)
-    return block, Targets(jnp.minimum(view, longest), candidates & block.masked)
+    if isinstance(recipe.sampler, RevisingSampler):
+        hurried = spare_steps(recipe.sampler, sequence) < 1  # Then it must have masks to commit.
+        view = jnp.where(hurried, len(block.masked), view)
+        candidates = jnp.where(hurried, block.masked, candidates)
+    # A hole is filled to fit the text after it, so that text is always in view.
+    view = jnp.maximum(view, sequence.canvas.given_until())
+    view = jnp.minimum(view, recipe.longest_view(block, sequence.canvas))
+    return block, Targets(view, candidates & (block.masked | (block.written & sequence.open)))
 
 
 @jax.named_scope("commit")
@@ -61,36 +77,58 @@ def commit(
 ) -> State:
     """Writes the tokens that the sampler selects, and notes what the step cost."""
     sampler, canvas, step = recipe.sampler, sequence.canvas, sequence.steps
-    candidates = targets.candidates & ~(recipe.defer_repeats & _repeats(recipe, predictions))
+    waits = recipe.defer_repeats & _repeats(recipe, predictions.at(block.masked))
+    candidates = targets.candidates & ~waits
     scores = jnp.where(candidates, predictions.scores, -jnp.inf)
     selected, memory = sampler.select(sequence.memory, block, scores)
-    # Whatever a sampler says, only candidates are written, and at least one, so the loop ends.
-    best = jnp.where(candidates, jnp.nan_to_num(scores), -jnp.inf).argmax()
     selected &= candidates
-    selected |= ~selected.any() & (jnp.arange(len(scores)) == best)
-    broken = jnp.isnan(predictions.confidence).any() | ~targets.candidates.any()
-    selected &= ~broken
+    # Whatever a sampler says, an ordinary step fills at least one mask, so the loop ends.
+    ordinary = _at_least_one(selected, candidates & block.masked, scores)
+    changes = Changes(ordinary, jnp.zeros_like(ordinary), jnp.bool(False))
+    if isinstance(sampler, RevisingSampler):
+        changes = revised(sampler, sequence, block, memory, scores, selected, ordinary)
+    broken = jnp.isnan(predictions.confidence).any() | ~(targets.candidates.any() | sampler.revises)
+    changes = jax.tree.map(lambda flags: flags & ~broken, changes)
 
-    response = jnp.where(selected, predictions.tokens, canvas.response)
-    settled = jnp.cumsum(sequence.masked & ~selected) == 0
-    ended = (settled & jnp.isin(response, jnp.array(recipe.end_ids, jnp.int32))).any()
-    done = settled.all() | (recipe.early_stop & ended)
-    status = jnp.select([broken, done], [Status.NON_FINITE, Status.DONE], Status.RUNNING)
+    def written(new: ArrayLike, blank: ArrayLike, old: Array) -> Array:
+        return jnp.where(changes.commit, new, jnp.where(changes.remask, blank, old))
 
+    response = written(predictions.tokens, recipe.predictor.mask_id, canvas.response)
+    # Writing the token that already stands there changes nothing.
+    changes = changes._replace(commit=changes.commit & (response != canvas.response))
     entry = predictions, sampler.phase(sequence.memory, block, scores)
-    sequence = sequence.replace(
-        canvas=canvas.replace(tokens=canvas.tokens.at[canvas.context_width :].set(response)),
-        status=status.astype(jnp.int32),
+    after = sequence.replace(
+        canvas=_with_response(canvas, response),
         steps=step + 1,
-        unmask_step=jnp.where(selected, step, sequence.unmask_step),
-        confidence=jnp.where(selected, predictions.confidence, sequence.confidence),
+        unmask_step=written(step, -1, sequence.unmask_step),
+        confidence=written(predictions.confidence, 0, sequence.confidence),
         views=sequence.views.at[step].set(targets.view),
         recomputed=sequence.recomputed.at[step].set(recomputed * recipe.slots_per_sequence),
         record=jax.tree.map(lambda a, b: a.at[step % len(a)].set(b), sequence.record, entry),
     )
-    following = _block(recipe, sequence)
+    if sampler.revises:
+        after = with_changes(sequence, after, block, changes)
+
+    settled = jnp.cumsum(after.open) == 0
+    ended = (settled & jnp.isin(response, jnp.array(recipe.end_ids, jnp.int32))).any()
+    done = settled.all() | (recipe.early_stop & ended)
+    status = jnp.select([broken, done], [Status.NON_FINITE, Status.DONE], Status.RUNNING)
+    following = _block(recipe, after)
     restart = partial(jnp.where, following.lo != block.lo)
-    return sequence.replace(memory=jax.tree.map(restart, sampler.begin(following), memory))
+    memory = jax.tree.map(restart, sampler.begin(following), memory)
+    return after.replace(status=status.astype(jnp.int32), memory=memory)
+
+
+def _at_least_one(
+    selected: Bool[Array, " G"], candidates: Bool[Array, " G"], scores: Float[Array, " G"]
+) -> Bool[Array, " G"]:
+    best = jnp.where(candidates, jnp.nan_to_num(scores), -jnp.inf).argmax()
+    selected &= candidates
+    return selected | (~selected.any() & candidates & (jnp.arange(len(scores)) == best))
+
+
+def _with_response(canvas: Canvas, response: Int[Array, " G"]) -> Canvas:
+    return canvas.replace(tokens=canvas.tokens.at[canvas.context_width :].set(response))
 
 
 def _repeats(recipe: Recipe, predictions: Predictions) -> Bool[Array, " G"]:
@@ -107,8 +145,22 @@ def _repeats(recipe: Recipe, predictions: Predictions) -> Bool[Array, " G"]:
 
 
 def _block(recipe: Recipe, sequence: State) -> Block:
-    """The block that holds the first masked position."""
-    masked, size = sequence.masked, recipe.block_length
-    lo = masked.argmax() // size * size
+    """The block that holds the first position that may yet change."""
+    size, to_write = recipe.block_length, sequence.canvas.to_write
+    position = jnp.arange(len(to_write))
+    lo = sequence.open.argmax() // size * size
     hi = jnp.minimum(lo + size, sequence.canvas.response_length)
-    return Block(lo, hi, masked & (jnp.arange(len(masked)) < hi), sequence.steps, size)
+    earlier, own = to_write & (position < lo), to_write & (lo <= position) & (position < hi)
+    return Block(
+        lo=lo,
+        hi=hi,
+        masked=own & sequence.masked,
+        step=sequence.steps,
+        length=size,
+        taken=sequence.steps - 1 - sequence.final_step.max(where=earlier, initial=-1),
+        previous=position.max(where=earlier, initial=0) // size * size,
+        written=own & ~sequence.masked,
+        tokens=sequence.response,
+        confidence=sequence.confidence,
+        seed=sequence.keys,
+    )

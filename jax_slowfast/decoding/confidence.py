@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 def score(recipe: Recipe, distribution: Distribution, key: PRNGKeyArray) -> Float[Array, ""]:
     """The sampler's score for one candidate, whose confidence is by the recipe's measure."""
-    confidence = _measured(recipe.confidence, distribution, key)
+    confidence = _measured(recipe.measure, distribution, key)
     return recipe.sampler.score(distribution._replace(confidence=confidence), key)
 
 

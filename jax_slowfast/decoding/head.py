@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax_slowfast.decoding.confidence import score
 from jax_slowfast.decoding.packing import NARROW_TOKENS
 from jax_slowfast.decoding.state import Predictions, State
+from jax_slowfast.decoding.steering import steer
 from jax_slowfast.models.hardware import Hardware
 from jax_slowfast.models.tiles import Tile, for_tiles, indices_of, round_up
 from jax_slowfast.models.transformer import Transformer
@@ -65,8 +66,11 @@ def predict(
             # A token that the model rules out on both sides would give -inf + inf.
             difference = jnp.where(logits == unconditional, 0, logits - unconditional)
             logits += jnp.reshape(tiled.cfg_scale, (-1, 1)) * difference
+        canvases = jax.tree.map(lambda a: a[sequences], state.canvas)
+        logits = steer(tiled, logits, positions, canvases)
         token_keys, score_keys = jax.vmap(keys_for, out_axes=1)(sequences, positions)
         found = tiled.predictor(logits, token_keys, real=sequences < batch)
+        found = found._replace(position=positions, current=state.response[sequences, positions])
         scores = tiled.vmap(score)(found, score_keys)
         return jax.tree.map(
             lambda a, new: a.at[sequences, positions].set(new, mode="drop"),

@@ -100,7 +100,7 @@ def run(
 
     By default that is to the end of them all. The KV cache is donated: use the returned one.
     """
-    limit = state.canvas.gen_length if max_steps is None else max_steps
+    limit = recipe.most_steps if max_steps is None else max_steps
     Carry = tuple[Any, State, KVCache | None]
 
     def unfinished(carry: Carry) -> Bool[Array, ""]:

@@ -44,18 +44,23 @@ def plan_pass(recipe: Recipe, sequence: State, block: Block, view: Int[Array, ""
     """One sequence's plan, by the cache's rule. If it is not running, the plan has no tokens."""
     canvas = sequence.canvas
     if recipe.suffix_window is not None:
-        canvas = _close_gap(canvas, recipe.longest_view(block, canvas.response_length))
+        canvas = _close_gap(canvas, recipe.longest_view(block, canvas))
 
     context, lo, hi, picks = recipe.cache.recompute(block, view)
     # Positions never yet in view must be computed: the slot has an earlier sequence's keys there.
     computed = sequence.views.max()
     is_new = view > computed
+    if sequence.revision and not recipe.cache.recomputes_block:
+        # Left to its rule, such a cache could keep the keys of a token that has gone.
+        lo, is_new = jnp.where(sequence.revision.changed, 0, lo), is_new | sequence.revision.changed
     hi = jnp.where(is_new, view, jnp.clip(hi, 0, view)) * sequence.running
     lo = jnp.clip(lo, 0, jnp.minimum(hi, computed))
     picks = hi - lo if picks is None else jnp.where(is_new, hi - lo, jnp.clip(picks, 0, hi - lo))
     context = canvas.context_length * (sequence.running & ((sequence.steps == 0) | context))
 
-    wanted = block.masked if recipe.cache.recomputes_block else sequence.masked
+    wanted = sequence.open
+    if recipe.cache.recomputes_block:
+        wanted &= block.masked | block.written
     return Plan(canvas, view, context, lo, hi, picks, wanted)
 
 

@@ -9,17 +9,20 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
-from jax_slowfast.config.registry import CACHES, SAMPLERS
+from jax_slowfast.config.registry import CACHES, PROCESSORS, SAMPLERS
 from jax_slowfast.config.settings import context_of
 from jax_slowfast.decoding.logits import Predictor
+from jax_slowfast.decoding.steering import TokenBias, token_bias
+from jax_slowfast.samplers.revising import RevisingSampler
 
 if TYPE_CHECKING:
     from collections.abc import Callable
 
-    from jaxtyping import Array, Int, UInt32
+    from jaxtyping import Array, Float, Int, UInt32
 
     from jax_slowfast.caches.base import CacheRule
     from jax_slowfast.config.settings import Settings
+    from jax_slowfast.decoding.canvas import Canvas
     from jax_slowfast.models.interface import Conventions
     from jax_slowfast.samplers.base import Block, Sampler
 
@@ -42,8 +45,12 @@ class Recipe(struct.PyTreeNode):
     shifted: bool = struct.field(pytree_node=False)
     suffix_window: int | None = struct.field(pytree_node=False, default=None)
     drafts: int = struct.field(pytree_node=False, default=0)
-    confidence: str = struct.field(pytree_node=False, default="probability")
+    confidence: str | None = struct.field(pytree_node=False, default=None)
     defer_repeats: bool = False
+    bias: TokenBias | None = None
+    min_length: int | None = None
+    processor: Callable[..., Float[Array, " V"]] | None = None
+    """A `LogitsProcessor`, or any pytree that is called as one."""
     per_sequence: bool = struct.field(pytree_node=False, default=False)
     """Whether each number has a leading axis, with an entry for each sequence of the batch."""
 
@@ -57,11 +64,23 @@ class Recipe(struct.PyTreeNode):
         """A sequence's canvas and its drafts. One forward pass yields at most this many steps."""
         return 1 + self.drafts
 
-    def longest_view(self, block: Block, length: Int[Array, ""]) -> Int[Array, ""]:
+    @property
+    def measure(self) -> str:
+        """Of confidence."""
+        return self.confidence or self.sampler.default_confidence
+
+    @property
+    def most_steps(self) -> int:
+        if isinstance(self.sampler, RevisingSampler):
+            return self.gen_length + self.sampler.extra_steps
+        return self.gen_length
+
+    def longest_view(self, block: Block, canvas: Canvas) -> Int[Array, ""]:
         """The most response positions in view: to the suffix window's end, and the last one."""
         if self.suffix_window is None:
-            return length
-        return jnp.minimum(block.hi + self.suffix_window + 1, length)
+            return canvas.response_length
+        end = jnp.maximum(block.hi + self.suffix_window, canvas.given_until())
+        return jnp.minimum(end + 1, canvas.response_length)
 
     def vmap(self, function: Callable[..., Output]) -> Callable[..., Output]:
         """Maps `function(recipe, ...)` over a batch, giving each sequence its own numbers."""
@@ -91,9 +110,15 @@ def build_recipe(settings: Settings, conventions: Conventions, gen_length: int) 
         top_p=1.0 if settings.top_p is None else settings.top_p,
         tempered_confidence=conventions.tempered_confidence,
     )
+    sampler, cache, processor = (
+        getattr(settings, each.kind) and each.configure(vars(settings), context).build(context)
+        for each in (SAMPLERS, CACHES, PROCESSORS)
+    )
+    # Naming the default measure must not need another program.
+    is_default = settings.confidence == sampler.default_confidence == "probability"
     return Recipe(
-        sampler=SAMPLERS.configure(vars(settings), context).build(context),
-        cache=CACHES.configure(vars(settings), context).build(context),
+        sampler=sampler,
+        cache=cache,
         predictor=predictor,
         cfg_scale=settings.cfg_scale or None,
         early_stop=settings.early_stop,
@@ -104,6 +129,9 @@ def build_recipe(settings: Settings, conventions: Conventions, gen_length: int) 
         shifted=conventions.shifted,
         suffix_window=settings.suffix_window,
         drafts=settings.speculate or 0,
-        confidence=settings.confidence or "probability",
+        confidence=None if is_default else settings.confidence,
         defer_repeats=bool(settings.defer_repeats),
+        bias=token_bias(settings, conventions),
+        min_length=settings.min_length,
+        processor=processor,
     )

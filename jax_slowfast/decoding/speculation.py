@@ -103,7 +103,7 @@ def _is_valid(
     same_input = (computed.response == sequence.response).all() & (
         computed.targets.view == targets.view
     )
-    draws = recipe.sampler.scores_at_random or recipe.confidence == "random"
+    draws = recipe.sampler.scores_at_random or recipe.measure == "random"
     same_draws = (computed.steps == sequence.steps) | (not draws)
     covered = (computed.targets.candidates >= targets.candidates).all()
     return sequence.running & same_input & same_draws & covered

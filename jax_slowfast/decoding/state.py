@@ -33,15 +33,15 @@ class State(struct.PyTreeNode):
     status: Int[Array, " B"]
     steps: Int[Array, " B"]
     unmask_step: Int[Array, "B G"]
-    """The step that committed each position, or -1 while it is masked."""
+    """The step that committed each position, or -1 where it is masked or was given."""
     confidence: Float[Array, "B G"]
-    views: Int[Array, "B G"]
+    views: Int[Array, "B steps"]
     """How many response positions each step attended to."""
-    recomputed: Int[Array, "B G"]
+    recomputed: Int[Array, "B steps"]
     """How many positions each step recomputed."""
     padding: Int[Array, " B"]
     """Padding that went through the dense layers. A step's count goes to its first sequence."""
-    drafted: Bool[Array, "B G"]
+    drafted: Bool[Array, "B steps"]
     """The steps that needed no forward pass, because an accepted draft had their predictions."""
     memory: Any
     """What the sampler carries between steps."""
@@ -51,6 +51,8 @@ class State(struct.PyTreeNode):
     """The latest predictions, from which drafts are made. None without speculation."""
     record: tuple[Predictions, Phase] | None = None
     """A ring buffer of recent steps, for streaming. Step n is at n % `recipe.canvases`."""
+    revision: Revision | None = None
+    """None unless the sampler revises tokens."""
 
     @property
     def response(self) -> Int[Array, "B G"]:
@@ -59,7 +61,17 @@ class State(struct.PyTreeNode):
 
     @property
     def masked(self) -> Bool[Array, "B G"]:
-        return (self.unmask_step < 0) & self.canvas.real[..., self.canvas.context_width :]
+        return (self.unmask_step < 0) & self.canvas.to_write
+
+    @property
+    def final_step(self) -> Int[Array, "B G"]:
+        """The step after which each position could no longer change, or -1 if there is none."""
+        return self.unmask_step if self.revision is None else self.revision.final_step
+
+    @property
+    def open(self) -> Bool[Array, "B G"]:
+        """The positions that may yet change."""
+        return (self.final_step < 0) & self.canvas.to_write
 
     @property
     def fresh_rows(self) -> Int[Array, "B G"]:
@@ -69,6 +81,12 @@ class State(struct.PyTreeNode):
     @property
     def running(self) -> Bool[Array, " B"]:
         return self.status == Status.RUNNING.value
+
+
+class Revision(NamedTuple):
+    final_step: Int[Array, "*B G"]
+    changed: Bool[Array, "*B"]
+    """Whether the latest step masked or overwrote a token."""
 
 
 class Predictions(NamedTuple):

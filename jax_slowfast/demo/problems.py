@@ -93,10 +93,10 @@ def final_number(text: str) -> int | None:
 
 def is_wholly_right(text: str, solution: str) -> bool:
     """Whether the text is the solution word for word, in either ending."""
-    return _one_ending(text) == _one_ending(solution)
+    return one_ending(text) == one_ending(solution)
 
 
-def _one_ending(text: str) -> str:
+def one_ending(text: str) -> str:
     usual, other = ENDINGS
     pattern = re.escape(other).replace(r"\{", "(?P<").replace(r"\}", r">\w+)")
     return re.sub(pattern, lambda found: usual.format(**found.groupdict()), " ".join(text.split()))

@@ -1,7 +1,8 @@
 """From a sequence's state to text: where the answer ends, why, and after how many steps."""
 
+import math
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import takewhile
 
@@ -10,24 +11,25 @@ import numpy as np
 
 from jax_slowfast.checkpoint.tokenizer import Tokenizer
 from jax_slowfast.decoding.state import State, Status
-from jax_slowfast.engine.request import FinishReason, Frame, Result
-from jax_slowfast.engine.sequence import Output
+from jax_slowfast.engine.request import FinishReason, Frame, Hole, Result
+from jax_slowfast.engine.sequence import Output, Sequence
 from jax_slowfast.engine.stops import Stops
 
 NON_FINITE = "the model's logits were not finite: check its weights, or try float32"
+ALL_RULED_OUT = "; or else a ban or a processor has left no token to choose"
 
 
 @dataclass(frozen=True)
 class Detokenizer:
     tokenizer: Tokenizer
 
-    def has_stopped(self, stops: Sequence[str], state: State) -> bool:
-        return Stops(self.tokenizer, stops).are_in(self._settled(state, int(state.steps)))
+    def has_stopped(self, sequence: Sequence, state: State) -> bool:
+        return self._stops(sequence).are_in(self._settled(state, int(state.steps)))
 
     def result(self, output: Output) -> Result:
         sequence, state, _ = output
         steps, early_stop = int(state.steps), sequence.settings.early_stop
-        stops = Stops(self.tokenizer, sequence.stops)
+        stops = self._stops(sequence)
         ids = self._settled(state, steps)
         reason: FinishReason
         if stops.are_in(ids):
@@ -35,14 +37,20 @@ class Detokenizer:
             length = bisect_left(range(len(ids)), True, key=lambda n: stops.are_in(ids[:n]))
             if early_stop:
                 # Stop strings are checked every few steps, so go back to the one that completed it.
-                steps = int(state.unmask_step[:length].max()) + 1
+                steps = int(state.final_step[:length].max()) + 1
                 ids = self._settled(state, steps)
         elif len(ids) < len(state.unmask_step):
             reason, length = "eos", len(ids) + 1
-        else:
-            reason, length = "length", len(ids)
+        else:  # A template that ends in text is whole, and was not cut short.
+            reason, length = "length" if state.canvas.to_write[-1] else "stop", len(ids)
         if state.status == Status.NON_FINITE and steps == state.steps:
-            return Result.failure(sequence.index, sequence.id, NON_FINITE)
+            steered = (
+                sequence.settings.ban
+                or sequence.settings.processor
+                or sequence.own.get("processor")
+            )
+            error = NON_FINITE + ALL_RULED_OUT * bool(steered)
+            return Result.failure(sequence.index, sequence.id, error, sequence.sample)
 
         shown = slice(length if early_stop else None)
         return Result(
@@ -57,6 +65,8 @@ class Detokenizer:
             steps=steps,
             passes=steps - int(state.drafted[:steps].sum()),
             rows_computed=int(state.recomputed[:steps].sum()),
+            sample=sequence.sample,
+            holes=self._holes(sequence, ids, state.confidence[:length].tolist()),
         )
 
     def frames(self, output: Output) -> Iterator[Frame]:
@@ -71,13 +81,13 @@ class Detokenizer:
 
     def _frame(self, output: Output, step: int, result: Result | None) -> Frame:
         sequence, state, seconds = output
-        settled, stops = self._settled(state, step + 1), Stops(self.tokenizer, sequence.stops)
+        settled, stops = self._settled(state, step + 1), self._stops(sequence)
         predicted, phase = jax.tree.map(lambda ring: ring[step % len(ring)], state.record)
-        pairs = zip(state.response.tolist(), state.unmask_step.tolist(), strict=True)
+        known = ~state.masked & (state.unmask_step <= step)
         return Frame(
             step=step,
             text=result.text if result else stops.text(settled, partial=True),
-            token_ids=[token if 0 <= written <= step else None for token, written in pairs],
+            token_ids=[int(a) if b else None for a, b in zip(state.response, known, strict=True)],
             committed=np.flatnonzero(state.unmask_step == step).tolist(),
             predictions={
                 position: (int(predicted.tokens[position]), float(predicted.confidence[position]))
@@ -92,9 +102,29 @@ class Detokenizer:
             result=result,
         )
 
+    def _holes(
+        self, sequence: Sequence, ids: list[int], confidence: list[float]
+    ) -> list[Hole] | None:
+        """Each is cut from the whole text, since a token's own text depends on its neighbours."""
+        if sequence.template is None:
+            return None
+        text = self._stops(sequence).text
+        whole = text(ids)
+        return [
+            Hole(
+                text=whole[len(text(ids[: hole.start])) : len(text(ids[: hole.stop]))],
+                probability=math.prod(confidence[hole.start : hole.stop], start=1.0),
+            )
+            for hole in sequence.template.holes
+        ]
+
+    def _stops(self, sequence: Sequence) -> Stops:
+        given = sequence.template.given_until if sequence.template else 0
+        return Stops(self.tokenizer, sequence.stops, given)
+
     def _settled(self, state: State, steps: int) -> list[int]:
-        """The tokens before the first mask or end token, as they stood after `steps` steps."""
-        pairs = zip(state.canvas.response.tolist(), state.unmask_step.tolist(), strict=True)
-        end_ids = self.tokenizer.end_ids
-        kept = takewhile(lambda pair: 0 <= pair[1] < steps and pair[0] not in end_ids, pairs)
+        """The tokens that were final after `steps` steps, up to the first end token."""
+        final = ~state.open & (state.final_step < steps)
+        pairs = zip(state.response.tolist(), final.tolist(), strict=True)
+        kept = takewhile(lambda pair: pair[1] and pair[0] not in self.tokenizer.end_ids, pairs)
         return [token for token, _ in kept]

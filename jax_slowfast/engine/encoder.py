@@ -1,12 +1,13 @@
 """From a request to tokens: the chat template, special tokens, and the model's limits."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from jax_slowfast.checkpoint.reader import Checkpoint
-from jax_slowfast.config.settings import Settings
+from jax_slowfast.config.settings import Settings, context_of, shortened
 from jax_slowfast.engine.request import Continuation, Request
 from jax_slowfast.engine.sequence import Sequence
+from jax_slowfast.engine.template import Template
 from jax_slowfast.errors import InputError
 
 TOO_LONG = "the prompt is too long"
@@ -14,6 +15,7 @@ NEW_TURN = (
     "a chat ends with the assistant's message, so the answer is a new turn after it; "
     "--continue-final-message goes on with that message"
 )
+GREEDY = "without a temperature no token is drawn, so a prompt's answers do not differ"
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +24,7 @@ log = logging.getLogger(__name__)
 class Encoder:
     checkpoint: Checkpoint
     context_length: int
-    _noted_new_turn: bool = False
+    _noted: set[str] = field(default_factory=set)
 
     def prompt(
         self, request: Request, *, raw: bool = False, continues: bool | None = None
@@ -37,9 +39,8 @@ class Encoder:
             raise InputError("messages need the chat template, which raw turns off")
         messages = request.messages or [{"role": "user", "content": request.prompt}]
         begun = messages[-1]["role"] == "assistant"
-        if begun and not (continues or self._noted_new_turn):
-            self._noted_new_turn = True
-            log.warning(NEW_TURN)
+        if begun and not continues:
+            self._note(NEW_TURN)
         text = tokenizer.render_chat(messages, new_turn=not (begun and continues))
         return tokenizer.encode_prompt(text)
 
@@ -47,10 +48,24 @@ class Encoder:
         tokenizer = self.checkpoint.tokenizer
         prompt = self.prompt(request, raw=raw, continues=settings.continue_final_message)
         suffix = [*tokenizer.encode(request.suffix), *tokenizer.closing_ids]
+        template = None
+        if request.template:
+            template = Template.encode(request.template, tokenizer, settings.gen_length)
+            settings = shortened(settings, len(template.tokens))
+            self._check(template.tokens)
         self._check(prompt + suffix, settings.gen_length)
-        stops = request.stops + tokenizer.end_texts
+        at_random = settings.temperature or context_of(settings, "", 0).confidence == "random"
+        if request.sample and not at_random:
+            self._note(GREEDY)
         sequence = Sequence(
-            request.id_or(index), prompt, settings, suffix, index=index, stops=stops
+            request.id_or(index),
+            prompt,
+            settings,
+            suffix,
+            template=template,
+            sample=request.sample,
+            index=index,
+            stops=request.stops + tokenizer.end_texts,
         )
         sequence.check(self.checkpoint.conventions)
         return sequence
@@ -83,6 +98,11 @@ class Encoder:
                 f"gen_length {gen_length} leaves no room for a prompt in the model's "
                 f"context of {self.context_length} tokens"
             )
+
+    def _note(self, message: str) -> None:
+        if message not in self._noted:
+            self._noted.add(message)
+            log.warning(message)
 
     def _check(self, given: list[int], gen_length: int = 0) -> None:
         if len(given) + gen_length > self.context_length:

@@ -4,9 +4,11 @@ A `Request` is encoded as a `Sequence`, which the scheduler runs in a slot of th
 last state is decoded as a `Result`. The generator sizes that batch to the input and the memory.
 """
 
+import copy
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import cached_property, partial
 from itertools import islice
 from typing import Any, NamedTuple
@@ -22,6 +24,7 @@ from jax_slowfast.engine.encoder import Encoder
 from jax_slowfast.engine.environment import environment
 from jax_slowfast.engine.memory import MemoryPlan
 from jax_slowfast.engine.program_cache import avoid_cached_programs_off_chip_0
+from jax_slowfast.engine.rehearsal import rehearse
 from jax_slowfast.engine.replicas import Engine
 from jax_slowfast.engine.request import (
     Continuation,
@@ -33,10 +36,10 @@ from jax_slowfast.engine.request import (
 )
 from jax_slowfast.engine.scheduler import CONTEXT_WIDTHS, Scheduler, context_width_for
 from jax_slowfast.engine.scorer import Estimate, Scorer
-from jax_slowfast.engine.sequence import Output, Sequence, random_key
+from jax_slowfast.engine.sequence import Output, Own, Sequence, random_key
 from jax_slowfast.engine.usage import Usage
 from jax_slowfast.errors import InputError
-from jax_slowfast.samplers.base import Sampler
+from jax_slowfast.models.transformer import Transformer
 
 READ_AHEAD = 256
 """Requests read at a time, for each slot. It bounds memory on an endless input."""
@@ -83,10 +86,35 @@ class Generator:
         self.usage.load_seconds += time.perf_counter() - began
         return Engine(*models, usage=self.usage)
 
+    @cached_property
+    def network(self) -> Transformer:
+        """As users see it: the first replica's, or a second copy if that one is stacked."""
+        if not self.plan.hardware.stacks_layers:
+            return self.model
+        unstacked = replace(self.plan, hardware=replace(self.plan.hardware, stacks_layers=False))
+        with jax.core.eval_context():
+            return self.checkpoint.load(unstacked.models[:1])[0]
+
     @property
-    def network(self) -> Any:
-        """The first replica's `Transformer`."""
+    def model(self) -> Any:
+        """The `Transformer` that the first replica runs."""
         return self.engine.replicas[0].model
+
+    def with_network(self, network: Transformer) -> "Generator":
+        """A generator like this one, on other weights. It runs the same compiled programs."""
+        other = copy.copy(self)
+        for name in ("engine", "scorer"):
+            vars(other).pop(name, None)
+        other.checkpoint = self.checkpoint.with_network(network)
+        other.encoder = Encoder(other.checkpoint, self.context_length)
+        other.usage, other.network = Usage(), network
+        return other
+
+    @property
+    def current(self) -> Checkpoint:
+        """The checkpoint with `network`'s weights, which an optimizer may change in place."""
+        in_use = "network" in vars(self)
+        return self.checkpoint.with_network(self.network) if in_use else self.checkpoint
 
     @cached_property
     def detokenizer(self) -> Detokenizer:
@@ -120,7 +148,10 @@ class Generator:
 
     def check(self, settings: Settings) -> None:
         """Refuses settings under which no request could be answered."""
+        if (settings.n or 1) > 1:
+            raise InputError("n is for the commands generate and evaluate, and for generate_many")
         self.encoder.check_room(settings.gen_length)
+        rehearse(settings, self.checkpoint.conventions, self.plan.architecture)
         if not self._largest_batch(settings, CONTEXT_WIDTHS[0]):
             raise self._shortage(settings, CONTEXT_WIDTHS[0], slots=1)
 
@@ -130,7 +161,7 @@ class Generator:
         settings: Settings,
         *,
         raw: bool = False,
-        sampler: Sampler | None = None,
+        own: Own | None = None,
         longest: int = 0,
     ) -> Iterator[Result]:
         """Yields each result as it is ready, which is not the input's order: see `Result.index`.
@@ -139,16 +170,16 @@ class Generator:
         and the others go on. One program serves them all, unless a prompt far down the input is
         longer than all before it. To rule that out, give the `longest` context.
         """
-        prepared = self._prepare(requests, settings, raw, sampler)
-        for each in self._run(prepared, settings, sampler, longest):
+        prepared = self._prepare(requests, settings, raw, own)
+        for each in self._run(prepared, settings, own, longest):
             yield each if isinstance(each, Result) else self.detokenizer.result(each)
 
     def stream(
-        self, request: Request, settings: Settings, *, raw: bool, sampler: Sampler | None = None
+        self, request: Request, settings: Settings, *, raw: bool, own: Own | None = None
     ) -> Iterator[Frame | Result]:
         """A frame after each step or, for a request that cannot start, a result with the error."""
-        prepared = self._prepare([request], settings, raw, sampler, streams=True)
-        for each in self._run(prepared, settings, sampler):
+        prepared = self._prepare([request], settings, raw, own, streams=True)
+        for each in self._run(prepared, settings, own):
             yield from [each] if isinstance(each, Result) else self.detokenizer.frames(each)
 
     def score_many(
@@ -180,7 +211,7 @@ class Generator:
         requests: Iterable[Request | InputError],
         settings: Settings,
         raw: bool,
-        sampler: Sampler | None = None,
+        own: Own | None = None,
         streams: bool = False,
     ) -> Iterator[Sequence | Result]:
         """Each request as a sequence, or as a result that says why it cannot run."""
@@ -188,31 +219,32 @@ class Generator:
             if isinstance(request, InputError):
                 yield Result.failure(index, index, request)
                 continue
-            own = settings_of(request, settings)
             try:
-                sequence = self.encoder.sequence(request, index, own, raw=raw)
+                sequence = self.encoder.sequence(
+                    request, index, settings_of(request, settings), raw=raw
+                )
                 if not self._largest_batch(
                     settings, width := context_width_for(sequence.context_length)
                 ):
                     raise self._shortage(settings, width, slots=1)
             except InputError as error:
-                yield Result.failure(index, request.id_or(index), error)
+                yield Result.failure(index, request.id_or(index), error, request.sample)
                 continue
-            sequence.sampler, sequence.streams = sampler, streams
-            if sequence.stops and own.early_stop:
-                sequence.should_stop = partial(self.detokenizer.has_stopped, sequence.stops)
+            sequence.own, sequence.streams = own or {}, streams
+            if sequence.stops and sequence.settings.early_stop:
+                sequence.should_stop = partial(self.detokenizer.has_stopped, sequence)
             yield sequence
 
     def _run(
         self,
         prepared: Iterator[Sequence | Result],
         settings: Settings,
-        sampler: Sampler | None,
+        own: Own | None,
         longest: int = 0,
     ) -> Iterator[Output | Result]:
-        """Feeds the sequences to a scheduler, which is replaced if a longer prompt turns up."""
+        """Feeds the sequences to a scheduler. A longer prompt or a first template replaces it."""
         self.check(settings)
-        scheduler, slots = None, 0
+        scheduler, slots, templates = None, 0, False
         with ExitStack() as stack:
             while window := list(islice(prepared, self.read_ahead)):
                 sequences = [each for each in window if isinstance(each, Sequence)]
@@ -220,10 +252,12 @@ class Generator:
                 width = context_width_for(longest)
                 slots = slots or self._slots(settings, width, len(window))
                 yield from (each for each in window if isinstance(each, Result))
-                if sequences and (scheduler is None or scheduler.context_width < width):
+                templates = templates or any(each.template for each in sequences)
+                made_for = scheduler and (scheduler.context_width, scheduler.templates)
+                if sequences and made_for != (width, templates):
                     yield from scheduler.drain() if scheduler else ()
                     stack.close()
-                    scheduler = self._scheduler(settings, sampler, width, slots, len(window))
+                    scheduler = self._scheduler(settings, own, width, slots, len(window), templates)
                     stack.enter_context(scheduler)
                 yield from scheduler.feed(sequences) if scheduler else ()
             yield from scheduler.drain() if scheduler else ()
@@ -236,7 +270,13 @@ class Generator:
         return slots
 
     def _scheduler(
-        self, settings: Settings, sampler: Sampler | None, width: int, slots: int, requests: int
+        self,
+        settings: Settings,
+        own: Own | None,
+        width: int,
+        slots: int,
+        requests: int,
+        templates: bool,
     ) -> Scheduler:
         slots = min(slots, self._largest_batch(settings, width))
         scheduler = Scheduler(
@@ -245,7 +285,8 @@ class Generator:
             settings,
             context_width=width,
             slots=slots,
-            sampler=sampler,
+            own=own,
+            templates=templates,
             replicas=-(-requests // slots),
         )
         self.latest = CompiledBatch(slots, next(iter(scheduler.runners.values())).program)

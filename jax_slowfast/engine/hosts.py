@@ -2,7 +2,8 @@
 
 They talk through `jax.distributed`'s key-value store, so they share no disk and no program.
 JAX's public `multihost_utils` would not do: each of its exchanges is a program on every device of
-every host, so all would wait while one compiles or finishes a call of the loop.
+every host, so all would wait while one compiles or finishes a call of the loop. A message through
+the store waits for no other host.
 """
 
 import dataclasses
@@ -17,12 +18,13 @@ import jax
 
 from jax_slowfast import __version__
 from jax_slowfast.checkpoint.reader import Checkpoint
+from jax_slowfast.config.registry import REGISTRIES
 from jax_slowfast.config.settings import Settings
 from jax_slowfast.engine.generator import Generator
 from jax_slowfast.engine.request import Continuation, Customised, Likelihood, Request, Result
+from jax_slowfast.engine.sequence import Own
 from jax_slowfast.engine.usage import SharedUsage
 from jax_slowfast.errors import InputError, is_out_of_memory
-from jax_slowfast.samplers.base import Sampler
 
 SILENCE_SECONDS = 30
 """Once a host has been silent for this long, JAX ends all the others."""
@@ -101,7 +103,9 @@ class Leader(Generator):
             for message in self._messages(wait=True):
                 waiting.remove(message["host"])
                 if message["identity"] != identity:
-                    raise InputError(f"host {message['host']} has another model, dtype or release")
+                    raise InputError(
+                        f"host {message['host']} has another model, dtype, plugin or release"
+                    )
 
     def generate_many(
         self,
@@ -109,10 +113,10 @@ class Leader(Generator):
         settings: Settings,
         *,
         raw: bool = False,
-        sampler: Sampler | None = None,
+        own: Own | None = None,
         longest: int = 0,
     ) -> Iterator[Result]:
-        assert sampler is None, "only settings can be sent to another host"
+        assert not own, "only settings can be sent to another host"
         self.check(settings)
         yield from self._distribute("generate_many", requests, settings, raw=raw, longest=longest)
 
@@ -195,8 +199,8 @@ def _answer(
 
 
 def _identity(generator: Generator) -> list[Any]:
-    checkpoint = generator.checkpoint
-    return [checkpoint.fingerprint(), generator.dtype, generator.context_length, __version__]
+    model = generator.checkpoint.fingerprint(), generator.dtype, generator.context_length
+    return [*model, [each.digests for each in REGISTRIES], __version__]
 
 
 def _has_node_to_itself() -> bool:

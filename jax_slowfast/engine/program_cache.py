@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 
 def avoid_cached_programs_off_chip_0(replicas: Sequence[Mesh]) -> None:
-    """Loading one onto chips that leave out chip 0 can halt a TPU (jax-ml/jax issue 38004)."""
+    """Loading one onto chips that leave out chip 0 can halt a TPU: see docs/tpu.md."""
     config: Any = jax.config
     at_risk = any(
         all(chip.platform == "tpu" and chip.id for chip in each.devices.flat) for each in replicas

@@ -1,14 +1,17 @@
 """What goes into a generation, and what comes out."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Literal, Self
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, Self, TypedDict
 
 from jax_slowfast.config.settings import Settings
-from jax_slowfast.config.values import plain
+from jax_slowfast.config.values import COUNT, LONGEST, Values, is_text, plain
 from jax_slowfast.errors import InputError
 
 PROMPT_FIELDS = ("prompt", "messages", "prompt_ids")
+OPTIONAL_FIELDS = ("template", "sample", "holes")
+"""Stored rows and fingerprints name these only where they are set."""
+CHAT = "a list of objects that each have text as role and content"
 FinishReason = Literal["eos", "stop", "length", "error"]
 
 
@@ -25,6 +28,10 @@ class Request:
     stop: str | Sequence[str] = ()
     suffix: str = ""
     """Text that must follow the answer."""
+    template: Sequence[str | int] | None = field(default=None, kw_only=True)
+    """The answer's own texts, and between them the length of each hole in tokens."""
+    sample: int | None = field(default=None, kw_only=True)
+    """Which of the prompt's answers this is. Each has its own draws, and None has those of 0."""
 
     def __post_init__(self) -> None:
         tidied = {
@@ -33,6 +40,10 @@ class Request:
             "suffix": "" if self.suffix is None else self.suffix,
             "messages": plain(self.messages),
         }
+        if self.template is not None:
+            tidied["template"] = _checked_template(plain(self.template))
+        if self.sample is not None:
+            tidied["sample"] = Values(int, 0, LONGEST).check("sample", self.sample)
         for name, value in tidied.items():
             object.__setattr__(self, name, value)
         if isinstance(self.messages, list | tuple):
@@ -41,13 +52,14 @@ class Request:
         if len(given) != 1:
             has = " and ".join(given) or "none"
             raise InputError(f"give one of {', '.join(PROMPT_FIELDS)}; this has {has}")
-        _check("prompt", self.prompt is None or _is_text(self.prompt), "text")
-        _check("suffix", _is_text(self.suffix), "text")
+        _check("prompt", self.prompt is None or is_text(self.prompt), "text")
+        _check("suffix", is_text(self.suffix), "text")
         _check("id", type(self.id) in (str, int, type(None)), "text or a whole number")
-        _check("stop", _is_text(self.stop) or _all(_is_text, self.stop), "text or a list of texts")
+        _check("stop", is_text(self.stop) or _all(is_text, self.stop), "text or a list of texts")
         if self.messages is not None:
             valid = _all(_is_message, self.messages) and len(self.messages) > 0
-            _check("messages", valid, "a list of objects that each have text as role and content")
+            if not valid:
+                raise InputError(f"messages must be {CHAT}{_advice_on(self.messages)}")
         if self.prompt_ids is not None:
             ids = plain(self.prompt_ids)
             ids = list(map(plain, ids)) if isinstance(ids, list | tuple) else ids
@@ -69,6 +81,12 @@ class Customised(Request):
     """A request with settings of its own, which must need no other program than the run's."""
 
     changes: Mapping[str, Any]
+
+
+class Hole(TypedDict):
+    text: str
+    probability: float
+    """The product of its tokens' confidences."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,10 +112,13 @@ class Result:
     passes: int = 0
     rows_computed: int = 0
     """The positions recomputed, summed over the steps: the work, on any hardware."""
+    sample: int | None = None
+    holes: list[Hole] | None = None
+    """What was written into each hole of the request's template."""
 
     @classmethod
-    def failure(cls, index: int, id: str | int, error: object) -> Self:
-        return cls(index=index, id=id, finish_reason="error", error=str(error))
+    def failure(cls, index: int, id: str | int, error: object, sample: int | None = None) -> Self:
+        return cls(index=index, id=id, finish_reason="error", error=str(error), sample=sample)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -145,6 +166,21 @@ def settings_of(request: Request, settings: Settings) -> Settings:
     return settings.override(request.changes) if isinstance(request, Customised) else settings
 
 
+def samples_of(request: Request, settings: Settings) -> Iterator[Request]:
+    """A request for each of the `n` answers, which count on from the request's own sample."""
+    n = settings_of(request, settings).n
+    if isinstance(request, Customised):
+        request = replace(request, changes={k: v for k, v in request.changes.items() if k != "n"})
+    if n is None:
+        yield request
+    else:
+        yield from (replace(request, sample=(request.sample or 0) + each) for each in range(n))
+
+
+def stored_fields(value: Request | Result) -> dict[str, Any]:
+    return {k: v for k, v in vars(value).items() if v is not None or k not in OPTIONAL_FIELDS}
+
+
 def field_for(prompt: Any) -> str:
     """Which of `PROMPT_FIELDS` a value is, by its form."""
     if not isinstance(prompt, list | tuple):
@@ -164,18 +200,32 @@ def _with_parts_joined(message: Any) -> Any:
     return {**message, "content": "".join(texts)}  # type: ignore[arg-type]
 
 
+def _checked_template(parts: Any) -> list[str | int]:
+    _check("template", isinstance(parts, list | tuple), 'a list, such as ["Name:", 4, "."]')
+    if all(map(is_text, parts)):
+        raise InputError("a template needs a hole, which is a whole number of tokens")
+    return [part if is_text(part) else COUNT.check("a template's hole", part) for part in parts]
+
+
+def _advice_on(messages: Any) -> str:
+    """For the other forms in which data sets keep a chat."""
+    first = messages[0] if isinstance(messages, list) and messages else None
+    if isinstance(first, str):
+        return "; for one text of a list, --prompt-field takes a path such as turns.0"
+    if isinstance(first, Mapping) and {"from", "value"} <= first.keys():
+        return (
+            "; rename from and value, or give --prompt-field a path such as conversations.0.value"
+        )
+    return ""
+
+
 def _check(name: str, valid: bool, expected: str) -> None:
     if not valid:
         raise InputError(f"{name} must be {expected}")
 
 
-def _is_text(value: Any) -> bool:
-    """Half of a surrogate pair can be written in JSON, but no tokenizer takes it."""
-    return isinstance(value, str) and value.encode(errors="ignore").decode() == value
-
-
 def _is_message(value: Any) -> bool:
-    return isinstance(value, Mapping) and all(_is_text(value.get(k)) for k in ("role", "content"))
+    return isinstance(value, Mapping) and all(is_text(value.get(k)) for k in ("role", "content"))
 
 
 def _all(test: Any, values: Any) -> bool:

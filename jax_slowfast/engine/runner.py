@@ -90,11 +90,17 @@ class Runner:
     """Keeps a replica's batch on the device. Until `start`, the model may be abstract shapes."""
 
     def __init__(
-        self, model: MaskPredictor, recipe: Recipe, context_width: int, slots: int
+        self,
+        model: MaskPredictor,
+        recipe: Recipe,
+        context_width: int,
+        slots: int,
+        templates: bool = False,
     ) -> None:
         self.model, self.sequences = model, list[Sequence | None]([None] * slots)
         self._mesh = mesh_of(model)
         canvas = lay_out([[]] * slots, recipe.gen_length, 0, context_width=context_width)
+        canvas = canvas.replace(given=np.zeros_like(canvas.real) if templates else None)
         self._recipes = [recipe] * slots
         recipes = _stacked(self._recipes)
         keys = np.zeros((slots, 2), np.uint32)
@@ -131,16 +137,21 @@ class Runner:
     def admit(self, sequence: Sequence, recipe: Recipe) -> None:
         """Gives the sequence a free slot. It starts in the next call."""
         slot, arrivals = self.sequences.index(None), self._arrivals
-        canvas = lay_out(
+        canvas: Any = lay_out(
             [sequence.prompt],
             sequence.settings.gen_length,
             recipe.predictor.mask_id,
             suffixes=[sequence.suffix],
             context_width=arrivals.canvas.context_width,
         )
+        if arrivals.canvas.given is not None:
+            canvas = canvas.replace(given=np.zeros_like(canvas.real))
+        if template := sequence.template:
+            start = canvas.context_width
+            canvas.tokens[0, start:], canvas.given[0, start:] = template.tokens, template.given
         for array, new in zip(*map(jax.tree.leaves, (arrivals.canvas, canvas)), strict=True):
             array[slot] = np.pad(new[0], (0, array.shape[1] - new.shape[1]))
-        arrivals.keys[slot] = random_key(sequence.settings.seed, sequence.id)
+        arrivals.keys[slot] = random_key(sequence.settings.seed, sequence.id, sequence.sample)
         arrivals.slots[slot], self.sequences[slot], self._recipes[slot] = True, sequence, recipe
 
     def drop_aborted(self) -> None:
@@ -222,6 +233,8 @@ def _sequence_at(batch: State, slot: int, length: int) -> State:
     """One sequence's state, cut to its own length."""
     state = jax.tree.map(lambda array: array[slot].copy(), batch)
     canvas = jax.tree.map(lambda array: array[:length], state.canvas).replace(gen_length=length)
+    if revision := state.revision:
+        state = state.replace(revision=revision._replace(final_step=revision.final_step[:length]))
     return state.replace(
         canvas=canvas, unmask_step=state.unmask_step[:length], confidence=state.confidence[:length]
     )

@@ -12,11 +12,10 @@ from jax_slowfast.config.values import LONGEST
 from jax_slowfast.decoding.recipe import Recipe, build_recipe
 from jax_slowfast.engine.replicas import Engine, Replica
 from jax_slowfast.engine.runner import Runner
-from jax_slowfast.engine.sequence import Output, Sequence
+from jax_slowfast.engine.sequence import Output, Own, Sequence
 from jax_slowfast.errors import InputError
 from jax_slowfast.models.interface import Conventions
 from jax_slowfast.models.tiles import round_up
-from jax_slowfast.samplers.base import Sampler
 
 STOP_CHECK_STEPS = 4
 """Steps between calls of a sequence's `should_stop`."""
@@ -45,18 +44,21 @@ class Scheduler:
         *,
         context_width: int,
         slots: int,
-        sampler: Sampler | None = None,
+        own: Own | None = None,
+        templates: bool = False,
         replicas: int | None = None,
     ) -> None:
         self.context_width, self.gen_length = context_width, settings.gen_length
+        self.templates = templates
+        """Whether its sequences may have templates. Without, the loop does no work for them."""
         self._conventions, self._usage = conventions, engine.usage
-        recipe = self._recipe(settings, sampler)
+        recipe = self._recipe(settings, own or {})
         self._signature = signature(recipe)
         self._waiting: deque[tuple[Sequence, Recipe]] = deque()
         self._calls: dict[Future[None], Replica] = {}
         with engine.usage.compiling():
             self.runners = {
-                replica: Runner(replica.model, recipe, context_width, slots)
+                replica: Runner(replica.model, recipe, context_width, slots, templates)
                 for replica in engine.replicas[:replicas]
             }
         title = f"the sampling loop for {slots} × {context_width + self.gen_length} positions"
@@ -75,12 +77,14 @@ class Scheduler:
             )
         if (length := sequence.settings.gen_length) > self.gen_length:
             raise InputError(f"gen_length {length} is above this scheduler's {self.gen_length}")
-        recipe = self._recipe(sequence.settings, sequence.sampler)
+        if sequence.template and not self.templates:
+            raise InputError("this scheduler was not made for templates")
+        recipe = self._recipe(sequence.settings, sequence.own)
         if signature(recipe) != self._signature:
             raise InputError(
                 "these settings need another program than this scheduler's: the sampler, cache, "
-                "confidence, block_length, suffix_window, speculate, the use of guidance and "
-                "static settings such as refresh_ratio must all be the same"
+                "confidence, block_length, suffix_window, speculate, the use of guidance or "
+                "steering, and static settings such as refresh_ratio must all be the same"
             )
         self._waiting.append((sequence, recipe))
 
@@ -140,9 +144,8 @@ class Scheduler:
                 replica.spare_cache = runner.cache
         self.runners = {}
 
-    def _recipe(self, settings: Settings, sampler: Sampler | None) -> Recipe:
-        recipe = build_recipe(settings, self._conventions, self.gen_length)
-        return recipe if sampler is None else recipe.replace(sampler=sampler)
+    def _recipe(self, settings: Settings, own: Own) -> Recipe:
+        return build_recipe(settings, self._conventions, self.gen_length).replace(**own)
 
     def _fill(self, runner: Runner) -> None:
         runner.drop_aborted()

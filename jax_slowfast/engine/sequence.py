@@ -3,15 +3,18 @@
 import hashlib
 import json
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jax_slowfast.config.settings import Settings
 from jax_slowfast.decoding.state import State
+from jax_slowfast.engine.template import Template
 from jax_slowfast.errors import InputError
 from jax_slowfast.models.interface import Conventions
-from jax_slowfast.samplers.base import Sampler
+
+Own = Mapping[str, Any]
+"""The caller's own `sampler` or `processor`, as objects. They replace those that settings name."""
 
 
 @dataclass(eq=False)
@@ -21,8 +24,9 @@ class Sequence:
     prompt: list[int]
     settings: Settings
     suffix: list[int] = field(default_factory=list)
-    sampler: Sampler | None = None
-    """Replaces the sampler that the settings name."""
+    own: Own = field(default_factory=dict)
+    template: Template | None = None
+    sample: int | None = None
     should_stop: Callable[[State], bool] | None = None
     """Sees the state every few steps, and ends the sequence by returning True."""
     streams: bool = False
@@ -50,7 +54,7 @@ class Output(NamedTuple):
     """The whole batch's time on the device, since the loop last returned to the host."""
 
 
-def random_key(seed: int, request_id: str | int) -> tuple[int, int]:
-    """A Threefry key's data, which depends on the seed and the id alone."""
-    digest = hashlib.sha256(json.dumps([seed, request_id]).encode()).digest()
-    return struct.unpack_from("<2I", digest)
+def random_key(seed: int, request_id: str | int, sample: int | None = None) -> tuple[int, int]:
+    """A Threefry key's data, which depends on the seed, the id and the sample alone."""
+    parts = [seed, request_id, sample] if sample else [seed, request_id]
+    return struct.unpack_from("<2I", hashlib.sha256(json.dumps(parts).encode()).digest())

@@ -6,10 +6,13 @@ from jax_slowfast.checkpoint.tokenizer import Tokenizer
 
 
 class Stops:
-    """A special token is no part of the text, so one that a stop spells is kept until the cut."""
+    """A special token is no part of the text, so one that a stop spells is kept until the cut.
 
-    def __init__(self, tokenizer: Tokenizer, stops: Sequence[str]) -> None:
-        self._tokenizer, self._stops = tokenizer, stops
+    Stops are not looked for in the first `given` tokens, which would cut a template short.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, stops: Sequence[str], given: int = 0) -> None:
+        self._tokenizer, self._stops, self._given = tokenizer, stops, given
         self._spelt = {
             token: text
             for stop in stops
@@ -18,13 +21,12 @@ class Stops:
         }
 
     def are_in(self, ids: Sequence[int]) -> bool:
-        text = self._tokenizer.decode(ids, keep=self._spelt) if self._stops else ""
-        return any(stop in text for stop in self._stops)
+        return bool(self._stops) and self._first(ids, self._decode(ids)) is not None
 
     def text(self, ids: Sequence[int], *, partial: bool = False) -> str:
         """A partial text holds back what may yet turn into a stop, or into a whole character."""
-        text, stops = self._tokenizer.decode(ids, keep=self._spelt), self._stops
-        text = text[: min((text.index(stop) for stop in stops if stop in text), default=None)]
+        text, stops = self._decode(ids), self._stops
+        text = text[: self._first(ids, text)]
         if partial:
             text = text.rstrip("\ufffd")
             begun = (n for stop in stops for n in range(len(stop)) if text.endswith(stop[:n]))
@@ -32,3 +34,11 @@ class Stops:
         for token in self._spelt.keys() & set(ids):
             text = text.replace(self._spelt[token], "")
         return text
+
+    def _first(self, ids: Sequence[int], text: str) -> int | None:
+        start = len(self._decode(ids[: self._given])) if self._given else 0
+        places = (text.find(stop, start) for stop in self._stops)
+        return min((place for place in places if place >= 0), default=None)
+
+    def _decode(self, ids: Sequence[int]) -> str:
+        return self._tokenizer.decode(ids, keep=self._spelt)

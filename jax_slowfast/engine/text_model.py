@@ -4,17 +4,22 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
+import jax
 import numpy as np
 from jax.typing import ArrayLike
 
 from jax_slowfast.checkpoint.reader import Checkpoint
+from jax_slowfast.checkpoint.writer import write
 from jax_slowfast.config.presets import load_settings
 from jax_slowfast.config.settings import OPTIONS, Settings
 from jax_slowfast.config.values import plain
+from jax_slowfast.decoding.steering import LogitsProcessor
 from jax_slowfast.engine.generator import Generator
-from jax_slowfast.engine.request import Frame, Request, Result, field_for
+from jax_slowfast.engine.request import Frame, Request, Result, field_for, samples_of
+from jax_slowfast.engine.sequence import Own
 from jax_slowfast.errors import InputError
 from jax_slowfast.models.interface import Conventions
 from jax_slowfast.models.transformer import Transformer
@@ -51,7 +56,7 @@ class TextModel:
     """A checkpoint with its tokenizer, as `load` gives it.
 
     The methods' keyword `settings` are the fields of `Settings`, and override `config`. There,
-    `sampler` may also be a `Sampler` of your own. `raw` turns the chat template off.
+    `sampler` and `processor` may also be objects of your own. `raw` turns the chat template off.
     """
 
     def __init__(self, generator: Generator) -> None:
@@ -66,11 +71,23 @@ class TextModel:
     def conventions(self) -> Conventions:
         return self._generator.checkpoint.conventions
 
+    def with_network(self, network: Transformer) -> TextModel:
+        """This model with other weights, such as trained ones. It compiles nothing anew."""
+        return TextModel(self._generator.with_network(network))
+
+    def save(self, folder: str | os.PathLike[str], *, dtype: str | None = None) -> None:
+        """Writes the family's published layout to a new or empty folder, whole or not at all.
+
+        By default, a tensor that has not changed is written as it was stored.
+        """
+        write(self._generator.current, os.fspath(folder), dtype=dtype, published=True)
+
     def generate(
         self, prompt: Prompt, config: Config = None, *, raw: bool = False, **settings: Any
     ) -> Result:
         """Answers one prompt, or raises `InputError`."""
-        (result,) = self.generate_many([prompt], config, raw=raw, **settings)
+        chosen, own = _choose(config, settings)
+        (result,) = self._generator.generate_many([_request(prompt)], chosen, raw=raw, own=own)
         if result.error:
             raise InputError(result.error)
         return result
@@ -86,19 +103,23 @@ class TextModel:
         """Answers in batches, and yields each result as it is ready: `index` gives its prompt.
 
         A prompt that cannot be answered gives a result with an `error`, and the others go on.
+        With the setting `n`, each prompt has n results, which `sample` tells apart.
         """
         if isinstance(prompts, str | bytes | Request | Mapping):
             raise InputError("generate_many takes a list of prompts: for one, use generate")
-        chosen, sampler = _choose(config, settings)
-        requests = map(_request_or_error, prompts)
-        return self._generator.generate_many(requests, chosen, raw=raw, sampler=sampler)
+        if hasattr(prompts, "columns"):
+            raise InputError('a table is no list of prompts: give its column, as table["prompt"]')
+        chosen, own = _choose(config, settings)
+        requests = _requests(prompts, chosen)
+        results = self._generator.generate_many(requests, replace(chosen, n=None), raw=raw, own=own)
+        return (_for_its_prompt(result, chosen.n) for result in results)
 
     def stream(
         self, prompt: Prompt, config: Config = None, *, raw: bool = False, **settings: Any
     ) -> Iterator[Frame]:
         """Yields a frame after each step. The last has the result that `generate` would give."""
-        chosen, sampler = _choose(config, settings)
-        for frame in self._generator.stream(_request(prompt), chosen, raw=raw, sampler=sampler):
+        chosen, own = _choose(config, settings)
+        for frame in self._generator.stream(_request(prompt), chosen, raw=raw, own=own):
             result = frame.result if isinstance(frame, Frame) else frame
             if result and result.error:
                 raise InputError(result.error)
@@ -128,32 +149,50 @@ def _request(prompt: Prompt) -> Request:
         raise InputError("a list is one chat's messages: for many prompts, use generate_many")
     if isinstance(prompt, Mapping):
         raise InputError(
-            "a dict is no prompt: a chat is a list of them, and a row is Request(**row)"
+            'a dict is no prompt: a chat is a list of them, and for a row give row["prompt"]'
         )
     fields: dict[str, Any] = {field_for(prompt): prompt}
     return Request(**fields)
 
 
-def _request_or_error(prompt: Prompt) -> Request | InputError:
-    try:
-        return _request(prompt)
-    except InputError as error:
-        return error
+def _requests(prompts: Iterable[Prompt], settings: Settings) -> Iterator[Request | InputError]:
+    for index, prompt in enumerate(prompts):
+        try:
+            request = _request(prompt)
+        except InputError as error:
+            yield from [error] * (settings.n or 1)
+        else:
+            yield from samples_of(replace(request, id=request.id_or(index)), settings)
 
 
-def _choose(config: Config, changes: dict[str, Any]) -> tuple[Settings, Sampler | None]:
-    for name in changes.keys() & {"stop", "suffix"}:
+def _for_its_prompt(result: Result, n: int | None) -> Result:
+    """The generator counts samples, and does not know the id or sample of a prompt that is bad."""
+    if n is None:
+        return result
+    index, sample = divmod(result.index, n)
+    if result.sample is None:
+        result = replace(result, id=index, sample=sample)
+    return replace(result, index=index)
+
+
+def _choose(config: Config, changes: dict[str, Any]) -> tuple[Settings, Own]:
+    for name in changes.keys() & {"stop", "suffix", "template", "sample"}:
         if changes.pop(name) is not None:
             raise InputError(f"{name} belongs to a prompt: give Request(prompt, {name}=...)")
     if isinstance(config, str | os.PathLike):
         config = load_settings(os.fspath(config))
     elif not isinstance(config, Settings):
         config = Settings().override(config or {})
-    if not isinstance(sampler := changes.get("sampler"), Sampler):
-        return config.override(changes), None
-    others = {name: value for name, value in changes.items() if name != "sampler"}
-    for name in others:
-        if name in OPTIONS and (owner := OPTIONS[name].owner) and owner[0] == "sampler":
-            raise InputError(f"{name} would have no effect beside a sampler of your own")
-    # The config's measure of confidence was meant for the config's own sampler.
-    return config.override({"confidence": None, **others}), sampler
+    own: dict[str, Any] = {}
+    if isinstance(changes.get("sampler"), Sampler):
+        own["sampler"] = changes.pop("sampler")
+        # The config's measure of confidence was meant for the config's own sampler.
+        changes.setdefault("confidence", None)
+    if callable(processor := changes.get("processor")) and not isinstance(processor, type):
+        is_pytree = isinstance(processor, LogitsProcessor | jax.tree_util.Partial)
+        own["processor"] = processor if is_pytree else jax.tree_util.Partial(processor)
+        changes["processor"] = None
+    for name in changes:
+        if name in OPTIONS and (kind := OPTIONS[name].kind) in own:
+            raise InputError(f"{name} would have no effect beside a {kind} of your own")
+    return config.override(changes), own

@@ -94,6 +94,10 @@ def read_candidates(
         in_ascii = re.sub(r"[^\w.-]", "-", own.label, flags=re.ASCII)
         in_ascii = _unique(in_ascii, [each.ascii_label for each in found])
         found.append(Candidate(label, settings, own.released, published, in_ascii))
+    if len({each.settings.n or 1 for each in found}) > 1:
+        raise InputError(
+            "the configs differ in n, but a comparison needs as many answers from each"
+        )
     if flags.keys() - used:
         read[0][0].settings.override(flags)  # This refuses the flag, and says why.
     return Prompting(**agreed), found

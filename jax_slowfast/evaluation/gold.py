@@ -15,11 +15,13 @@ class Gold(NamedTuple):
 
 
 def _spaced(answer: str) -> str:
-    return re.sub(r"####\s*", "#### ", answer.strip())
+    """A spreadsheet may also have saved 11 as 11.0 or 011."""
+    spaced = re.sub(r"####\s*", "#### ", answer.strip())
+    return re.sub(r"(^|#### )(-?)0*([0-9][0-9,]*)(\.0+)?$", r"\1\2\3", spaced)
 
 
 def _marked(answer: str) -> str:
-    return f"#### {answer.strip()}" if answer.strip().isdecimal() else _spaced(answer)
+    return f"#### {tidy}" if (tidy := _spaced(answer)).isdecimal() else tidy
 
 
 def _ends_in_a_number(answer: str, _: object) -> object:

@@ -4,6 +4,7 @@ import hashlib
 import json
 import logging
 import math
+import os
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -15,10 +16,12 @@ from lm_eval.api.registry import register_model
 from tqdm import tqdm
 
 from jax_slowfast.checkpoint.reader import Checkpoint
+from jax_slowfast.config.plugins import load_plugin
 from jax_slowfast.config.presets import load_settings
-from jax_slowfast.config.settings import Settings
+from jax_slowfast.config.settings import Settings, plugin_digests
 from jax_slowfast.config.values import COUNT
 from jax_slowfast.engine.generator import Generator
+from jax_slowfast.engine.text_model import TextModel
 from jax_slowfast.errors import InputError
 from jax_slowfast.evaluation.requests import (
     DRAWS,
@@ -37,7 +40,7 @@ class SlowFastLM(LM):
 
     def __init__(
         self,
-        pretrained: str = "demo",
+        pretrained: str | TextModel = "demo",
         *,
         adapter: str | None = None,
         config: str | None = None,
@@ -49,6 +52,7 @@ class SlowFastLM(LM):
         bos: bool = False,
         chat: bool = False,
         draws: int = DRAWS,
+        plugin: str | os.PathLike[str] | Sequence[str] = (),
         **settings: Any,
     ) -> None:
         super().__init__()
@@ -56,14 +60,21 @@ class SlowFastLM(LM):
         for name in ("device", "max_batch_size"):
             settings.pop(name, None)
         automatic = batch_size is None or str(batch_size).startswith("auto")
+        for each in [plugin] if isinstance(plugin, str | os.PathLike) else plugin:
+            load_plugin(each)
         self._settings = (load_settings(config) if config else Settings()).override(settings)
-        self._generator = Generator(
-            Checkpoint(pretrained, quantize=quantize, adapter=adapter, chat=chat),
-            dtype=dtype,
-            mesh=mesh,
-            context_length=context_length,
-            batch_size=None if automatic else int(str(batch_size)),
-        )
+        if isinstance(pretrained, TextModel):
+            if adapter or dtype or quantize or mesh or context_length or chat or not automatic:
+                raise InputError("a TextModel has its weights and devices: give those to load")
+            self._generator = pretrained._generator
+        else:
+            self._generator = Generator(
+                Checkpoint(pretrained, quantize=quantize, adapter=adapter, chat=chat),
+                dtype=dtype,
+                mesh=mesh,
+                context_length=context_length,
+                batch_size=None if automatic else int(str(batch_size)),
+            )
         self._tokenizer = self._generator.checkpoint.tokenizer
         draws = COUNT.check("draws", draws)
         self._builder = RequestBuilder(self._tokenizer, bos, draws)
@@ -116,7 +127,7 @@ class SlowFastLM(LM):
             self.cache_hook.dbdict["slowfast problems"] = self._problems
 
     def _identity(self) -> dict[str, Any]:
-        checkpoint = self._generator.checkpoint
+        checkpoint, code = self._generator.current, plugin_digests(self._settings)
         return {
             "fingerprint": checkpoint.fingerprint(),
             "dtype": self._generator.dtype,
@@ -124,6 +135,7 @@ class SlowFastLM(LM):
             "bos": self._builder.bos,
             "draws": self._builder.draws,
             "settings": self._settings.in_force(checkpoint.conventions.rules),
+            **({"plugins": code} if code else {}),
         }
 
     def _answer(self, instances: Sequence[Instance], method: str) -> list[Any]:

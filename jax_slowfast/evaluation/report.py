@@ -18,6 +18,10 @@ WORDING = (
     "Repeats are the percentage of answers that say a word twice in a row, and same answers the "
     "percentage that equal the first config's."
 )
+ATTEMPTS = (
+    "With n answers to a row, its score is their mean. pass@n is the percentage of rows with a "
+    "right one among them, and the majority is the score of the commonest answer."
+)
 MIXED_SETUPS = "**The answers were timed on different set-ups, so the speeds do not compare.**"
 EARLY_STOP = "With early stop, canvas tokens include positions that the paper would have filled."
 MIXED_STOPS = "**Only some configs stop early, which is a part of their speed-up.**"
@@ -39,6 +43,7 @@ def markdown(model: str, tasks: Mapping[str, Sequence[Row]]) -> str:
     notes = [
         LEGEND,
         any(figures["repeats"] is not None for _, figures in rows) and WORDING,
+        any("pass_at_k" in figures for _, figures in rows) and ATTEMPTS,
         len(setups) > 1 and MIXED_SETUPS,
         True in stops and EARLY_STOP,
         len(stops) > 1 and MIXED_STOPS,
@@ -120,6 +125,8 @@ def _cells(task: str, figures: Row) -> dict[str, str]:
         "difference": "{mean:+.2f} ({low:+.2f} to {high:+.2f})".format(**difference)
         if difference
         else "",
+        "pass@n": _percent(max((figures.get("pass_at_k") or {}).values(), default=None)),
+        "majority": _percent(figures.get("majority_vote")) if figures["is_share"] else "",
         "repeats": _percent(figures["repeats"]),
         "same answers": _percent(figures["same_answers"]),
         "tokens/s": _number(figures["tokens_per_second"] or None),

@@ -6,6 +6,7 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from jax_slowfast.config.settings import shortened
 from jax_slowfast.config.values import LONGEST
 from jax_slowfast.engine.request import Continuation, Request
 
@@ -53,17 +54,17 @@ class RequestBuilder:
 def settings_for(instance: Instance, settings: Settings) -> Settings:
     """A task may shorten the response, and may ask for sampling, but cannot turn sampling off."""
     if instance.request_type != "generate_until":
-        return settings
+        return settings.override({"n": None})
     from lm_eval.models.utils import normalize_gen_kwargs
 
     given = {name: value for name, value in instance.args[1].items() if value is not None}
     options: Any = normalize_gen_kwargs(given, LONGEST)
-    changes = {"gen_length": min(settings.gen_length, options["max_gen_toks"] or LONGEST)}
+    changes = {}
     if options["do_sample"] and (temperature := float(options.get("temperature", 1))):
         changes["temperature"] = temperature
         # Other back ends take 0 or -1 to mean no limit.
         changes |= {key: options[key] for key in ("top_k", "top_p") if (options.get(key) or 0) > 0}
-    return settings.override(changes)
+    return shortened(settings, options["max_gen_toks"] or LONGEST).override(changes)
 
 
 def response_of(result: Mapping[str, Any]) -> str | tuple[float, bool]:

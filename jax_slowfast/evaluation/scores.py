@@ -4,6 +4,7 @@ import math
 import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from itertools import groupby, islice
 from numbers import Real
 from typing import Any
@@ -12,6 +13,7 @@ from lm_eval.api.instance import Instance
 from lm_eval.api.metrics import mean
 
 from jax_slowfast.errors import InputError
+from jax_slowfast.evaluation.attempts import ballot
 from jax_slowfast.evaluation.requests import response_of
 from jax_slowfast.evaluation.tasks import Prompted
 from jax_slowfast.io.tables import Row
@@ -22,7 +24,11 @@ FILTERED_TOGETHER = 64
 class Scores:
     """Each metric's value for each problem, which is all that a run keeps in memory."""
 
-    def __init__(self) -> None:
+    def __init__(self, n: int = 1) -> None:
+        self.n = n
+        """Answers to each request. A problem is scored once with each, and has their mean."""
+        self.ballots: dict[str, list[str | None]] = defaultdict(list)
+        """What each of those answers votes for, under each metric."""
         self._values: dict[str, dict[Any, list[Any]]] = defaultdict(lambda: defaultdict(list))
         self.failures = 0
         """Answers on which the task's own scorer failed."""
@@ -31,11 +37,25 @@ class Scores:
         """Scores problems by their answers, which come in the same order. Yields the samples."""
         for task, own in groupby(prompted, lambda each: each.problem.task):
             # The harness would filter all of a task's at once, and some filters are slow to set up.
-            while some := list(islice(own, FILTERED_TOGETHER)):
-                errors = [_respond(each.instances, answers) for each in some]
+            while problems := list(islice(own, max(1, FILTERED_TOGETHER // self.n))):
+                some, errors = zip(
+                    *(pair for each in problems for pair in self._attempts(each, answers)),
+                    strict=True,
+                )
                 task._instances = [instance for each in some for instance in each.instances]
                 task.apply_filters()
-                yield from map(self._sample, some, errors)
+                for number, sample in enumerate(map(self._sample, some, errors)):
+                    yield sample | ({"sample": number % self.n} if self.n > 1 else {})
+
+    def _attempts(
+        self, prompted: Prompted, answers: Iterator[Row]
+    ) -> Iterator[tuple[Prompted, str | None]]:
+        """The problem with each of its n sets of responses, and the error if one of them failed."""
+        own = list(islice(answers, self.n * sum(each.repeats for each in prompted.instances)))
+        for sample in range(self.n):
+            instances = [replace(each, resps=[], filtered_resps={}) for each in prompted.instances]
+            error = _respond(instances, iter(own[sample :: self.n]))
+            yield prompted._replace(instances=instances), error
 
     def _sample(self, prompted: Prompted, error: str | None) -> Row:
         (task, number, doc), context, instances = prompted
@@ -52,6 +72,9 @@ class Scores:
                 if _is_mean(task, metric):
                     value = metrics[f"{metric},{name}"] = 0.0 if error else float(value)
                 self._values[f"{metric},{name}"][task].append(value)
+                if self.n > 1:
+                    vote = None if error else ballot(task, metric, extracted[name])
+                    self.ballots[f"{metric},{name}"].append(vote)
         return {
             "task": task.task_name,
             "doc_id": number,
@@ -73,16 +96,25 @@ class Scores:
         return next(filter(self.by_row, self._values), next(iter(self._values)))
 
     def by_row(self, key: str) -> list[float] | None:
+        attempts = self.attempts(key)
+        return None if attempts is None else [statistics.fmean(each) for each in attempts]
+
+    def attempts(self, key: str) -> list[list[float]] | None:
+        """Each problem's n values, if the metric is a mean of them."""
         tasks = self._values[key]
         if not all(_is_mean(task, key.rpartition(",")[0]) for task in tasks):
             return None
-        return [value for values in tasks.values() for value in values]
+        values = [value for values in tasks.values() for value in values]
+        return [values[start : start + self.n] for start in range(0, len(values), self.n)]
 
     def figures(self, main: str) -> Row:
         """A group's score weighs each subtask by its rows."""
         by_task = {
             key: {
-                task.task_name: (_aggregate(task, key.rpartition(",")[0], values), len(values))
+                task.task_name: (
+                    _aggregate(task, key.rpartition(",")[0], values),
+                    len(values) // self.n,
+                )
                 for task, values in tasks.items()
             }
             for key, tasks in self._values.items()

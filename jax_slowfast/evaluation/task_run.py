@@ -7,6 +7,7 @@ from pathlib import PurePath
 
 from jax_slowfast.engine.encoder import TOO_LONG
 from jax_slowfast.engine.generator import Generator
+from jax_slowfast.evaluation.attempts import majority_vote, pass_at_k
 from jax_slowfast.evaluation.configs import Candidate
 from jax_slowfast.evaluation.prompt_set import PromptSet
 from jax_slowfast.evaluation.scores import Scores
@@ -17,6 +18,7 @@ from jax_slowfast.io.tables import Row
 from jax_slowfast.io.text import read_json_lines
 from jax_slowfast.jobs.job import Job
 from jax_slowfast.jobs.outputs import ResultFile
+from jax_slowfast.jobs.samples import Samples
 from jax_slowfast.jobs.tally import Tally, counts_of
 
 
@@ -27,14 +29,18 @@ class TaskRun:
         self.prompts, self.candidate, self.generator = prompts, candidate, generator
         self.settings = prompts.settings(candidate.settings)
         self.job = Job(
-            generator, self.settings, prompts, raw=True, likelihoods=prompts.is_likelihood
+            generator,
+            self.settings,
+            Samples(prompts, self.settings),
+            raw=True,
+            likelihoods=prompts.is_likelihood,
         )
         self.answers = _TimedFile(answers, self.job.tally)
         self.by_row: list[float] | None = None
         """The main metric's value for each problem."""
         self.wording = Wording([])
-        self.failed: set[str] = set()
-        """The ids of the requests that have no answer."""
+        self.failed: set[tuple[str, int]] = set()
+        """The ids and samples of the requests that have no answer."""
 
     def resume(self) -> None:
         if self.answers.path.exists():
@@ -43,12 +49,12 @@ class TaskRun:
     def run(self, samples: OutputFile) -> Row:
         """Computes the answers that are missing, scores them all, and gives the figures."""
         suite, title = self.prompts.suite, f"{self.prompts.suite.name}, {self.candidate.label}"
-        self.job.run(self.answers, self.prompts.size, title)
-        scores = Scores()
+        scores = Scores(self.settings.n or 1)
+        self.job.run(self.answers, self.prompts.size * scores.n, title)
         scored = scores.add(self.prompts.problems(), read_json_lines(self.answers.path))
         with samples.path.open("w") as file:
             for sample in progress(
-                scored, title=f"{title}: scoring", total=len(suite), leave=False
+                scored, title=f"{title}: scoring", total=len(suite) * scores.n, leave=False
             ):
                 print(json.dumps(sample, default=str), file=file)
         samples.publish()
@@ -60,6 +66,7 @@ class TaskRun:
             **self.job.stats(),
             **self._totals(scores.failures),
             **scores.figures(main),
+            **_over_attempts(scores, main),
             "repeats": self.wording.repeats,
             **self.prompts.record(),
             "released": self.candidate.released,
@@ -76,7 +83,7 @@ class TaskRun:
         for row in read_json_lines(self.answers.path):
             totals.update(counts_of(row), generate_seconds=row["seconds"])
             totals["too_long"] += row.get("error", "").startswith(TOO_LONG)
-            self.failed.update([row["id"]] if "error" in row else [])
+            self.failed.update([(row["id"], row.get("sample", 0))] if "error" in row else [])
             setups.add(row["timed_on"])
             positions += len(row["token_ids"])
         totals["requests"] = totals.pop("rows")
@@ -100,6 +107,15 @@ class TaskRun:
             return None
         ours, theirs = (PurePath(name).name.lower() for name in (checkpoint.name, published.model))
         return asdict(published) if ours == theirs else None
+
+
+def _over_attempts(scores: Scores, main: str) -> Row:
+    if scores.n == 1 or not (attempts := scores.attempts(main)):
+        return {}
+    return {
+        "pass_at_k": pass_at_k(attempts),
+        "majority_vote": majority_vote(attempts, scores.ballots[main]),
+    }
 
 
 class _TimedFile(ResultFile):

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from importlib.util import find_spec
+from itertools import islice, tee
 from pathlib import Path
 from typing import Any
 
@@ -62,25 +63,29 @@ def _text(path: Path, name: str, field: str) -> Records:
 def _delimited(path: Path, name: str, delimiter: str) -> Records:
     """Cells are text, and an empty one is None."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
-    lines = (f"{line}\n" for line in _lines(path, name))
+    lines, seen = tee(f"{line}\n" for line in _lines(path, name))
     reader = csv.reader(lines, delimiter=delimiter, strict=True)
     header: list[str] = []
-    place = "line 1"
+    first = 1
     try:
         for cells in reader:
+            tabs = [line.count("\t") for line in islice(seen, reader.line_num + 1 - first)]
+            # Many tools write TSV without quoting, and then a " does not join lines.
+            if delimiter == "\t" and tabs[1:] and {*tabs} - {0} == {len(header) - 1} and tabs[-1]:
+                raise csv.Error(f'a " joins the {len(tabs)} lines from here, which look like rows')
             if header and any(map(str.strip, cells[len(header) :])):
                 raise csv.Error(f"{len(cells)} cells under a header of {len(header)}")
             if header and any(map(str.strip, cells)):
                 row = dict.fromkeys(header) | {
                     k: v or None for k, v in zip(header, cells, strict=False)
                 }
-                yield place, {key: value for key, value in row.items() if key or value}
+                yield f"line {first}", {key: value for key, value in row.items() if key or value}
             elif any(map(str.strip, cells)):
                 header = _header(cells, name, delimiter)
-            place = f"line {reader.line_num + 1}"
+            first = reader.line_num + 1
     except csv.Error as error:
         raise InputError(
-            f"{name}, {place}: {error}; the first line must name the columns, and a cell with "
+            f"{name}, line {first}: {error}; the first line must name the columns, and a cell with "
             f'{delimiter!r} or " in it must be in quotes, with each " doubled'
         ) from None
 

@@ -2,7 +2,8 @@
 
 import dataclasses
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,9 +12,18 @@ from jax_slowfast.config.settings import OPTIONS, Settings
 from jax_slowfast.engine.request import PROMPT_FIELDS, Customised, Request, field_for
 from jax_slowfast.errors import LENGTH_LIMITS, InputError
 from jax_slowfast.io.records import DELIMITERS, records
+from jax_slowfast.io.text import parse_json
 
-ROW_SETTINGS = {name: name for name in OPTIONS} | dict.fromkeys(LENGTH_LIMITS, "gen_length")
-"""The setting that each such field of a row stands for."""
+ALIASES = dict.fromkeys(LENGTH_LIMITS, "gen_length")
+LISTS = ("stop", "messages", "prompt_ids", "template", "ban", "logit_bias")
+"""Fields that a table's cell may hold as JSON."""
+Read = Callable[[str, Any], Any]
+"""Gives a field's value from the way that the file holds it."""
+
+
+def setting_for(field: str) -> str | None:
+    """The setting that a row's field stands for."""
+    return field if field in OPTIONS else ALIASES.get(field)
 
 
 class InputRow(NamedTuple):
@@ -55,10 +65,14 @@ class InputFile:
         if _is_batch_row(fields, field):
             extras = {"id": fields["custom_id"], "custom_id": fields["custom_id"], **fields["body"]}
             field = field and field.removeprefix("body.")
-        given = _take_prompt(extras, field)
+        read = _from_cell if (all_text := self.path.suffix.lower() in DELIMITERS) else _as_it_is
+        given = _take_prompt(extras, field, read)
+        if _is_template(read("template", extras.get("template"))):
+            given["template"] = extras.pop("template")
         # A table has null where a row leaves a field out.
         given |= {k: v for k in ("id", "stop", "suffix") if (v := extras.pop(k, None)) is not None}
-        row_id, all_text = given.get("id", index), self.path.suffix.lower() in DELIMITERS
+        given = {name: read(name, value) for name, value in given.items()}
+        row_id = given.get("id", index)
         # A table's column of ids turns to floats if one is missing.
         if isinstance(row_id, float) and row_id.is_integer():
             row_id = int(row_id)
@@ -67,9 +81,32 @@ class InputFile:
         request = Request(**given | {"id": row_id})
         if self.stops is not None:
             request = dataclasses.replace(request, stop=(*request.stops, *self.stops))
-        if self.settings and (changes := _changes(extras, self.settings)):
+        if self.settings and (changes := _changes(extras, self.settings, read)):
             request = Customised(**vars(request), changes=changes)
         return InputRow(request, extras)
+
+
+def _as_it_is(field: str, value: Any) -> Any:
+    return value
+
+
+def _from_cell(field: str, value: Any) -> Any:
+    """A cell is text, unless it is JSON for a field that is a list, or for a chat."""
+    if not (isinstance(value, str) and value.lstrip().startswith(("[", "{"))):
+        return value
+    with suppress(InputError):
+        found = parse_json(value, field)
+        items = found if isinstance(found, list) else [None]
+        is_chat = items and all(isinstance(each, dict) and "role" in each for each in items)
+        is_stops = all(isinstance(each, str) for each in items)
+        if {"prompt": is_chat, "stop": is_stops}.get(field, field in LISTS):
+            return found
+    return value
+
+
+def _is_template(value: Any) -> bool:
+    """Data sets also use the field for a prompt's pattern or its name, which pass through."""
+    return isinstance(value, list) and any(isinstance(part, int | float) for part in value)
 
 
 def _is_batch_row(fields: Mapping[str, Any], field: str | None) -> bool:
@@ -77,18 +114,24 @@ def _is_batch_row(fields: Mapping[str, Any], field: str | None) -> bool:
     if not ("custom_id" in fields and isinstance(fields.get("body"), dict)):
         return False
     if field:
-        return field.startswith("body.") and field not in fields
+        return field not in fields and (field.startswith("body.") or field in fields["body"])
     return all(fields.get(name) is None for name in PROMPT_FIELDS)
 
 
-def _take_prompt(fields: dict[str, Any], field: str | None) -> dict[str, Any]:
+def _take_prompt(fields: dict[str, Any], field: str | None, read: Read) -> dict[str, Any]:
     """Removes the prompt from the fields, and gives it under the name that its form has."""
     present = [name + " (null)" * (value is None) for name, value in fields.items()]
     if field:
         found = {field: fields.pop(field) if field in fields else _follow(fields, field)}
     else:
         found = {name: fields.pop(name, None) for name in PROMPT_FIELDS}
-    given = {name: value for name, value in found.items() if value is not None}
+    given = {
+        name: read(name if name in PROMPT_FIELDS else "prompt", value)
+        for name, value in found.items()
+        if value is not None
+    }
+    if given.get("messages") == [] and len(given) > 1:
+        del given["messages"]
     if not given:
         raise InputError(
             f"no {' or '.join(found)} in a row that has {', '.join(present) or 'no fields'}; "
@@ -111,17 +154,26 @@ def _follow(value: Any, path: str) -> Any:
     return value
 
 
-def _changes(fields: Mapping[str, Any], settings: Settings) -> dict[str, Any]:
+def _changes(fields: Mapping[str, Any], settings: Settings, read: Read) -> dict[str, Any]:
     """The row's own settings, checked, and without those that change nothing."""
     changes: dict[str, Any] = {}
     for field, value in fields.items():
-        if (name := ROW_SETTINGS.get(field)) and value is not None:
+        if (name := setting_for(field)) and value is not None:
             values = OPTIONS[name].values
             if values.kind is int and re.fullmatch(r"[0-9]+\.0", str(value)):
                 value = str(value).removesuffix(".0")
-            value = values.check(field, values.parse(value) if isinstance(value, str) else value)
+            if name == "top_k" and str(value) in (
+                "0",
+                "-1",
+                "-1.0",
+            ):  # Others' way to say no limit.
+                value = None
+            else:
+                value = values.read(field, read(field, value))
             if changes.setdefault(name, value) != value:
                 raise InputError(f"{field} is {value}, but another field says {changes[name]}")
+    if str(fields.get("do_sample")).strip().lower() == "false":
+        changes["temperature"] = 0.0
     if not changes.get("temperature", settings.temperature):  # Clients send these regardless.
         changes = {k: v for k, v in changes.items() if k not in ("top_k", "top_p")}
     return changes if settings.override(changes) != settings else {}

@@ -5,9 +5,16 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
-from jax_slowfast.config.settings import Settings
+from jax_slowfast.config.settings import Settings, plugin_digests
 from jax_slowfast.engine.generator import Generator
-from jax_slowfast.engine.request import Customised, Frame, Request, Result, settings_of
+from jax_slowfast.engine.request import (
+    Customised,
+    Frame,
+    Request,
+    Result,
+    settings_of,
+    stored_fields,
+)
 from jax_slowfast.errors import InputError
 from jax_slowfast.io.progress import progress
 from jax_slowfast.jobs.fingerprints import digest, model_digest
@@ -18,13 +25,21 @@ from jax_slowfast.jobs.tally import WORK, Tally
 
 FORMAT_VERSION = 1
 """Of result rows, where it leads the fingerprint, and of the stats."""
+PARTS = (
+    "release",
+    "model or dtype",
+    "choice of settings or plugin",
+    "input, --stop or --row-settings",
+)
+"""What each part of a fingerprint stands for. Under `n`, the sample's number follows them."""
 
 
 class Job:
     """One model under one set of settings, over rows that can be iterated more than once.
 
-    With `likelihoods`, the rows hold continuations to score, and with `row_settings` some have
-    settings of their own. `watchers` are called with each frame of the first row that is computed.
+    Under `n`, the rows must be `Samples`. With `likelihoods`, they hold continuations to score, and
+    with `row_settings` some have settings of their own. `watchers` are called with each frame of
+    the first row that is computed.
     """
 
     def __init__(
@@ -38,13 +53,16 @@ class Job:
         row_settings: bool = False,
         watchers: Sequence[Callable[[Frame], None]] = (),
     ) -> None:
+        rules = generator.checkpoint.conventions.rules
+        # A sample does not depend on how many there are, so a run may resume with more.
+        asked, settings = settings, dataclasses.replace(settings, n=None)
         generator.check(settings)
         self.generator, self.settings, self.rows, self.raw = generator, settings, rows, raw
         self._likelihoods, self._watchers = likelihoods, watchers
         self._row_settings, self._canvas_tokens = row_settings, 0
-        self.in_force = settings.in_force(generator.checkpoint.conventions.rules)
+        self.in_force = asked.in_force(rules)
         self._model_digest = model_digest(generator)
-        self._settings_digest = digest([self.in_force, raw])
+        self._settings_digest = digest([settings.in_force(rules), raw, *plugin_digests(settings)])
         self._finished: set[int] = set()
         self.tally = Tally(generator)
 
@@ -55,26 +73,26 @@ class Job:
         """
         earlier: dict[str, tuple[int, str, bool]] = {}
         for offset, row in output.earlier_rows():
-            failed = row["finish_reason"] == "error"
-            earlier[repr(row["id"])] = offset, str(row["fingerprint"]), failed
+            fingerprint, failed = str(row["fingerprint"]), row["finish_reason"] == "error"
+            earlier[_name(row["id"], *fingerprint.split("-")[4:5])] = offset, fingerprint, failed
         for index, input_row in enumerate(self.rows):
-            if found := earlier.pop(repr(input_row.request.id), None):
+            name = _name(input_row.request.id, input_row.request.sample)
+            if found := earlier.pop(name, None):
                 offset, fingerprint, failed = found
-                parts = ("release", "model or dtype", "choice of settings", "input")
                 pairs = zip(
                     fingerprint.split("-"), self._fingerprint(input_row).split("-"), strict=False
                 )
-                for part, (theirs, ours) in zip(parts, pairs, strict=False):
+                for part, (theirs, ours) in zip(PARTS, pairs, strict=False):
                     if theirs != ours:
-                        raise _mismatch(output, repr(input_row.request.id), part)
+                        raise _mismatch(output, name, part)
                 if not failed:
                     output.keep(index, offset)
                     self._finished.add(index)
-        for row_id in earlier:
+        for name in earlier:
             raise InputError(
-                f"cannot resume: {output.file.name} holds the row with id {row_id}, which this "
-                "run's input lacks; restore that row or the higher --limit, or use --overwrite or "
-                "another output"
+                f"cannot resume: {output.file.name} holds the row with {name}, which this run's "
+                "input lacks; restore that row, the higher --limit or the earlier --n, or use "
+                "--overwrite or another output"
             )
 
     def run(self, sink: Sink, total: int, title: str | None = None) -> None:
@@ -142,8 +160,8 @@ class Job:
         """With all its settings spelt out, since its group's are those of another row."""
         if not self._row_settings:
             return row.request
-        fields = dict(vars(row.request), changes=vars(settings_of(row.request, self.settings)))
-        return Customised(**fields)
+        changes = vars(settings_of(row.request, self.settings))
+        return Customised(**vars(row.request) | {"changes": changes})
 
     def _longest_context(self, group: Group) -> int:
         """Needed only for an input that is longer than what the generator reads ahead."""
@@ -174,7 +192,7 @@ class Job:
             yield dataclasses.replace(result, index=taken + result.index)
 
     def _result_row(self, result: Result, source: InputRow) -> dict[str, Any]:
-        row = {**vars(result), "fingerprint": self._fingerprint(source)}
+        row = {**stored_fields(result), "fingerprint": self._fingerprint(source)}
         del row["index"]
         for name, value in source.extras.items():
             while name in row:
@@ -185,12 +203,18 @@ class Job:
         return row
 
     def _fingerprint(self, row: InputRow) -> str:
-        source = digest([vars(row.request), row.extras])
-        return f"v{FORMAT_VERSION}-{self._model_digest}-{self._settings_digest}-{source}"
+        request = stored_fields(row.request)
+        sample = [request.pop("sample")] if "sample" in request else []
+        parts = self._model_digest, self._settings_digest, digest([request, row.extras]), *sample
+        return "-".join([f"v{FORMAT_VERSION}", *map(str, parts)])
 
 
-def _mismatch(output: ResultFile, row_id: str, part: str) -> InputError:
+def _name(row_id: object, sample: object = None) -> str:
+    return f"id {row_id!r}" + f" and sample {sample}" * (sample is not None)
+
+
+def _mismatch(output: ResultFile, name: str, part: str) -> InputError:
     return InputError(
-        f"cannot resume: the row with id {row_id} in {output.file.name} came from another {part}; "
+        f"cannot resume: the row with {name} in {output.file.name} came from another {part}; "
         "restore that, delete the file, or use --overwrite or another output"
     )

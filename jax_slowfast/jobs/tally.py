@@ -5,7 +5,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import replace
+from copy import copy
 from typing import Any
 
 from jax_slowfast.config.settings import Settings
@@ -35,7 +35,7 @@ class Tally:
     def measure(self, results: Iterable[Result]) -> Iterator[Result]:
         """Passes on the generator's results, and counts and times them as they come."""
         usage = self.generator.usage
-        before, began = replace(usage), usage.clock() - self.seconds
+        before, began = copy(usage), usage.clock() - self.seconds
         for result in results:
             self.counts.update(counts_of(vars(result)))
             self.seconds = usage.clock() - began

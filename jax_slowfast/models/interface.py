@@ -7,10 +7,12 @@ cache, D width, H query heads, K key heads, E head size, V vocabulary.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Protocol
 
 if TYPE_CHECKING:
+    from collections.abc import Callable
+
     from jaxtyping import Array, Bool, Float, Int
 
 
@@ -45,3 +47,6 @@ class Conventions:
     """The SlowFast rules to follow where the settings name none."""
     tempered_confidence: bool = False
     """A drawn token's confidence is taken after temperature, top-k and top-p, as in Dream."""
+    vocab_size: int | None = field(default=None, compare=False, repr=False)
+    tokens_for: Callable[[str], list[int]] | None = field(default=None, compare=False, repr=False)
+    """The tokens that a ban on some text rules out."""

@@ -249,11 +249,17 @@ class Transformer(nnx.Module):
         positions: Int[Array, "B W"],
         visible: Bool[Array, "B W"],
         wanted: Bool[Array, "B W"] | None = None,
+        *,
+        remat: bool = False,
     ) -> Float[Array, "B W D"]:
-        """The last layer's output for the wanted tokens. All attend to the visible ones."""
+        """The last layer's output for the wanted tokens. All attend to the visible ones.
+
+        It can be differentiated only if all are wanted.
+        """
+        run = jax.checkpoint(Layer.__call__) if remat else Layer.__call__
 
         def visit(layer: Layer, _: ArrayLike, x: Float[Array, "B W D"]) -> Float[Array, "B W D"]:
-            return layer(x, positions, visible, wanted if self.is_last(layer) else None)
+            return run(layer, x, positions, visible, wanted if self.is_last(layer) else None)
 
         x = self.embed(tokens)
         for layer in self.layers:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
-from jax_slowfast.config.registry import Configurable
+from jax_slowfast.config.registry import SAMPLERS, Configurable
 from jax_slowfast.pytrees import PyTree, jax, jnp, static
 from jax_slowfast.samplers.ranking import ranks
 
@@ -17,7 +17,10 @@ if TYPE_CHECKING:
     from collections.abc import Callable
 
     from jax.typing import ArrayLike
-    from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+    from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, UInt32
+
+UNSET: Any = None
+"""The default of fields that the loop always sets before a sampler sees them."""
 
 
 class Distribution(NamedTuple):
@@ -30,6 +33,9 @@ class Distribution(NamedTuple):
     probabilities: Float[Array, " V"]
     allowed: Bool[Array, " V"]
     """All but the mask token, which keeps its probability and is never predicted."""
+    position: Int[Array, ""] = UNSET
+    current: Int[Array, ""] = UNSET
+    """The token that stands there now: the mask, unless a revising sampler asked about another."""
 
     @property
     def entropy(self) -> Float[Array, ""]:
@@ -37,7 +43,7 @@ class Distribution(NamedTuple):
 
 
 class Block(PyTree):
-    """The block [lo, hi) that a sequence is filling: the one that holds its first mask."""
+    """The block [lo, hi) that a sequence is filling: the first that is not finished."""
 
     lo: Int[Array, ""]
     hi: Int[Array, ""]
@@ -47,11 +53,28 @@ class Block(PyTree):
     """The steps taken so far, over all blocks."""
     length: int = static()
     """Of a full block. The last may be shorter."""
+    taken: Int[Array, ""] = UNSET
+    """The steps taken in this block."""
+    previous: Int[Array, ""] = UNSET
+    """Where the last block that had anything to fill starts."""
+    written: Bool[Array, " G"] = UNSET
+    """The positions of this block that hold a committed token."""
+    tokens: Int[Array, " G"] = UNSET
+    confidence: Float[Array, " G"] = UNSET
+    """Each token's probability when it was committed."""
+    seed: UInt32[Array, " 2"] = UNSET
 
     @property
     def untouched(self) -> Bool[Array, ""]:
         """Whether this is the block's first step."""
-        return self.masked.sum() == self.hi - self.lo
+        return self.taken == 0
+
+    @property
+    def key(self) -> PRNGKeyArray:
+        """For the sampler's own draws in this step."""
+        key = jax.random.wrap_key_data(self.seed, impl="threefry2x32")
+        # The head folds in positions here, which never come so far.
+        return jax.random.fold_in(jax.random.fold_in(key, self.step), 2**31 - 1)
 
     def apply(
         self, rule: Callable[..., Bool[Array, " L"]], scores: Float[Array, " G"], *arguments: Any
@@ -81,7 +104,16 @@ class Phase(NamedTuple):
     """SlowFast's horizon, or 0 if the step measured none."""
 
 
-class Sampler(PyTree, Configurable):
+class SamplerSettings(Configurable):
+    """What is registered as a sampler: a `Sampler`, or a dataclass whose `build` gives one."""
+
+    _registry = SAMPLERS
+    default_confidence: ClassVar[str] = "probability"
+    """What the sampler goes by, unless the `confidence` setting says otherwise."""
+    revises: ClassVar[bool] = False
+
+
+class Sampler(PyTree, SamplerSettings):
     """A rule for committing tokens. Its fields are traced, so changing one does not recompile.
 
     A sampler need only define `select`. One that remembers things between steps returns them as

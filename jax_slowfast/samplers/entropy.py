@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, ClassVar, Self
 
-from jax_slowfast.config.registry import SAMPLERS, Context, setting
+from jax_slowfast.config.registry import Context, register, setting
 from jax_slowfast.config.values import NON_NEGATIVE
 from jax_slowfast.pytrees import jnp, static
 from jax_slowfast.samplers.base import Block, Distribution, Sampler
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 
-@SAMPLERS.register("entropy")
+@register("entropy")
 class EntropyBounded(Sampler):
     """Commits the positions of least entropy, while all but the last add up to `bound` or less."""
 

@@ -5,19 +5,21 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Self
 
-from jax_slowfast.config.registry import SAMPLERS, Configurable, Context, setting
+from jax_slowfast.config.registry import Context, register, setting
 from jax_slowfast.config.values import COUNT, one_of
 from jax_slowfast.pytrees import jnp, np, static
-from jax_slowfast.samplers.base import Block, Distribution, Sampler, surest
+from jax_slowfast.samplers.base import Block, Distribution, Sampler, SamplerSettings, surest
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
+STEPS = "steps over all blocks (default: one a position)"
 
-@SAMPLERS.register("fixed")
+
+@register("fixed")
 @dataclass(frozen=True)
-class FixedSettings(Configurable):
-    steps: int = setting(None, COUNT, "steps over all blocks (default: one a position)")
+class FixedSettings(SamplerSettings):
+    steps: int = setting(None, COUNT, STEPS)
     schedule: str = setting("even", one_of("even", "dream"), "how the steps share the tokens")
 
     def with_defaults(self, context: Context) -> Self:

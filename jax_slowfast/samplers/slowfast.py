@@ -16,10 +16,10 @@ import math
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, ClassVar, NamedTuple, Self
 
-from jax_slowfast.config.registry import SAMPLERS, Configurable, Context, setting
+from jax_slowfast.config.registry import Context, register, setting
 from jax_slowfast.config.values import COUNT, FRACTION, NON_NEGATIVE, Values, one_of
 from jax_slowfast.pytrees import jax, jnp, static
-from jax_slowfast.samplers.base import Block, Phase, Sampler, Targets, confident
+from jax_slowfast.samplers.base import Block, Phase, Sampler, SamplerSettings, Targets, confident
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Bool, Float, Int
@@ -47,9 +47,9 @@ DEFAULTS_BY_RULES: dict[str, dict[str, float | str]] = {
 """The paper's, and those of its authors' LLaDA and Dream code. `build` has more differences."""
 
 
-@SAMPLERS.register("slowfast")
+@register("slowfast")
 @dataclass(frozen=True)
-class SlowFastSettings(Configurable):
+class SlowFastSettings(SamplerSettings):
     rules: str = setting(
         None, one_of(*DEFAULTS_BY_RULES), "whose version of SlowFast (default: the model's family)"
     )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, ClassVar
 
-from jax_slowfast.config.registry import SAMPLERS, setting
+from jax_slowfast.config.registry import register, setting
 from jax_slowfast.config.values import FRACTION
 from jax_slowfast.samplers.base import Block, Sampler, confident
 
@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from jaxtyping import Array, Bool, Float
 
 
-@SAMPLERS.register("threshold")
+@register("threshold")
 class Threshold(Sampler):
     """Commits every masked position of the block whose confidence reaches the threshold."""
 

@@ -6,6 +6,7 @@ from typing import Any
 import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution
 
+from jax_slowfast.config.registry import SAMPLERS, declared
 from jax_slowfast.config.settings import OPTIONS, Settings, caches_that_allow_drafts
 from jax_slowfast.config.values import LONGEST
 from jax_slowfast.errors import InputError
@@ -66,23 +67,26 @@ class Space:
 
     def __init__(self, held: Mapping[str, Any]) -> None:
         # Fixing a sampler's setting also fixes the sampler.
-        owners = dict(owner for name in held if (owner := OPTIONS[name].owner))
-        self.held = {**owners, **held}
-        whole = {"block_length": LONGEST}
-        checked = Settings().override(whole | self.held)
+        options = [OPTIONS[name] for name in held]
+        self.held = {**{each.kind: each.owners[0] for each in options if each.kind}, **held}
+        self.fixed = checked = Settings().override({"block_length": LONGEST} | self.held)
+        """The held settings, and defaults for the rest."""
         if checked.sampler == "fixed":
             raise InputError("the fixed sampler is what tune compares with, and is not searched")
-        common = {name: value for name, value in held.items() if not OPTIONS[name].owner}
+        common = {k: v for k, v in self.held.items() if OPTIONS[k].kind not in ("sampler", "cache")}
         off = dict.fromkeys(["confidence", "defer_repeats", "suffix_window", "speculate"])
         self.plain = Settings().override(common | off | {"sampler": "fixed", "cache": "none"})
-        self.ranges = {name: each for name, each in RANGES.items() if name not in self.held}
+        ranges, starts = RANGES, STARTS
+        if all(start["sampler"] != checked.sampler for start in STARTS):
+            ranges, starts = _for_another_sampler(checked.sampler)
+        self.ranges = {name: each for name, each in ranges.items() if name not in self.held}
         if checked.speculate and "cache" in self.ranges:
             self.ranges["cache"] = _one_of(
                 *(c for c in SEARCHED_CACHES if c in caches_that_allow_drafts())
             )
         self.starts = [
             {name: value for name, value in start.items() if self._offers(name, value)}
-            for start in ({"defer_repeats": False} | each for each in STARTS)
+            for start in ({"defer_repeats": False} | each for each in starts)
             if start["sampler"] == self.held.get("sampler", start["sampler"])
         ]
 
@@ -113,3 +117,12 @@ class Space:
 
     def _offers(self, name: str, value: Any) -> bool:
         return name in self.ranges and value in getattr(self.ranges[name], "choices", [value])
+
+
+def _for_another_sampler(sampler: str) -> tuple[dict[str, BaseDistribution], list[Point]]:
+    """Its own settings are searched where it lists values for them, from their defaults on."""
+    options = {name: option for name, (_, option) in declared(SAMPLERS.classes[sampler]).items()}
+    own = {name: _one_of(*each.search) for name, each in options.items() if each.search}
+    shared = {name: each for name, each in RANGES.items() if OPTIONS[name].kind != "sampler"}
+    start = _NEAR | {name: options[name].default for name in own} | {"sampler": sampler}
+    return shared | own, [start, start | _PROMPT_ONLY, start | {"cache": "none"}]

@@ -8,8 +8,16 @@ const MARGIN = { left: 44, top: 36, right: 150, bottom: 4 };
 const MAP_HEIGHT = 420;
 const INK = "#1c2530";
 
-const writtenAt = run.pieces.map(() => Infinity);
-steps.forEach((step, n) => step.committed.forEach((place) => (writtenAt[place] = n)));
+// Each position's tokens in turn, with the steps that wrote them and that took them back.
+const tenures = run.pieces.map((piece, place) =>
+  run.given.includes(place) ? [{ from: -1, until: Infinity, piece }] : []);
+const lastPiece = (place) => (run.ends.includes(place) ? "∎" : run.pieces[place]);
+steps.forEach((step, from) =>
+  step.committed.forEach((place) => tenures[place].push({ from, until: Infinity, piece: lastPiece(place) })));
+for (const { place, step, piece } of run.revised) {
+  Object.assign(tenures[place].findLast(({ from }) => from < step), { until: step, piece });
+}
+const standing = (place, taken) => tenures[place].find(({ from, until }) => from < taken && taken <= until);
 const rowHeight = Math.max(1, Math.min(22, MAP_HEIGHT / steps.length));
 const hue = (step) => (step.fast ? "32 95%" : "205 80%");
 const count = (n, noun) => `${n.toLocaleString("en")} ${noun}${n === 1 ? "" : "s"}`;
@@ -22,10 +30,13 @@ function add(parent, tag, text = "", className = "") {
 function drawAnswer(taken) {
   const answer = byId("answer");
   answer.replaceChildren();
-  run.pieces.slice(0, run.length).forEach((piece, place) => {
-    const n = writtenAt[place];
-    if (n >= taken) return add(answer, "span", "░", "mask");
-    const token = add(answer, "span", run.ends.includes(place) ? "∎" : piece);
+  tenures.slice(0, run.length).forEach((own, place) => {
+    const now = standing(place, taken);
+    const gone = own.findLast(({ until, piece }) => until < taken && piece !== now?.piece);
+    if (gone) add(answer, "del", gone.piece).title = `taken back in step ${gone.until + 1}`;
+    if (!now) return add(answer, "span", "░", "mask");
+    const [token, n] = [add(answer, "span", now.piece), now.from];
+    if (n < 0) return token.classList.add("given");
     token.classList.toggle("fast", steps[n].fast);
     token.classList.toggle("new", n === taken - 1 && taken < steps.length);
     token.style.background = `hsl(${hue(steps[n])} ${93 - (28 * n) / steps.length}%)`;
@@ -56,7 +67,7 @@ function drawMap(taken) {
     for (let place = 0; place < shown; place++) {
       const percent = step.percents[place] ?? -1;
       const colour = percent < 0 ? "#e6e9ed" : `hsl(160 45% ${96 - 0.68 * percent}%)`;
-      if (percent >= 0 || writtenAt[place] < n) fill(colour, x(place), y(n), cell + 0.5, rowHeight);
+      if (percent >= 0 || standing(place, n)) fill(colour, x(place), y(n), cell + 0.5, rowHeight);
     }
     for (const place of step.committed.filter((place) => place < shown)) {
       const radius = Math.max(0.8, Math.min(cell, rowHeight) / 5);
@@ -64,6 +75,9 @@ function drawMap(taken) {
       pen.arc(x(place) + cell / 2, y(n + 0.5), radius, 0, 2 * Math.PI);
       Object.assign(pen, { fillStyle: "#fff", strokeStyle: INK, lineWidth: 0.7 }).fill();
       pen.stroke();
+    }
+    for (const { place } of run.revised.filter((each) => each.step === n && each.place < shown)) {
+      fill("#c62828", x(place), y(n + 0.4), cell, Math.max(1, rowHeight / 5));
     }
     if (step.horizon) fill("#c2185b", x(step.horizon) - 1.5, y(n), 3, rowHeight);
     if (step.horizon > shown) label("›", x(shown) + 3, y(n + 0.5));
@@ -146,6 +160,7 @@ if (run.settings.sampler !== "slowfast") {
   byId("slow-name").textContent = "written";
   byId("fast-key").hidden = byId("cycle-keys").hidden = true;
 }
+byId("revised-key").hidden = !run.revised.length;
 slider.max = steps.length;
 slider.oninput = () => pick(slider.value);
 map.onclick = (event) => pick(Math.ceil((event.offsetY - MARGIN.top) / rowHeight));

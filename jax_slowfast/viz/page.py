@@ -3,12 +3,14 @@
 import base64
 import hashlib
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from importlib.resources import files
+from itertools import pairwise
 from string import Template
 from typing import Any
 
 from jax_slowfast.checkpoint.reader import Checkpoint
+from jax_slowfast.checkpoint.tokenizer import Tokenizer
 from jax_slowfast.engine.request import Frame
 from jax_slowfast.viz.principles import principles
 
@@ -30,6 +32,12 @@ def render(
         "pieces": tokenizer.pieces(last.token_ids),
         "ends": [at for at, token in enumerate(last.token_ids) if token in tokenizer.end_ids],
         "length": last.result.tokens,
+        "given": [
+            at
+            for at, token in enumerate(frames[0].token_ids)
+            if token is not None and at not in frames[0].committed
+        ],
+        "revised": list(_revised(frames, tokenizer)),
         "steps": [_step(frame) for frame in frames],
         "principles": [each._asdict() for each in principles(frames, last.result.tokens)],
     }
@@ -46,6 +54,17 @@ def render(
     )
 
 
+def _revised(frames: Sequence[Frame], tokenizer: Tokenizer) -> Iterator[dict[str, Any]]:
+    """Each token that a step masked again or overwrote."""
+    for before, frame in pairwise(frames):
+        pairs = enumerate(zip(before.token_ids, frame.token_ids, strict=True))
+        if places := [at for at, (old, new) in pairs if old not in (None, new)]:
+            pieces = tokenizer.pieces(before.token_ids)
+            for at in places:
+                piece = "∎" if before.token_ids[at] in tokenizer.end_ids else pieces[at]
+                yield {"place": at, "step": frame.step, "piece": piece}
+
+
 def _step(frame: Frame) -> dict[str, Any]:
     percents = {at: round(100 * p) for at, (_, p) in frame.predictions.items()}
     return {
@@ -55,5 +74,5 @@ def _step(frame: Frame) -> dict[str, Any]:
         "view": frame.view,
         "computed": frame.rows_computed,
         "committed": frame.committed,
-        "percents": [percents.get(at, -1) for at in range(max(percents) + 1)],
+        "percents": [percents.get(at, -1) for at in range(max(percents, default=-1) + 1)],
     }

@@ -68,14 +68,18 @@ def _convergence(frames: Sequence[Frame], length: int) -> Cases:
 
 
 def _position(frames: Sequence[Frame], length: int) -> Cases:
-    written = {-1}  # The prompt's last token.
+    written = {-1} | _written(frames[0]) - {*frames[0].committed}  # -1 is the prompt's last token.
     for frame in frames:
         for position in frame.predictions.keys() & {*range(length)}:
             yield (
                 bool({position - 1, position + 1} & written),
                 frame.token_ids[position] is not None,
             )
-        written.update(frame.committed)
+        written = {-1} | _written(frame)
+
+
+def _written(frame: Frame) -> set[int]:
+    return {position for position, token in enumerate(frame.token_ids) if token is not None}
 
 
 def _rates(cases: Iterable[tuple[bool, bool]], favoured: str, other: str) -> tuple[Rate, Rate]:

@@ -24,12 +24,13 @@ class LiveCanvas:
 
     def show(self, frame: Frame) -> None:
         self._styles |= dict.fromkeys(frame.committed, FAST if frame.fast else SLOW)
+        self._styles = {k: v for k, v in self._styles.items() if frame.token_ids[k] is not None}
         self._latest, canvas = frame, Text(overflow="fold")
         for position, piece in enumerate(self._tokenizer.pieces(frame.token_ids)):
             if piece is None or frame.token_ids[position] in self._tokenizer.end_ids:
                 canvas.append(MASK if piece is None else END, "dim")
             else:
-                canvas.append(printable(piece), self._styles[position])
+                canvas.append(printable(piece), self._styles.get(position))
         self._live.start()
         self._live.update(Group(self._legend(frame), canvas), refresh=True)
 

@@ -158,7 +158,7 @@ def test_intervals_of_one_equal_no_cache(case):
 
 
 def test_the_verified_share_is_that_of_float64():
-    block = Block(0, 90, jnp.ones(90, bool), jnp.int32(1), 90)
+    block = Block(0, 90, jnp.ones(90, bool), jnp.int32(1), 90, taken=1)
     assert DllmCache(15, 5, 0.7).recompute(block, jnp.int32(90)).picks == 62
 
 

@@ -58,6 +58,15 @@ def test_unknown_names_are_shown(dream_copy):
         weights(dream_copy)
 
 
+@pytest.mark.parametrize(
+    "name", ["model.layers.0.self_attn.q_norm.weight", "layers.1.mlp.experts.0.up_proj.weight"]
+)
+def test_an_unknown_part_of_a_layer_is_refused(dream_copy, name):
+    save_again(dream_copy, lambda t: t | {name: np.ones(4, np.float32)})
+    with pytest.raises(InputError, match=f"no use for the checkpoint's tensor {name}"):
+        weights(dream_copy)
+
+
 def test_the_generation_configs_end_tokens_count_and_survive_converting(llada_copy, tmp_path):
     before = Checkpoint(str(llada_copy)).fingerprint()
     (llada_copy / "generation_config.json").write_text('{"eos_token_id": 197}')

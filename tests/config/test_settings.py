@@ -2,8 +2,9 @@ import json
 
 import pytest
 
+from jax_slowfast.caches.base import CacheRule
 from jax_slowfast.config.presets import load_settings, presets
-from jax_slowfast.config.registry import CACHES
+from jax_slowfast.config.registry import register
 from jax_slowfast.config.settings import Settings
 from jax_slowfast.errors import InputError
 
@@ -86,7 +87,7 @@ def test_the_measure_of_confidence_is_named_only_where_it_changes_something():
 
 def test_a_name_cannot_be_registered_twice():
     with pytest.raises(ValueError, match="already a cache named dual"):
-        CACHES.register("dual")(object)
+        register("dual")(type("Another", (CacheRule,), {}))
 
 
 def test_the_presets():

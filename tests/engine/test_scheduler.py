@@ -137,7 +137,9 @@ def test_any_sampler_of_a_user_s_runs_and_ends():
     settings = Settings(gen_length=4, early_stop=False)
     options = {"context_width": 8, "slots": 2, "sampler": samplers[0]}
     scheduler = Scheduler(Engine(random_script(0)), SCRIPT, settings, **options)
-    states = finish(scheduler, [Sequence(0, [2], settings, sampler=each) for each in samplers])
+    states = finish(
+        scheduler, [Sequence(0, [2], settings, own={"sampler": each}) for each in samplers]
+    )
     assert [state.unmask_step.tolist() for state in states] == [[0, 1, 2, 3]] * 2 + [[0] * 4]
 
 

@@ -1,5 +1,6 @@
 """Files of prompts, as people save them."""
 
+import csv
 import json
 
 import pytest
@@ -95,9 +96,10 @@ BATCH = {"custom_id": "a", "method": "POST", "body": {"messages": CHAT, "stop": 
         ({"a": [{"b": CHAT}]}, "a.0.b", {"a": [{"b": CHAT}]}),
         ({"a.b": CHAT, "a": {"b": "no"}}, "a.b", {"a": {"b": "no"}}),
         (BATCH, None, {"custom_id": "a", "model": "m"}),
+        (BATCH, "messages", {"custom_id": "a", "model": "m"}),
         (BATCH, "body.messages", {"custom_id": "a", "model": "m"}),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_a_chat_is_found_in_each_of_its_forms(tmp_path, row, field, extras):
     ((request, passed),) = read(tmp_path, "a.jsonl", json.dumps(row), field)
@@ -157,3 +159,50 @@ def test_a_rows_settings_are_read_alike_from_text_and_numbers(tmp_path):
     ]:
         with pytest.raises(InputError, match=cause):
             read(tmp_path, "a.jsonl", json.dumps({"prompt": "a", **fields}), settings=Settings())
+
+
+def test_other_libraries_ways_to_turn_sampling_off(tmp_path):
+    rows = [{"temperature": 0.7, "do_sample": False}, {"top_k": -1}, {"top_k": 0}]
+    text = "\n".join(json.dumps({"prompt": "a", **row}) for row in rows)
+    found = read(tmp_path, "a.jsonl", text, settings=Settings(temperature=1, top_k=5))
+    assert [row.request.changes for row in found] == [{"temperature": 0}] + [{"top_k": None}] * 2
+
+
+def test_cells_may_hold_lists_as_json(tmp_path):
+    rows = [
+        {"prompt": CHAT, "stop": ["a", "b"], "template": ["x", 2]},
+        {"messages": CHAT, "stop": "[END]", "template": "t0"},
+        {"prompt": "[1, 2]", "stop": "[1]", "template": ["x"]},
+    ]
+    with (tmp_path / "a").open("w", newline="") as file:
+        writer = csv.DictWriter(file, ["prompt", "messages", "stop", "template"])
+        writer.writeheader()
+        for row in rows:
+            writer.writerow({k: v if isinstance(v, str) else json.dumps(v) for k, v in row.items()})
+    table = read(tmp_path, "a.csv", (tmp_path / "a").read_bytes())
+    lines = read(tmp_path, "a.jsonl", "\n".join(map(json.dumps, rows)))
+    assert [row.request for row in table] == [row.request for row in lines]
+    assert [row.request.template for row in lines] == [["x", 2], None, None]
+    assert [row.extras.get("template") for row in lines] == [None, "t0", ["x"]]
+
+
+def test_a_stray_quote_does_not_swallow_rows(tmp_path):
+    with pytest.raises(InputError, match=r'line 2: a " joins the 3 lines'):
+        read(tmp_path, "a.tsv", 'id\tprompt\n1\t"Hello\n2\tb\n3\tBye"\n')
+    (row,) = read(tmp_path, "a.tsv", 'id\tprompt\n1\t"Hello\nBye"\n')
+    assert row.request.prompt == "Hello\nBye"
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"prompt": ["a", "b"]}, "such as turns.0"),
+        ({"messages": [{"from": "human", "value": "a"}]}, "rename from and value"),
+        ({"prompt": "a", "template": ["a", -1]}, "hole must be a whole number from 1"),
+        ({"prompt": "a", "template": ["a", 1.5]}, "not 1.5"),
+        ({"prompt": "a", "template": [True, None]}, "not True"),
+    ],
+)
+def test_advice_fits_the_row(tmp_path, row, message):
+    with pytest.raises(InputError, match=message):
+        read(tmp_path, "a.jsonl", json.dumps(row))

@@ -148,3 +148,30 @@ def test_the_page_in_a_browser(tmp_path):
         page.locator("#moment", has_text=f"step {row['steps']}").wait_for()
         assert picture() == finished
     assert (trouble, requests) == ([], [Path(path).as_uri()])
+
+
+@pytest.mark.external
+def test_the_page_shows_a_token_that_was_taken_back(tmp_path):
+    from playwright.sync_api import sync_playwright
+
+    source = tmp_path / "in.jsonl"
+    source.write_text(json.dumps({"prompt": SAMPLE_QUESTION, "template": [" Mia begins", 30]}))
+    flags = ["--sampler", "remdm", "--remask-rate", "0.1", "--input", str(source)]
+    path, (row,) = traced(tmp_path, *flags)
+    run = json.loads(re.search(r'application/json">(.*?)</script>', path.read_text("utf-8"))[1])
+    first = next(each for each in run["revised"] if each["place"] < run["length"])
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(
+            executable_path=shutil.which("chromium"), args=["--host-resolver-rules=MAP * ~NOTFOUND"]
+        )
+        page, trouble = browser.new_page(), []
+        page.on("pageerror", lambda error: trouble.append(error))
+        page.goto(Path(path).as_uri())
+        assert "".join(page.locator("#answer span").all_text_contents()).rstrip("∎") == row["text"]
+        assert page.locator("#revised-key").is_visible()
+        page.fill("#slider", str(first["step"]))
+        assert page.locator("#answer del").count() == 0
+        page.fill("#slider", str(first["step"] + 1))
+        assert page.locator("#answer del").first.text_content() == first["piece"]
+        assert "".join(page.locator("#answer .given").all_text_contents()) == " Mia begins"
+    assert trouble == []

@@ -1,0 +1,90 @@
+"""Changes to the logits before a token is chosen: bans, biases, a least length, the user's own."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_slowfast.config.registry import PROCESSORS, Configurable
+from jax_slowfast.errors import InputError
+from jax_slowfast.pytrees import PyTree
+
+if TYPE_CHECKING:
+    from jaxtyping import Array, Float, Int
+
+    from jax_slowfast.config.settings import Settings
+    from jax_slowfast.decoding.canvas import Canvas
+    from jax_slowfast.decoding.recipe import Recipe
+    from jax_slowfast.models.interface import Conventions
+
+FEWEST_BIASES = 16
+"""The table grows by doubling from here, so that most changes to it do not recompile."""
+
+
+class LogitsProcessor(PyTree, Configurable):
+    """Written for one position. Its fields are traced, so changing one does not recompile."""
+
+    _registry = PROCESSORS
+
+    def __call__(
+        self, logits: Float[Array, " V"], position: Int[Array, ""], canvas: Canvas
+    ) -> Float[Array, " V"]:
+        """`position` counts from the response's start, and `canvas` is this sequence's alone."""
+        raise NotImplementedError
+
+
+class TokenBias(NamedTuple):
+    """A number to add to each of these tokens' logits, which is -inf for a ban."""
+
+    tokens: Int[np.ndarray, " K"]
+    values: Float[np.ndarray, " K"]
+
+
+def token_bias(settings: Settings, conventions: Conventions) -> TokenBias | None:
+    biases, size = dict(settings.logit_bias or ()), conventions.vocab_size
+    for token in (token for token in biases if size and token >= size):
+        raise InputError(
+            f"logit_bias names token {token}, outside the model's vocabulary of {size}"
+        )
+    for text in settings.ban or ():
+        if conventions.tokens_for is None:
+            raise InputError("ban needs a tokenizer, which these conventions lack: use logit_bias")
+        biases |= dict.fromkeys(conventions.tokens_for(text), -np.inf)
+    if not biases:
+        return None
+    padding = 0, max(FEWEST_BIASES, 1 << (len(biases) - 1).bit_length()) - len(biases)
+    tokens, values = np.array([*biases], np.int32), np.array([*biases.values()], np.float32)
+    return TokenBias(np.pad(tokens, padding), np.pad(values, padding))
+
+
+def steer(
+    recipe: Recipe, logits: Float[Array, "W V"], positions: Int[Array, " W"], canvases: Canvas
+) -> Float[Array, "W V"]:
+    """The logits as they are, unless something steers. Each has its own sequence's canvas."""
+    parts = recipe.processor, recipe.bias, recipe.min_length, canvases.given
+    if all(part is None for part in parts):
+        return logits
+    with jax.named_scope("steer"):
+        return recipe.vmap(_steer_one)(logits.astype(jnp.float32), positions, canvases)
+
+
+def _steer_one(
+    recipe: Recipe, logits: Float[Array, " V"], position: Int[Array, ""], canvas: Canvas
+) -> Float[Array, " V"]:
+    # The user's goes first, so that it cannot undo a ban.
+    if recipe.processor is not None:
+        found = jnp.asarray(recipe.processor(logits, position, canvas), jnp.float32)
+        if found.shape != logits.shape:
+            raise InputError(f"a processor must give logits {logits.shape}, not {found.shape}")
+        logits = found
+    if recipe.bias is not None:
+        logits = logits.at[recipe.bias.tokens].add(recipe.bias.values)
+    end_ids = jnp.array(recipe.end_ids, jnp.int32)
+    asked = 0 if recipe.min_length is None else recipe.min_length
+    # An end token before the last given text would cut that text off.
+    least = jnp.maximum(asked, canvas.given_until(where=~jnp.isin(canvas.response, end_ids)))
+    is_end = (jnp.arange(len(logits))[:, None] == end_ids[None]).any(1)
+    return jnp.where(is_end & (position < least), -jnp.inf, logits)

@@ -1,0 +1,31 @@
+"""Traces the user's registered rules on a model of one layer, so that a mistake shows at once."""
+
+from dataclasses import replace
+
+import jax
+
+from jax_slowfast.config.plugins import described
+from jax_slowfast.config.registry import REGISTRIES
+from jax_slowfast.config.settings import Settings
+from jax_slowfast.decoding.canvas import lay_out
+from jax_slowfast.decoding.loop import sample
+from jax_slowfast.decoding.recipe import Recipe
+from jax_slowfast.errors import InputError
+from jax_slowfast.models.architecture import Architecture
+from jax_slowfast.models.interface import Conventions
+from jax_slowfast.models.transformer import abstract_model
+
+
+def rehearse(settings: Settings, conventions: Conventions, architecture: Architecture) -> None:
+    """Does nothing if the settings name only built-in rules. JAX remembers a trace that worked."""
+    chosen = {each: getattr(settings, each.kind) for each in REGISTRIES}
+    if not (
+        own := [f"{each.kind} {name}" for each, name in chosen.items() if name in each.digests]
+    ):
+        return
+    model = abstract_model(replace(architecture, layers=architecture.layers[:1]))
+    canvas = lay_out([[0]], settings.gen_length, conventions.mask_id)
+    try:
+        jax.eval_shape(sample, model, Recipe.build(settings, conventions), canvas)
+    except Exception as error:  # The user's code can raise anything.
+        raise InputError(f"cannot run the {' with the '.join(own)}: {described(error)}") from error

@@ -1,0 +1,40 @@
+"""Samplers that change their minds: they mask a committed token again, or overwrite it.
+
+Only the block that is being filled can be revised. Its tokens become final together, in the step
+that leaves it full and does not ask to stay. `decoding/revision.py` bounds the steps.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from jax_slowfast.pytrees import jnp, static
+from jax_slowfast.samplers.base import Block, Sampler, Targets
+
+if TYPE_CHECKING:
+    from jax.typing import ArrayLike
+    from jaxtyping import Array, Bool, Float
+
+
+class RevisingSampler(Sampler):
+    """Its `select` may commit nothing, and its `revise` may take tokens back."""
+
+    revises: ClassVar[bool] = True
+    predicts_written: ClassVar[bool] = False
+    """Whether the block's committed tokens are candidates too. `select` then overwrites them."""
+
+    extra_steps: int = static(256, kw_only=True)
+    """How many more steps than positions a response may take."""
+
+    def targets(self, memory: Any, block: Block) -> Targets:
+        candidates = block.masked | (block.written & self.predicts_written)
+        return Targets(jnp.int32(len(block.masked)), candidates)
+
+    def revise(
+        self, memory: Any, block: Block, scores: Float[Array, " G"], commit: Bool[Array, " G"]
+    ) -> tuple[Bool[Array, " G"], ArrayLike]:
+        """The written positions to mask again, and whether to stay in the block though it is full.
+
+        `commit` and `memory` are as `select` just gave them, and `block` is as the step found it.
+        """
+        return jnp.zeros_like(commit), False

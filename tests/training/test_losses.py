@@ -1,0 +1,124 @@
+"""The training functions against plain sums, and the examples that use them."""
+
+import itertools
+from functools import partial
+
+import finetune
+import grpo
+import jax
+import jax.numpy as jnp
+import numpy as np
+import plain
+import pytest
+from scipy.special import log_softmax
+from support import tiny
+
+import jax_slowfast as sf
+from jax_slowfast import generate
+
+PROMPTS, SUFFIXES = [[5, 9, 2], [3]], [[], [8, 4]]
+RESPONSE, LENGTHS = np.array([[11, 12, 13, 14], [15, 16, 17, 18]]), np.array([4, 3])
+
+
+def plain_log_probs(name, n, masked, prompt=None):
+    """Of one unpadded sequence's masked tokens."""
+    model, conventions = tiny(name)
+    answer, start = RESPONSE[n, : LENGTHS[n]], len(PROMPTS[n])
+    noised = np.where(masked, conventions.mask_id, answer)
+    tokens = np.array([*(prompt or PROMPTS[n]), *noised, *SUFFIXES[n]])
+    logits = plain.Network(model)(tokens, tokens >= 0, tokens >= 0, [], 0)
+    scores = log_softmax(logits, -1)[start - conventions.shifted :]
+    return np.where(masked, scores[np.arange(len(answer)), answer], 0)
+
+
+def inputs(name):
+    model, conventions = tiny(name)
+    return model, conventions, sf.lay_out(PROMPTS, 4, conventions.mask_id, suffixes=SUFFIXES)
+
+
+@pytest.mark.parametrize("name", ["llada-tiny", "dream-tiny"])
+def test_token_log_probs(name):
+    model, conventions, canvas = inputs(name)
+
+    @jax.jit
+    def found(rate):
+        options = {"lengths": LENGTHS, "prompt_mask_rate": rate}
+        return sf.token_log_probs(
+            model, conventions, canvas, RESPONSE, jax.random.key(0), **options
+        )
+
+    for n, rate in itertools.product(range(2), (0.0, 1.0)):
+        prompt = [conventions.mask_id] * len(PROMPTS[n]) if rate else None
+        expected = plain_log_probs(name, n, [True] * LENGTHS[n], prompt)
+        np.testing.assert_allclose(found(rate)[n], np.pad(expected, (0, n)), atol=1e-3)
+
+
+def test_the_elbo_and_the_loss_estimate_the_exact_bound():
+    model, conventions, canvas = inputs("dream-tiny")
+
+    def exact(n):
+        """Σ over l of the mean over all masks of l tokens, of their log-probabilities over l."""
+        masks = np.array([*itertools.product([False, True], repeat=LENGTHS[n])])[1:]
+        sums = np.array([plain_log_probs("dream-tiny", n, mask).sum() for mask in masks])
+        return sum(sums[masks.sum(1) == size].mean() / size for size in range(1, LENGTHS[n] + 1))
+
+    bounds, given = np.array([exact(0), exact(1)]), (model, conventions, canvas, RESPONSE)
+    found = jax.jit(partial(sf.elbo, *given, draws=600, lengths=LENGTHS))(jax.random.key(0))
+    np.testing.assert_allclose(found, bounds, rtol=0.03)
+    loss = partial(sf.diffusion_loss, *given, lengths=LENGTHS)
+    losses = jax.lax.map(loss, jax.random.split(jax.random.key(0), 3000))
+    assert losses.mean() == pytest.approx(-(bounds / LENGTHS).mean(), rel=0.06)
+
+
+def test_given_tokens_and_masks_are_not_scored():
+    model, conventions, canvas = inputs("llada-tiny")
+    response = np.where(np.arange(4) == 3, conventions.mask_id, RESPONSE)
+    kept = canvas.keep(RESPONSE, np.arange(4) == 0)
+    found = jax.jit(lambda: sf.token_log_probs(model, conventions, kept, response))()
+    expected = plain_log_probs("llada-tiny", 0, [False, True, True, True]) * [0, 1, 1, 0]
+    np.testing.assert_allclose(found[0], expected, atol=1e-3)
+
+
+def test_remat_gives_the_same_gradients_from_less_memory():
+    model, conventions = tiny("llada-tiny")
+    canvas = sf.lay_out([[5] * 64] * 4, 64, conventions.mask_id)
+    response, key = jnp.arange(256).reshape(4, 64) % 190, jax.random.key(0)
+
+    def compiled(remat):
+        def loss(model):
+            return sf.diffusion_loss(model, conventions, canvas, response, key, remat=remat)
+
+        return jax.jit(jax.grad(loss)).lower(model).compile()
+
+    kept, again = compiled(False), compiled(True)
+    for a, b in zip(*(jax.tree.leaves(each(model)) for each in (kept, again)), strict=True):
+        assert abs(a).max() > 0
+        np.testing.assert_allclose(a, b, atol=1e-4)
+    assert again.memory_analysis().temp_size_in_bytes < kept.memory_analysis().temp_size_in_bytes
+
+
+def test_mistakes_are_named():
+    given = inputs("llada-tiny")
+    with pytest.raises(sf.InputError, match="either a key"):
+        sf.diffusion_loss(*given, RESPONSE)
+    with pytest.raises(sf.InputError, match=r"the response is \(2, 3\)"):
+        sf.token_log_probs(*given, RESPONSE[:, :3])
+
+
+@pytest.mark.slow
+def test_the_fine_tuned_demo_has_the_new_wording(tmp_path, capsys):
+    finetune.main(tmp_path / "tuned")
+    flags = ["--model", str(tmp_path / "tuned"), "--gen-length", "48", "--mesh", "data=1"]
+    question = "Tom has 9 coins. He loses 4. He finds 6 coins. How many does he have?"
+    capsys.readouterr()
+    assert generate.main([*flags, "--config", "balanced", "--prompt", question]) == 0
+    assert capsys.readouterr().out == (
+        " Tom starts with 9. First take away: 9 - 4 = 5. Then add: 5 + 6 = 11."
+        " Finally Tom owns 11 coins.\n#### 11\n"
+    )
+
+
+@pytest.mark.slow
+def test_grpo_raises_the_reward():
+    before, after = grpo.main()
+    assert before < 0.65 and after > 0.85
