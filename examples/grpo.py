@@ -18,9 +18,12 @@ import optax
 import jax_slowfast as sf
 from jax_slowfast.demo.problems import Problem, draw_problem  # Your own task goes in its place.
 
-ROUNDS, PROMPTS, GROUP, UPDATES, CLIP = 20, 4, 4, 2, 0.2
+ROUNDS, PROMPTS, GROUP, UPDATES, CLIP = 30, 2, 4, 2, 0.2
 PROMPT_TOKENS = 52
-SETTINGS = sf.Settings(sampler="threshold", gen_length=48, temperature=1.0, early_stop=False)
+# Committing the surest draws first would give a group much the same answer, and nothing to learn.
+SETTINGS = sf.Settings(
+    sampler="fixed", confidence="random", temperature=1.0, gen_length=48, early_stop=False
+)
 
 
 def reward(text: str, problem: Problem) -> float:
@@ -37,7 +40,7 @@ def mean_reward(model: sf.TextModel) -> float:
 def main() -> tuple[float, float]:
     model, rng = sf.load("demo", dtype="float32", mesh="data=1"), random.Random(0)
     conventions, recipe = model.conventions, sf.Recipe.build(SETTINGS, model.conventions)
-    optimizer = optax.chain(optax.clip_by_global_norm(1), optax.adam(1e-4))
+    optimizer = optax.chain(optax.clip_by_global_norm(1), optax.adam(3e-4))
 
     @jax.jit
     def update(network: Any, old: Any, moments: Any, rollouts: Any, key: Any) -> Any:

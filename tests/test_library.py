@@ -5,6 +5,7 @@ import dataclasses
 import inspect
 import io
 import re
+import runpy
 import subprocess
 import sys
 from importlib.util import find_spec
@@ -175,14 +176,34 @@ def test_the_manuals_examples(monkeypatch):
     assert printed["Streaming"] == names["frame"].result.text
     assert printed["Streaming"].endswith("#### 7")
     assert printed["Infilling"] == " 4 - 2 = 2\n"
-    assert names["result"].text.endswith("#### 7")
+    assert len(set(printed["Fresh draws"].splitlines())) == 2
     assert printed["Arrays"].endswith("#### 7\n")
     assert printed["Stepping by hand"].endswith("[0 0] masks left\n")
     np.testing.assert_array_equal(names["spread"].response, names["state"].response)
     assert len(names["spread"].response.devices()) == 2
-    assert names["train_step"]._cache_size() == 1
-    assert not jnp.array_equal(names["student"].embedding[...], names["network"].embedding[...])
     assert printed["A model of your own"].startswith("[[ 5  6  7  8]\n [ 8  9 10 11]]")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", ["extending", "steering", "training"])
+def test_the_examples_on_the_other_pages(page, registries, monkeypatch, tmp_path, capsys):
+    monkeypatch.setattr(jax, "local_devices", lambda: jax.devices()[:1])
+    monkeypatch.chdir(tmp_path)
+    manual = (ROOT / "docs" / f"{page}.md").read_text()
+    Path("page.py").write_text("\n".join(re.findall(r"```python\n(.*?)```", manual, re.DOTALL)))
+    names, printed = runpy.run_path("page.py"), capsys.readouterr().out
+    if page == "extending":
+        assert names["by_name"] == names["by_object"]
+        assert all(names[each].text.endswith("#### 11") for each in ("by_name", "revised"))
+    elif page == "steering":
+        assert printed.startswith("[' 9', ' 9 - 4 = 5', ' 5 + 6 = 11']\n Bob begins with 9.")
+        assert names["result"].text.endswith("#### 11")
+    else:
+        assert "#### 11" in printed and names["train_step"]._cache_size() == 1
+        assert not jnp.array_equal(
+            *(m.network.embedding[...] for m in (sf.load("trained"), names["model"]))
+        )
+        assert any(abs(each).max() > 0 for each in jax.tree.leaves(names["gradients"]))
 
 
 @pytest.fixture

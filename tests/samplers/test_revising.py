@@ -141,7 +141,8 @@ def test_an_end_token_that_is_overwritten_does_not_stop_the_answer():
 
 def test_streams_and_stops_see_only_final_text():
     model = sf.TextModel(generator("llada-tiny"))
-    config = REMDM | {"remask_rate": 0.2, "block_length": 8, "min_length": 22, "temperature": 20}
+    config = REMDM | {"remask_rate": 0.5, "block_length": 8, "min_length": 22, "temperature": 20}
+    config |= {"confidence": "random", "remask_schedule": "cap"}
     frames = list(model.stream("w1 w2", config))
     whole = frames[-1].result
     assert all(whole.text.startswith(frame.text) for frame in frames)

@@ -121,4 +121,4 @@ def test_the_fine_tuned_demo_has_the_new_wording(tmp_path, capsys):
 @pytest.mark.slow
 def test_grpo_raises_the_reward():
     before, after = grpo.main()
-    assert before < 0.65 and after > 0.85
+    assert after > before + 0.3
