@@ -36,7 +36,7 @@ SIGNATURES = {
     "template=None, sample=None)",
     "TextModel.with_network": "(self, network)",
     "TextModel.save": "(self, folder, *, dtype=None)",
-    "Canvas.keep": "(self, tokens, where)",
+    "Canvas.keep": "(self, tokens, where=True)",
     "register": "(name)",
     "setting": "(default, values, help, *, static=False, **more)",
     "Values": "(kind=None, least=0, most=inf, words=())",
@@ -193,6 +193,7 @@ def test_the_examples_on_the_other_pages(page, registries, monkeypatch, tmp_path
     Path("page.py").write_text("\n".join(re.findall(r"```python\n(.*?)```", manual, re.DOTALL)))
     names, printed = runpy.run_path("page.py"), capsys.readouterr().out
     if page == "extending":
+        assert names["revised"].steps < 24
         assert names["by_name"] == names["by_object"]
         assert all(names[each].text.endswith("#### 11") for each in ("by_name", "revised"))
     elif page == "steering":
@@ -327,6 +328,9 @@ def test_mistakes_are_named(model):
         (lambda: model.generate({"prompt": "w1"}), "a dict is no prompt"),
         (lambda: model.generate_many(pandas.DataFrame({"prompt": ["w1"]})), "give its column"),
         (lambda: model.generate("w1", n=2), "generate_many"),
+        (lambda: sf.Recipe.build(sf.Settings(n=2), model.conventions), "generate_many"),
+        (lambda: canvas.keep([-1]), "token -1 is outside"),
+        (lambda: canvas.keep([1] * 5), "of one shape"),
         (lambda: model.generate(7), "prompt must be text"),
         (lambda: model.generate_many("w1"), "use generate"),
         (lambda: model.generate("w1", sampler=sf.Sampler(), threshold=0.5), "no effect"),

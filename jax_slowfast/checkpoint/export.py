@@ -47,10 +47,8 @@ def write_shards(folder: Path, names: Sequence[str], read: Callable[[str], np.nd
         _write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": places})
 
     # transformers loads in the config's dtype, which must not round what was trained.
-    config, dtype = (
-        read_json_object(folder / "config.json"),
-        "float32" if len(dtypes) > 1 else dtypes.pop(),
-    )
+    dtype = "float32" if len(dtypes) > 1 else dtypes.pop()
+    config = read_json_object(folder / "config.json")
     if stale := [key for key in ("dtype", "torch_dtype") if config.get(key) not in (None, dtype)]:
         _write_json(folder / "config.json", config | dict.fromkeys(stale, dtype))
 
@@ -65,8 +63,10 @@ def copy_code(source: Source, folder: Path) -> None:
     if missing := {name for name in names if not (source.folder / name).is_file()}:
         log.warning("transformers will need %s, which the source lacks", some(missing))
     for name in names - missing:
-        for path in with_its_imports(source.folder / name):
-            shutil.copyfile(path, folder / path.name)
+        for path in with_its_imports(source.folder / name, source.folder):
+            copy = folder / path.relative_to(source.folder)
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(path, copy)
 
 
 def _shards(

@@ -48,14 +48,14 @@ class NetworkTensors:
             path.replace(".base_module.", "."): weight.get_raw_value()
             for path, weight in parameters(network).items()
         }
-        self._adapters = {
-            ".".join(map(str, [*path, "weight"])): [
-                self._weights.pop(".".join(map(str, [*path, part])))
-                for part in ("lora_a", "lora_b")
-            ]
-            for path, node in nnx.iter_graph(network)
-            if isinstance(node, nnx.LoRA)
-        }
+        self._adapters = {}
+        for path, node in nnx.iter_graph(network):
+            if isinstance(node, nnx.LoRA):
+                name = ".".join(map(str, path))
+                if type(node).__call__ is not nnx.LoRA.__call__:
+                    raise InputError(f"{name} has maths of its own: merge it into its weight first")
+                pair = [self._weights.pop(f"{name}.lora_{part}") for part in "ab"]
+                self._adapters[f"{name}.weight"] = pair
         self._check()
 
     def read(self, name: str) -> Any:

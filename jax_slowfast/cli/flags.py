@@ -91,8 +91,8 @@ def add_settings_flags(
     for name, option in OPTIONS.items():
         if option.kind and not option.owners:
             continue
-        flag, title = "--" + name.replace("_", "-"), option.kind and f"with --{option.kind} "
-        title = title and title + " or ".join(option.owners)
+        flag = "--" + name.replace("_", "-")
+        title = f"with --{option.kind} {' or '.join(option.owners)}" if option.kind else None
         if title not in groups:
             groups[title] = parser.add_argument_group(title)
         default = "" if option.default is None else f" (default: {option.default})"

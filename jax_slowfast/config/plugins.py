@@ -44,11 +44,23 @@ def described(error: BaseException) -> str:
     return kind + str(error).partition("\n")[0][:400] + place
 
 
-def code_digest(cls: type) -> str:
-    """Of the class's file, and those beside it that it imports. Without a file, it is random."""
-    file = getattr(sys.modules.get(cls.__module__), "__file__", None)
-    if not (file and Path(file).is_file()):
-        return uuid.uuid4().hex
-    # As lines, so that a checkout with other line endings is the same code.
-    lines = [each.read_bytes().splitlines() for each in with_its_imports(Path(file))]
+def code_digest(cls: type, registered_in: str) -> str:
+    """Of the files that define and register a class, with their imports. Without one, random."""
+    bases = (each.__module__ for each in cls.__mro__[1:])
+    modules = [
+        registered_in,
+        cls.__module__,
+        *(m for m in bases if m not in sys.stdlib_module_names),
+    ]
+    lines = []
+    for name in dict.fromkeys(name for name in modules if not name.startswith("jax_slowfast.")):
+        module = sys.modules.get(name)
+        if not (file := Path(getattr(module, "__file__", None) or "")).is_file():
+            return uuid.uuid4().hex
+        package = getattr(module, "__package__", None) or ""
+        within = file.parents[package.count(".")]
+        is_loose = within == Path(sysconfig.get_path("purelib"))  # Among all that is installed.
+        # As lines, so that a checkout with other line endings is the same code.
+        files = [file] if is_loose else with_its_imports(file, within)
+        lines += [each.read_bytes().splitlines() for each in files]
     return hashlib.sha256(repr([cls.__qualname__, lines]).encode()).hexdigest()

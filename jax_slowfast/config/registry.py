@@ -6,6 +6,7 @@ A registered class is a dataclass. Each field that is made by `setting` becomes 
 
 import dataclasses
 import re
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, Self, TypeVar
@@ -90,7 +91,7 @@ class Registry:
         self.digests: dict[str, str] = {}
         """Of the code of those that users registered."""
 
-    def add(self, name: str, cls: type) -> None:
+    def add(self, name: str, cls: type, registered_in: str) -> None:
         """The same class may come again, as when a notebook's cell is run twice."""
         before = self.classes
         if (old := before.get(name)) and repr(old) != repr(cls):
@@ -102,8 +103,8 @@ class Registry:
         except InputError:
             self.classes = before
             raise
-        if not cls.__module__.startswith("jax_slowfast."):
-            self.digests[name] = code_digest(cls)
+        if not registered_in.startswith("jax_slowfast."):
+            self.digests[name] = code_digest(cls, registered_in)
 
     def options(self) -> dict[str, Option]:
         """Rules may share a setting, each with its own default, if they agree on its values."""
@@ -144,11 +145,12 @@ def register(name: str) -> Callable[[Class], Class]:
     """Gives a class a name, by which flags and configs choose it, and makes its settings known."""
     if not (isinstance(name, str) and re.fullmatch(r"\w[\w.-]*", name)):
         raise InputError(f'register takes a name of one word, as @register("mine"), not {name!r}')
+    caller = sys._getframe(1).f_globals.get("__name__", "")
 
     def add(cls: Class) -> Class:
         if not (isinstance(cls, type) and issubclass(cls, Configurable)):
             raise InputError(f"{name} must be a subclass of Sampler or of LogitsProcessor")
-        cls._registry.add(name, cls)
+        cls._registry.add(name, cls, caller)
         return cls
 
     return add

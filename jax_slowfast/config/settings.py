@@ -199,6 +199,12 @@ def shortened(settings: Settings, gen_length: int) -> Settings:
     return dataclasses.replace(settings, gen_length=length, min_length=least)
 
 
+def refuse_n(settings: Settings) -> None:
+    """For the callers that give one answer to each request."""
+    if (settings.n or 1) > 1:
+        raise InputError("n is for the commands generate and evaluate, and for generate_many")
+
+
 def plugin_digests(settings: Settings) -> list[str]:
     """Of the user's code that these settings run, for a fingerprint to cover."""
     found = (each.digests.get(getattr(settings, each.kind)) for each in REGISTRIES)

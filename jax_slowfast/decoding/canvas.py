@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
@@ -63,25 +64,46 @@ class Canvas(struct.PyTreeNode):
         given = self.given[..., self.context_width :] & where
         return jnp.where(given, jnp.arange(self.gen_length) + 1, 0).max(-1)
 
-    def keep(self, tokens: ArrayLike, where: ArrayLike) -> Canvas:
+    def keep(self, tokens: ArrayLike, where: ArrayLike = True) -> Canvas:
         """A canvas whose response holds `tokens` at `where`, and is sampled around them.
 
-        Each is `[B, G]`, or `[G]` for all sequences alike.
+        Each is `[B, G]`, or `[G]` for all sequences alike. Shorter ones cover the response's start.
         """
-        shape, before = self.response.shape, [(0, 0), (self.context_width, 0)]
+        batch, length = self.response.shape
         try:
-            tokens, where = (jnp.broadcast_to(jnp.asarray(a), shape) for a in (tokens, where))
+            ids, flags = jnp.broadcast_arrays(
+                jnp.atleast_1d(jnp.asarray(tokens)), jnp.asarray(where)
+            )
+            sides = [(0, 0), (self.context_width, length - ids.shape[-1])]
+            ids, flags = (
+                jnp.pad(jnp.broadcast_to(a, (batch, a.shape[-1])), sides) for a in (ids, flags)
+            )
         except ValueError:
             raise InputError(
-                f"keep takes tokens and flags of the response's shape, {shape}"
+                f"keep takes tokens and flags of one shape, within {batch, length}"
             ) from None
-        if where.dtype != bool or not jnp.issubdtype(tokens.dtype, jnp.integer):
+        if flags.dtype != bool or not jnp.issubdtype(ids.dtype, jnp.integer):
             raise InputError("keep takes whole numbers, and then true or false for each of them")
-        where = jnp.pad(where, before) & self.real
+        flags &= self.real
         return self.replace(
-            tokens=jnp.where(where, jnp.pad(tokens, before).astype(jnp.int32), self.tokens),
-            given=where if self.given is None else where | self.given,
+            tokens=checked_tokens(jnp.where(flags, ids, self.tokens)),
+            given=flags if self.given is None else flags | self.given,
         )
+
+    def opened(self, mask_id: int) -> Canvas:
+        """A mask that was kept is a position to fill, like any other."""
+        if self.given is None:
+            return self
+        return self.replace(given=self.given & (self.tokens != mask_id))
+
+
+def checked_tokens(tokens: Int[Array, "*T"], vocab_size: int | None = None) -> Int[Array, "*T"]:
+    """Refuses those outside the vocabulary. Under `jit` it cannot, and makes them give NaN."""
+    beyond = np.iinfo(np.int32).max
+    outside = (tokens < 0) | (tokens >= (vocab_size or beyond))
+    if not isinstance(outside, jax.core.Tracer) and outside.any():
+        raise InputError(f"token {tokens[outside][0]} is outside the model's vocabulary")
+    return jnp.where(outside, beyond, tokens).astype(jnp.int32)
 
 
 def lay_out(

@@ -12,7 +12,7 @@ from jax_slowfast.config.settings import NO_DRAFTS
 from jax_slowfast.decoding.revision import Changes, revised, spare_steps, with_changes
 from jax_slowfast.decoding.state import Predictions, Revision, State, Status
 from jax_slowfast.errors import InputError
-from jax_slowfast.samplers.base import Block, Targets
+from jax_slowfast.samplers.base import Block, Targets, flags_and
 from jax_slowfast.samplers.revising import RevisingSampler
 
 if TYPE_CHECKING:
@@ -27,6 +27,7 @@ def begin(recipe: Recipe, canvas: Canvas, key: UInt32[Array, " 2"]) -> State:
     """The sequence before step 0. All its draws come from `key`, wherever it lies in the batch."""
     if recipe.drafts and recipe.sampler.revises:
         raise InputError(f"speculate cannot go with {type(recipe.sampler).__name__}: {NO_DRAFTS}")
+    canvas = canvas.opened(recipe.predictor.mask_id)
     zeros, blank = jnp.zeros(canvas.gen_length, jnp.int32), Predictions.blank((canvas.gen_length,))
     per_step = jnp.zeros(recipe.most_steps, jnp.int32)
     given = zeros > 0 if canvas.given is None else canvas.given[canvas.context_width :]
@@ -80,7 +81,7 @@ def commit(
     waits = recipe.defer_repeats & _repeats(recipe, predictions.at(block.masked))
     candidates = targets.candidates & ~waits
     scores = jnp.where(candidates, predictions.scores, -jnp.inf)
-    selected, memory = sampler.select(sequence.memory, block, scores)
+    selected, memory = flags_and(sampler.select(sequence.memory, block, scores), block, "select")
     selected &= candidates
     # Whatever a sampler says, an ordinary step fills at least one mask, so the loop ends.
     ordinary = _at_least_one(selected, candidates & block.masked, scores)

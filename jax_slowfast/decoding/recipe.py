@@ -10,7 +10,8 @@ import numpy as np
 from flax import struct
 
 from jax_slowfast.config.registry import CACHES, PROCESSORS, SAMPLERS
-from jax_slowfast.config.settings import context_of
+from jax_slowfast.config.settings import context_of, refuse_n
+from jax_slowfast.config.values import LONGEST, Values
 from jax_slowfast.decoding.logits import Predictor
 from jax_slowfast.decoding.steering import TokenBias, token_bias
 from jax_slowfast.samplers.revising import RevisingSampler
@@ -72,7 +73,8 @@ class Recipe(struct.PyTreeNode):
     @property
     def most_steps(self) -> int:
         if isinstance(self.sampler, RevisingSampler):
-            return self.gen_length + self.sampler.extra_steps
+            extra = Values(int, 0, LONGEST).check("extra_steps", self.sampler.extra_steps)
+            return self.gen_length + extra
         return self.gen_length
 
     def longest_view(self, block: Block, canvas: Canvas) -> Int[Array, ""]:
@@ -97,6 +99,7 @@ class Recipe(struct.PyTreeNode):
 
     @classmethod
     def build(cls, settings: Settings, conventions: Conventions) -> Recipe:
+        refuse_n(settings)
         return build_recipe(settings, conventions, settings.gen_length)
 
 

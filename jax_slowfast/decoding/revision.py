@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jax_slowfast.samplers.base import flags_and
+
 if TYPE_CHECKING:
     from jaxtyping import Array, Bool, Float, Int
 
@@ -41,7 +43,7 @@ def revised(
     ordinary: Bool[Array, " G"],
 ) -> Changes:
     """The sampler's wishes, or else the `ordinary` commit. Masking wins over writing."""
-    remask, stay = sampler.revise(memory, block, scores, selected)
+    remask, stay = flags_and(sampler.revise(memory, block, scores, selected), block, "revise")
     wished = Changes(selected & ~remask, remask & block.written, jnp.asarray(stay, bool))
     is_full = ~((block.masked & ~wished.commit) | wished.remask).any()
     added = wished.remask.sum() - (wished.commit & block.masked).sum()

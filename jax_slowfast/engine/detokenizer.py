@@ -113,7 +113,7 @@ class Detokenizer:
         return [
             Hole(
                 text=whole[len(text(ids[: hole.start])) : len(text(ids[: hole.stop]))],
-                probability=math.prod(confidence[hole.start : hole.stop], start=1.0),
+                probability=math.prod(own) if (own := confidence[hole.start : hole.stop]) else None,
             )
             for hole in sequence.template.holes
         ]

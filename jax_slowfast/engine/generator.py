@@ -6,6 +6,7 @@ last state is decoded as a `Result`. The generator sizes that batch to the input
 
 import copy
 import time
+import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import replace
@@ -16,7 +17,7 @@ from typing import Any, NamedTuple
 import jax
 
 from jax_slowfast.checkpoint.reader import Checkpoint
-from jax_slowfast.config.settings import Settings
+from jax_slowfast.config.settings import Settings, refuse_n
 from jax_slowfast.config.values import COUNT
 from jax_slowfast.decoding.recipe import Recipe
 from jax_slowfast.engine.detokenizer import Detokenizer
@@ -76,9 +77,16 @@ class Generator:
         self.context_length: int = context_length
         self.encoder = Encoder(checkpoint, context_length)
         self._largest_batches: dict[tuple[Settings, int], int] = {}
+        self._weights: list[weakref.ref[Any]] = []
+        """The arrays that `network` held when it was last looked at."""
+
+    @property
+    def engine(self) -> Engine:
+        self.follow_network()
+        return self._engine
 
     @cached_property
-    def engine(self) -> Engine:
+    def _engine(self) -> Engine:
         began = time.perf_counter()
         avoid_cached_programs_off_chip_0(self.plan.replicas)
         with jax.core.eval_context():  # The first use may be inside a user's jit.
@@ -89,11 +97,14 @@ class Generator:
     @cached_property
     def network(self) -> Transformer:
         """As users see it: the first replica's, or a second copy if that one is stacked."""
-        if not self.plan.hardware.stacks_layers:
-            return self.model
-        unstacked = replace(self.plan, hardware=replace(self.plan.hardware, stacks_layers=False))
-        with jax.core.eval_context():
-            return self.checkpoint.load(unstacked.models[:1])[0]
+        if self.plan.hardware.stacks_layers:
+            hardware = replace(self.plan.hardware, stacks_layers=False)
+            with jax.core.eval_context():
+                (network,) = self.checkpoint.load(replace(self.plan, hardware=hardware).models[:1])
+        else:
+            network = self.model
+        self._weights = [*map(weakref.ref, jax.tree.leaves(network))]
+        return network
 
     @property
     def model(self) -> Any:
@@ -103,18 +114,23 @@ class Generator:
     def with_network(self, network: Transformer) -> "Generator":
         """A generator like this one, on other weights. It runs the same compiled programs."""
         other = copy.copy(self)
-        for name in ("engine", "scorer"):
-            vars(other).pop(name, None)
-        other.checkpoint = self.checkpoint.with_network(network)
-        other.encoder = Encoder(other.checkpoint, self.context_length)
         other.usage, other.network = Usage(), network
+        other._take_weights()
         return other
 
-    @property
-    def current(self) -> Checkpoint:
-        """The checkpoint with `network`'s weights, which an optimizer may change in place."""
-        in_use = "network" in vars(self)
-        return self.checkpoint.with_network(self.network) if in_use else self.checkpoint
+    def follow_network(self) -> None:
+        """Takes up the changes that were made to `network` in place, as by `nnx.Optimizer`."""
+        if "network" in vars(self):
+            now = map(id, jax.tree.leaves(self.network))
+            if [*now] != [id(each()) for each in self._weights]:
+                self._take_weights()
+
+    def _take_weights(self) -> None:
+        self.checkpoint = self.checkpoint.with_network(self.network)
+        self.encoder = Encoder(self.checkpoint, self.context_length)
+        self._weights = [*map(weakref.ref, jax.tree.leaves(self.network))]
+        for name in ("_engine", "scorer"):
+            vars(self).pop(name, None)
 
     @cached_property
     def detokenizer(self) -> Detokenizer:
@@ -148,8 +164,7 @@ class Generator:
 
     def check(self, settings: Settings) -> None:
         """Refuses settings under which no request could be answered."""
-        if (settings.n or 1) > 1:
-            raise InputError("n is for the commands generate and evaluate, and for generate_many")
+        refuse_n(settings)
         self.encoder.check_room(settings.gen_length)
         rehearse(settings, self.checkpoint.conventions, self.plan.architecture)
         if not self._largest_batch(settings, CONTEXT_WIDTHS[0]):
@@ -186,6 +201,7 @@ class Generator:
         self, requests: Iterable[Continuation], settings: Settings
     ) -> Iterator[Likelihood]:
         """As `generate_many`, for likelihoods. Of the settings, only seed and guidance matter."""
+        self.follow_network()
         failed, conventions = [], self.checkpoint.conventions
 
         def estimates() -> Iterator[Estimate]:

@@ -85,8 +85,8 @@ class Customised(Request):
 
 class Hole(TypedDict):
     text: str
-    probability: float
-    """The product of its tokens' confidences."""
+    probability: float | None
+    """The product of its tokens' confidences, or None if the answer ended before it."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -80,7 +80,8 @@ class TextModel:
 
         By default, a tensor that has not changed is written as it was stored.
         """
-        write(self._generator.current, os.fspath(folder), dtype=dtype, published=True)
+        self._generator.follow_network()
+        write(self._generator.checkpoint, os.fspath(folder), dtype=dtype, published=True)
 
     def generate(
         self, prompt: Prompt, config: Config = None, *, raw: bool = False, **settings: Any

@@ -18,7 +18,7 @@ from tqdm import tqdm
 from jax_slowfast.checkpoint.reader import Checkpoint
 from jax_slowfast.config.plugins import load_plugin
 from jax_slowfast.config.presets import load_settings
-from jax_slowfast.config.settings import Settings, plugin_digests
+from jax_slowfast.config.settings import Settings, plugin_digests, refuse_n
 from jax_slowfast.config.values import COUNT
 from jax_slowfast.engine.generator import Generator
 from jax_slowfast.engine.text_model import TextModel
@@ -63,6 +63,7 @@ class SlowFastLM(LM):
         for each in [plugin] if isinstance(plugin, str | os.PathLike) else plugin:
             load_plugin(each)
         self._settings = (load_settings(config) if config else Settings()).override(settings)
+        refuse_n(self._settings)
         if isinstance(pretrained, TextModel):
             if adapter or dtype or quantize or mesh or context_length or chat or not automatic:
                 raise InputError("a TextModel has its weights and devices: give those to load")
@@ -127,7 +128,8 @@ class SlowFastLM(LM):
             self.cache_hook.dbdict["slowfast problems"] = self._problems
 
     def _identity(self) -> dict[str, Any]:
-        checkpoint, code = self._generator.current, plugin_digests(self._settings)
+        self._generator.follow_network()
+        checkpoint, code = self._generator.checkpoint, plugin_digests(self._settings)
         return {
             "fingerprint": checkpoint.fingerprint(),
             "dtype": self._generator.dtype,

@@ -64,7 +64,9 @@ def _delimited(path: Path, name: str, delimiter: str) -> Records:
     """Cells are text, and an empty one is None."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
     lines, seen = tee(f"{line}\n" for line in _lines(path, name))
-    reader = csv.reader(lines, delimiter=delimiter, strict=True)
+    # Where the header has spaces after its commas, those in the rows are no text either.
+    spaced = f"{delimiter} " in next(filter(str.strip, _lines(path, name)), "")
+    reader = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=spaced)
     header: list[str] = []
     first = 1
     try:

@@ -1,16 +1,29 @@
 """Which Python files belong together. They are parsed here, and never run."""
 
 import ast
+from collections.abc import Iterator
 from pathlib import Path
 
 
-def with_its_imports(path: Path) -> list[Path]:
-    """A Python file, and those beside it that it imports, directly or not."""
+def with_its_imports(path: Path, within: Path) -> list[Path]:
+    """A Python file, and those that it imports, directly or not, from a folder or package."""
     found = [path]
     for file in found:
-        for node in ast.walk(ast.parse(file.read_bytes(), file.name)):
-            if isinstance(node, ast.Import | ast.ImportFrom):
-                names = [getattr(node, "module", None) or "", *(each.name for each in node.names)]
-                beside = {path.with_name(f"{name.rpartition('.')[2]}.py") for name in names}
-                found += sorted(each for each in beside if each.is_file() and each not in found)
+        for stem in _imported(file, within):
+            for each in (stem.parent / f"{stem.name}.py", stem / "__init__.py"):
+                if each.is_relative_to(within) and each.is_file() and each not in found:
+                    found.append(each)
     return found
+
+
+def _imported(file: Path, within: Path) -> Iterator[Path]:
+    """Every path that an import may mean, since `from a import b` may name a module b."""
+    for node in ast.walk(ast.parse(file.read_bytes(), file.name)):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            level, module = getattr(node, "level", 0), getattr(node, "module", None) or ""
+            roots = file.parents[level - 1 : level] if level else (within, within.parent)
+            names = [module, *(f"{module}.{each.name}" for each in node.names)]
+            if not names[-1].lstrip(".").startswith("jax_slowfast"):
+                yield from (
+                    root.joinpath(*name.split(".")) for root in roots for name in names if name
+                )

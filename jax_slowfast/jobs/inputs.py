@@ -136,6 +136,8 @@ def _take_prompt(fields: dict[str, Any], field: str | None, read: Read) -> dict[
         raise InputError(
             f"no {' or '.join(found)} in a row that has {', '.join(present) or 'no fields'}; "
             "--prompt-field names the field that holds the prompt"
+            + ", and a table's first line must name its columns"
+            * (read is _from_cell)
         )
     if given.keys() == {"prompt", "messages"}:  # Chat data sets repeat the first turn that way.
         fields["prompt"] = given.pop("prompt")
@@ -162,14 +164,8 @@ def _changes(fields: Mapping[str, Any], settings: Settings, read: Read) -> dict[
             values = OPTIONS[name].values
             if values.kind is int and re.fullmatch(r"[0-9]+\.0", str(value)):
                 value = str(value).removesuffix(".0")
-            if name == "top_k" and str(value) in (
-                "0",
-                "-1",
-                "-1.0",
-            ):  # Others' way to say no limit.
-                value = None
-            else:
-                value = values.read(field, read(field, value))
+            is_no_limit = name == "top_k" and str(value) in ("0", "-1", "-1.0")
+            value = None if is_no_limit else values.read(field, read(field, value))
             if changes.setdefault(name, value) != value:
                 raise InputError(f"{field} is {value}, but another field says {changes[name]}")
     if str(fields.get("do_sample")).strip().lower() == "false":

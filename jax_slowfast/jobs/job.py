@@ -74,7 +74,9 @@ class Job:
         earlier: dict[str, tuple[int, str, bool]] = {}
         for offset, row in output.earlier_rows():
             fingerprint, failed = str(row["fingerprint"]), row["finish_reason"] == "error"
-            earlier[_name(row["id"], *fingerprint.split("-")[4:5])] = offset, fingerprint, failed
+            # Without --n, a field named sample is the input's own.
+            sample = row.get("sample") if fingerprint.count("-") == len(PARTS) else None
+            earlier[_name(row["id"], sample)] = offset, fingerprint, failed
         for index, input_row in enumerate(self.rows):
             name = _name(input_row.request.id, input_row.request.sample)
             if found := earlier.pop(name, None):
@@ -91,8 +93,8 @@ class Job:
         for name in earlier:
             raise InputError(
                 f"cannot resume: {output.file.name} holds the row with {name}, which this run's "
-                "input lacks; restore that row, the higher --limit or the earlier --n, or use "
-                "--overwrite or another output"
+                "input lacks; restore that row, or the earlier --limit or --n (rows with and "
+                "without --n do not mix), or use --overwrite or another output"
             )
 
     def run(self, sink: Sink, total: int, title: str | None = None) -> None:
@@ -160,7 +162,7 @@ class Job:
         """With all its settings spelt out, since its group's are those of another row."""
         if not self._row_settings:
             return row.request
-        changes = vars(settings_of(row.request, self.settings))
+        changes: Any = vars(settings_of(row.request, self.settings))
         return Customised(**vars(row.request) | {"changes": changes})
 
     def _longest_context(self, group: Group) -> int:

@@ -10,6 +10,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from jax_slowfast.config.registry import SAMPLERS, Configurable
+from jax_slowfast.errors import InputError
 from jax_slowfast.pytrees import PyTree, jax, jnp, static
 from jax_slowfast.samplers.ranking import ranks
 
@@ -147,6 +148,15 @@ class Sampler(PyTree, SamplerSettings):
 
     def phase(self, memory: Any, block: Block, scores: Float[Array, " G"]) -> Phase:
         return Phase(jnp.bool(False), block.lo, block.hi, jnp.int32(0))
+
+
+def flags_and(given: Any, block: Block, method: str) -> tuple[Bool[Array, " G"], Any]:
+    """Checks the pair that a sampler's method gave. An index would otherwise pass for all flags."""
+    if isinstance(given, tuple | list) and len(given) == 2:
+        flags = jnp.asarray(given[0])
+        if flags.dtype == bool or flags.shape == block.masked.shape:
+            return jnp.broadcast_to(flags.astype(bool), block.masked.shape), given[1]
+    raise InputError(f"{method} must give a pair, whose first is true or false for each position")
 
 
 def surest(scores: Float[Array, " G"], count: ArrayLike) -> Bool[Array, " G"]:

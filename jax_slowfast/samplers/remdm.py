@@ -53,8 +53,8 @@ class ReMDMSettings(SamplerSettings):
     def build(self, context: Context) -> ReMDM:
         sizes = context.block_length, context.gen_length % context.block_length
         steps = np.array([max(1, self.steps * n // context.gen_length) for n in sizes], np.int32)
-        # With so many, the loop's bound never cuts the schedule short.
-        extra_steps = max(self.steps, context.canvas_length)
+        # With so many, the loop's bound never cuts the schedule short. Few sizes mean few programs.
+        extra_steps = max(1024, 1 << (max(self.steps, context.canvas_length) - 1).bit_length())
         rate, size = self.remask_rate or 0.0, context.block_length
         return ReMDM(steps, size, rate, self.remask_schedule, extra_steps=extra_steps)
 

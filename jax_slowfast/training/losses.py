@@ -13,7 +13,9 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+from jax_slowfast.decoding.canvas import checked_tokens
 from jax_slowfast.decoding.likelihood import LEAST_RATE
 from jax_slowfast.errors import InputError
 from jax_slowfast.models.transformer import Transformer
@@ -50,6 +52,8 @@ def diffusion_loss(
         spread = (jax.random.uniform(rate_key) + jnp.arange(len(scored)) / len(scored)) % 1
         rates = ((1 - LEAST_RATE) * spread + LEAST_RATE)[:, None]
         weights = (jax.random.uniform(mask_key, scored.shape) < rates) / rates
+    elif jnp.asarray(weights).shape != scored.shape:
+        raise InputError(f"weights must have the response's shape, {scored.shape}")
     weights = jnp.where(scored, jnp.asarray(weights), 0)
     log_probs = _log_probs(network, conventions, canvas, weights != 0, remat=remat)
     return -((weights * log_probs).sum(1) / jnp.maximum(scored.sum(1), 1)).mean()
@@ -82,9 +86,8 @@ def elbo(
         count = 1 + jnp.floor((offsets + draw) / draws * total).clip(max=total - 1).clip(min=0)
         noise = jax.random.uniform(jax.random.fold_in(mask_key, draw), scored.shape)
         masked = scored & (jnp.where(scored, noise, 2).argsort(1).argsort(1) < count)
-        return (_log_probs(network, conventions, canvas, masked, remat=remat) * total / count).sum(
-            1
-        )
+        log_probs = _log_probs(network, conventions, canvas, masked, remat=remat)
+        return (log_probs * total / count).sum(1)
 
     return jax.lax.map(jax.checkpoint(estimate) if remat else estimate, jnp.arange(draws)).mean(0)
 
@@ -122,14 +125,13 @@ def _filled(
     response: Int[Array, "B G"],
     lengths: Int[Array, " B"] | None,
 ) -> Filled:
-    canvas, response, start = (
-        jax.tree.map(jnp.asarray, canvas),
-        jnp.asarray(response),
-        canvas.context_width,
-    )
+    canvas = jax.tree.map(jnp.asarray, canvas).opened(conventions.mask_id)
+    response, start = jnp.asarray(response), canvas.context_width
     if response.shape != canvas.response.shape:
         raise InputError(f"the response is {response.shape}, the canvas's {canvas.response.shape}")
     if lengths is not None:
+        if not isinstance(lengths, jax.core.Tracer) and np.min(lengths) < 0:
+            raise InputError(f"a response cannot have a length of {np.min(lengths)}")
         ends = start + jnp.minimum(jnp.asarray(lengths), canvas.response_length)[:, None]
         real = canvas.real & (jnp.arange(canvas.real.shape[1])[None] < ends)
         # A suffix moves up, so that it still follows the response.
@@ -138,6 +140,7 @@ def _filled(
         positions = canvas.positions - dropped * (is_suffix & real)
         canvas = canvas.replace(real=real, positions=positions * real)
     response = jnp.where(canvas.to_write, response, canvas.response)
+    response = checked_tokens(response, conventions.vocab_size)
     filled = canvas.replace(tokens=canvas.tokens.at[:, start:].set(response))
     return Filled(filled, canvas.to_write & (response != conventions.mask_id))
 
@@ -157,6 +160,8 @@ def _log_probs(
     )
     if isinstance(network, Transformer):
         features = network.features(tokens, canvas.positions, canvas.real, remat=remat)
+    elif not hasattr(network, "features"):
+        raise InputError(f"give a network, such as model.network, not a {type(network).__name__}")
     else:
         forward = partial(network.features, tokens, canvas.positions, canvas.real, canvas.real)
         features = (jax.checkpoint(forward) if remat else forward)()

@@ -98,6 +98,10 @@ def test_other_weights_generate_with_no_compile(mesh, tmp_path, caplog):
     trained.save(tmp_path / "out")
     assert answers(sf.load(tmp_path / "out", mesh=mesh, batch_size=1)) == after
 
+    first, second = (nnx.clone(nnx.state(each.network)) for each in (model, trained))
+    nnx.update(model.network, second), nnx.update(trained.network, first)
+    assert (answers(model), answers(trained)) == (after, before)
+
 
 def test_lora_and_changes_in_place_are_saved(tmp_path):
     model = sf.load(REFERENCE / "llada-tiny", mesh="data=1")
@@ -110,6 +114,14 @@ def test_lora_and_changes_in_place_are_saved(tmp_path):
     assert abs(expected - before).max() > 0.01
     saved = sf.load(tmp_path / "out", mesh="data=1").network
     np.testing.assert_allclose(saved(TOKENS), expected, atol=1e-4)
+
+    class Scaled(nnx.LoRA):
+        def __call__(self, x):
+            return 2 * super().__call__(x)
+
+    layer.up = Scaled(inputs, 2, outputs, base_module=layer.up.base_module, rngs=nnx.Rngs(0))
+    with pytest.raises(sf.InputError, match="maths of its own"):
+        model.save(tmp_path / "scaled")
 
 
 def test_the_tree_is_the_same_where_the_engine_stacks_its_layers(model):

@@ -10,6 +10,8 @@ from evaluating import read_rows, results
 import jax_slowfast as sf
 from jax_slowfast import bench, generate, tune
 from jax_slowfast.cli.generate import SAMPLE_QUESTION
+from jax_slowfast.config.plugins import load_plugin
+from jax_slowfast.config.settings import plugin_digests
 
 PLUGIN = """
 import jax.numpy as jnp
@@ -68,6 +70,25 @@ def test_it_runs_from_flags_and_configs_and_the_fingerprint_covers_its_code(caps
         Path(name).write_text(text)
 
 
+def test_the_fingerprint_covers_a_factorys_caller_and_a_packages_parts():
+    files = {
+        "kit/__init__.py": "",
+        "kit/parts/sizes.py": "SIZE = 1",
+        "kit/make.py": "import jax_slowfast as sf\nfrom .parts import sizes\n"
+        "def make(n):\n  class Made(sf.Sampler): pass\n  return Made",
+        "caller.py": "import jax_slowfast as sf, kit.make\nsf.register('made')(kit.make.make(1))",
+    }
+    Path("kit/parts").mkdir(parents=True)
+    for name, text in files.items():
+        Path(name).write_text(text)
+    found = []
+    for name in ("unrelated.py", "caller.py", "kit/parts/sizes.py", "slant.py"):
+        Path(name).write_text(files.get(name, "") + "\nCHANGED = 1")
+        load_plugin("caller.py")
+        found += plugin_digests(sf.Settings(sampler="made"))
+    assert len(set(found)) == 3 and found[2] == found[3]
+
+
 def test_help_lists_its_flags(capsys):
     with pytest.raises(SystemExit):
         generate.main(["--help", "--plugin", "mine.py"])
@@ -112,6 +133,8 @@ def test_it_runs_in_the_other_commands():
         ("count:", "output:", "--output is taken"),
         ("Values(float, 0, 1)", "Values(float)", "needs the same Values"),
         ("setting(2,", "setting(0,", "default"),
+        ("sf.surest(scores, self.count)", "scores.argmax()", "select must give a pair"),
+        ("self.count), memory", "self.count)", "select must give a pair"),
         ("self.count)", "self.cuont)", "sampler leftmost: AttributeError"),
         ("self.count), memory", "1 if self.count else 2), memory", "(mine.py, line 16)"),
     ],

@@ -65,7 +65,7 @@ def test_steering_that_is_off_is_not_in_the_program():
 
 def test_a_template_gives_each_holes_text_and_probability(demo):
     requests = [sf.Request(QUESTION, template=TEMPLATE, stop="."), QUESTION]
-    requests.append(sf.Request(QUESTION, template=[" Tom begins with 9.", 30], stop=" Then"))
+    requests.append(sf.Request(QUESTION, template=[" Tom begins with 9.", 30, 2], stop=" Then"))
     requests.append(sf.Request(QUESTION, template=[" Tom", 99]))
     filled, plain, stopped, long = sorted(
         demo.generate_many(requests, gen_length=48), key=lambda each: each.index
@@ -79,6 +79,7 @@ def test_a_template_gives_each_holes_text_and_probability(demo):
     assert filled.holes[0]["probability"] == filled.confidence[3] < 1
     assert plain.holes is None and plain.text.endswith("#### 11")
     assert stopped.holes[0]["text"] == " First take away: 9 - 4 = 5."
+    assert stopped.holes[1] == {"text": "", "probability": None}
     assert "template has 100 tokens, and gen_length is 48" in long.error
 
     frames = list(demo.stream(requests[0], gen_length=48))
@@ -119,7 +120,7 @@ def test_a_cache_refreshes_the_block_before_a_given_one():
 
 def test_no_end_token_comes_before_the_last_given_text():
     model = Scripted(jnp.tile(jnp.array([0, 9.0, 1, 0]), (1, 8, 1)))
-    canvas = sf.lay_out([[2]], 6, 0).keep([0, 0, 3, 0, 0, 1], np.array([0, 0, 1, 0, 0, 1], bool))
+    canvas = sf.lay_out([[2]], 6, 0).keep([0, 0, 3, 0, 0, 1])
     recipe = sf.Recipe.build(sf.Settings(gen_length=6, early_stop=False), SCRIPT)
     assert sf.sample(model, recipe, canvas).response.tolist() == [[2, 2, 3, 1, 1, 1]]
 

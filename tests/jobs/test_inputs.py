@@ -31,8 +31,9 @@ def read(tmp_path, name, content, field=None, settings=None):
         ("nulls.jsonl", "\n".join(line[:-1] + ', "id": null, "messages": null}' for line in LINES)),
         ("a.CSV", '\ufeff prompt ,\r\n\r\n"{}",\r\n,\r\n{},'.format(*PROMPTS)),
         ("a.tsv", "id\tprompt\n0.0\t{}\n\t{}\n".format(*PROMPTS)),
+        ("spaced.csv", 'id, prompt\n0, "{}"\n1, {}'.format(*PROMPTS)),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_every_way_of_saving_gives_the_same_rows(tmp_path, name, text):
     rows = read(tmp_path, name, text)

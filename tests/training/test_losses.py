@@ -103,6 +103,11 @@ def test_mistakes_are_named():
         sf.diffusion_loss(*given, RESPONSE)
     with pytest.raises(sf.InputError, match=r"the response is \(2, 3\)"):
         sf.token_log_probs(*given, RESPONSE[:, :3])
+    ignored = np.where(np.arange(4) == 3, -100, RESPONSE)
+    with pytest.raises(sf.InputError, match="token -100 is outside"):
+        sf.token_log_probs(*given, ignored)
+    found = jax.jit(partial(sf.token_log_probs, *given, lengths=LENGTHS))(ignored)
+    assert jnp.isnan(found).any(1).tolist() == [True, False]
 
 
 @pytest.mark.slow
