@@ -37,10 +37,11 @@ def mean_reward(model: sf.TextModel) -> float:
     return fmean(reward(each.text, problems[each.index]) for each in results)
 
 
-def main() -> tuple[float, float]:
+def main() -> None:
     model, rng = sf.load("demo", dtype="float32", mesh="data=1"), random.Random(0)
     conventions, recipe = model.conventions, sf.Recipe.build(SETTINGS, model.conventions)
-    optimizer = optax.chain(optax.clip_by_global_norm(1), optax.adam(3e-4))
+    rate = optax.cosine_decay_schedule(4e-4, ROUNDS * UPDATES)
+    optimizer = optax.chain(optax.clip_by_global_norm(1), optax.adam(rate))
 
     @jax.jit
     def update(network: Any, old: Any, moments: Any, rollouts: Any, key: Any) -> Any:
@@ -79,7 +80,6 @@ def main() -> tuple[float, float]:
 
     before, after = mean_reward(model), mean_reward(model.with_network(network))
     print(f"on unseen problems, the reward went from {before:.2f} to {after:.2f}")
-    return before, after
 
 
 if __name__ == "__main__":

@@ -54,7 +54,8 @@ class Source:
     def fetch(self, names: list[str]) -> None:
         """Downloads those of the named files that a remote model has."""
         if self.hub_id:
-            _download(self.hub_id, names, revision=self.folder.name)
+            # With the first files too, since the hub's client warns where no name matches.
+            _download(self.hub_id, [*names, *FIRST_FILES], revision=self.folder.name)
         if self.bucket_path:
             gcs.mirror(self.bucket_path, names)
 

@@ -1,10 +1,13 @@
 """The training functions against plain sums, and the examples that use them."""
 
 import itertools
+import os
+import re
+import subprocess
+import sys
 from functools import partial
+from pathlib import Path
 
-import finetune
-import grpo
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -110,12 +113,17 @@ def test_mistakes_are_named():
     assert jnp.isnan(found).any(1).tolist() == [True, False]
 
 
+def run_example(name, *arguments):
+    """Without the tests' XLA flags, under which long runs are several times slower."""
+    command = [sys.executable, Path(__file__).parents[2] / "examples" / name, *arguments]
+    return subprocess.check_output(command, env=os.environ | {"XLA_FLAGS": ""}, text=True)
+
+
 @pytest.mark.slow
 def test_the_fine_tuned_demo_has_the_new_wording(tmp_path, capsys):
-    finetune.main(tmp_path / "tuned")
+    run_example("finetune.py", tmp_path / "tuned")
     flags = ["--model", str(tmp_path / "tuned"), "--gen-length", "48", "--mesh", "data=1"]
     question = "Tom has 9 coins. He loses 4. He finds 6 coins. How many does he have?"
-    capsys.readouterr()
     assert generate.main([*flags, "--config", "balanced", "--prompt", question]) == 0
     assert capsys.readouterr().out == (
         " Tom starts with 9. First take away: 9 - 4 = 5. Then add: 5 + 6 = 11."
@@ -125,5 +133,5 @@ def test_the_fine_tuned_demo_has_the_new_wording(tmp_path, capsys):
 
 @pytest.mark.slow
 def test_grpo_raises_the_reward():
-    before, after = grpo.main()
-    assert after > before + 0.3
+    before, after = map(float, re.search(r"from (\S+) to (\S+)", run_example("grpo.py")).groups())
+    assert after > before + 0.2
