@@ -27,7 +27,7 @@ def main() -> None:
     parser.add_argument("page", type=Path)
     parser.add_argument("picture", type=Path)
     arguments = parser.parse_args()
-    rows = [row for row in read_rows(arguments.page) if row.get(WORK)]
+    rows = [row for row in read_rows(arguments.page) if row.get(WORK) and "config" in row]
     configs = [name for name in dict.fromkeys(row["config"] for row in rows) if " " not in name]
     figure = Figure(figsize=(10, 3.6), layout="constrained")
     for place, (quality, title) in enumerate(PANELS.items(), 1):

@@ -43,6 +43,17 @@ def program_cache(tmp_path_factory, worker_id):
 
 
 @pytest.fixture(autouse=True)
+def room_for_programs():
+    """A compiled loop takes hundreds of memory maps, and XLA crashes at Linux's limit of 65,530."""
+    import jax
+
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > 45_000:
+        jax.clear_caches()
+        gc.collect()
+
+
+@pytest.fixture(autouse=True)
 def bucket(tmp_path_factory, monkeypatch):
     """A folder that stands in for gs://, in every test, so that none can reach the real thing."""
     import fsspec

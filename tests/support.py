@@ -73,7 +73,7 @@ def on_devices(name, mesh):
 
 
 def load_model(checkpoint, dtype=None, mesh="data=1"):
-    return Generator(checkpoint, dtype=dtype, mesh=mesh).network
+    return Generator(checkpoint, dtype=dtype, mesh=mesh).model
 
 
 def sample(model, conventions, prompts, *, suffixes=None, slots=2, ids=None, **options):

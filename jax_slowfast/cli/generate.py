@@ -199,7 +199,9 @@ def _check_rows(rows: Iterable[InputRow], arguments: argparse.Namespace) -> int:
     if "prompt" in filled and not arguments.prompt_field:
         notice("note: rows with prompt and messages use the latter; --prompt-field chooses")
     if (unused := sorted(filter(setting_for, filled))) and not arguments.row_settings:
-        notice(f"note: without --row-settings, these fields only pass through: {', '.join(unused)}")
+        notice(
+            f"note: fields that only pass through: {', '.join(unused)}; --row-settings applies them"
+        )
     if "template" in filled:
         notice('note: a template only passes through, unless it is a list such as ["Name:", 4]')
     return total

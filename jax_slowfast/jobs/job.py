@@ -93,8 +93,8 @@ class Job:
         for name in earlier:
             raise InputError(
                 f"cannot resume: {output.file.name} holds the row with {name}, which this run's "
-                "input lacks; restore that row, or the earlier --limit or --n (rows with and "
-                "without --n do not mix), or use --overwrite or another output"
+                "input lacks; restore that row, the higher --limit or the earlier --n (rows with "
+                "and without it do not mix), or use --overwrite or another output"
             )
 
     def run(self, sink: Sink, total: int, title: str | None = None) -> None:

@@ -15,7 +15,6 @@ from safetensors.numpy import load_file, save_file
 from support import REFERENCE, edit_json, weights
 
 from jax_slowfast import convert
-from jax_slowfast.checkpoint import writer
 from jax_slowfast.checkpoint.published import INDEX, PublishedTensors
 from jax_slowfast.checkpoint.reader import Checkpoint
 from jax_slowfast.errors import InputError
@@ -117,7 +116,8 @@ def test_a_killed_conversions_leftover_is_cleared(tmp_path, leftover):
 
 
 def test_sigterm_leaves_nothing(tmp_path, monkeypatch):
-    monkeypatch.setattr(writer, "write_tensors", lambda *_: signal.raise_signal(signal.SIGTERM))
+    target = "jax_slowfast.checkpoint.converted.write_tensors"
+    monkeypatch.setattr(target, lambda *_: signal.raise_signal(signal.SIGTERM))
     assert convert.main([str(REFERENCE / "llada-tiny"), str(tmp_path / "out")]) == 130
     assert not list(tmp_path.iterdir())
 

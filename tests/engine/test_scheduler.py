@@ -135,7 +135,7 @@ class Odd(Sampler):
 def test_any_sampler_of_a_user_s_runs_and_ends():
     samplers = [Odd(jax.random.key(0), value) for value in (-np.inf, np.nan, 1.0)]
     settings = Settings(gen_length=4, early_stop=False)
-    options = {"context_width": 8, "slots": 2, "sampler": samplers[0]}
+    options = {"context_width": 8, "slots": 2, "own": {"sampler": samplers[0]}}
     scheduler = Scheduler(Engine(random_script(0)), SCRIPT, settings, **options)
     states = finish(
         scheduler, [Sequence(0, [2], settings, own={"sampler": each}) for each in samplers]
