@@ -18,10 +18,13 @@ from jax_slowfast.jobs.inputs import InputFile
 
 def parse(build_parser: Callable[[], Parser], argv: Sequence[str] | None) -> argparse.Namespace:
     """Imports the plugins first, since their settings are flags too."""
-    if plugins := build_parser().peek("--plugin", argv):
-        from jax_slowfast.cli.runtime import prepare_jax
+    parser = build_parser()
+    if not (plugins := parser.peek("--plugin", argv)):
+        return parser.parse(argv)
 
-        prepare_jax()  # A plugin may make an array, after which it would be too late.
+    from jax_slowfast.cli.runtime import prepare_jax
+
+    prepare_jax()  # A plugin may make an array, after which it would be too late.
     for plugin in dict.fromkeys(plugins):
         load_plugin(plugin)
     return build_parser().parse(argv)

@@ -205,10 +205,22 @@ def refuse_n(settings: Settings) -> None:
         raise InputError("n is for the commands generate and evaluate, and for generate_many")
 
 
+def plugins_in(settings: Settings) -> dict[str, str]:
+    """The user's rules that these settings run, such as "sampler mine", with their digests."""
+    chosen = ((each, getattr(settings, each.kind)) for each in REGISTRIES)
+    return {
+        f"{each.kind} {name}": each.digests[name] for each, name in chosen if name in each.digests
+    }
+
+
 def plugin_digests(settings: Settings) -> list[str]:
     """Of the user's code that these settings run, for a fingerprint to cover."""
-    found = (each.digests.get(getattr(settings, each.kind)) for each in REGISTRIES)
-    return [digest for digest in found if digest]
+    return list(plugins_in(settings).values())
+
+
+def measure_of(settings: Settings) -> str:
+    """The measure of confidence that was asked for, or else the sampler's default."""
+    return settings.confidence or SAMPLERS.classes[settings.sampler].default_confidence
 
 
 def context_of(settings: Settings, family_rules: str, canvas_length: int) -> Context:
@@ -216,7 +228,7 @@ def context_of(settings: Settings, family_rules: str, canvas_length: int) -> Con
         gen_length=settings.gen_length,
         block_length=min(settings.block_length or LONGEST, settings.gen_length),
         has_suffix_window=settings.suffix_window is not None,
-        confidence=settings.confidence or SAMPLERS.classes[settings.sampler].default_confidence,
+        confidence=measure_of(settings),
         family_rules=family_rules,
         canvas_length=canvas_length,
     )

@@ -90,6 +90,9 @@ class Canvas(struct.PyTreeNode):
             given=flags if self.given is None else flags | self.given,
         )
 
+    def with_response(self, response: Int[Array, "B G"]) -> Canvas:
+        return self.replace(tokens=self.tokens.at[..., self.context_width :].set(response))
+
     def opened(self, mask_id: int) -> Canvas:
         """A mask that was kept is a position to fill, like any other."""
         if self.given is None:

@@ -33,7 +33,7 @@ def begin(recipe: Recipe, canvas: Canvas, key: UInt32[Array, " 2"]) -> State:
     given = zeros > 0 if canvas.given is None else canvas.given[canvas.context_width :]
     response = jnp.where(given, canvas.response, recipe.predictor.mask_id)
     sequence = State(
-        canvas=_with_response(canvas, response),
+        canvas=canvas.with_response(response),
         status=jnp.where(canvas.to_write.any(), Status.RUNNING, Status.DONE).astype(jnp.int32),
         steps=jnp.int32(0),
         unmask_step=zeros - 1,
@@ -87,7 +87,7 @@ def commit(
     ordinary = _at_least_one(selected, candidates & block.masked, scores)
     changes = Changes(ordinary, jnp.zeros_like(ordinary), jnp.bool(False))
     if isinstance(sampler, RevisingSampler):
-        changes = revised(sampler, sequence, block, memory, scores, selected, ordinary)
+        changes = revised(sampler, sequence, block, memory, scores, selected, changes)
     broken = jnp.isnan(predictions.confidence).any() | ~(targets.candidates.any() | sampler.revises)
     changes = jax.tree.map(lambda flags: flags & ~broken, changes)
 
@@ -99,7 +99,7 @@ def commit(
     changes = changes._replace(commit=changes.commit & (response != canvas.response))
     entry = predictions, sampler.phase(sequence.memory, block, scores)
     after = sequence.replace(
-        canvas=_with_response(canvas, response),
+        canvas=canvas.with_response(response),
         steps=step + 1,
         unmask_step=written(step, -1, sequence.unmask_step),
         confidence=written(predictions.confidence, 0, sequence.confidence),
@@ -126,10 +126,6 @@ def _at_least_one(
     best = jnp.where(candidates, jnp.nan_to_num(scores), -jnp.inf).argmax()
     selected &= candidates
     return selected | (~selected.any() & candidates & (jnp.arange(len(scores)) == best))
-
-
-def _with_response(canvas: Canvas, response: Int[Array, " G"]) -> Canvas:
-    return canvas.replace(tokens=canvas.tokens.at[canvas.context_width :].set(response))
 
 
 def _repeats(recipe: Recipe, predictions: Predictions) -> Bool[Array, " G"]:

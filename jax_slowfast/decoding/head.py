@@ -14,6 +14,7 @@ from jax_slowfast.decoding.steering import steer
 from jax_slowfast.models.hardware import Hardware
 from jax_slowfast.models.tiles import Tile, for_tiles, indices_of, round_up
 from jax_slowfast.models.transformer import Transformer
+from jax_slowfast.samplers.base import key_at
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Bool, Int, PRNGKeyArray
@@ -52,10 +53,7 @@ def predict(
     order = indices_of(candidates.ravel(), round_up(most, size))
 
     def keys_for(sequence: Int[Array, ""], position: Int[Array, ""]) -> PRNGKeyArray:
-        key = jax.random.wrap_key_data(state.keys[sequence], impl="threefry2x32")
-        return jax.random.split(
-            jax.random.fold_in(jax.random.fold_in(key, state.steps[sequence]), position)
-        )
+        return jax.random.split(key_at(state.keys[sequence], state.steps[sequence], position))
 
     def predict_tile(tile: Tile, predictions: Predictions) -> Predictions:
         sequences, positions = jnp.divmod(tile.read(order), length)

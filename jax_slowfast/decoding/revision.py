@@ -40,16 +40,15 @@ def revised(
     memory: Any,
     scores: Float[Array, " G"],
     selected: Bool[Array, " G"],
-    ordinary: Bool[Array, " G"],
+    ordinary: Changes,
 ) -> Changes:
-    """The sampler's wishes, or else the `ordinary` commit. Masking wins over writing."""
+    """The sampler's wishes, or else the `ordinary` step. Masking wins over writing."""
     remask, stay = flags_and(sampler.revise(memory, block, scores, selected), block, "revise")
     wished = Changes(selected & ~remask, remask & block.written, jnp.asarray(stay, bool))
     is_full = ~((block.masked & ~wished.commit) | wished.remask).any()
     added = wished.remask.sum() - (wished.commit & block.masked).sum()
     allowed = 1 + added + (is_full & wished.stay) <= spare_steps(sampler, sequence)
-    plain = Changes(ordinary, jnp.zeros_like(ordinary), jnp.bool(False))
-    return jax.tree.map(lambda a, b: jnp.where(allowed, a, b), wished, plain)
+    return jax.tree.map(lambda a, b: jnp.where(allowed, a, b), wished, ordinary)
 
 
 def with_changes(before: State, after: State, block: Block, changes: Changes) -> State:

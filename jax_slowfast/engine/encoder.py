@@ -4,7 +4,7 @@ import logging
 from dataclasses import dataclass, field
 
 from jax_slowfast.checkpoint.reader import Checkpoint
-from jax_slowfast.config.settings import Settings, context_of, shortened
+from jax_slowfast.config.settings import Settings, measure_of, shortened
 from jax_slowfast.engine.request import Continuation, Request
 from jax_slowfast.engine.sequence import Sequence
 from jax_slowfast.engine.template import Template
@@ -54,8 +54,7 @@ class Encoder:
             settings = shortened(settings, len(template.tokens))
             self._check(template.tokens)
         self._check(prompt + suffix, settings.gen_length)
-        at_random = settings.temperature or context_of(settings, "", 0).confidence == "random"
-        if request.sample and not at_random:
+        if request.sample and not (settings.temperature or measure_of(settings) == "random"):
             self._note(GREEDY)
         sequence = Sequence(
             request.id_or(index),

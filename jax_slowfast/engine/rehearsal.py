@@ -5,8 +5,7 @@ from dataclasses import replace
 import jax
 
 from jax_slowfast.config.plugins import described
-from jax_slowfast.config.registry import REGISTRIES
-from jax_slowfast.config.settings import Settings
+from jax_slowfast.config.settings import Settings, plugins_in
 from jax_slowfast.decoding.canvas import lay_out
 from jax_slowfast.decoding.loop import sample
 from jax_slowfast.decoding.recipe import Recipe
@@ -18,10 +17,7 @@ from jax_slowfast.models.transformer import abstract_model
 
 def rehearse(settings: Settings, conventions: Conventions, architecture: Architecture) -> None:
     """Does nothing if the settings name only built-in rules. JAX remembers a trace that worked."""
-    chosen = {each: getattr(settings, each.kind) for each in REGISTRIES}
-    if not (
-        own := [f"{each.kind} {name}" for each, name in chosen.items() if name in each.digests]
-    ):
+    if not (own := plugins_in(settings)):
         return
     model = abstract_model(replace(architecture, layers=architecture.layers[:1]))
     canvas = lay_out([[0]], settings.gen_length, conventions.mask_id)

@@ -67,11 +67,13 @@ class InputFile:
             field = field and field.removeprefix("body.")
         read = _from_cell if (all_text := self.path.suffix.lower() in DELIMITERS) else _as_it_is
         given = _take_prompt(extras, field, read)
-        if _is_template(read("template", extras.get("template"))):
-            given["template"] = extras.pop("template")
+        if _is_template(template := read("template", extras.get("template"))):
+            given["template"] = template
+            del extras["template"]
         # A table has null where a row leaves a field out.
-        given |= {k: v for k in ("id", "stop", "suffix") if (v := extras.pop(k, None)) is not None}
-        given = {name: read(name, value) for name, value in given.items()}
+        for name in ("id", "stop", "suffix"):
+            if (value := extras.pop(name, None)) is not None:
+                given[name] = read(name, value)
         row_id = given.get("id", index)
         # A table's column of ids turns to floats if one is missing.
         if isinstance(row_id, float) and row_id.is_integer():

@@ -73,9 +73,7 @@ class Block(PyTree):
     @property
     def key(self) -> PRNGKeyArray:
         """For the sampler's own draws in this step."""
-        key = jax.random.wrap_key_data(self.seed, impl="threefry2x32")
-        # The head folds in positions here, which never come so far.
-        return jax.random.fold_in(jax.random.fold_in(key, self.step), 2**31 - 1)
+        return key_at(self.seed, self.step, 2**31 - 1)  # No position lies so far.
 
     def apply(
         self, rule: Callable[..., Bool[Array, " L"]], scores: Float[Array, " G"], *arguments: Any
@@ -148,6 +146,12 @@ class Sampler(PyTree, SamplerSettings):
 
     def phase(self, memory: Any, block: Block, scores: Float[Array, " G"]) -> Phase:
         return Phase(jnp.bool(False), block.lo, block.hi, jnp.int32(0))
+
+
+def key_at(seed: UInt32[Array, " 2"], step: ArrayLike, position: ArrayLike) -> PRNGKeyArray:
+    """All of a sequence's draws come from here, and so do not depend on its batch."""
+    key = jax.random.wrap_key_data(seed, impl="threefry2x32")
+    return jax.random.fold_in(jax.random.fold_in(key, step), position)
 
 
 def flags_and(given: Any, block: Block, method: str) -> tuple[Bool[Array, " G"], Any]:

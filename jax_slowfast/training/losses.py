@@ -19,6 +19,7 @@ from jax_slowfast.decoding.canvas import checked_tokens
 from jax_slowfast.decoding.likelihood import LEAST_RATE
 from jax_slowfast.errors import InputError
 from jax_slowfast.models.transformer import Transformer
+from jax_slowfast.samplers.base import surest
 
 if TYPE_CHECKING:
     from jax.typing import ArrayLike
@@ -85,7 +86,7 @@ def elbo(
     def estimate(draw: Int[Array, ""]) -> Float[Array, " B"]:
         count = 1 + jnp.floor((offsets + draw) / draws * total).clip(max=total - 1).clip(min=0)
         noise = jax.random.uniform(jax.random.fold_in(mask_key, draw), scored.shape)
-        masked = scored & (jnp.where(scored, noise, 2).argsort(1).argsort(1) < count)
+        masked = surest(jnp.where(scored, -noise, -jnp.inf), count)
         log_probs = _log_probs(network, conventions, canvas, masked, remat=remat)
         return (log_probs * total / count).sum(1)
 
@@ -141,7 +142,7 @@ def _filled(
         canvas = canvas.replace(real=real, positions=positions * real)
     response = jnp.where(canvas.to_write, response, canvas.response)
     response = checked_tokens(response, conventions.vocab_size)
-    filled = canvas.replace(tokens=canvas.tokens.at[:, start:].set(response))
+    filled = canvas.with_response(response)
     return Filled(filled, canvas.to_write & (response != conventions.mask_id))
 
 
@@ -155,9 +156,7 @@ def _log_probs(
 ) -> Float[Array, "B G"]:
     """Of the response's tokens at `masked`, in a pass that has masks there. Elsewhere 0."""
     start = canvas.context_width
-    tokens = canvas.tokens.at[:, start:].set(
-        jnp.where(masked, conventions.mask_id, canvas.response)
-    )
+    tokens = canvas.with_response(jnp.where(masked, conventions.mask_id, canvas.response)).tokens
     if isinstance(network, Transformer):
         features = network.features(tokens, canvas.positions, canvas.real, remat=remat)
     elif not hasattr(network, "features"):

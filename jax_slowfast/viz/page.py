@@ -12,7 +12,7 @@ from typing import Any
 from jax_slowfast.checkpoint.reader import Checkpoint
 from jax_slowfast.checkpoint.tokenizer import Tokenizer
 from jax_slowfast.engine.request import Frame
-from jax_slowfast.viz.principles import principles
+from jax_slowfast.viz.principles import given, principles
 
 
 def render(
@@ -32,11 +32,7 @@ def render(
         "pieces": tokenizer.pieces(last.token_ids),
         "ends": [at for at, token in enumerate(last.token_ids) if token in tokenizer.end_ids],
         "length": last.result.tokens,
-        "given": [
-            at
-            for at, token in enumerate(frames[0].token_ids)
-            if token is not None and at not in frames[0].committed
-        ],
+        "given": sorted(given(frames)),
         "revised": list(_revised(frames, tokenizer)),
         "steps": [_step(frame) for frame in frames],
         "principles": [each._asdict() for each in principles(frames, last.result.tokens)],

@@ -51,6 +51,11 @@ def principles(frames: Sequence[Frame], length: int) -> list[Principle]:
     ]
 
 
+def given(frames: Sequence[Frame]) -> set[int]:
+    """The positions that a template had filled before the first step."""
+    return _written(frames[0]) - {*frames[0].committed}
+
+
 def _uncommitted(frames: Sequence[Frame], length: int) -> Iterator[tuple[float, bool]]:
     """Each one's confidence, and whether it was the final token, as a committed one must be."""
     final = frames[-1].token_ids
@@ -68,7 +73,7 @@ def _convergence(frames: Sequence[Frame], length: int) -> Cases:
 
 
 def _position(frames: Sequence[Frame], length: int) -> Cases:
-    written = {-1} | _written(frames[0]) - {*frames[0].committed}  # -1 is the prompt's last token.
+    written = {-1} | given(frames)  # -1 is the prompt's last token.
     for frame in frames:
         for position in frame.predictions.keys() & {*range(length)}:
             yield (
