@@ -33,7 +33,8 @@ class Pass(NamedTuple):
     def operations(self, sizes: Architecture) -> int:
         """Of the matrix products, with every recomputed position taken through every layer."""
         width, kv_width = sizes.width, sizes.kv_heads * sizes.head_size
-        dense = width * (2 * sizes.query_width + 2 * kv_width + 3 * sizes.mlp_width)
+        units = sum(map(sizes.active_units, sizes.layers)) // len(sizes.layers)
+        dense = width * (2 * sizes.query_width + 2 * kv_width + 3 * units)
         attention = 2 * self.keys * sizes.query_width
         layer = self.recomputed * (dense + attention) + self.verified * width * kv_width
         return 2 * (len(sizes.layers) * layer + self.predicted * width * sizes.vocab_size)
@@ -74,6 +75,11 @@ class Rates:
         """The seconds that a step needs for each. Its floor is the larger."""
         # Of an embedding that is not also the head, a pass reads only a few rows.
         weights = total_bytes(model) - (0 if model.head is None else total_bytes(model.embedding))
+        if sizes := model.architecture.experts:  # And at least one token's experts.
+            experts = total_bytes(
+                [each.mixture.experts for each in model.layers if each.spec.routed]
+            )
+            weights -= experts - experts * sizes.chosen // sizes.count
         return {
             "arithmetic": operations / self.operations_per_second,
             "bandwidth": weights / self.bytes_per_second,

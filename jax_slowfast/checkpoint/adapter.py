@@ -11,6 +11,7 @@ import numpy as np
 from jax_slowfast.checkpoint.lora import LoraConfig
 from jax_slowfast.checkpoint.published import read_shapes, read_tensor
 from jax_slowfast.checkpoint.source import ADAPTER_CONFIG
+from jax_slowfast.checkpoint.stacks import is_stack, published_shapes, unstacked
 from jax_slowfast.checkpoint.tensors import some
 from jax_slowfast.errors import InputError
 
@@ -69,7 +70,7 @@ class Changes:
         self._replacements: dict[str, str] = {}
         self._updates: dict[str, Update] = {}
         self._digest = hashlib.sha256()
-        for name, shape in sorted(shapes.items()):
+        for name, shape in sorted(published_shapes(shapes).items()):
             self._place_replacement(name, shape)
             if len(shape) == 2:
                 self._place_update(name, shape, transposed=name == family.embedding_name)
@@ -78,10 +79,12 @@ class Changes:
                 f"the model has no use for the adapter's tensor {some(self._unplaced)}"
             )
 
-    def apply(self, name: str, base: Tensors) -> np.ndarray:
+    def apply(self, name: str, weight: np.ndarray) -> np.ndarray:
         """The tensor with its changes. One that has an update comes in float32."""
+        if is_stack(name):
+            return np.stack([self.apply(*member) for member in unstacked(name, weight)])
         replacement, update = self._replacements.get(name), self._updates.get(name)
-        weight = self._read(replacement) if replacement else base.read(name)
+        weight = self._read(replacement) if replacement else weight
         if update is None:
             return weight
         if update.transposed:
@@ -166,7 +169,7 @@ class MergedTensors:
         self.shapes = base.shapes
 
     def read(self, name: str) -> np.ndarray:
-        return self._changes.apply(name, self._base)
+        return self._changes.apply(name, self._base.read(name))
 
     def fingerprint(self) -> str:
         both = self._base.fingerprint() + self._changes.fingerprint()

@@ -4,7 +4,7 @@ import json
 import logging
 import re
 import shutil
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +13,7 @@ from safetensors.numpy import save_file
 
 from jax_slowfast.checkpoint.published import INDEX, SINGLE
 from jax_slowfast.checkpoint.source import Source
-from jax_slowfast.checkpoint.tensors import some
+from jax_slowfast.checkpoint.tensors import ROUTER_BIAS, some
 from jax_slowfast.checkpoint.tokenizer import TOKENIZER_CONFIG
 from jax_slowfast.io.sources import with_its_imports
 from jax_slowfast.io.text import read_json_object
@@ -24,17 +24,19 @@ SHARD_BYTES = 2 * 2**30
 log = logging.getLogger(__name__)
 
 
-def write_shards(folder: Path, names: Sequence[str], read: Callable[[str], np.ndarray]) -> None:
+def write_shards(folder: Path, tensors: Iterable[tuple[str, np.ndarray]]) -> None:
     """Into a folder that has its config.json, whose dtype is put right."""
     shards: list[list[str]] = []
     dtypes, total = set(), 0
-    for shard in _shards(names, read):
+    for shard in _shards(tensors):
         try:
             save_file(shard, folder / str(len(shards)), metadata={"format": "pt"})
         except SafetensorError as error:
             raise OSError(str(error)) from None
         shards.append(list(shard))
-        dtypes |= {tensor.dtype.name for tensor in shard.values()}
+        dtypes |= {
+            each.dtype.name for name, each in shard.items() if not name.endswith(ROUTER_BIAS)
+        }
         total += sum(tensor.nbytes for tensor in shard.values())
         shard.clear()
 
@@ -44,13 +46,13 @@ def write_shards(folder: Path, names: Sequence[str], read: Callable[[str], np.nd
         shutil.copymode(folder / "config.json", (folder / str(number)).rename(folder / file))
     if files[1:]:
         places = {name: file for file, shard in zip(files, shards, strict=True) for name in shard}
-        _write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": places})
+        write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": places})
 
     # transformers loads in the config's dtype, which must not round what was trained.
     dtype = "float32" if len(dtypes) > 1 else dtypes.pop()
     config = read_json_object(folder / "config.json")
     if stale := [key for key in ("dtype", "torch_dtype") if config.get(key) not in (None, dtype)]:
-        _write_json(folder / "config.json", config | dict.fromkeys(stale, dtype))
+        write_json(folder / "config.json", config | dict.fromkeys(stale, dtype))
 
 
 def copy_code(source: Source, folder: Path) -> None:
@@ -69,16 +71,17 @@ def copy_code(source: Source, folder: Path) -> None:
             shutil.copyfile(path, copy)
 
 
-def _shards(
-    names: Sequence[str], read: Callable[[str], np.ndarray]
-) -> Iterator[dict[str, np.ndarray]]:
+def _shards(tensors: Iterable[tuple[str, np.ndarray]]) -> Iterator[dict[str, np.ndarray]]:
     shard: dict[str, np.ndarray] = {}
-    for name in names:
-        shard[name] = np.ascontiguousarray(read(name))
-        if name == names[-1] or sum(tensor.nbytes for tensor in shard.values()) >= SHARD_BYTES:
+    size = 0
+    for name, tensor in tensors:
+        shard[name], size = np.ascontiguousarray(tensor), size + tensor.nbytes
+        if size >= SHARD_BYTES:
             yield shard
-            shard = {}
+            shard, size = {}, 0
+    if shard:
+        yield shard
 
 
-def _write_json(path: Path, entries: object) -> None:
+def write_json(path: Path, entries: object) -> None:
     path.write_text(json.dumps(entries, indent=2) + "\n")

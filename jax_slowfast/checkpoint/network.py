@@ -14,7 +14,7 @@ from jax_slowfast.checkpoint.tensors import (
     Tensors,
     fingerprint_of,
     parameters,
-    sampled_rows,
+    sample_of,
     some,
 )
 from jax_slowfast.errors import InputError
@@ -64,8 +64,7 @@ class NetworkTensors:
 
     def fingerprint(self) -> str:
         """The same as that of the folder which it is saved to."""
-        tensors = map(self.read, sorted(self.shapes))
-        return fingerprint_of(np.asarray(each[sampled_rows(len(each))]) for each in tensors)
+        return fingerprint_of(sample_of(self.read(name)) for name in sorted(self.shapes))
 
     def _merged(self, path: str) -> Any:
         if path not in self._adapters:
@@ -76,9 +75,9 @@ class NetworkTensors:
 
     def _check(self) -> None:
         needed = {
-            path: (shape[0] // len(paths), *shape[1:])
+            path: (rows, *shape[1:])
             for shape, paths in self._placements.values()
-            for path in paths
+            for path, rows in paths.items()
         }
         if odd := needed.keys() ^ self._weights.keys():
             raise InputError(f"the network and the model differ in the parameter {some(odd)}")

@@ -11,12 +11,15 @@ from safetensors import SafetensorError, safe_open
 
 from jax_slowfast.checkpoint.names import match_names, quantized
 from jax_slowfast.checkpoint.source import Source
-from jax_slowfast.checkpoint.tensors import Shape, fingerprint_of, sampled_rows, some
+from jax_slowfast.checkpoint.tensors import Shape, sampled_rows, some
 from jax_slowfast.errors import InputError
 from jax_slowfast.io.text import read_json_object
 
 INDEX, SINGLE = "model.safetensors.index.json", "model.safetensors"
 FLOATS = ("BF16", "F16", "F32", "F64")
+OPEN_BYTES = 64 * 2**20
+"""A file is opened anew after so many, to let go of the pages that were read. To do that for each
+tensor would take minutes where there are thousands, and a header to match."""
 
 log = logging.getLogger(__name__)
 
@@ -37,18 +40,22 @@ class PublishedTensors:
         for path in sorted(set(files.values())):
             shapes |= read_shapes(path, [name for name in names.values() if files[name] == path])
         self.shapes = {ours: shapes[name] for ours, name in names.items()}
+        self._open: tuple[Path, Any] | None = None
+        self._bytes_read = 0
 
     def read(self, name: str) -> np.ndarray:
-        return read_tensor(*self._stored[name])
+        tensor = self._file_of(name).get_tensor(self._stored[name].name)
+        self._bytes_read += tensor.nbytes
+        if self._bytes_read >= OPEN_BYTES:
+            self._open = None
+        return tensor
 
-    def fingerprint(self) -> str:
-        def sample(name: str) -> np.ndarray:
-            rows = sampled_rows(self.shapes[name][0])
-            with _open(self._stored[name].path) as file:
-                tensor = file.get_slice(self._stored[name].name)
-                return np.concatenate([tensor[n : n + 1] for n in rows.tolist()])
-
-        return fingerprint_of(map(sample, sorted(self.shapes)))
+    def sample(self, name: str) -> np.ndarray:
+        """The rows that a fingerprint covers."""
+        tensor = self._file_of(name).get_slice(self._stored[name].name)
+        return np.concatenate(
+            [tensor[n : n + 1] for n in sampled_rows(self.shapes[name][0]).tolist()]
+        )
 
     def tie(self, head: str, embedding: str) -> None:
         """Trainers save a tied pair under either name, or under both."""
@@ -61,6 +68,13 @@ class PublishedTensors:
             )
         self._stored.setdefault(embedding, self._stored.pop(head))
         self.shapes.setdefault(embedding, self.shapes.pop(head))
+
+    def _file_of(self, name: str) -> Any:
+        path, opened = self._stored[name].path, self._open
+        if opened is None or opened[0] != path:
+            opened = path, _open(path)
+            self._open, self._bytes_read = opened, 0
+        return opened[1]
 
 
 def _find_tensors(source: Source) -> dict[str, Path]:

@@ -16,9 +16,12 @@ if TYPE_CHECKING:
 
 
 def quantize(
-    weight: Float[np.ndarray, "O I"],
-) -> tuple[Int8[np.ndarray, "O I"], Float[np.ndarray, " O"]]:
+    weight: Float[np.ndarray, "*X O I"],
+) -> tuple[Int8[np.ndarray, "*X O I"], Float[np.ndarray, "*X O"]]:
     """The scales are bfloat16 numbers, so that a model has the same weights in either dtype."""
+    if weight.ndim > 2:  # An expert at a time, so that the stack is never held in float32.
+        numbers, scales = zip(*map(quantize, weight), strict=True)
+        return np.stack(numbers), np.stack(scales)
     weight = weight.astype(np.float32)
     largest = np.maximum(weight.max(1), -weight.min(1))
     scale = np.maximum(largest / 127, np.finfo(np.float32).tiny).astype(jnp.bfloat16)
@@ -35,7 +38,7 @@ class QuantizedTensors:
         self.shapes: dict[str, Shape] = dict(source.shapes)
         for name, shape in source.shapes.items():
             if name + SCALE in names:
-                self.shapes[name + SCALE] = shape[:1]
+                self.shapes[name + SCALE] = shape[:-1]
 
     def read(self, name: str) -> np.ndarray:
         if name + SCALE in self.shapes:

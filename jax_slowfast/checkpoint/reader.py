@@ -15,7 +15,8 @@ from jax_slowfast.checkpoint.network import NetworkTensors
 from jax_slowfast.checkpoint.published import INDEX, SINGLE, PublishedTensors
 from jax_slowfast.checkpoint.quantized import QuantizedTensors
 from jax_slowfast.checkpoint.source import ADAPTER_CONFIG, Source
-from jax_slowfast.checkpoint.tensors import SCALE, Tensors, check_shapes, load, place
+from jax_slowfast.checkpoint.stacks import StackedTensors, published_shapes
+from jax_slowfast.checkpoint.tensors import SCALE, Shape, Tensors, check_shapes, load, place
 from jax_slowfast.checkpoint.tokenizer import (
     TEMPLATE,
     TOKENIZER_FILES,
@@ -25,7 +26,9 @@ from jax_slowfast.checkpoint.tokenizer import (
 )
 from jax_slowfast.errors import InputError
 from jax_slowfast.io.text import read_json_object
-from jax_slowfast.models.families import family_of
+from jax_slowfast.models.causality import Causality
+from jax_slowfast.models.families import VARIANT_KEY, family_of, variant_of
+from jax_slowfast.models.families.base import Family
 from jax_slowfast.models.families.config_file import ConfigFile
 from jax_slowfast.models.interface import Conventions
 from jax_slowfast.models.transformer import Transformer, abstract_model
@@ -37,7 +40,8 @@ class Checkpoint:
     """A hub id, a published folder, a converted checkpoint or `demo`. None of it is ever run.
 
     An adapter may be given beside its base, or alone in its place. `chat` uses the chat
-    template even where its markers are not tokens.
+    template even where its markers are not tokens. `variant` tells siblings with the same files
+    apart, where their name does not.
     """
 
     def __init__(
@@ -47,6 +51,7 @@ class Checkpoint:
         quantize: str | None = None,
         adapter: str | None = None,
         chat: bool = False,
+        variant: str | None = None,
     ) -> None:
         if quantize not in ("int8", None):
             raise InputError(f"quantize must be int8, not {quantize!r}")
@@ -60,13 +65,20 @@ class Checkpoint:
             if how := self.config.entries.get(key):
                 method = how.get("quant_method") if isinstance(how, dict) else None
                 raise quantized(f"config.json has {key}" + f" for {method}" * bool(method))
-        origins = [each.source.origin for each in (self, self._adapter) if each]
-        self.family = family_of(self.config, origins)
+        self.family = self._choose_family(variant)
         self._manifest = Manifest.read(self.source.folder)
         self._stored_quantize = self._manifest.quantize if self._manifest else None
         self.quantize = quantize or self._stored_quantize
         description = self.family.describe(self.config)
-        architecture = replace(description.architecture, int8=self.quantize is not None)
+        lengths = {"block_length": description.block_length} if description.block_length else {}
+        self.defaults = {**self.family.defaults, **lengths}
+        """Its authors' settings."""
+        by_token = self.family.causality is Causality.TOKENS
+        architecture = replace(
+            description.architecture,
+            int8=self.quantize is not None,
+            causal_block=1 if by_token else self.defaults.get("block_length"),
+        )
         self.description = replace(description, architecture=architecture)
         self.placements = place(abstract_model(architecture), self.family.tensor_names)
         self._changes = self._fit(self._adapter) if self._adapter else None
@@ -152,15 +164,16 @@ class Checkpoint:
 
             tensors = ConvertedTensors(self.source, self._manifest)
         else:
-            floats = (name for name in self.placements if not name.endswith(SCALE))
-            tensors = PublishedTensors(self.source, {*floats, self.family.head_name})
+            needed = {*published_shapes(self._float_shapes), self.family.head_name}
+            published = PublishedTensors(self.source, needed)
             if self.description.architecture.tied_head:
-                tensors.tie(self.family.head_name, self.family.embedding_name)
+                published.tie(self.family.head_name, self.family.embedding_name)
+            tensors = StackedTensors(published, self._float_shapes)
         if self._changes:
             tensors = MergedTensors(tensors, self._changes)
         if self.quantize != self._stored_quantize:
             tensors = QuantizedTensors(tensors, self.placements)
-        check_shapes(tensors.shapes, self.placements)
+        check_shapes(tensors.shapes, {name: each.shape for name, each in self.placements.items()})
         return tensors
 
     @property
@@ -171,6 +184,9 @@ class Checkpoint:
             shifted=self.family.shifted,
             rules=self.family.rules,
             tempered_confidence=self.family.tempered_confidence,
+            causality=self.family.causality,
+            strict_threshold=self.family.strict_threshold,
+            defaults=self.defaults,
             vocab_size=self.description.architecture.vocab_size,
             tokens_for=self.tokenizer.tokens_for,
         )
@@ -189,16 +205,29 @@ class Checkpoint:
         """Fills each of these abstract, sharded models with the weights."""
         return load(self.tensors, self.placements, shapes)
 
+    @property
+    def _float_shapes(self) -> dict[str, Shape]:
+        return {k: each.shape for k, each in self.placements.items() if not k.endswith(SCALE)}
+
+    def _choose_family(self, variant: str | None) -> Family:
+        """The config notes an unusual variant, so that fingerprints and saved copies hold it."""
+        family = family_of(self.config)
+        origins = [each.source.origin for each in (self, self._adapter) if each]
+        name = variant_of(family, variant or self.config.text(VARIANT_KEY), origins)
+        entries = {k: v for k, v in self.config.entries.items() if k != VARIANT_KEY}
+        self.config = ConfigFile(entries | ({VARIANT_KEY: name} if name else {}))
+        return family.variants.get(str(name)) or family
+
     def _fit(self, adapter: Adapter) -> Changes:
+        if (name := self.family.draft_adapter) and name in adapter.source.origin:
+            raise InputError(f"{name} serves the drafts alone, and merging it would change answers")
         if self._stored_quantize:
             raise InputError(
                 f"{self.name} is already rounded to int8, and an adapter must be merged before "
                 "that: start from the checkpoint that it was converted from"
             )
-        shapes = {name: shape for name, (shape, _) in self.placements.items()}
-        floats = {name: shape for name, shape in shapes.items() if not name.endswith(SCALE)}
         try:
-            return Changes(adapter, floats, self.family)
+            return Changes(adapter, self._float_shapes, self.family)
         except InputError as error:
             if (base := adapter.config.base) in (None, self.name):
                 raise

@@ -4,7 +4,7 @@ import hashlib
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +19,8 @@ Shape = tuple[int, ...]
 SCALE = "_scale"
 """Added to an int8 tensor's name, it names the scales of its rows."""
 SAMPLED_ROWS = 16
+ROUTER_BIAS = "expert_bias"
+"""How the tensors end that are float32 in a model of any dtype."""
 
 
 class Tensors(Protocol):
@@ -34,10 +36,10 @@ class Tensors(Protocol):
 
 
 class Placement(NamedTuple):
-    """A published tensor's shape, and the parameters among which its rows are shared."""
+    """A tensor's shape, and how many of its rows each parameter takes, in order."""
 
     shape: Shape
-    parameters: tuple[str, ...]
+    parameters: Mapping[str, int]
 
 
 def parameters(model: Transformer) -> dict[str, nnx.Param]:
@@ -59,9 +61,9 @@ def place(model: Transformer, tensor_names: Mapping[str, str]) -> dict[str, Plac
     placements: dict[str, Placement] = {}
     for path in sorted(by_name, key=lambda path: templates.index(_template(path))):
         name = tensor_names[_template(path)].format(*re.findall(r"\d+", path))
-        paths = (*placements[name].parameters, path) if name in placements else (path,)
         rows, *rest = by_name[path].shape
-        placements[name] = Placement((rows * len(paths), *rest), paths)
+        parts = {**(placements[name].parameters if name in placements else {}), path: rows}
+        placements[name] = Placement((sum(parts.values()), *rest), parts)
     return placements
 
 
@@ -72,10 +74,10 @@ def load(
     models = [nnx.clone(model) for model in shapes]
     replicas = [parameters(model) for model in models]
     for name, (_, paths) in tqdm(placements.items(), "loading", disable=None, leave=False, delay=1):
-        tensor = tensors.read(name)
-        for n, path in enumerate(paths):
-            rows = len(tensor) // len(paths)
-            part = tensor[n * rows : (n + 1) * rows] if paths[1:] else tensor
+        tensor, end = tensors.read(name), 0
+        for path, rows in paths.items():
+            end += rows
+            part = tensor if rows == len(tensor) else tensor[end - rows : end]
             for weights in replicas:
                 _fill(weights, path, part)
     return models
@@ -104,14 +106,14 @@ def _with_layer(stack: jax.Array, weight: jax.Array, layer: int) -> jax.Array:
     return jax.lax.dynamic_update_slice_in_dim(stack, weight, layer, 0)
 
 
-def check_shapes(found: Mapping[str, Shape], placements: Mapping[str, Placement]) -> None:
-    surplus = found.keys() - placements.keys()
-    if missing := placements.keys() - found.keys():
+def check_shapes(found: Mapping[str, Shape], needed: Mapping[str, Shape]) -> None:
+    surplus = found.keys() - needed.keys()
+    if missing := needed.keys() - found.keys():
         holds = f"; it holds {some(surplus or found) or 'none'}"
         raise InputError(f"the checkpoint lacks the tensor {some(missing)}{holds}")
     if surplus:
         raise InputError(f"config.json has no use for the checkpoint's tensor {some(surplus)}")
-    for name, (shape, _) in placements.items():
+    for name, shape in needed.items():
         if found[name] != shape:
             raise InputError(
                 f"the tensor {name} has shape {found[name]}; config.json needs {shape}"
@@ -121,6 +123,11 @@ def check_shapes(found: Mapping[str, Shape], placements: Mapping[str, Placement]
 def sampled_rows(count: int) -> np.ndarray:
     """Those that a fingerprint reads: reading all would take as long as loading."""
     return np.unique(np.linspace(0, count - 1, SAMPLED_ROWS, dtype=int))
+
+
+def sample_of(tensor: Any) -> np.ndarray:
+    """Of a stack of experts, some rows of some of them."""
+    return np.asarray(tensor[np.ix_(*map(sampled_rows, tensor.shape[: max(1, tensor.ndim - 1)]))])
 
 
 def fingerprint_of(samples: Iterable[np.ndarray]) -> str:

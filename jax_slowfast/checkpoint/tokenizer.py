@@ -9,6 +9,7 @@ from typing import Any
 from jax_slowfast.checkpoint.source import Source
 from jax_slowfast.errors import InputError
 from jax_slowfast.io.text import ENCODING, read_json_object, reading
+from jax_slowfast.models.causality import Causality
 from jax_slowfast.models.families.base import Description, Family
 
 TEMPLATE, TOKENIZER_CONFIG = "chat_template.jinja", "tokenizer_config.json"
@@ -67,12 +68,19 @@ class Tokenizer:
         self.specials = {token: each.content for token, each in tokens.items() if each.special}
         """The tokens that `decode` leaves out."""
 
+        vocab_size = description.architecture.vocab_size
         named = description.mask_id, self.backend.mask_token_id, added.get("<|mask|>")
-        mask_id = next((each for each in named if each is not None), None)
-        if mask_id is None or mask_id >= description.architecture.vocab_size:
+        mask_id = next((each for each in named if each is not None), vocab_size)
+        if family.has_mask and mask_id >= vocab_size:
             raise InputError(f"{folder} names no mask token within the model's vocabulary")
-        self.mask_id: int = mask_id
-        self._mask_text: str | None = self.backend.convert_ids_to_tokens(mask_id)
+        self.mask_id: int = mask_id if family.has_mask else vocab_size
+        self._mask_text: str | None = self.backend.convert_ids_to_tokens(self.mask_id)
+        self._bos: list[int] = []
+        """What the tokenizer puts before plain text, which a causal model was trained to expect."""
+        if family.causality is Causality.TOKENS:
+            self._bos = [
+                each for each in self.backend.encode("")[:1] if each == self.backend.bos_token_id
+            ]
 
     def encode(self, text: str) -> list[int]:
         """The text's own tokens. Where it spells the mask token, that stays ordinary text."""
@@ -85,8 +93,9 @@ class Tokenizer:
             ids += self.backend.encode(piece, add_special_tokens=False, verbose=False)
         return ids
 
-    def encode_prompt(self, text: str) -> list[int]:
-        ids, opening = self.encode(text), list(self.opening_ids)
+    def encode_prompt(self, text: str, *, templated: bool = False) -> list[int]:
+        """A chat template writes the BOS token itself, if its model wants one."""
+        ids, opening = self.encode(text), [*self.opening_ids, *([] if templated else self._bos)]
         return ids if ids[: len(opening)] == opening else opening + ids
 
     def tokens_for(self, text: str) -> list[int]:

@@ -12,15 +12,16 @@ import jax.numpy as jnp
 import numpy as np
 from tqdm import tqdm
 
-from jax_slowfast.checkpoint.export import copy_code, write_shards
+from jax_slowfast.checkpoint.export import copy_code, write_json, write_shards
 from jax_slowfast.checkpoint.manifest import MANIFEST, Manifest
 from jax_slowfast.checkpoint.network import restored
 from jax_slowfast.checkpoint.reader import GENERATION_CONFIG, Checkpoint
-from jax_slowfast.checkpoint.tensors import some
+from jax_slowfast.checkpoint.stacks import unstacked
+from jax_slowfast.checkpoint.tensors import ROUTER_BIAS, some
 from jax_slowfast.errors import InputError
 from jax_slowfast.io import gcs
 from jax_slowfast.io.locks import lock_beside, locked
-from jax_slowfast.io.text import expanded
+from jax_slowfast.io.text import expanded, read_json_object
 
 
 def convert(
@@ -30,10 +31,11 @@ def convert(
     dtype: str | None = None,
     quantize: str | None = None,
     adapter: str | None = None,
+    variant: str | None = None,
     published: bool = False,
 ) -> None:
     _check_free(output)  # Before any download.
-    checkpoint = Checkpoint(source, quantize=quantize, adapter=adapter)
+    checkpoint = Checkpoint(source, quantize=quantize, adapter=adapter, variant=variant)
     write(checkpoint, output, dtype=dtype, published=published)
 
 
@@ -125,6 +127,8 @@ def _taken_in_bucket(name: str) -> bool:
 def _write(checkpoint: Checkpoint, folder: Path, dtype: str | None, published: bool) -> None:
     folder.mkdir()
     shutil.copyfile(checkpoint.source.folder / "config.json", folder / "config.json")
+    if checkpoint.config.entries != read_json_object(folder / "config.json"):
+        write_json(folder / "config.json", checkpoint.config.entries)
     if checkpoint.generation_config:
         shutil.copyfile(checkpoint.generation_config, folder / GENERATION_CONFIG)
     for name, content in checkpoint.tokenizer_files().items():
@@ -136,12 +140,13 @@ def _write(checkpoint: Checkpoint, folder: Path, dtype: str | None, published: b
             if checkpoint.in_memory and dtype is None:
                 return restored(checkpoint.in_memory, checkpoint.stored, name)
             tensor = np.asarray(checkpoint.tensors.read(name))
-            unchanged = dtype is None or tensor.dtype == np.int8
+            unchanged = dtype is None or tensor.dtype == np.int8 or name.endswith(ROUTER_BIAS)
             return tensor if unchanged else tensor.astype(jnp.dtype(dtype), copy=False)
 
         if published:
             copy_code(checkpoint.source, folder)
-            write_shards(folder, list(checkpoint.placements), read)
+            names = checkpoint.placements
+            write_shards(folder, (each for name in names for each in unstacked(name, read(name))))
             return
         # Orbax is slow to import.
         from jax_slowfast.checkpoint.converted import write_tensors

@@ -43,7 +43,11 @@ def open_config(name: str) -> Iterator[dict[str, Any]]:
 
 def load_settings(name: str) -> Settings:
     """The settings of a config that holds fields of `Settings`."""
+    return apply_config(name, Settings())
+
+
+def apply_config(name: str, base: Settings) -> Settings:
     with open_config(name) as entries:
         if "benchmarks" in entries:
             raise InputError("it holds settings for each benchmark, which only evaluate reads")
-        return Settings().override(entries)
+        return base.override(entries)

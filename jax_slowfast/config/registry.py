@@ -64,6 +64,9 @@ class Context(NamedTuple):
     """The SlowFast rules of the model's family."""
     canvas_length: int
     """The canvas's response length: `gen_length`, or more if the batch has longer responses."""
+    block_causal: bool = False
+    """If so, the first and last blocks of a response may be parts of whole ones."""
+    strict_threshold: bool = False
 
 
 class Configurable:

@@ -35,6 +35,8 @@ from jax_slowfast.config.values import (
 from jax_slowfast.errors import InputError, suggestion
 
 MOST_DRAFTS, MOST_SAMPLES = 16, 4096
+EXACT = "exact"
+"""The cache of every block-causal or autoregressive model, and of no other."""
 NO_DRAFTS = "a draft takes committed tokens to be final, and this sampler revises them"
 
 
@@ -42,9 +44,15 @@ NO_DRAFTS = "a draft takes committed tokens to be final, and this sampler revise
 class Settings:
     """How to generate. None means the default, and a setting that would be ignored is refused."""
 
-    sampler: str = setting("slowfast", Names(registry=SAMPLERS), "which positions a step commits")
+    sampler: str = setting(
+        "slowfast",
+        Names(registry=SAMPLERS),
+        "which positions a step commits; a causal model has its own default",
+    )
     gen_length: int = setting(256, COUNT, "positions in the response")
-    block_length: int | None = setting(None, COUNT, "positions in a block (default: all of them)")
+    block_length: int | None = setting(
+        None, COUNT, "positions in a block (default: all of them, or a causal model's own)"
+    )
     suffix_window: int | None = setting(
         None,
         Values(int, 0, LONGEST, ("none",)),
@@ -116,7 +124,8 @@ class Settings:
             raise InputError(f"speculate cannot go with sampler {self.sampler}: {NO_DRAFTS}")
         if self.speculate and self.temperature:
             raise InputError("speculate is for greedy sampling: it cannot go with a temperature")
-        if self.speculate and self.cache not in (others := caches_that_allow_drafts()):
+        if self.speculate and not CACHES.classes[self.cache].allows_drafts:
+            others = caches_that_allow_drafts()
             raise InputError(
                 f"speculate cannot go with cache {self.cache}, where each step changes what the "
                 f"next one reads: use cache {', '.join(others[:-1])} or {others[-1]}"
@@ -224,9 +233,12 @@ def measure_of(settings: Settings) -> str:
 
 
 def context_of(settings: Settings, family_rules: str, canvas_length: int) -> Context:
+    block_causal = settings.cache == EXACT
+    block_length = settings.block_length or settings.gen_length
     return Context(
         gen_length=settings.gen_length,
-        block_length=min(settings.block_length or LONGEST, settings.gen_length),
+        block_length=block_length if block_causal else min(block_length, settings.gen_length),
+        block_causal=block_causal,
         has_suffix_window=settings.suffix_window is not None,
         confidence=measure_of(settings),
         family_rules=family_rules,
@@ -235,7 +247,7 @@ def context_of(settings: Settings, family_rules: str, canvas_length: int) -> Con
 
 
 def caches_that_allow_drafts() -> list[str]:
-    return [name for name, rule in CACHES.classes.items() if rule.allows_drafts]
+    return [name for name, rule in CACHES.classes.items() if rule.allows_drafts and name != EXACT]
 
 
 def _in_use(settings: Settings) -> list[Registry]:
@@ -243,7 +255,8 @@ def _in_use(settings: Settings) -> list[Registry]:
 
 
 def _values_of(rule: Configurable) -> dict[str, Any]:
-    return {name: getattr(rule, field) for name, (field, _) in declared(rule).items()}
+    values = {name: getattr(rule, field) for name, (field, _) in declared(rule).items()}
+    return {name: value for name, value in values.items() if value is not None}
 
 
 def _why_ignored(name: str, values: Mapping[str, Any]) -> str | None:

@@ -93,6 +93,13 @@ class Canvas(struct.PyTreeNode):
     def with_response(self, response: Int[Array, "B G"]) -> Canvas:
         return self.replace(tokens=self.tokens.at[..., self.context_width :].set(response))
 
+    def widened(self, columns: int) -> Canvas:
+        """With more room after the response, which is not yet a part of it."""
+        if not columns:
+            return self
+        wider = jax.tree.map(lambda a: jnp.pad(a, [(0, 0), (0, columns)]), self)
+        return wider.replace(gen_length=self.gen_length + columns)
+
     def opened(self, mask_id: int) -> Canvas:
         """A mask that was kept is a position to fill, like any other."""
         if self.given is None:

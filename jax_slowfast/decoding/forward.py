@@ -39,18 +39,18 @@ def forward(model: MaskPredictor, recipe: Recipe, plan: Plan, cache: KVCache | N
         return Forward(_one_at_a_time(model, recipe, plan), None, jnp.int32(0))
 
     (sequences, length), responses = plan.canvas.tokens.shape, recipe.gen_length
-    shift, dtype = int(recipe.shifted), model.embedding.dtype
+    dtype = model.embedding.dtype
     Carry = tuple["Array", tuple[LayerCache, ...] | None, "Array"]
 
     def run_pass(members: Bool[Array, " N"], shape: PassShape, carry: Carry) -> Carry:
         outputs, layers, padding = carry
         packed = pack(plan, members, shape.tokens)
-        predicted = packed.offsets + shift
+        predicted = packed.offsets + plan.shift[packed.sequence]
         wanted = (
             (predicted >= 0) & (predicted < responses) & plan.wanted[packed.sequence, predicted]
         )
         addresses = packed.addresses(wanted, packed.sequence * responses + predicted)
-        hidden, layers = run_layers(model, plan, packed, wanted, shape, recipe.canvases, layers)
+        hidden, layers = run_layers(model, recipe, plan, packed, wanted, shape, layers)
 
         def keep(tile: Tile, outputs: Float[Array, "N*G D"]) -> Float[Array, "N*G D"]:
             output = tile.read(hidden).astype(outputs.dtype)
@@ -80,7 +80,7 @@ def forward(model: MaskPredictor, recipe: Recipe, plan: Plan, cache: KVCache | N
 
     def features(sequence: Int[Array, " W"], position: Int[Array, " W"]) -> Float[Array, "W D"]:
         """A token that was not recomputed adds its cached deltas to its present embedding."""
-        offset = position - shift
+        offset = position - plan.shift[sequence]
         embedded = model.embed(plan.canvas.tokens[sequence, plan.canvas.context_width + offset])
         # A draft has outputs only for what it recomputed, and takes the rest from its sequence.
         is_own = (plan.lo[sequence] <= offset) & (offset < plan.hi[sequence])

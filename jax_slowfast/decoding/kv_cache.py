@@ -2,7 +2,7 @@
 
 Each sequence has a slot, and under guidance two. A slot holds the context and then the response,
 aligned to the left, so the keys in view are always its first few. A slot is never cleared: no step
-reads a position that its own sequence has not written.
+reads a position that its own sequence has not written or, for a shared prefix, been given.
 """
 
 from __future__ import annotations
@@ -15,6 +15,7 @@ import jax.numpy as jnp
 from jax.experimental.layout import Layout, with_layout_constraint
 
 from jax_slowfast.models.kernels.inputs import KEY_PADDING
+from jax_slowfast.models.tiles import Runs, cut_into_tiles
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Float, Int
@@ -27,6 +28,7 @@ _shape: Any = jax.ShapeDtypeStruct
 
 NOWHERE = 2**30
 """An address past the end of every array. A write there is dropped."""
+COPY_TILE = 256
 
 
 class LayerCache(NamedTuple):
@@ -63,6 +65,35 @@ def layer_shapes(model: Transformer, positions: int, depth: int = 1) -> LayerCac
     sizes = model.architecture
     shape = depth * (positions + KEY_PADDING), sizes.kv_heads * sizes.head_size
     return LayerCache(*[_shape(shape, model.embedding.dtype)] * 2)
+
+
+def copy_prefixes(
+    model: Transformer,
+    cache: KVCache,
+    sources: Int[Array, " N"],
+    counts: Int[Array, " N"],
+    length: int,
+) -> KVCache:
+    """Gives each slot in turn the first `counts` keys and values of its source's."""
+    size = min(COPY_TILE, length)
+    tiles = cut_into_tiles(Runs(0 * counts, counts), size, len(counts) * length)
+
+    def copy_tile(index: Int[Array, ""], cache: KVCache) -> KVCache:
+        slot, start, count = (each[index] for each in tiles)
+        rows = jnp.arange(size)[None]
+
+        def copy(depth: int, array: Float[Array, "P K*E"]) -> Float[Array, "P K*E"]:
+            places = jnp.arange(depth)[:, None] * (len(array) // depth) + start + rows
+            targets = jnp.where(rows < count, slot * length, NOWHERE) + places
+            return write_heads(
+                array, targets.ravel(), array[sources[slot] * length + places.ravel()]
+            )
+
+        pairs = zip(model.layers, cache.layers, strict=True)
+        layers = (jax.tree.map(partial(copy, layer.depth), own) for layer, own in pairs)
+        return cache._replace(layers=tuple(layers))
+
+    return jax.lax.fori_loop(0, (tiles.counts > 0).sum(), copy_tile, cache)
 
 
 def zeros(shapes: Tree) -> Tree:

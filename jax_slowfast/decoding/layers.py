@@ -10,7 +10,8 @@ whose output the head may read.
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, NamedTuple
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -35,6 +36,8 @@ if TYPE_CHECKING:
 
     from jax_slowfast.decoding.packing import Packed, PassShape
     from jax_slowfast.decoding.plan import Plan
+    from jax_slowfast.decoding.recipe import Recipe
+    from jax_slowfast.models.rope import Rotation
     from jax_slowfast.models.transformer import Layer, Transformer
 
 
@@ -74,26 +77,27 @@ class Subset(NamedTuple):
 
 def run_layers(
     model: Transformer,
+    recipe: Recipe,
     plan: Plan,
     packed: Packed,
     wanted: Bool[Array, " T"],
     shape: PassShape,
-    canvases: int,
     caches: tuple[LayerCache, ...] | None,
 ) -> tuple[Float[Array, "T D"], tuple[LayerCache, ...] | None]:
-    """The last layer's output for the wanted tokens. Each slot serves `canvases` sequences."""
-    sizes, dtype = model.architecture, model.embedding.dtype
-
+    """The last layer's output for the wanted tokens."""
+    sizes, dtype, canvases = model.architecture, model.embedding.dtype, recipe.canvases
     kinds = {layer.spec: layer for layer in model.layers}
 
-    def begin(tile: Tile, arrays: list[Float[Array, "T _"]]) -> list[Float[Array, "T _"]]:
-        rotations = (layer.rotation(tile.read(packed.positions)) for layer in kinds.values())
-        return list(map(tile.write, arrays, [model.embed(tile.read(packed.ids)), *rotations]))
+    def inputs(tile: Tile) -> tuple[Float[Array, "W D"], list[Rotation]]:
+        rotations = [layer.rotation(tile.read(packed.positions)) for layer in kinds.values()]
+        return model.embed(tile.read(packed.ids)), rotations
+
+    def begin(tile: Tile, arrays: Any) -> Any:
+        return jax.tree.map(tile.write, arrays, inputs(tile))
 
     # RoPE's sines are stored, since XLA would take them anew for each head of each layer.
-    blank = [jnp.zeros((shape.tokens, sizes.width), dtype)]
-    blank += [jnp.zeros((shape.tokens, sizes.head_size), jnp.float32)] * len(kinds)
-    hidden, *sines = shape.cover(packed.counts.sum(), shape.tokens, begin, blank, cheap=True)
+    blank = zeros(jax.eval_shape(lambda: inputs(Tile(0, shape.tokens))))
+    hidden, sines = shape.cover(packed.counts.sum(), shape.tokens, begin, blank, cheap=True)
     rotations = dict(zip(kinds, sines, strict=True))
     buffers = Buffers(
         hidden=hidden,
@@ -103,7 +107,7 @@ def run_layers(
         if caches is None or canvases > 1
         else None,
     )
-    layout, updated = _Layout.of(plan, packed, canvases, caches is not None), []
+    layout, updated = _Layout.of(recipe, plan, packed, caches is not None), []
 
     def visit(layer: Layer, index: ArrayLike, buffers: Buffers) -> Buffers:
         # Without tiles, fewer tokens would cost the same.
@@ -134,17 +138,22 @@ class _Layout(NamedTuple):
     uncached: _Range
 
     @classmethod
-    def of(cls, plan: Plan, packed: Packed, canvases: int, has_cache: bool) -> _Layout:
-        canvas, sequence = plan.canvas, packed.sequence
+    def of(cls, recipe: Recipe, plan: Plan, packed: Packed, has_cache: bool) -> _Layout:
+        canvas, sequence, canvases = plan.canvas, packed.sequence, recipe.canvases
         (count, length), context = canvas.tokens.shape, canvas.context_length
         in_view, origin = context + plan.view, jnp.zeros_like(context)
         slots, is_draft = jnp.divmod(jnp.arange(count), canvases)
         starts, is_draft = slots * length, is_draft > 0
 
         # A draft reads its own keys for [lo, hi), and its sequence's slot before and after them.
-        lo = jnp.where(is_draft, context + plan.lo, in_view) if has_cache else origin
+        lo = jnp.where(is_draft, context + plan.lo - plan.context, in_view) if has_cache else origin
         hi = jnp.where(is_draft, context + plan.hi, in_view) if has_cache else in_view
         cached = [_Range(starts, lo, origin), _Range(starts + hi, in_view - hi, hi)]
+
+        limits = plan.view[sequence]
+        if recipe.causality and plan.two_way_from is not None:
+            own = recipe.causality.limit(packed.offsets, context[sequence], recipe.block_length)
+            limits = jnp.where(packed.offsets < plan.two_way_from[sequence], own, limits)
 
         columns = (canvas.context_width - context)[:, None] + jnp.arange(length)[None]
         return cls(
@@ -154,7 +163,7 @@ class _Layout(NamedTuple):
             delta_addresses=packed.addresses(
                 packed.offsets >= 0, sequence * canvas.gen_length + packed.offsets
             ),
-            limits=in_view[sequence],
+            limits=context[sequence] + limits,
             key_positions=jnp.take_along_axis(canvas.positions, columns, 1, mode="clip"),
             # Without drafts, the first range is the whole slot.
             cached=cached[: min(canvases, 2) * has_cache],
@@ -170,7 +179,7 @@ class _LayerPass(struct.PyTreeNode):
     """The layer's place in its stack."""
     packed: Packed
     layout: _Layout
-    rotation: Float[Array, "T E"]
+    rotation: Rotation
     shape: PassShape = struct.field(pytree_node=False)
 
     @jax.jit  # So that Python traces one layer and not all of them.
@@ -224,7 +233,8 @@ class _LayerPass(struct.PyTreeNode):
 
         def project(tile: Tile, buffers: Buffers) -> Buffers:
             h = layer.normed(subset.read(tile, hidden))
-            rotation, cache, uncached = subset.read(tile, self.rotation), *buffers[2:]
+            rotation = jax.tree.map(partial(subset.read, tile), self.rotation)
+            cache, uncached = buffers[2:]
             new = {"keys": layer.keys(h, rotation)} if "keys" in parts else {}
             new |= {"values": layer.values(h)} if "values" in parts else {}
             for name, vectors in new.items():
@@ -267,16 +277,20 @@ class _LayerPass(struct.PyTreeNode):
         return buffers._replace(queries=attended)
 
     def _finish(self, buffers: Buffers, subset: Subset) -> Buffers:
+        count = subset.counts.sum()
+
         def finish(tile: Tile, buffers: Buffers) -> Buffers:
             x, cache = subset.read(tile, buffers.hidden), buffers.cache
-            output = self.layer.finish(x, tile.read(buffers.queries))
+            output = self.layer.finish(x, tile.read(buffers.queries), tile.indices < count)
             if cache and cache.deltas is not None:
                 places = self.layout.delta_addresses + self._delta_offset(cache.deltas)
                 deltas = write(cache.deltas, subset.addresses(tile, places), output - x)
                 cache = cache._replace(deltas=deltas)
             return buffers._replace(hidden=subset.write(tile, buffers.hidden, output), cache=cache)
 
-        return self.shape.cover(subset.counts.sum(), self.shape.recomputed, finish, buffers)
+        # A tile reads most of the experts, however few its tokens, and padding goes to none.
+        routed = self.layer.spec.routed
+        return self.shape.cover(count, self.shape.recomputed, finish, buffers, eager=routed)
 
     def _subset(self, chosen: Bool[Array, " T"]) -> Subset:
         owners = self.packed.sequence[None] == jnp.arange(len(self.packed.counts))[:, None]

@@ -53,7 +53,8 @@ class Predictor(struct.PyTreeNode):
             tempered = jnp.where(tempered >= cutoff[:, None], tempered, -jnp.inf)
             measured = jnp.where(drawing[:, None], tempered, measured)
         # Softmax is written out, so that XLA does not materialise all probabilities to read one.
-        peak = jnp.maximum(measured[each, likeliest], measured[:, self.mask_id])
+        mask = min(self.mask_id, logits.shape[1] - 1)  # An autoregressive model has none.
+        peak = jnp.maximum(measured[each, likeliest], measured[:, mask])
         shifted = measured - peak[:, None]
         total = jnp.exp(shifted).sum(1, keepdims=True)
         confidence = jnp.exp(jnp.take_along_axis(shifted, tokens[:, None], 1)) / total

@@ -4,6 +4,7 @@ A response starts as masks, and each step fills some of them in:
 
 1. The sampler names the positions to predict (`commit.choose_targets`).
 2. The cache rule names the positions to recompute (`plan`). Step 0, the prefill, takes them all.
+   For a causal model, they follow from its mask (`causal`).
 3. One forward pass computes those for the whole batch, against the KV cache (`forward`).
 4. The head predicts a token and its confidence for each candidate position (`head`).
 5. The sampler picks the predictions to keep, and they are written to the canvas (`commit`).
@@ -20,7 +21,7 @@ from typing import TYPE_CHECKING, Any
 import jax
 import jax.numpy as jnp
 
-from jax_slowfast.decoding import head, speculation
+from jax_slowfast.decoding import causal, head, speculation
 from jax_slowfast.decoding.commit import begin, choose_targets, commit
 from jax_slowfast.decoding.forward import forward
 from jax_slowfast.decoding.kv_cache import KVCache, cache_shapes, zeros
@@ -36,14 +37,21 @@ if TYPE_CHECKING:
     from jax_slowfast.decoding.recipe import Recipe
     from jax_slowfast.models.interface import MaskPredictor
 
+NO_SUFFIX = "a suffix is refused: a causal model cannot see text that follows its answer"
+NO_PROMPT = "the prompt is empty, and this model predicts from the token before"
+
 
 def init(recipe: Recipe, canvas: Canvas, key: PRNGKeyArray | None = None) -> State:
     """The state before step 0. Draws come from `key`, or else from the settings' seed."""
     _refuse_explicit_axes(canvas)
-    if canvas.gen_length != recipe.gen_length:
-        raise InputError(
-            f"the canvas has gen_length {canvas.gen_length}, and the settings {recipe.gen_length}"
-        )
+    if canvas.gen_length != (asked := recipe.gen_length - recipe.overhang):
+        raise InputError(f"the canvas has gen_length {canvas.gen_length}, and the settings {asked}")
+    if recipe.causality and not isinstance(canvas.real, jax.core.Tracer):
+        if (canvas.is_prompt.sum(1) < canvas.context_length).any():
+            raise InputError(NO_SUFFIX)
+        if recipe.causal_by_token and not canvas.context_length.all():
+            raise InputError(NO_PROMPT)
+    canvas = canvas.widened(recipe.overhang)
     if key is None:
         key = jax.random.wrap_key_data(jnp.asarray(recipe.seed), impl="threefry2x32")
     return recipe.vmap(begin)(canvas, jax.random.bits(key, (len(canvas.tokens), 2), jnp.uint32))
@@ -55,7 +63,8 @@ def init_store(model: MaskPredictor, recipe: Recipe, canvas: Canvas) -> KVCache 
         return None
     if not isinstance(model, Transformer):
         raise InputError("a cache needs a model with layers, such as a Transformer")
-    return zeros(cache_shapes(model, recipe, *canvas.tokens.shape))
+    length = canvas.context_width + recipe.gen_length
+    return zeros(cache_shapes(model, recipe, len(canvas.tokens), length))
 
 
 def step(
@@ -73,7 +82,9 @@ def step(
         speculation.with_drafts(recipe, state) if recipe.drafts else (state, recipe)
     )
     blocks, targets = batch_recipe.vmap(choose_targets)(batch)
-    plan = batch_recipe.vmap(plan_pass)(batch, blocks, targets.view)
+    plan = batch_recipe.vmap(causal.plan_pass if recipe.causality else plan_pass)(
+        batch, blocks, targets.view
+    )
     features, store, padding = forward(model, recipe, plan, store)
     targets = targets._replace(candidates=targets.candidates & batch.running[:, None])
     predictions = head.predict(model, batch_recipe, batch, features, targets.candidates)
@@ -100,7 +111,7 @@ def run(
 
     By default that is to the end of them all. The KV cache is donated: use the returned one.
     """
-    limit = recipe.most_steps if max_steps is None else max_steps
+    limit = recipe.most_passes if max_steps is None else max_steps
     Carry = tuple[Any, State, KVCache | None]
 
     def unfinished(carry: Carry) -> Bool[Array, ""]:
@@ -120,7 +131,8 @@ def sample(
 ) -> State:
     """Fills a canvas from start to end. No gradient passes through it."""
     model = jax.lax.stop_gradient(model)
-    return run(model, recipe, init(recipe, canvas, key), init_store(model, recipe, canvas))[0]
+    state, _ = run(model, recipe, init(recipe, canvas, key), init_store(model, recipe, canvas))
+    return state.cut(canvas.gen_length)
 
 
 def _refuse_explicit_axes(arrays: Any) -> None:

@@ -25,6 +25,8 @@ TOKEN_BUDGET = 4096
 """The most tokens in a pass, unless one sequence has more. Those that do not fit take another."""
 NARROW_TOKENS = 64
 """The most recomputed tokens for each sequence that the narrow pass has room for."""
+FINISHED_TOKENS = 256
+"""The most that it has room for beside them, of a causal model's finished blocks."""
 
 
 class PassShape(NamedTuple):
@@ -52,10 +54,16 @@ class PassShape(NamedTuple):
         carry: Carry,
         *,
         cheap: bool = False,
+        eager: bool = False,
     ) -> Carry:
-        """Runs `work` on the first `count` of `room` tokens. Cheap work needs no small tiles."""
+        """Runs `work` on the first `count` of `room` tokens. Cheap work needs no small tiles.
+
+        `eager` is for work whose cost is more in each tile than in each token.
+        """
         if not self.token_tiles:
             return work(Tile(0, room), carry)
+        for size in self.token_tiles[:-1] if eager else ():
+            count = jnp.where(count % size > size // 2, round_up(count, size), count)
         return for_tiles(count, self.token_tiles[:1] if cheap else self.token_tiles, work, carry)
 
     def padding(self, recomputed: Int[Array, ""]) -> Int[Array, ""]:
@@ -81,13 +89,24 @@ def pass_shapes(hardware: Hardware, recipe: Recipe, sequences: int, length: int)
         room = max(round_up(most, tiles[0]), 2 * tiles[0])
         shapes = [PassShape(room, room, query_tiles, tiles)]
 
+    typical = _typical_tokens(recipe, sequences)
     if hardware.bandwidth_bound and recipe.cache.uses_kv_cache:
         # A typical cached step gets an untiled pass, since each inner loop syncs with the host.
-        size = min(most, round_up(sequences * min(recipe.block_length, NARROW_TOKENS), 16))
+        size = min(most, round_up(typical, 16))
         tokens = max(size, min(most, sequences * recipe.gen_length * recipe.cache.verifies))
         fewest = size // 2 if size > hardware.token_tiles[0] else 0
         shapes.append(PassShape(tokens, size, hardware.query_tiles[-1:], fewest=fewest))
+    elif recipe.causality and typical < hardware.untiled_below:
+        shapes.append(PassShape(typical, typical, (recipe.block_length,)))
     return shapes
+
+
+def _typical_tokens(recipe: Recipe, sequences: int) -> int:
+    """A block for each sequence and, for a causal model, some finished ones to cache with them."""
+    tokens = sequences * min(recipe.block_length, NARROW_TOKENS)
+    if recipe.causality and not recipe.causal_by_token:
+        return tokens + min(tokens, FINISHED_TOKENS)
+    return tokens
 
 
 def _up_to(count: int, tiles: tuple[int, ...]) -> tuple[int, ...]:

@@ -17,19 +17,23 @@ if TYPE_CHECKING:
 
 
 class Plan(NamedTuple):
-    """The tokens that go in: the context or not, and the response positions [lo, hi)."""
+    """The tokens that go in: some of the context, and the response positions [lo, hi)."""
 
     canvas: Canvas
     view: Int[Array, "*N"]
     """How many response positions the pass attends to."""
     context: Int[Array, "*N"]
-    """How many of the context's tokens: all or none."""
+    """How many of the context's last tokens. For a bidirectional model, all or none."""
     lo: Int[Array, "*N"]
     hi: Int[Array, "*N"]
     picks: Int[Array, "*N"]
     """How many of [lo, hi) each layer recomputes: all, unless V-verify picks among them."""
     wanted: Bool[Array, "*N G"]
     """The positions that the head may predict from this pass, in this step or a later one."""
+    shift: Int[Array, "*N"]
+    """1 where each position is predicted by the output before it, and otherwise 0."""
+    two_way_from: Int[Array, "*N"] | None = None
+    """For a causal model, the offset from which tokens see all that is in view."""
 
     @property
     def tokens(self) -> Int[Array, "*N"]:
@@ -52,7 +56,8 @@ def plan_pass(recipe: Recipe, sequence: State, block: Block, view: Int[Array, ""
     is_new = view > computed
     if sequence.revision and not recipe.cache.recomputes_block:
         # Left to its rule, such a cache could keep the keys of a token that has gone.
-        lo, is_new = jnp.where(sequence.revision.changed, 0, lo), is_new | sequence.revision.changed
+        changed = sequence.revision.changed.any()
+        lo, is_new = jnp.where(changed, 0, lo), is_new | changed
     hi = jnp.where(is_new, view, jnp.clip(hi, 0, view)) * sequence.running
     lo = jnp.clip(lo, 0, jnp.minimum(hi, computed))
     picks = hi - lo if picks is None else jnp.where(is_new, hi - lo, jnp.clip(picks, 0, hi - lo))
@@ -61,7 +66,7 @@ def plan_pass(recipe: Recipe, sequence: State, block: Block, view: Int[Array, ""
     wanted = sequence.open
     if recipe.cache.recomputes_block:
         wanted &= block.masked | block.written
-    return Plan(canvas, view, context, lo, hi, picks, wanted)
+    return Plan(canvas, view, context, lo, hi, picks, wanted, jnp.int32(recipe.shifted))
 
 
 def with_guidance(recipe: Recipe, plan: Plan) -> Plan:

@@ -10,10 +10,14 @@ import numpy as np
 from flax import struct
 
 from jax_slowfast.config.registry import CACHES, PROCESSORS, SAMPLERS
-from jax_slowfast.config.settings import context_of, refuse_n
+from jax_slowfast.config.settings import NO_DRAFTS, context_of, refuse_n
 from jax_slowfast.config.values import LONGEST, Values
 from jax_slowfast.decoding.logits import Predictor
+from jax_slowfast.decoding.model_settings import for_model
 from jax_slowfast.decoding.steering import TokenBias, token_bias
+from jax_slowfast.errors import InputError
+from jax_slowfast.models.causality import Causality
+from jax_slowfast.samplers.autoregressive import SelfSpeculative
 from jax_slowfast.samplers.revising import RevisingSampler
 
 if TYPE_CHECKING:
@@ -42,6 +46,7 @@ class Recipe(struct.PyTreeNode):
     """A Threefry key's data, for draws that are given no key."""
     end_ids: tuple[int, ...] = struct.field(pytree_node=False)
     gen_length: int = struct.field(pytree_node=False)
+    """With the overhang."""
     block_length: int = struct.field(pytree_node=False)
     shifted: bool = struct.field(pytree_node=False)
     suffix_window: int | None = struct.field(pytree_node=False, default=None)
@@ -52,6 +57,9 @@ class Recipe(struct.PyTreeNode):
     min_length: int | None = None
     processor: Callable[..., Float[Array, " V"]] | None = None
     """A `LogitsProcessor`, or any pytree that is called as one."""
+    causality: Causality | None = struct.field(pytree_node=False, default=None)
+    overhang: int = struct.field(pytree_node=False, default=0)
+    """Room after the response, for a last block that is filled whole."""
     per_sequence: bool = struct.field(pytree_node=False, default=False)
     """Whether each number has a leading axis, with an entry for each sequence of the batch."""
 
@@ -76,6 +84,30 @@ class Recipe(struct.PyTreeNode):
             extra = Values(int, 0, LONGEST).check("extra_steps", self.sampler.extra_steps)
             return self.gen_length + extra
         return self.gen_length
+
+    @property
+    def most_passes(self) -> int:
+        return 2 * self.most_steps + 1 if self.causal_by_token else self.most_steps
+
+    @property
+    def causal_by_token(self) -> bool:
+        return self.causality is Causality.TOKENS
+
+    @property
+    def self_speculates(self) -> bool:
+        return isinstance(self.sampler, SelfSpeculative)
+
+    def block_start(self, position: Int[Array, ""], canvas: Canvas) -> Int[Array, ""]:
+        """Of the block that holds a position. It is negative if the prompt shares that block."""
+        if self.self_speculates:  # Its block starts wherever the last round ended.
+            return position
+        if self.causality is None:
+            return position // self.block_length * self.block_length
+        return self.causality.block_start(position, canvas.context_length, self.block_length)
+
+    def check(self) -> None:
+        if self.drafts and self.sampler.revises:
+            raise InputError(f"speculate cannot go with {type(self.sampler).__name__}: {NO_DRAFTS}")
 
     def longest_view(self, block: Block, canvas: Canvas) -> Int[Array, ""]:
         """The most response positions in view: to the suffix window's end, and the last one."""
@@ -105,7 +137,14 @@ class Recipe(struct.PyTreeNode):
 
 def build_recipe(settings: Settings, conventions: Conventions, gen_length: int) -> Recipe:
     """For a canvas with room for `gen_length` positions, of which the settings may use fewer."""
+    settings, causality = for_model(settings, conventions), conventions.causality
+    block_length = settings.block_length or gen_length
+    overhang = block_length - 1 if causality and causality.fills_whole_blocks else 0
+    if causality and not overhang:  # The canvas must hold a block, as it sets the prompt's grid.
+        overhang = max(0, block_length - gen_length)
+    gen_length += overhang
     context = context_of(settings, conventions.rules, gen_length)
+    context = context._replace(strict_threshold=conventions.strict_threshold)
     predictor = Predictor(
         mask_id=conventions.mask_id,
         temperature=settings.temperature,
@@ -119,7 +158,7 @@ def build_recipe(settings: Settings, conventions: Conventions, gen_length: int) 
     )
     # Naming the default measure must not need another program.
     is_default = settings.confidence == sampler.default_confidence == "probability"
-    return Recipe(
+    recipe = Recipe(
         sampler=sampler,
         cache=cache,
         predictor=predictor,
@@ -128,7 +167,7 @@ def build_recipe(settings: Settings, conventions: Conventions, gen_length: int) 
         seed=np.array(divmod(settings.seed, 2**32), np.uint32),
         end_ids=conventions.end_ids,
         gen_length=gen_length,
-        block_length=min(settings.block_length or gen_length, gen_length),
+        block_length=min(block_length, gen_length),
         shifted=conventions.shifted,
         suffix_window=settings.suffix_window,
         drafts=settings.speculate or 0,
@@ -137,4 +176,8 @@ def build_recipe(settings: Settings, conventions: Conventions, gen_length: int) 
         bias=token_bias(settings, conventions),
         min_length=settings.min_length,
         processor=processor,
+        causality=causality,
+        overhang=overhang,
     )
+    recipe.check()
+    return recipe

@@ -59,6 +59,6 @@ def with_changes(before: State, after: State, block: Block, changes: Changes) ->
     return after.replace(
         revision=before.revision._replace(
             final_step=jnp.where(finished, before.steps, before.revision.final_step),
-            changed=(block.written & (after.response != before.response)).any(),
+            changed=block.written & (after.response != before.response),
         )
     )

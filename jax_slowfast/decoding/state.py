@@ -53,6 +53,8 @@ class State(struct.PyTreeNode):
     """A ring buffer of recent steps, for streaming. Step n is at n % `recipe.canvases`."""
     revision: Revision | None = None
     """None unless the sampler revises tokens."""
+    frontier: Frontier | None = None
+    """None unless the model is causal."""
 
     @property
     def response(self) -> Int[Array, "B G"]:
@@ -82,11 +84,28 @@ class State(struct.PyTreeNode):
     def running(self) -> Bool[Array, " B"]:
         return self.status == Status.RUNNING.value
 
+    def cut(self, length: int) -> State:
+        """With only the first `length` response positions. It is for reading, not for stepping."""
+        end = self.canvas.context_width + length
+        canvas = jax.tree.map(lambda a: a[..., :end], self.canvas).replace(gen_length=length)
+        names = "unmask_step", "confidence", "revision"
+        cut = {name: jax.tree.map(lambda a: a[..., :length], getattr(self, name)) for name in names}
+        return self.replace(canvas=canvas, **cut)
+
 
 class Revision(NamedTuple):
     final_step: Int[Array, "*B G"]
-    changed: Bool[Array, "*B"]
-    """Whether the latest step masked or overwrote a token."""
+    changed: Bool[Array, "*B G"]
+    """The tokens that the latest step masked or overwrote."""
+
+
+class Frontier(NamedTuple):
+    cached: Int[Array, "*B"]
+    """The keys and values before this offset are final. It is negative inside the prompt."""
+    extra_passes: Int[Array, "*B steps"]
+    """The passes that each step needed before its own."""
+    drafts: Int[Array, "*B G"] | None
+    """Under self-speculation, the tokens that await their check, and -1 elsewhere."""
 
 
 class Predictions(NamedTuple):

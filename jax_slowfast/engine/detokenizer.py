@@ -52,6 +52,7 @@ class Detokenizer:
             error = NON_FINITE + ALL_RULED_OUT * bool(steered)
             return Result.failure(sequence.index, sequence.id, error, sequence.sample)
 
+        extra_passes = int(state.frontier.extra_passes[:steps].sum()) if state.frontier else 0
         shown = slice(length if early_stop else None)
         return Result(
             index=sequence.index,
@@ -63,7 +64,7 @@ class Detokenizer:
             confidence=state.confidence[shown].tolist(),
             tokens=length,
             steps=steps,
-            passes=steps - int(state.drafted[:steps].sum()),
+            passes=steps - int(state.drafted[:steps].sum()) + extra_passes,
             rows_computed=int(state.recomputed[:steps].sum()),
             sample=sequence.sample,
             holes=self._holes(sequence, ids, state.confidence[:length].tolist()),
@@ -83,19 +84,22 @@ class Detokenizer:
         sequence, state, seconds = output
         settled, stops = self._settled(state, step + 1), self._stops(sequence)
         predicted, phase = jax.tree.map(lambda ring: ring[step % len(ring)], state.record)
+        length = len(state.response)  # The last block may reach past it.
+        scores, end = predicted.scores[:length], min(int(phase.end), length)
         known = ~state.masked & (state.unmask_step <= step)
+        edited = state.revision.changed & known if state.revision else False
         return Frame(
             step=step,
             text=result.text if result else stops.text(settled, partial=True),
             token_ids=[int(a) if b else None for a, b in zip(state.response, known, strict=True)],
-            committed=np.flatnonzero(state.unmask_step == step).tolist(),
+            committed=np.flatnonzero((state.unmask_step == step) | edited).tolist(),
             predictions={
                 position: (int(predicted.tokens[position]), float(predicted.confidence[position]))
-                for position in np.flatnonzero(predicted.scores > -np.inf).tolist()
+                for position in np.flatnonzero(scores > -np.inf).tolist()
             },
             fast=bool(phase.fast),
-            span=(int(phase.start), int(phase.end)),
-            horizon=int(phase.horizon) or None,
+            span=(min(int(phase.start), end), end),
+            horizon=min(int(phase.horizon), length) or None,
             view=int(state.views[step]),
             rows_computed=int(state.recomputed[step]),
             seconds=seconds,

@@ -42,7 +42,7 @@ class Encoder:
         if begun and not continues:
             self._note(NEW_TURN)
         text = tokenizer.render_chat(messages, new_turn=not (begun and continues))
-        return tokenizer.encode_prompt(text)
+        return tokenizer.encode_prompt(text, templated=True)
 
     def sequence(self, request: Request, index: int, settings: Settings, *, raw: bool) -> Sequence:
         tokenizer = self.checkpoint.tokenizer
@@ -52,7 +52,7 @@ class Encoder:
         if request.template:
             template = Template.encode(request.template, tokenizer, settings.gen_length)
             settings = shortened(settings, len(template.tokens))
-            self._check(template.tokens)
+            self._check([token for token in template.tokens if token != tokenizer.mask_id])
         self._check(prompt + suffix, settings.gen_length)
         if request.sample and not (settings.temperature or measure_of(settings) == "random"):
             self._note(GREEDY)
@@ -83,6 +83,10 @@ class Encoder:
             split = min(len(bare), max(_shared(whole, bare), _shared(whole, spaced)))
             if split == len(whole):
                 raise InputError(f"the continuation {request.text!r} has no tokens to score")
+        if not split and self.checkpoint.conventions.predicts_from_before:
+            # As in lm-eval, the first token is predicted from one that marks a document's edge.
+            edge = tokenizer.backend.bos_token_id
+            whole, split = [tokenizer.end_ids[0] if edge is None else edge, *whole], 1
         self._check(whole + closing)
         return [whole[:split], whole[split:], closing]
 

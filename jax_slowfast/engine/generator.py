@@ -5,6 +5,7 @@ last state is decoded as a `Result`. The generator sizes that batch to the input
 """
 
 import copy
+import gc
 import time
 import weakref
 from collections.abc import Iterable, Iterator
@@ -19,6 +20,7 @@ import jax
 from jax_slowfast.checkpoint.reader import Checkpoint
 from jax_slowfast.config.settings import Settings, refuse_n
 from jax_slowfast.config.values import COUNT
+from jax_slowfast.decoding.model_settings import for_model
 from jax_slowfast.decoding.recipe import Recipe
 from jax_slowfast.engine.detokenizer import Detokenizer
 from jax_slowfast.engine.encoder import Encoder
@@ -125,6 +127,13 @@ class Generator:
             if [*now] != [id(each()) for each in self._weights]:
                 self._take_weights()
 
+    def unload(self) -> None:
+        """Frees the weights and the KV cache, so that another model has room."""
+        for name in ("_engine", "scorer", "network"):
+            vars(self).pop(name, None)
+        self.latest = None
+        gc.collect()
+
     def _take_weights(self) -> None:
         self.checkpoint = self.checkpoint.with_network(self.network)
         self.encoder = Encoder(self.checkpoint, self.context_length)
@@ -165,6 +174,7 @@ class Generator:
     def check(self, settings: Settings) -> None:
         """Refuses settings under which no request could be answered."""
         refuse_n(settings)
+        for_model(settings, self.checkpoint.conventions)
         self.encoder.check_room(settings.gen_length)
         rehearse(settings, self.checkpoint.conventions, self.plan.architecture)
         if not self._largest_batch(settings, CONTEXT_WIDTHS[0]):

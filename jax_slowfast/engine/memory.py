@@ -78,7 +78,7 @@ class MemoryPlan:
             for shape in shapes:
                 room = capacity or _capacity(devices[0], shape.data * shape.model)
                 replicas = shape.replicas(devices)
-                hardware = Hardware.of(replicas[0], architecture.width)
+                hardware = Hardware.of(replicas[0], architecture)
                 plan = cls(architecture, each, replicas, hardware, room)
                 if plan.weight_bytes <= WEIGHTS_SHARE * room:
                     return plan
@@ -113,6 +113,9 @@ class MemoryPlan:
         # Counted in float32 numbers, of which each stage keeps a few copies.
         widest = max(sizes.width, sizes.query_width)
         layer = 4 * shapes[0].tokens * widest + tile * (6 * widest + 3 * sizes.mlp_width // shards)
+        if experts := sizes.experts:
+            layer += tile * experts.chosen * (sizes.width + 2 * experts.width)
+            layer += 3 * sizes.width * experts.width  # One expert, copied out of its stack.
         scores = 4 * model.hardware.query_tiles[0] * WIDE_KEY_TILE * sizes.heads // shards
         copies = 12 if self.platform == "cpu" else 4  # A CPU does not fuse the draws.
         logits = copies * recipe.slots_per_sequence * candidates * sizes.vocab_size // shards
@@ -142,7 +145,7 @@ class MemoryPlan:
             f"--batch-size {largest}": largest > 0,
             "--dtype bfloat16": self.dtype == "float32",
             "--quantize int8": not self.architecture.int8,
-            "--cache none": weights_fit and recipe.cache.uses_kv_cache,
+            "--cache none": weights_fit and recipe.cache.uses_kv_cache and not recipe.causality,
             "--speculate 0": weights_fit and recipe.drafts > 0,
             "a shorter prompt or --gen-length": weights_fit,
             "more devices for --mesh model=N": True,

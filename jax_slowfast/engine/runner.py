@@ -12,7 +12,9 @@ import numpy as np
 from jax_slowfast.decoding import loop
 from jax_slowfast.decoding.canvas import Canvas, lay_out
 from jax_slowfast.decoding.commit import begin
+from jax_slowfast.decoding.kv_cache import copy_prefixes
 from jax_slowfast.decoding.state import State, Status, choose
+from jax_slowfast.engine.prefixes import Prefixes, Shared
 from jax_slowfast.engine.sequence import Output, Sequence, random_key
 from jax_slowfast.models.sharding import mesh_of, sharded
 from jax_slowfast.models.transformer import Transformer
@@ -41,12 +43,14 @@ class Arrivals(NamedTuple):
     recipe: Recipe
     canvas: Canvas
     keys: UInt32[Any, "B 2"]
+    shared: Shared | None
+    """None for a bidirectional model, where no two prompts have the same keys and values."""
 
 
 class Progress(NamedTuple):
     """What comes back after every call."""
 
-    running: Bool[Any, " B"]
+    status: Int[Any, " B"]
     steps: Int[Any, " B"]
     """Taken in this call."""
     padding: Int[Any, ""]
@@ -61,8 +65,16 @@ def admit_and_run(
     max_steps: Int[Array, ""],
 ) -> tuple[Batch, KVCache | None, Progress, Canvas]:
     """Starts the arriving sequences, and steps until any sequence ends, or `max_steps` times."""
-    started = Batch(arrivals.recipe, _begin_all(arrivals.recipe, arrivals.canvas, arrivals.keys))
-    recipe, before = choose(arrivals.slots, started, batch)
+    state = _begin_all(arrivals.recipe, arrivals.canvas, arrivals.keys)
+    if arrivals.shared:
+        assert state.frontier and cache and isinstance(model, Transformer)
+        sources, lengths = arrivals.shared
+        state = state.replace(
+            frontier=state.frontier._replace(cached=state.frontier.cached + lengths)
+        )
+        copied = lengths * (sources != jnp.arange(len(sources)))
+        cache = copy_prefixes(model, cache, sources, copied, state.canvas.tokens.shape[1])
+    recipe, before = choose(arrivals.slots, Batch(arrivals.recipe, state), batch)
     before = before.replace(status=jnp.where(occupied, before.status, Status.IDLE.value))
     running = before.running.sum()
     state, cache = loop.run(model, recipe, before, cache, max_steps=max_steps, min_running=running)
@@ -72,7 +84,7 @@ def admit_and_run(
         # The batch is the next call's input, so it must stay whole on every device.
         batch = jax.lax.with_sharding_constraint(batch, jax.NamedSharding(mesh, jax.P()))
     progress = Progress(
-        state.running, state.steps - before.steps, (state.padding - before.padding).sum()
+        state.status, state.steps - before.steps, (state.padding - before.padding).sum()
     )
     return batch, cache, progress, jax.tree.map(lambda a: a[:, -recipe.gen_length :], state.canvas)
 
@@ -104,7 +116,11 @@ class Runner:
         self._recipes = [recipe] * slots
         recipes = _stacked(self._recipes)
         keys = np.zeros((slots, 2), np.uint32)
-        self._arrivals = Arrivals(np.zeros(slots, bool), recipes, canvas, keys)
+        self._prefixes = recipe.causality and Prefixes(recipe.causality, recipe.block_length, slots)
+        shared = Shared.nothing(slots) if self._prefixes else None
+        self._arrivals = Arrivals(np.zeros(slots, bool), recipes, canvas, keys, shared)
+        """Its `slots` are those whose sequences have yet to start."""
+        self._seconds = np.zeros(slots)
         state = jax.eval_shape(_begin_all, recipes, canvas, keys)
         self._batch: Batch = self._placed(Batch(recipes, state))
         self._no_arrivals: Arrivals = self._placed(self._arrivals)
@@ -136,7 +152,8 @@ class Runner:
 
     def admit(self, sequence: Sequence, recipe: Recipe) -> None:
         """Gives the sequence a free slot. It starts in the next call."""
-        slot, arrivals = self.sequences.index(None), self._arrivals
+        free, arrivals = [n for n, each in enumerate(self.sequences) if not each], self._arrivals
+        slot = self._prefixes.best_slot(sequence.prompt, free) if self._prefixes else free[0]
         canvas: Any = lay_out(
             [sequence.prompt],
             sequence.settings.gen_length,
@@ -153,6 +170,7 @@ class Runner:
             array[slot] = np.pad(new[0], (0, array.shape[1] - new.shape[1]))
         arrivals.keys[slot] = random_key(sequence.settings.seed, sequence.id, sequence.sample)
         arrivals.slots[slot], self.sequences[slot], self._recipes[slot] = True, sequence, recipe
+        self._seconds[slot] = 0
 
     def drop_aborted(self) -> None:
         self.sequences = [None if each and each.aborted else each for each in self.sequences]
@@ -160,20 +178,27 @@ class Runner:
     def advance(self, max_steps: int) -> None:
         """Runs the program, and waits for it."""
         began, occupied = time.perf_counter(), np.array([bool(each) for each in self.sequences])
-        arrivals = self._no_arrivals
-        if self._arrivals.slots.any():
-            arrivals = self._arrivals._replace(recipe=_stacked(self._recipes))
+        arrivals, waiting = self._no_arrivals, self._arrivals.slots
+        waiting &= occupied
+        if waiting.any():
+            arrivals = self._starting()
+            waiting &= ~arrivals.slots
+            occupied &= ~waiting
+            max_steps = 1 if waiting.any() else max_steps
         cache, self.cache = self.cache, None  # It is donated, so a call that fails has used it up.
         self._batch, self.cache, progress, self._responses = self.program(
             self.model, self._batch, cache, arrivals, occupied, max_steps
         )
         self._progress: Progress = jax.device_get(progress)
-        self._arrivals.slots[:] = False
-        self._seconds = time.perf_counter() - began
+        self._seconds += time.perf_counter() - began
 
     def collect(self, usage: Usage) -> list[Output]:
         """The latest call's outputs. It frees the slots of the sequences that have ended."""
-        running, steps, padding = self._progress
+        status, steps, padding = self._progress
+        running = (status == Status.RUNNING) | self._arrivals.slots
+        if self._prefixes:  # One NaN spreads to the keys before it too, as 0 * NaN is NaN.
+            for slot in np.flatnonzero(status == Status.NON_FINITE).tolist():
+                self._prefixes.forget(slot)
         usage.calls += 1
         usage.slot_steps += int(steps.max()) * len(steps)
         usage.live_steps += int(steps.sum())
@@ -183,7 +208,7 @@ class Runner:
         reported = {
             slot: each
             for slot, each in enumerate(self.sequences)
-            if each and (each.streams or each.should_stop or not running[slot])
+            if each and (not running[slot] or (steps[slot] and (each.streams or each.should_stop)))
         }
         if not reported:
             return []
@@ -192,15 +217,27 @@ class Runner:
         batch = jax.device_get(batch if streams else batch.replace(record=None))
         outputs = []
         for slot, sequence in reported.items():
-            state = _sequence_at(batch, slot, sequence.settings.gen_length)
+            state = jax.tree.map(lambda array, slot=slot: array[slot].copy(), batch)
+            state = state.cut(sequence.settings.gen_length)
             if state.running and sequence.should_stop and sequence.should_stop(state):
                 state = state.replace(status=np.int32(Status.DONE))
             if sequence.streams or not state.running:
-                outputs.append(Output(sequence, state, self._seconds))
+                outputs.append(Output(sequence, state, float(self._seconds[slot])))
+                self._seconds[slot] = 0
         # Slots are freed last, so that a `should_stop` that raises loses no other output.
         ended = {output.sequence for output in outputs if not output.state.running}
         self.sequences = [None if each in ended else each for each in self.sequences]
         return outputs
+
+    def _starting(self) -> Arrivals:
+        arrivals = self._arrivals._replace(recipe=_stacked(self._recipes))
+        if not self._prefixes:
+            return arrivals._replace(slots=arrivals.slots.copy())
+        prompts = {
+            n: each.prompt for n, each in enumerate(self.sequences) if each and arrivals.slots[n]
+        }
+        slots, shared = self._prefixes.start(prompts)
+        return arrivals._replace(slots=np.isin(range(len(self.sequences)), slots), shared=shared)
 
     def _placed(self, tree: Any) -> Any:
         """Its arrays' shapes, each with its place on the model's devices."""
@@ -227,14 +264,3 @@ def _is_key(like: Any) -> bool:
 @jax.jit
 def _begin_all(recipe: Recipe, canvas: Canvas, keys: UInt32[Array, "B 2"]) -> State:
     return recipe.vmap(begin)(canvas, keys)
-
-
-def _sequence_at(batch: State, slot: int, length: int) -> State:
-    """One sequence's state, cut to its own length."""
-    state = jax.tree.map(lambda array: array[slot].copy(), batch)
-    canvas = jax.tree.map(lambda array: array[:length], state.canvas).replace(gen_length=length)
-    if revision := state.revision:
-        state = state.replace(revision=revision._replace(final_step=revision.final_step[:length]))
-    return state.replace(
-        canvas=canvas, unmask_step=state.unmask_step[:length], confidence=state.confidence[:length]
-    )

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from jax_slowfast.config.settings import Settings
+from jax_slowfast.decoding.loop import NO_PROMPT, NO_SUFFIX
 from jax_slowfast.decoding.state import State
 from jax_slowfast.engine.template import Template
 from jax_slowfast.errors import InputError
@@ -42,8 +43,10 @@ class Sequence:
         return len(self.prompt) + len(self.suffix)
 
     def check(self, conventions: Conventions) -> None:
-        if conventions.shifted and not self.prompt:
-            raise InputError("the prompt is empty, and this model predicts from the token before")
+        if conventions.predicts_from_before and not self.prompt:
+            raise InputError(NO_PROMPT)
+        if conventions.causality and self.suffix:
+            raise InputError(NO_SUFFIX)
 
 
 class Output(NamedTuple):
@@ -51,7 +54,7 @@ class Output(NamedTuple):
     state: State
     """A host copy whose canvas is only the response. If it is not running, this output is final."""
     seconds: float
-    """The whole batch's time on the device, since the loop last returned to the host."""
+    """The whole batch's time on the device, since this sequence's last output."""
 
 
 def random_key(seed: int, request_id: str | int, sample: int | None = None) -> tuple[int, int]:

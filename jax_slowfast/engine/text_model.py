@@ -13,9 +13,11 @@ from jax.typing import ArrayLike
 
 from jax_slowfast.checkpoint.reader import Checkpoint
 from jax_slowfast.checkpoint.writer import write
-from jax_slowfast.config.presets import load_settings
+from jax_slowfast.config.presets import apply_config
+from jax_slowfast.config.registry import SAMPLERS
 from jax_slowfast.config.settings import OPTIONS, Settings
 from jax_slowfast.config.values import plain
+from jax_slowfast.decoding.model_settings import default_settings
 from jax_slowfast.decoding.steering import LogitsProcessor
 from jax_slowfast.engine.generator import Generator
 from jax_slowfast.engine.request import Frame, Request, Result, field_for, samples_of
@@ -41,10 +43,13 @@ def load(
     batch_size: int | None = None,
     context_length: int | None = None,
     chat: bool = False,
+    variant: str | None = None,
 ) -> TextModel:
     """Opens a hub id, a folder or `demo`. The weights load when they are first needed."""
     adapter = None if adapter is None else os.fspath(adapter)
-    checkpoint = Checkpoint(os.fspath(name), quantize=quantize, adapter=adapter, chat=chat)
+    checkpoint = Checkpoint(
+        os.fspath(name), quantize=quantize, adapter=adapter, chat=chat, variant=variant
+    )
     return TextModel(
         Generator(
             checkpoint, dtype=dtype, mesh=mesh, batch_size=batch_size, context_length=context_length
@@ -87,7 +92,7 @@ class TextModel:
         self, prompt: Prompt, config: Config = None, *, raw: bool = False, **settings: Any
     ) -> Result:
         """Answers one prompt, or raises `InputError`."""
-        chosen, own = _choose(config, settings)
+        chosen, own = _choose(config, settings, self.conventions)
         (result,) = self._generator.generate_many([_request(prompt)], chosen, raw=raw, own=own)
         if result.error:
             raise InputError(result.error)
@@ -110,7 +115,7 @@ class TextModel:
             raise InputError("generate_many takes a list of prompts: for one, use generate")
         if hasattr(prompts, "columns"):
             raise InputError('a table is no list of prompts: give its column, as table["prompt"]')
-        chosen, own = _choose(config, settings)
+        chosen, own = _choose(config, settings, self.conventions)
         requests = _requests(prompts, chosen)
         results = self._generator.generate_many(requests, replace(chosen, n=None), raw=raw, own=own)
         return (_for_its_prompt(result, chosen.n) for result in results)
@@ -119,7 +124,7 @@ class TextModel:
         self, prompt: Prompt, config: Config = None, *, raw: bool = False, **settings: Any
     ) -> Iterator[Frame]:
         """Yields a frame after each step. The last has the result that `generate` would give."""
-        chosen, own = _choose(config, settings)
+        chosen, own = _choose(config, settings, self.conventions)
         for frame in self._generator.stream(_request(prompt), chosen, raw=raw, own=own):
             result = frame.result if isinstance(frame, Frame) else frame
             if result and result.error:
@@ -176,14 +181,16 @@ def _for_its_prompt(result: Result, n: int | None) -> Result:
     return replace(result, index=index)
 
 
-def _choose(config: Config, changes: dict[str, Any]) -> tuple[Settings, Own]:
+def _choose(
+    config: Config, changes: dict[str, Any], conventions: Conventions
+) -> tuple[Settings, Own]:
     for name in changes.keys() & {"stop", "suffix", "template", "sample"}:
         if changes.pop(name) is not None:
             raise InputError(f"{name} belongs to a prompt: give Request(prompt, {name}=...)")
     if isinstance(config, str | os.PathLike):
-        config = load_settings(os.fspath(config))
+        config = apply_config(os.fspath(config), default_settings(conventions))
     elif not isinstance(config, Settings):
-        config = Settings().override(config or {})
+        config = default_settings(conventions).override(config or {})
     own: dict[str, Any] = {}
     if isinstance(changes.get("sampler"), Sampler):
         own["sampler"] = changes.pop("sampler")
@@ -196,4 +203,9 @@ def _choose(config: Config, changes: dict[str, Any]) -> tuple[Settings, Own]:
     for name in changes:
         if name in OPTIONS and (kind := OPTIONS[name].kind) in own:
             raise InputError(f"{name} would have no effect beside a {kind} of your own")
-    return config.override(changes), own
+    settings = config.override(changes)
+    if SAMPLERS.classes[settings.sampler].reads_causally and "sampler" in own:
+        raise InputError(f"a sampler of your own cannot take the place of {settings.sampler}")
+    if settings.sampler == "self-speculative" and "processor" in own:
+        raise InputError("sampler self-speculative takes no processor: use autoregressive")
+    return settings, own

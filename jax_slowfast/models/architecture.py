@@ -1,4 +1,4 @@
-"""The sizes and switches that tell one bidirectional transformer from another."""
+"""The sizes and switches that tell one transformer from another."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -20,13 +20,58 @@ class RopeScaling:
 
 
 @dataclass(frozen=True)
+class Yarn:
+    """YaRN's RoPE scaling (arXiv 2309.00071), whose ramp is linear in the channel's number."""
+
+    factor: float
+    original_context: int
+    beta_fast: float
+    beta_slow: float
+    query_beta: float = 0
+    """A query is multiplied by 1 + this · ln(1 + ⌊position / `original_context`⌋)."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Experts:
+    """A mixture of experts, and how its router chooses among them."""
+
+    count: int
+    chosen: int
+    width: int
+    shared_width: int = 0
+    """Of one more expert, which every token goes through."""
+    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    biased: bool = False
+    groups: int = 1
+    """The experts are cut into runs, each of which scores the sum of its best two."""
+    chosen_groups: int = 1
+    renormalised: bool = False
+    """The chosen experts' weights add up to `scale`."""
+    scale: float = 1
+
+    def __post_init__(self) -> None:
+        size, rest = divmod(self.count, self.groups)
+        if rest or self.chosen_groups > self.groups or (self.groups > 1 and size < 2):
+            raise InputError(
+                f"{self.count} experts do not make {self.groups} groups of two or more, "
+                f"with {self.chosen_groups} to keep"
+            )
+        if self.chosen > (offered := size * self.chosen_groups):
+            raise InputError(f"a token cannot choose {self.chosen} experts among {offered}")
+
+
+@dataclass(frozen=True)
 class LayerSpec:
-    """One layer's RoPE and attention window."""
+    """What may differ from one layer to the next."""
 
     rope_theta: float
     window: int | None = None
     """The farthest distance that a query sees, inclusive. None sees everything."""
-    rope_scaling: RopeScaling | None = None
+    rope_scaling: RopeScaling | Yarn | None = None
+    rotary_size: int | None = None
+    """How many of a head's channels rotate. None means all."""
+    routed: bool = False
+    """Whether its MLP is the mixture of experts."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,6 +100,10 @@ class Architecture:
     """Puts a dense layer, the activation and a norm before the head, and a bias after it."""
     int8: bool = False
     """The layers' matrices are whole numbers, with a scale for each row."""
+    experts: Experts | None = None
+    causal_block: int | None = None
+    """A position sees its own block and those before it: 1 is causal, and None bidirectional.
+    This is the mask of a plain call. The loop takes its own from the settings."""
 
     def __post_init__(self) -> None:
         if self.own_head_size and self.own_head_size % 2:
@@ -71,3 +120,9 @@ class Architecture:
     @property
     def query_width(self) -> int:
         return self.heads * self.head_size
+
+    def active_units(self, spec: LayerSpec) -> int:
+        """How many MLP units a token goes through in such a layer."""
+        if not (spec.routed and self.experts):
+            return self.mlp_width
+        return self.experts.chosen * self.experts.width + self.experts.shared_width

@@ -3,9 +3,15 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from jax.sharding import AbstractMesh, Mesh
+
+if TYPE_CHECKING:
+    from jax_slowfast.models.architecture import Architecture
+
+EXPERT_TOKEN_TILES = (2048, 512, 128)
+"""On an accelerator. Each tile reads nearly all experts, and gives each only a few tokens."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,6 +31,11 @@ class Hardware:
     """How many queries of one sequence attend at a time."""
     head_tile: int = 32
     """How many candidates go through the head at a time."""
+    expert_tile_sizes: int = 4
+    """How many sizes of tile the portable kernel has for an expert's tokens."""
+    untiled_below: int = 32
+    """A typical step with fewer tokens, such as one of autoregressive decoding, gets a pass of its
+    own size."""
 
     @property
     def bandwidth_bound(self) -> bool:
@@ -32,10 +43,16 @@ class Hardware:
         return self.platform != "cpu"
 
     @classmethod
-    def of(cls, mesh: Mesh, width: int) -> Hardware:
-        hardware = cls.of_device(mesh.devices.flat[0])
-        if hardware.platform == "cpu" and width <= 256:
+    def of(cls, mesh: Mesh, architecture: Architecture) -> Hardware:
+        return cls.of_device(mesh.devices.flat[0]).running(architecture, mesh)
+
+    def running(self, architecture: Architecture, mesh: Mesh) -> Hardware:
+        hardware = self
+        if self.platform == "cpu" and architecture.width <= 256:
             hardware = SMALL_ON_A_CPU
+        elif self.platform != "cpu" and architecture.experts:
+            # The experts' loop inside a loop over layers would copy each layer's experts.
+            hardware = replace(self, stacks_layers=False, token_tiles=EXPERT_TOKEN_TILES)
         return replace(hardware, mesh=mesh.abstract_mesh)
 
     @classmethod
@@ -53,7 +70,9 @@ class Hardware:
         )
 
 
-SMALL_ON_A_CPU = Hardware(token_tiles=(64,), query_tiles=(64,))
+SMALL_ON_A_CPU = Hardware(
+    token_tiles=(64,), query_tiles=(64,), expert_tile_sizes=1, untiled_below=0
+)
 """A small model gains nothing from large tiles, and compiles sooner with one size."""
 GPU = Hardware(
     platform="gpu", kernel="cuda", token_tiles=(512, 128), query_tiles=(64, 32), head_tile=512
@@ -65,4 +84,5 @@ TPU = Hardware(
     token_tiles=(256,),
     query_tiles=(128, 32),
     head_tile=512,
+    expert_tile_sizes=1,
 )

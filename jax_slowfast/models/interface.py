@@ -8,10 +8,12 @@ cache, D width, H query heads, K key heads, E head size, V vocabulary.
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
+
+from jax_slowfast.models.causality import Causality
 
 if TYPE_CHECKING:
-    from collections.abc import Callable
+    from collections.abc import Callable, Mapping
 
     from jaxtyping import Array, Bool, Float, Int
 
@@ -40,6 +42,7 @@ class Conventions:
     """How a model expects to be sampled."""
 
     mask_id: int
+    """An autoregressive model has no mask, and this is then one past its vocabulary."""
     end_ids: tuple[int, ...] = ()
     shifted: bool = False
     """Position i is predicted by the output at i - 1, as in Dream."""
@@ -47,6 +50,21 @@ class Conventions:
     """The SlowFast rules to follow where the settings name none."""
     tempered_confidence: bool = False
     """A drawn token's confidence is taken after temperature, top-k and top-p, as in Dream."""
+    causality: Causality | None = None
+    """None where attention is bidirectional."""
+    strict_threshold: bool = False
+    """The threshold sampler commits what is above its threshold, and not what equals it."""
+    defaults: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    """Its authors' settings, where they are not this product's defaults."""
     vocab_size: int | None = field(default=None, compare=False, repr=False)
     tokens_for: Callable[[str], list[int]] | None = field(default=None, compare=False, repr=False)
     """The tokens that a ban on some text rules out."""
+
+    @property
+    def has_mask(self) -> bool:
+        return self.mask_id != self.vocab_size
+
+    @property
+    def predicts_from_before(self) -> bool:
+        """Whether a text's first token has no output to predict it."""
+        return self.shifted or self.causality is Causality.TOKENS

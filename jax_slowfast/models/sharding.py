@@ -1,7 +1,7 @@
 """The mesh, and the one table that says how each array lies on it.
 
 Sequences are shared among `data` replicas, which run their own loops and never wait for each other.
-Each replica spreads its heads, MLP and vocabulary over `model` devices of one host.
+Each replica spreads its heads, MLP, experts and vocabulary over `model` devices of one host.
 """
 
 from __future__ import annotations
@@ -21,6 +21,8 @@ from jax_slowfast.models.architecture import Architecture
 Tree = TypeVar("Tree")
 
 RULES = {
+    r"\.experts\.\w+\.weight$": ("model", None, None),  # whole experts
+    r"\.experts\.\w+\.scale$": ("model", None),
     r"\.(embedding|head\.weight)$": ("model", None),  # vocabulary
     r"\.transform\.bias$": ("model",),
     r"\.(query|key|value|gate|up)\.weight$": ("model", None),  # heads and MLP
@@ -70,6 +72,8 @@ def indivisible_sizes(architecture: Architecture, shards: int) -> list[str]:
         "MLP units": architecture.mlp_width,
         "vocabulary tokens": architecture.vocab_size,
     }
+    if experts := architecture.experts:
+        sizes |= {"experts": experts.count, "shared units": experts.shared_width}
     return [f"{size} {name}" for name, size in sizes.items() if size % shards]
 
 

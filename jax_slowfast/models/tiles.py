@@ -83,3 +83,33 @@ def spread(counts: Int[Array, " N"], size: int) -> tuple[Int[Array, " size"], In
     items = jnp.arange(size)
     before = jnp.cumsum(counts)[None] <= items[:, None]
     return before.sum(1), items - jnp.where(before, counts[None], 0).sum(1)
+
+
+class Runs(NamedTuple):
+    """Each of N owners has a run of items in one array."""
+
+    starts: Int[Array, " N"]
+    counts: Int[Array, " N"]
+
+    @classmethod
+    def end_to_end(cls, counts: Int[Array, " N"]) -> Runs:
+        return cls(jnp.cumsum(counts) - counts, counts)
+
+
+class Tiles(NamedTuple):
+    """Pieces of runs. Those at the end are empty."""
+
+    owners: Int[Array, " M"]
+    starts: Int[Array, " M"]
+    counts: Int[Array, " M"]
+
+
+def cut_into_tiles(runs: Runs, size: int, items: int) -> Tiles:
+    """Cuts each run into pieces of at most `size`. All runs together have at most `items`."""
+    owners = len(runs.counts)
+    most = min(items, (items + owners * (size - 1)) // size)
+    owner, number = spread(-(-runs.counts // size), most)
+    used, owner = owner < owners, jnp.minimum(owner, owners - 1)
+    starts = runs.starts[owner] + number * size
+    counts = jnp.minimum(runs.counts[owner] - number * size, size)
+    return Tiles(owner, jnp.where(used, starts, 0), jnp.where(used, counts, 0))

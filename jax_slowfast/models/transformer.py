@@ -1,18 +1,20 @@
-"""The one bidirectional transformer, which every model family configures."""
+"""The one transformer, which every model family configures."""
 
 from __future__ import annotations
 
 from functools import partial
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import nnx
 
 from jax_slowfast.models.hardware import Hardware
 from jax_slowfast.models.kernels.padded import Keys, attend
+from jax_slowfast.models.mixture import Mixture
+from jax_slowfast.models.modules import ACTIVATIONS, Linear, Norm, gated
 from jax_slowfast.models.products import project
+from jax_slowfast.models.rope import Rotation
 from jax_slowfast.models.tiles import Tile, for_tiles, indices_of, round_up
 
 if TYPE_CHECKING:
@@ -24,64 +26,6 @@ if TYPE_CHECKING:
     from jax_slowfast.models.architecture import Architecture, LayerSpec
 
 Carry = TypeVar("Carry")
-
-ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
-    "silu": jax.nn.silu,
-    "gelu": partial(jax.nn.gelu, approximate=False),
-}
-
-
-def rotation(positions: Int[Array, "*T"], spec: LayerSpec, size: int) -> Float[Array, "*T E"]:
-    """RoPE's cosines and then sines, of position · theta^(-2j/E). All heads share them."""
-    frequencies = 1 / spec.rope_theta ** (np.arange(0, size, 2, dtype=np.float32) / size)
-    if scaling := spec.rope_scaling:
-        rotations = frequencies * scaling.original_context / (2 * np.pi)
-        ramp = (scaling.low_freq_factor, scaling.high_freq_factor), (1 / scaling.factor, 1)
-        frequencies *= np.interp(rotations, *ramp)
-    angles = positions.astype(jnp.float32)[..., None] * frequencies
-    return jnp.concatenate([jnp.cos(angles), jnp.sin(angles)], axis=-1)
-
-
-def rotate(
-    x: Float[Array, "*T H E"], rotation: Float[Array, "*T E"], dtype: DTypeLike
-) -> Float[Array, "*T H E"]:
-    """Rotates channels j and j + E/2, working in `dtype`."""
-    cos, sin = jnp.split(rotation[..., None, :].astype(dtype), 2, axis=-1)
-    u, v = jnp.split(x.astype(dtype), 2, axis=-1)
-    return jnp.concatenate([u * cos - v * sin, v * cos + u * sin], axis=-1).astype(x.dtype)
-
-
-class Linear(nnx.Module):
-    """A dense layer whose weight is [out, in] as published, so that loading transposes nothing."""
-
-    def __init__(
-        self, inputs: int, outputs: int, rngs: nnx.Rngs, *, bias: bool = False, int8: bool = False
-    ) -> None:
-        weight = jax.random.normal(rngs.params(), (outputs, inputs))
-        self.weight = nnx.Param((weight * 32).astype(jnp.int8) if int8 else weight / inputs**0.5)
-        self.scale = nnx.Param(jnp.full(outputs, inputs**-0.5 / 32)) if int8 else None
-        self.bias = nnx.Param(jnp.zeros(outputs)) if bias else None
-
-    def __call__(self, x: Float[Array, "*T I"]) -> Float[Array, "*T O"]:
-        y = project(x, self.weight[...])
-        y = y if self.scale is None else y * self.scale[...]
-        return y if self.bias is None else y + self.bias[...]
-
-
-class Norm(nnx.Module):
-    """RMS or layer norm in float32, cast back before the weight, as the original models do."""
-
-    def __init__(self, architecture: Architecture, size: int | None = None) -> None:
-        self.weight = nnx.Param(jnp.ones(size or architecture.width))
-        self.eps = architecture.norm_eps
-        self.centred = architecture.norm == "layer"
-
-    def __call__(self, x: Float[Array, "*T D"]) -> Float[Array, "*T D"]:
-        y = x.astype(jnp.float32)
-        if self.centred:
-            y -= y.mean(-1, keepdims=True)
-        y *= jax.lax.rsqrt(jnp.square(y).mean(-1, keepdims=True) + self.eps)
-        return y.astype(x.dtype) * self.weight[...]
 
 
 class Layer(nnx.Module):
@@ -113,9 +57,12 @@ class Layer(nnx.Module):
         self.key_norm = head_norm() if architecture.qk_norm else None
         self.out = linear(architecture.query_width, width)
         self.mlp_norm = Norm(architecture)
-        self.gate = linear(width, mlp_width)
-        self.up = linear(width, mlp_width)
-        self.down = linear(mlp_width, width)
+        if spec.routed:
+            self.mixture = Mixture(architecture, rngs, hardware)
+        else:
+            self.gate = linear(width, mlp_width)
+            self.up = linear(width, mlp_width)
+            self.down = linear(mlp_width, width)
 
     def each(self, visit: Callable[[Layer, ArrayLike, Carry], Carry], carry: Carry) -> Carry:
         """Passes `carry` through each layer of the stack, with its index there."""
@@ -131,17 +78,13 @@ class Layer(nnx.Module):
         """The input to `queries`, `keys` and `values`."""
         return x if self.attention_norm is None else self.attention_norm(x)
 
-    def rotation(self, positions: Int[Array, "*T"]) -> Float[Array, "*T E"]:
-        return rotation(positions, self.spec, self.architecture.head_size)
+    def rotation(self, positions: Int[Array, "*T"]) -> Rotation:
+        return Rotation.at(positions, self.spec, self.architecture.head_size)
 
-    def queries(
-        self, h: Float[Array, "*T D"], rotation: Float[Array, "*T E"]
-    ) -> Float[Array, "*T H*E"]:
-        return self._rotated(self.query(h), self.query_norm, rotation)
+    def queries(self, h: Float[Array, "*T D"], rotation: Rotation) -> Float[Array, "*T H*E"]:
+        return rotation.scale(self._rotated(self.query(h), self.query_norm, rotation))
 
-    def keys(
-        self, h: Float[Array, "*T D"], rotation: Float[Array, "*T E"]
-    ) -> Float[Array, "*T K*E"]:
+    def keys(self, h: Float[Array, "*T D"], rotation: Rotation) -> Float[Array, "*T K*E"]:
         return self._rotated(self.key(h), self.key_norm, rotation)
 
     def values(self, h: Float[Array, "*T D"]) -> Float[Array, "*T K*E"]:
@@ -149,12 +92,17 @@ class Layer(nnx.Module):
 
     @jax.named_scope("mlp")
     def finish(
-        self, x: Float[Array, "*T D"], attended: Float[Array, "*T H*E"]
+        self,
+        x: Float[Array, "*T D"],
+        attended: Float[Array, "*T H*E"],
+        real: Bool[Array, "*T"] | None = None,
     ) -> Float[Array, "*T D"]:
         """The layer's output, from its input and what attention gave."""
         x += self.out(attended)
-        h, activation = self.mlp_norm(x), ACTIVATIONS[self.architecture.activation]
-        return x + self.down(activation(self.gate(h)) * self.up(h))
+        h = self.mlp_norm(x)
+        if self.spec.routed:
+            return x + self.mixture(h, real)
+        return x + gated(self.gate, self.up, self.down, h, self.architecture.activation)
 
     @jax.jit  # So that Python traces one layer and not all of them.
     def __call__(
@@ -163,6 +111,7 @@ class Layer(nnx.Module):
         positions: Int[Array, "B S"],
         visible: Bool[Array, "B S"],
         wanted: Bool[Array, "B S"] | None = None,
+        limits: Int[Array, "B S"] | None = None,
     ) -> Float[Array, "B S D"]:
         """The output for a padded batch. Tokens that are not `wanted` may come back unchanged."""
         h = self.normed(x)
@@ -172,21 +121,22 @@ class Layer(nnx.Module):
         )
         seen = Keys(keys, values, positions, visible)
 
-        def outputs(
-            x: Float[Array, "B W D"], h: Float[Array, "B W D"], positions: Int[Array, "B W"]
-        ) -> Float[Array, "B W D"]:
-            queries = self._split(self.queries(h, self.rotation(positions)))
-            attended = attend(queries, positions, seen, self.spec.window, self.hardware)
-            return self.finish(x, attended.reshape(*x.shape[:2], -1))
+        def outputs(tokens: Any) -> Float[Array, "B W D"]:
+            queries = self._split(self.queries(h[tokens], self.rotation(positions[tokens])))
+            own = None if limits is None else limits[tokens]
+            attended = attend(
+                queries, positions[tokens], seen, self.spec.window, self.hardware, own
+            )
+            return self.finish(x[tokens], attended.reshape(*queries.shape[:2], -1))
 
         (batch, length, _), size = x.shape, self.hardware.token_tiles[-1]
         if wanted is None or length <= size:
-            return outputs(x, h, positions)
+            return outputs(...)
         columns = jax.vmap(partial(indices_of, size=round_up(length, size)), out_axes=1)(wanted)
 
-        def update(tile: Tile, x: Float[Array, "B S D"]) -> Float[Array, "B S D"]:
+        def update(tile: Tile, y: Float[Array, "B S D"]) -> Float[Array, "B S D"]:
             tokens = jnp.arange(batch)[:, None], tile.read(columns).T
-            return x.at[tokens].set(outputs(x[tokens], h[tokens], positions[tokens]), mode="drop")
+            return y.at[tokens].set(outputs(tokens), mode="drop")
 
         return for_tiles(wanted.sum(1).max(), [size], update, x)
 
@@ -196,11 +146,11 @@ class Layer(nnx.Module):
         return x.reshape(*x.shape[:-1], -1, self.architecture.head_size)
 
     def _rotated(
-        self, x: Float[Array, "*T H*E"], norm: Norm | None, rotation: Float[Array, "*T E"]
+        self, x: Float[Array, "*T H*E"], norm: Norm | None, rotation: Rotation
     ) -> Float[Array, "*T H*E"]:
         dtype = jnp.float32 if self.architecture.rope_in_float32 else x.dtype
         heads = self._split(x) if norm is None else norm(self._split(x))
-        return rotate(heads, rotation, dtype).reshape(x.shape)
+        return rotation.rotate(heads, dtype).reshape(x.shape)
 
 
 class HeadTransform(nnx.Module):
@@ -250,16 +200,22 @@ class Transformer(nnx.Module):
         visible: Bool[Array, "B W"],
         wanted: Bool[Array, "B W"] | None = None,
         *,
+        limits: Int[Array, "B W"] | None = None,
         remat: bool = False,
     ) -> Float[Array, "B W D"]:
-        """The last layer's output for the wanted tokens. All attend to the visible ones.
+        """The last layer's output for the wanted tokens. It can be differentiated if all are.
 
-        It can be differentiated only if all are wanted.
+        A token attends to the visible ones at positions below its limit, which by default is
+        that of the architecture's mask.
         """
+        if limits is None and (block := self.architecture.causal_block):
+            limits = round_up(positions + 1, block)
         run = jax.checkpoint(Layer.__call__) if remat else Layer.__call__
 
         def visit(layer: Layer, _: ArrayLike, x: Float[Array, "B W D"]) -> Float[Array, "B W D"]:
-            return run(layer, x, positions, visible, wanted if self.is_last(layer) else None)
+            return run(
+                layer, x, positions, visible, wanted if self.is_last(layer) else None, limits
+            )
 
         x = self.embed(tokens)
         for layer in self.layers:
@@ -296,6 +252,9 @@ def abstract_model(
 ) -> Transformer:
     """A model of shapes alone, which takes no memory."""
     model = jax.eval_shape(lambda: Transformer(architecture, nnx.Rngs(0), hardware))
-    return jax.tree.map(
-        lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype if a.dtype == jnp.int8 else dtype), model
-    )
+
+    def cast(path: Any, array: Any) -> jax.ShapeDtypeStruct:
+        keeps = array.dtype == jnp.int8 or "router_bias" in jax.tree_util.keystr(path)
+        return jax.ShapeDtypeStruct(array.shape, array.dtype if keeps else dtype)
+
+    return jax.tree.map_with_path(cast, model)

@@ -110,6 +110,8 @@ class SamplerSettings(Configurable):
     default_confidence: ClassVar[str] = "probability"
     """What the sampler goes by, unless the `confidence` setting says otherwise."""
     revises: ClassVar[bool] = False
+    reads_causally: ClassVar[bool] = False
+    """Whether each token is the one that the model predicts from those before it alone."""
 
 
 class Sampler(PyTree, SamplerSettings):

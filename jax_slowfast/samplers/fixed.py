@@ -26,9 +26,12 @@ class FixedSettings(SamplerSettings):
         return replace(self, steps=self.steps or context.gen_length)
 
     def build(self, context: Context) -> Fixed:
-        counts = step_counts(context.gen_length, context.block_length, self.steps, self.schedule)
+        length, steps = context.gen_length, self.steps
+        if context.block_causal:
+            length, steps = context.block_length, max(1, steps * context.block_length // length)
+        counts = step_counts(length, context.block_length, steps, self.schedule)
         counts = np.pad(counts, (0, context.canvas_length - len(counts)))
-        return Fixed(counts, by_entropy=context.confidence == "entropy")
+        return Fixed(counts, context.confidence == "entropy", context.block_causal)
 
 
 class Fixed(Sampler):
@@ -36,6 +39,8 @@ class Fixed(Sampler):
 
     counts: Int[Array | np.ndarray, " G"]
     by_entropy: bool = static(False)
+    per_block: bool = static(False)
+    """Whether n counts from the block's first step, since the prompt may fill a part of one."""
 
     def score(self, distribution: Distribution, key: PRNGKeyArray) -> Float[Array, ""]:
         # The confidence, exp(−entropy), would round small entropies into ties.
@@ -44,7 +49,8 @@ class Fixed(Sampler):
     def select(
         self, memory: tuple[()], block: Block, scores: Float[Array, " G"]
     ) -> tuple[Bool[Array, " G"], tuple[()]]:
-        return block.apply(surest, scores, jnp.asarray(self.counts)[block.step]), memory
+        count = jnp.asarray(self.counts)[block.taken if self.per_block else block.step]
+        return block.apply(surest, scores, count), memory
 
 
 def step_counts(

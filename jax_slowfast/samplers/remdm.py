@@ -20,7 +20,7 @@ from jax_slowfast.errors import InputError
 from jax_slowfast.pytrees import jax, jnp, np, static
 from jax_slowfast.samplers.base import Block, SamplerSettings, surest
 from jax_slowfast.samplers.fixed import STEPS
-from jax_slowfast.samplers.revising import RevisingSampler
+from jax_slowfast.samplers.revising import RevisingSampler, room_for
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Bool, Float, Int
@@ -51,10 +51,12 @@ class ReMDMSettings(SamplerSettings):
         return replace(self, steps=self.steps or context.gen_length, remask_rate=rate)
 
     def build(self, context: Context) -> ReMDM:
-        sizes = context.block_length, context.gen_length % context.block_length
+        rest = context.gen_length % context.block_length
+        sizes = context.block_length, context.block_length if context.block_causal else rest
         steps = np.array([max(1, self.steps * n // context.gen_length) for n in sizes], np.int32)
-        # With so many, the loop's bound never cuts the schedule short. Few sizes mean few programs.
-        extra_steps = max(1024, 1 << (max(self.steps, context.canvas_length) - 1).bit_length())
+        # With so many, the loop's bound never cuts the schedule short.
+        ends = 2 * int(steps[0]) * context.block_causal
+        extra_steps = room_for(max(self.steps + ends, context.canvas_length))
         rate, size = self.remask_rate or 0.0, context.block_length
         return ReMDM(steps, size, rate, self.remask_schedule, extra_steps=extra_steps)
 

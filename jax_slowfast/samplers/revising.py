@@ -22,6 +22,8 @@ class RevisingSampler(Sampler):
     revises: ClassVar[bool] = True
     predicts_written: ClassVar[bool] = False
     """Whether the block's committed tokens are candidates too. `select` then overwrites them."""
+    keeps_first_commit: ClassVar[bool] = False
+    """Whether a position that is overwritten keeps its first `unmask_step` and `confidence`."""
 
     extra_steps: int = static(256, kw_only=True)
     """How many more steps than positions a response may take."""
@@ -38,3 +40,8 @@ class RevisingSampler(Sampler):
         `commit` and `memory` are as `select` just gave them, and `block` is as the step found it.
         """
         return jnp.zeros_like(commit), False
+
+
+def room_for(steps: int) -> int:
+    """An `extra_steps` that holds this many. Few sizes mean few programs."""
+    return max(1024, 1 << (steps - 1).bit_length())

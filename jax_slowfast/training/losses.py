@@ -126,6 +126,11 @@ def _filled(
     response: Int[Array, "B G"],
     lengths: Int[Array, " B"] | None,
 ) -> Filled:
+    if conventions.causality:
+        raise InputError(
+            "these losses are for bidirectional models: a block-causal or autoregressive one "
+            "must see clean text before each block"
+        )
     canvas = jax.tree.map(jnp.asarray, canvas).opened(conventions.mask_id)
     response, start = jnp.asarray(response), canvas.context_width
     if response.shape != canvas.response.shape:

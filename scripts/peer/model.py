@@ -12,7 +12,8 @@ if TYPE_CHECKING:
     from jaxtyping import Float, Int
 
     from jax_slowfast.models.architecture import Architecture
-    from jax_slowfast.models.transformer import Layer, Linear, Transformer
+    from jax_slowfast.models.modules import Linear
+    from jax_slowfast.models.transformer import Layer, Transformer
 
     Turn = tuple[Float[Tensor, "W E"], Float[Tensor, "W E"]]
 

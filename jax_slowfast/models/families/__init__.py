@@ -4,12 +4,16 @@ import re
 from collections.abc import Iterable
 
 from jax_slowfast.errors import InputError
-from jax_slowfast.models.families import a2d
+from jax_slowfast.models.families import a2d, llama
 from jax_slowfast.models.families.base import Family
 from jax_slowfast.models.families.config_file import ConfigFile
 from jax_slowfast.models.families.dream import DREAM
 from jax_slowfast.models.families.llada import LLADA
+from jax_slowfast.models.families.llada2 import LLADA2
+from jax_slowfast.models.families.llada_moe import LLADA_MOE
 from jax_slowfast.models.families.modernbert import MODERNBERT
+from jax_slowfast.models.families.nemotron import NEMOTRON
+from jax_slowfast.models.families.sdar import SDAR
 
 FAMILIES = {
     "llada": LLADA,
@@ -18,43 +22,59 @@ FAMILIES = {
     "a2d-qwen2": a2d.QWEN2,
     "a2d-qwen3": a2d.QWEN3,
     "a2d-llama": a2d.LLAMA,
+    "llada2_moe": LLADA2,
+    "sdar": SDAR,
+    "nemotron_labs_diffusion": NEMOTRON,
+    "llama": llama.LLAMA,
+    "qwen2": llama.QWEN2,
+    "qwen3": llama.QWEN3,
 }
-BLOCK_CAUSAL_TYPES = ("llada2", "sdar", "fast_dllm")
-"""How their `model_type` starts."""
+VARIANTS = list(dict.fromkeys(name for each in FAMILIES.values() for name in each.variants))
+VARIANT_KEY = "slowfast_variant"
+"""In a config.json that this product wrote, so that the folder's name no longer matters."""
+REFUSED = {
+    "fast_?dllm": "Fast-dLLM v2 is not supported: its shifted blocks are not implemented",
+    "diffusion_?gemma": "DiffusionGemma is not supported: its noise is random tokens, not masks",
+    "sdar_?moe": "SDAR's mixture of experts is not supported, though its dense models are",
+}
+"""By a pattern for the `model_type` or the `architectures`."""
 EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
-WHY_NO_BLOCKS = "a block must not see later ones, and here every position sees all others"
 
 
-def family_of(config: ConfigFile, origins: Iterable[str]) -> Family:
-    """`origins` are the hub ids or full paths that the weights come from."""
-    model_type = str(config.entries.get("model_type"))
-    classes = str(config.entries.get("architectures"))
+def family_of(config: ConfigFile) -> Family:
+    # The authors' training code gives LLaDA2 this ending.
+    model_type = str(config.entries.get("model_type")).removesuffix("_veomni")
+    names = f"{model_type} {config.entries.get('architectures')}"
+    for pattern, reason in REFUSED.items():
+        if re.search(pattern, names, re.IGNORECASE):
+            raise InputError(reason)
     signs_of_experts = [key for key in EXPERT_COUNTS if config.entries.get(key)]
-    signs_of_experts += re.findall(r"\w*moe\w*", f"{model_type} {classes}", re.IGNORECASE)
-    if model_type.lower().startswith(BLOCK_CAUSAL_TYPES):
-        kind = "block-causal" + " mixture-of-experts" * bool(signs_of_experts)
+    signs_of_experts += re.findall(r"\w*moe\w*", names, re.IGNORECASE)
+    if signs_of_experts and model_type == "llada":
+        return LLADA_MOE
+    if signs_of_experts and model_type != "llada2_moe":
         raise InputError(
-            f"{kind} checkpoints (model_type {model_type!r}) are not supported: {WHY_NO_BLOCKS}"
+            f"this mixture of experts ({', '.join(signs_of_experts)}) is not supported: "
+            "only LLaDA2's and LLaDA-MoE's are"
         )
-    if signs_of_experts:
+    if model_type not in FAMILIES:
         raise InputError(
-            f"mixture-of-experts checkpoints ({', '.join(signs_of_experts)}) are not supported: "
-            "only dense layers are implemented"
+            f"model_type {model_type!r} is not supported: the families are {', '.join(FAMILIES)}"
         )
+    return FAMILIES[model_type]
 
-    was_converted = model_type.startswith("a2d-")
-    # The two kinds of conversion have the same files, so only a name tells them apart.
-    for origin in origins:
-        if was_converted and re.findall("bd3lm|mdlm", origin.lower())[-1:] == ["bd3lm"]:
-            raise InputError(
-                f"block-causal checkpoints (bd3lm in {origin}) are not supported: {WHY_NO_BLOCKS}; "
-                "use the mdlm sibling or, if this is one, end its folder's name with mdlm"
-            )
-    if model_type in FAMILIES:
-        return FAMILIES[model_type]
-    causal = f"a2d-{model_type}" in FAMILIES or "CausalLM" in classes or "LMHead" in classes
-    kind = "autoregressive" if causal and not was_converted else "not supported"
-    raise InputError(
-        f"model_type {model_type!r} is {kind}: "
-        f"the masked diffusion families are {', '.join(FAMILIES)}"
-    )
+
+def variant_of(family: Family, asked: str | None, origins: Iterable[str]) -> str | None:
+    """The variant that was asked for, or else the last that these hub ids or paths name.
+
+    None stands for the family's usual one.
+    """
+    if asked is not None and asked not in family.variants:
+        known = f"this model's are {' and '.join(family.variants)}"
+        raise InputError(
+            f"there is no variant {asked!r}: {known if family.variants else 'this model has none'}"
+        )
+    pattern = "|".join(map(re.escape, family.variants))
+    named = re.findall(pattern, " ".join(origins).lower()) if pattern else []
+    name = asked or next(reversed(named), None)
+    return name if name and family.variants[name] else None

@@ -1,86 +1,20 @@
-"""Qwen2, Qwen3 and Llama, as the dllm library turns them from autoregressive to diffusion."""
+"""Qwen2, Qwen3 and Llama, as the dllm library turns them from autoregressive to diffusion.
+
+Its `mdlm` models are bidirectional, and its `bd3lm` ones block-causal. Their files are alike.
+"""
 
 from dataclasses import replace
-from functools import partial
-from typing import Any
 
-from jax_slowfast.errors import InputError
-from jax_slowfast.models.architecture import LayerSpec, RopeScaling
-from jax_slowfast.models.families.base import Description, Family
-from jax_slowfast.models.families.config_file import ConfigFile
-from jax_slowfast.models.families.dream import DREAM, LAYER, decoder_architecture
-
-LLAMA_DEFAULTS = {
-    "vocab_size": 32000,
-    "intermediate_size": 11008,
-    "num_key_value_heads": None,
-    "max_position_embeddings": 2048,
-    "eos_token_id": 2,
-}
-"""Where they are not Qwen's."""
+from jax_slowfast.models.causality import Causality
+from jax_slowfast.models.families import llama
+from jax_slowfast.models.families.base import Family
 
 
-def describe(config: ConfigFile, defaults: dict[str, Any], **switches: bool) -> Description:
-    config = ConfigFile({**defaults, **config.entries})
-    if not switches.get("qkv_bias"):
-        config.require("attention_bias", False, default=False)
-    for key in ("mlp_bias", "use_sliding_window"):
-        config.require(key, False, default=False)
-    kinds = config.entries.get("layer_types") or []
-    if not isinstance(kinds, list) or any(kind != "full_attention" for kind in kinds):
-        raise InputError("layer_types in config.json must list full_attention alone")
-
-    head_size = None if config.entries.get("head_dim") is None else config.size("head_dim", 0)
-    mask_ids = config.token_ids("mask_token_id")
-    return Description(
-        architecture=decoder_architecture(
-            config, _layer_spec(config), own_head_size=head_size, **switches
-        ),
-        context_length=config.size("max_position_embeddings", 32768),
-        mask_id=mask_ids[0] if mask_ids else None,
-        end_ids=config.token_ids("eos_token_id"),
-    )
+def _converted(parent: Family) -> Family:
+    mdlm = replace(parent, causality=None, defaults={}, has_mask=True)
+    defaults = {"sampler": "fixed", "block_length": 32}
+    bd3lm = replace(mdlm, causality=Causality.RESPONSE_BLOCKS, defaults=defaults)
+    return replace(mdlm, variants={"mdlm": None, "bd3lm": bd3lm})
 
 
-def _layer_spec(config: ConfigFile) -> LayerSpec:
-    """Plain RoPE or Llama 3's, as transformers 4 or 5 spells it."""
-    key = "rope_scaling" if config.entries.get("rope_scaling") else "rope_parameters"
-    rope = config.section(key)
-    kind = rope.entries.get("rope_type") or rope.entries.get("type") or "default"
-    if kind not in ("default", "llama3"):
-        raise InputError(
-            f"{key} in config.json is of type {kind!r}, and only default and llama3 are supported"
-        )
-    theta = ConfigFile({**rope.entries, "rope_type": "default"}).rope_theta(
-        config.rope_theta(10000.0)
-    )
-    if kind == "default":
-        return LayerSpec(theta)
-
-    factor = rope.number("factor", 0)
-    low, high = rope.number("low_freq_factor", 0), rope.number("high_freq_factor", 0)
-    if not (factor and 0 < low < high):
-        raise InputError(
-            f"{key} in config.json needs a factor, and a low_freq_factor below its high_freq_factor"
-        )
-    context = config.size("max_position_embeddings", 32768)
-    context = rope.size("original_max_position_embeddings", context)
-    return LayerSpec(theta, rope_scaling=RopeScaling(factor, context, low, high))
-
-
-QWEN2 = Family(
-    describe=partial(describe, defaults={}, qkv_bias=True),
-    tensor_names={
-        **DREAM.tensor_names,
-        "layers.{}.query_norm.weight": f"{LAYER}.self_attn.q_norm.weight",
-        "layers.{}.key_norm.weight": f"{LAYER}.self_attn.k_norm.weight",
-    },
-    turn_ends=("<|im_end|>", "<|endoftext|>"),
-)
-QWEN3 = replace(QWEN2, describe=partial(describe, defaults={"head_dim": 128}, qk_norm=True))
-LLAMA = replace(
-    QWEN2,
-    describe=partial(describe, defaults=LLAMA_DEFAULTS),
-    # Some models of Llama's shape, such as SmolLM, chat with Qwen's markers.
-    turn_ends=("<|eot_id|>", "<|end_of_text|>", *QWEN2.turn_ends),
-)
+QWEN2, QWEN3, LLAMA = map(_converted, (llama.QWEN2, llama.QWEN3, llama.LLAMA))

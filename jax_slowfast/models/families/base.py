@@ -2,8 +2,10 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from jax_slowfast.models.architecture import Architecture
+from jax_slowfast.models.causality import Causality
 from jax_slowfast.models.families.config_file import ConfigFile
 
 
@@ -20,15 +22,20 @@ class Description:
     """Tokens that go before every prompt given as text."""
     closing_ids: tuple[int, ...] = ()
     """Tokens that end every canvas."""
+    block_length: int | None = None
+    """Of the blocks that it was trained on, where the config says."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Family:
+    """`Conventions` explains the fields that the two share."""
+
     describe: Callable[[ConfigFile], Description]
     tensor_names: Mapping[str, str]
     """The published name of each `Transformer` parameter, with {} for the layer's number.
 
-    Parameters that share a name are equal parts of that tensor's rows, in this table's order.
+    Parameters that share a name are parts of that tensor's rows, in this table's order.
+    A * stands for an expert's number.
     """
     turn_ends: tuple[str, ...]
     """Markers that end a chat model's reply, besides the config's end token."""
@@ -37,6 +44,14 @@ class Family:
     rules: str = "llada"
     shifted: bool = False
     tempered_confidence: bool = False
+    strict_threshold: bool = False
+    has_mask: bool = True
+    causality: Causality | None = None
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+    variants: Mapping[str, "Family | None"] = field(default_factory=dict)
+    """Siblings with the same files, by the name that tells them apart. None is this one."""
+    draft_adapter: str | None = None
+    """The name of a published adapter that must not be merged."""
 
     @property
     def embedding_name(self) -> str:

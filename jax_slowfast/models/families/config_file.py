@@ -19,6 +19,9 @@ class ConfigFile:
     def size(self, key: str, default: int, most: int = 16 * LONGEST) -> int:
         return self._read(key, default, Values(int, 1, most))
 
+    def count(self, key: str, default: int) -> int:
+        return self._read(key, default, Values(int, 0, LONGEST))
+
     def depth(self, key: str, default: int) -> int:
         return self.size(key, default, most=1024)
 

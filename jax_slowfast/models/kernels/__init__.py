@@ -1,1 +1,1 @@
-"""Attention kernels: for packed tokens on each backend, and for a padded batch."""
+"""Attention and the experts' products: in plain JAX, and in Pallas for a GPU or a TPU."""

@@ -118,7 +118,7 @@ def _kernel(
 
     zeros = jnp.zeros(size, jnp.float32)
     empty = zeros + MASKED_SCORE, zeros, jnp.zeros(query.shape, jnp.float32)
-    peak, total, weighted = jax.lax.fori_loop(0, pl.cdiv(length, KEY_TILE), add_keys, empty)
+    peak, total, weighted = jax.lax.fori_loop(0, pl.cdiv(limit.max(), KEY_TILE), add_keys, empty)
     total = jnp.maximum(total, 1)  # It is less only where the range is empty.
     mixed = (weighted / total[:, None]).astype(query.dtype)
     triton.store(output.at[indices, :], mixed, mask=real[:, None])

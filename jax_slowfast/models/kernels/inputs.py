@@ -4,9 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, NamedTuple
 
-import jax.numpy as jnp
-
-from jax_slowfast.models.tiles import spread
+from jax_slowfast.models.tiles import Runs, Tiles, cut_into_tiles
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Float, Int
@@ -30,20 +28,9 @@ class Queries(NamedTuple):
     same limit, and causal attention gives each its own."""
     positions: Int[Array, " T"]
 
-    def tiles(self, size: int) -> QueryTiles:
-        """Cuts each sequence's queries into tiles. Some tiles at the end are empty."""
-        most = (len(self.vectors) + len(self.counts) * (size - 1)) // size
-        sequence, number = spread(-(-self.counts // size), most)
-        used, sequence = sequence < len(self.counts), jnp.minimum(sequence, len(self.counts) - 1)
-        starts = (jnp.cumsum(self.counts) - self.counts)[sequence] + number * size
-        counts = jnp.minimum(self.counts[sequence] - number * size, size)
-        return QueryTiles(sequence, jnp.where(used, starts, 0), jnp.where(used, counts, 0))
-
-
-class QueryTiles(NamedTuple):
-    sequence: Int[Array, " M"]
-    starts: Int[Array, " M"]
-    counts: Int[Array, " M"]
+    def tiles(self, size: int) -> Tiles:
+        """Cuts each sequence's queries into tiles."""
+        return cut_into_tiles(Runs.end_to_end(self.counts), size, len(self.vectors))
 
 
 class KeyRange(NamedTuple):

@@ -38,11 +38,15 @@ def attend(
     kv: Keys,
     window: int | None,
     hardware: Hardware,
+    limits: Int[Array, "B W"] | None = None,
 ) -> Float[Array, "B W H E"]:
-    """softmax(q·k / √E) v over the visible keys in the window. H/K query heads share a key head."""
-    fusable = window is None and queries.dtype == jnp.bfloat16 and queries.shape[-1] in (64, 128)
-    if hardware.kernel != "cuda" or not fusable:
-        return portable(queries, positions, kv, window)
+    """softmax(q·k / √E) v over the visible keys in the window, at positions below the limit.
+
+    H/K query heads share a key head.
+    """
+    fusable = queries.dtype == jnp.bfloat16 and queries.shape[-1] in (64, 128)
+    if hardware.kernel != "cuda" or not fusable or window is not None or limits is not None:
+        return portable(queries, positions, kv, window, limits)
     kernel: Any = cudnn
     if hardware.mesh is not None and hardware.mesh.size > 1:
         # XLA cannot split a kernel, so each device is given its own heads.
@@ -55,7 +59,11 @@ def attend(
 
 
 def portable(
-    queries: Float[Array, "B W H E"], positions: Int[Array, "B W"], kv: Keys, window: int | None
+    queries: Float[Array, "B W H E"],
+    positions: Int[Array, "B W"],
+    kv: Keys,
+    window: int | None,
+    limits: Int[Array, "B W"] | None = None,
 ) -> Float[Array, "B W H E"]:
     """Plain attention on a chunk of the queries at a time, for any device and dtype."""
     batch, count, heads, size = queries.shape
@@ -67,12 +75,15 @@ def portable(
     )
 
     def attend_chunk(
-        chunk: tuple[Float[Array, "B C H E"], Int[Array, "B C"]],
+        chunk: tuple[Float[Array, "B C H E"], Int[Array, "B C"], Int[Array, "B C"] | None],
     ) -> Float[Array, "B C H E"]:
-        queries, positions = chunk
+        queries, positions, limits = chunk
         allowed = kv.visible[:, None]
         if window is not None:
             allowed &= abs(positions[:, :, None] - kv.positions[:, None]) <= window
+        if limits is not None:
+            allowed &= kv.positions[:, None] < limits[:, :, None]
+        if allowed.shape[1] > 1:
             allowed = jnp.tile(allowed, (1, heads // kv_heads, 1))
         # With a key head's queries as the rows of one matrix, XLA need not transpose the scores.
         grouped = queries.swapaxes(1, 2).reshape(batch, kv_heads, -1, size) * size**-0.5
@@ -86,12 +97,12 @@ def portable(
 
     chunks = -(-count // QUERY_CHUNK)
     if chunks == 1:
-        return attend_chunk((queries, positions))
+        return attend_chunk((queries, positions, limits))
 
     def split(x: Array) -> Array:
         return _padded(x, 1, chunks).reshape(batch, chunks, -1, *x.shape[2:]).swapaxes(0, 1)
 
-    mixed = jax.lax.map(attend_chunk, (split(queries), split(positions)))
+    mixed = jax.lax.map(attend_chunk, jax.tree.map(split, (queries, positions, limits)))
     return mixed.swapaxes(0, 1).reshape(batch, -1, *queries.shape[2:])[:, :count]
 
 

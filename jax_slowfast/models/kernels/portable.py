@@ -51,9 +51,8 @@ def attend(
             real = tile.indices < queries.counts[sequence]
             indices = jnp.where(real, starts[sequence], tokens) + tile.indices
             vectors = attended[0][indices].reshape(tile.size, heads, head_size)
-            found = _over_keys(
-                vectors, queries.limits[indices], queries.positions[indices], own, window
-            )
+            limits = jnp.where(real, queries.limits[indices], 0)
+            found = _over_keys(vectors, limits, queries.positions[indices], own, window)
             return jax.tree.map(lambda a, new: a.at[indices].set(new, mode="drop"), attended, found)
 
         # A large tile is so much more efficient that it pays when half full.
@@ -114,7 +113,8 @@ def _over_keys(
     for each in ranges:
         is_wide = count >= WIDE_QUERIES and len(each.keys) >= WIDE_KEY_TILE
         key_tiles = [WIDE_KEY_TILE, KEY_TILE] if is_wide else [KEY_TILE]
-        softmaxes = for_tiles(each.lengths, key_tiles, partial(add_keys, each), softmaxes)
+        seen = jnp.clip(limits.max() - each.first, 0, each.lengths)
+        softmaxes = for_tiles(seen, key_tiles, partial(add_keys, each), softmaxes)
     peak, total, weighted = jax.tree.map(lambda *parts: jnp.stack(parts), *softmaxes)
     total = jnp.maximum(total, 1)  # It is less only where the range is empty.
     output = (weighted / total).astype(vectors.dtype).reshape(heads, count, size)

@@ -40,8 +40,9 @@ def attend(
     sequence, starts, counts = queries.tiles(size)
     indices = starts[:, None] + jnp.arange(size)[None]
     key_starts = key_range.starts[sequence]
-    key_ends = key_starts + jnp.where(counts > 0, key_range.lengths[sequence], 0)
     limits = queries.limits[indices] + (key_starts - key_range.first[sequence])[:, None]
+    key_ends = key_starts + jnp.where(counts > 0, key_range.lengths[sequence], 0)
+    key_ends = jnp.minimum(key_ends, limits.max(1))
 
     def own_block(tile: Any, step: Any, starts: Any, ends: Any) -> tuple[Any, int]:
         # Past its range, a tile stays on its last block, which is then not fetched again.
