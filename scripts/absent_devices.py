@@ -55,7 +55,7 @@ class Target(NamedTuple):
             capacity=int(self.gib * GIB),
         )
         hardware = TPU if self.topology else GPU
-        return replace(plan, hardware=replace(hardware, mesh=plan.replicas[0].abstract_mesh))
+        return replace(plan, hardware=hardware.running(architecture, plan.replicas[0]))
 
     def _devices(self) -> list[Any]:
         if not self.topology:

@@ -14,9 +14,11 @@ import tempfile
 import threading
 import traceback
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
 from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -24,7 +26,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from compare_presets import solve
+from flax import nnx
 from grow import grow, sizes_of
+from race import races
 from schedule import time_schedule
 from shapes import SHAPES
 
@@ -38,8 +42,10 @@ from jax_slowfast.engine.generator import Generator
 from jax_slowfast.engine.request import Request
 from jax_slowfast.engine.text_model import load
 from jax_slowfast.io.tables import markdown
+from jax_slowfast.models.architecture import Experts
 from jax_slowfast.models.kernels import packed, padded
 from jax_slowfast.models.kernels.inputs import KeyRange, Queries
+from jax_slowfast.models.mixture import Mixture
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterator, Sequence
@@ -55,12 +61,12 @@ def check(name: str, found: float, limit: float) -> Row:
     return {"check": name, "found": f"{found:.2g}", "at most": f"{limit:.2g}", "result": result}
 
 
-def replay_traces(prefix: str) -> Iterator[Row]:
+def replay_traces(file: str, prefix: str) -> Iterator[Row]:
     def differing(traces: list[Row]) -> int:
         checkpoint = Checkpoint(str(REFERENCE / traces[0]["model"]))
         results = Generator(checkpoint, dtype="float32", mesh="data=1", batch_size=2).generate_many(
             [Request(prompt_ids=trace["prompt_ids"]) for trace in traces],
-            Settings(**traces[0]["options"], early_stop=False),
+            Settings(**traces[0]["options"], early_stop=checkpoint.family.causality is not None),
         )
         fields = ("token_ids", "unmask_step", "steps")
         return sum(
@@ -68,9 +74,9 @@ def replay_traces(prefix: str) -> Iterator[Row]:
             for result in results
         )
 
-    rows = map(json.loads, (REFERENCE / "traces.jsonl").read_text().splitlines())
-    chosen = [trace for trace in rows if trace["id"].startswith(prefix)]
-    cases = [list(group) for _, group in groupby(chosen, lambda trace: trace["id"][:-2])]
+    rows = map(json.loads, (REFERENCE / file).read_text().splitlines())
+    chosen = [trace for trace in rows if trace["id"].startswith(prefix) and "steps" in trace]
+    cases = [list(group) for _, group in groupby(chosen, itemgetter("model", "options"))]
     with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:  # Most of the time is compiling.
         yield check(f"traces that differ, of {len(chosen)}", sum(pool.map(differing, cases)), 0)
 
@@ -119,6 +125,19 @@ def compare_kernels(hardware: Hardware) -> Iterator[Row]:
         )
         name = kernel.__name__.replace("_", " ")
         yield check(f"attention {name}: max error", abs(rounded - exact).max(), 0.02)
+
+    sizes = replace(SHAPES["3m"], experts=Experts(count=16, chosen=4, width=128))
+    for int8, count in ((False, 32), (True, 200)):
+        mixture = Mixture(replace(sizes, int8=int8), nnx.Rngs(0), replace(hardware, mesh=None))
+        h = rng.normal(size=(count, sizes.width)).astype(jnp.bfloat16)
+        # Both start from bfloat16 numbers, so that they choose the same experts.
+        small = jax.tree.map(lambda a: a if a.dtype == jnp.int8 else a.astype(h.dtype), mixture)
+        large = jax.tree.map(lambda a: a if a.dtype == jnp.int8 else a.astype(jnp.float32), small)
+        rounded, exact = (
+            np.float32(jax.jit(Mixture.__call__)(*each))
+            for each in ((small, h), (large, np.float32(h)))
+        )
+        yield check(f"experts{' in int8' * int8}: max error", abs(rounded - exact).max(), 0.02)
 
 
 def race_the_peer(grown: Generator, rounds: int) -> Iterator[Row]:
@@ -172,8 +191,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     add("--quantize", choices=["int8"])
     add("--presets", nargs="+", default=list(presets()))
     add("--problems", type=int, default=3, help="for each preset")
-    add("--rounds", type=int, default=3, help="of the race with PyTorch")
+    add("--rounds", type=int, default=3, help="of each race")
     add("--traces", default="", metavar="PREFIX", help="replay only the ids that start so")
+    add(
+        "--race",
+        type=int,
+        nargs="*",
+        default=[512, 256],
+        metavar="LENGTH",
+        help="of the prompts and the answers, or neither to skip it",
+    )
     add("--minutes", type=float, default=9.5, help="when to give up, and report what is done")
     arguments = parser.parse_args(argv)
     prepare_jax()
@@ -194,8 +221,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         report.write(f"\nShape {shape}, in {grown.dtype}, on the mesh {grown.plan.mesh}.")
         report.table("Kernels", compare_kernels, grown.plan.hardware)
         report.table("A real model's schedule", race_the_peer, grown, arguments.rounds)
+        if arguments.race:
+            report.table(
+                "Against autoregressive decoding", races, grown, *arguments.race, arguments.rounds
+            )
         report.table("Logits", compare_logits)
-        report.table("Traces", replay_traces, arguments.traces)
+        report.table("Traces", replay_traces, "traces.jsonl", arguments.traces)
+        report.table("Block-causal traces", replay_traces, "block-traces.jsonl", arguments.traces)
         report.table(
             "Presets, at batch 1", time_presets, grown, arguments.presets, arguments.problems
         )

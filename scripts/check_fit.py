@@ -17,7 +17,7 @@ from collections.abc import Iterator
 
 import jax
 from absent_devices import TARGETS
-from full_size import CACHES, MOST_SEQUENCES, FullSize
+from full_size import CACHES, CAUSAL, MOST_SEQUENCES, FullSize
 from shapes import SHAPES
 from step_costs import measure_targets
 
@@ -49,15 +49,14 @@ def measure(loop: FullSize) -> Row:
 
 
 def memory_table(arguments: argparse.Namespace) -> Iterator[Row]:
-    for shape, cache in itertools.product(arguments.shapes, arguments.caches):
+    for shape in arguments.shapes:
         architecture = dataclasses.replace(SHAPES[shape], int8=bool(arguments.quantize))
         plan = TARGETS[arguments.target].plan(architecture, compiles=not arguments.estimate)
-        loop = FullSize(plan, CACHES[cache], arguments.batch_size)
-        yield {
-            "model": shape,
-            "cache": cache,
-            **(estimate if arguments.estimate else measure)(loop),
-        }
+        asked = {cache: CACHES[cache] for cache in arguments.caches}
+        for cache, settings in (CAUSAL if architecture.causal_block else asked).items():
+            loop = FullSize(plan, settings, arguments.batch_size)
+            figures = (estimate if arguments.estimate else measure)(loop)
+            yield {"model": shape, "cache": cache, **figures}
 
 
 def main() -> int:

@@ -11,6 +11,8 @@ from jax_slowfast.decoding.recipe import Recipe
 from jax_slowfast.engine.memory import GIB, MemoryPlan, bytes_on_a_device
 from jax_slowfast.engine.replicas import peak_bytes
 from jax_slowfast.engine.runner import Runner
+from jax_slowfast.models.architecture import Architecture
+from jax_slowfast.models.causality import Causality
 from jax_slowfast.models.interface import Conventions
 
 MOST_SEQUENCES = 256
@@ -23,6 +25,17 @@ CACHES = {
     "rolling": LONG.override({"cache": "rolling", "block_length": 32, "suffix_window": 32}),
     "drafts": LONG.override({"cache": "dual", "block_length": 32, "speculate": 4}),
 }
+CAUSAL = {"exact": LONG.override({"sampler": "threshold"})}
+
+
+def conventions_for(architecture: Architecture) -> Conventions:
+    if not (block := architecture.causal_block):
+        # Of the scripts' shapes, only Dream's has these biases.
+        return Conventions(mask_id=1, end_ids=(0,), shifted=architecture.qkv_bias)
+    causality, block = (Causality.TOKENS, 32) if block == 1 else (Causality.BLOCKS, block)
+    return Conventions(
+        mask_id=1, end_ids=(0,), causality=causality, defaults={"block_length": block}
+    )
 
 
 class FullSize:
@@ -31,9 +44,7 @@ class FullSize:
     def __init__(
         self, plan: MemoryPlan, settings: Settings, slots: int | None, context_width: int = 1536
     ) -> None:
-        # Of the scripts' shapes, only Dream's has these biases.
-        conventions = Conventions(mask_id=1, end_ids=(0,), shifted=plan.architecture.qkv_bias)
-        recipe = Recipe.build(settings, conventions)
+        recipe = Recipe.build(settings, conventions_for(plan.architecture))
         self.plan, self.positions = plan, context_width + settings.gen_length
         self.slots = slots or max(1, min(MOST_SEQUENCES, plan.largest_batch(recipe, context_width)))
         self.planned_bytes = plan.bytes_needed(recipe, context_width, self.slots)

@@ -1,6 +1,6 @@
 """The sizes of the models that the scripts measure."""
 
-from jax_slowfast.models.architecture import Architecture, LayerSpec
+from jax_slowfast.models.architecture import Architecture, Experts, LayerSpec, Yarn
 
 SHAPES = {
     "llada-8b": Architecture(
@@ -22,6 +22,56 @@ SHAPES = {
         norm_eps=1e-6,
         qkv_bias=True,
         rope_in_float32=False,
+    ),
+    "llada2-mini": Architecture(
+        vocab_size=157184,
+        width=2048,
+        mlp_width=5120,
+        heads=16,
+        kv_heads=4,
+        layers=tuple(LayerSpec(6e5, rotary_size=64, routed=n > 0) for n in range(20)),
+        norm_eps=1e-6,
+        own_head_size=128,
+        qk_norm=True,
+        rope_in_float32=False,
+        experts=Experts(
+            count=256,
+            chosen=8,
+            width=512,
+            shared_width=512,
+            scoring="sigmoid",
+            biased=True,
+            groups=8,
+            chosen_groups=4,
+            renormalised=True,
+            scale=2.5,
+        ),
+        causal_block=32,
+    ),
+    "sdar-8b": Architecture(
+        vocab_size=151936,
+        width=4096,
+        mlp_width=12288,
+        heads=32,
+        kv_heads=8,
+        layers=(LayerSpec(1e6),) * 36,
+        norm_eps=1e-6,
+        own_head_size=128,
+        qk_norm=True,
+        rope_in_float32=False,
+        causal_block=4,
+    ),
+    # Its RoPE's numbers are a guess, which changes no cost.
+    "nemotron-8b": Architecture(
+        vocab_size=131072,
+        width=4096,
+        mlp_width=14336,
+        heads=32,
+        kv_heads=8,
+        layers=(LayerSpec(1e6, rope_scaling=Yarn(16, 16384, 32, 1, 0.1)),) * 34,
+        norm_eps=1e-5,
+        rope_in_float32=False,
+        causal_block=1,
     ),
     "3m": Architecture(
         vocab_size=1024,

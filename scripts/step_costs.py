@@ -10,8 +10,8 @@ import jax
 import numpy as np
 from absent_devices import TARGETS
 from flax import nnx
-from full_size import FullSize
-from hlo import Array
+from full_size import CAUSAL, FullSize
+from hlo import FREE, Array, Computation, Instruction, Program
 from schedule import BLOCK, SCHEDULE
 from shapes import SHAPES
 
@@ -47,6 +47,7 @@ def measure_targets() -> Iterator[Row]:
         loop = FullSize(plan, SCHEDULE, slots, positions - SCHEDULE.gen_length)
         for measure, found, limit in cached_step(loop):
             yield row(f"{shape}, {slots} × {positions}: {measure}", found, limit)
+    yield from experts()
     for slots in (1, 32):
         yield row(f"padding at batch {slots}, %", 100 * padding(SCHEDULE, slots), 15)
 
@@ -61,16 +62,52 @@ def compile_time() -> Iterator[Row]:
     yield row(f"{name}: copies and other faults of memory", len(loop.faults()), 0)
 
 
+def narrow_step(
+    program: Program, tokens: int
+) -> tuple[Computation, Computation, list[Instruction]]:
+    """The loop's body, its untiled pass, and all in them that makes the GPU wait for the host."""
+    ((outer, narrow),) = (
+        (outer, body)
+        for outer in program.loops(program.computations["entry"])
+        for body in map(program.body, program.loops(program.body(outer)))
+        if any(f"pass_of_{tokens}/" in each.attributes for each in body.values())
+    )
+    step = program.body(outer)
+    # A loop inside the narrow pass would count here, and so fail, whatever it read.
+    return (
+        step,
+        narrow,
+        [each for each in [outer, *step.values(), *narrow.values()] if each.depends_on_data],
+    )
+
+
+def experts() -> Iterator[Row]:
+    """Only our kernel may be given a stack of experts: any other would read or copy them all."""
+    sizes = replace(SHAPES["llada2-mini"], int8=True)
+    sizes, name = replace(sizes, layers=sizes.layers[1:2]), "a layer of llada2-mini in int8"
+    loop = FullSize(TARGETS["4090"].plan(sizes), CAUSAL["exact"], 2)
+    stack = loop.plan.models[0].layers[0].mixture.experts.gate.weight.size
+    readers = [
+        each
+        for computation in loop.program.unfused()
+        for each in computation.values()
+        if each.kind not in {*FREE, "while", "conditional", "call"}
+        if any(computation[operand].size == stack for operand in each.operands)
+    ]
+    others = [each for each in readers if "expert_product" not in each.attributes]
+    yield row(f"{name}: other kernels given all experts", len(others) if readers else math.inf, 0)
+    yield row(
+        f"{name}: data-dependent loops and branches",
+        len(narrow_step(loop.program, 4 * BLOCK)[2]),
+        4,
+    )
+    yield row(f"{name}: copies and other faults of memory", len(loop.faults()), 0)
+
+
 def cached_step(loop: FullSize) -> Iterator[tuple[str, float, float | None]]:
     """A step in which each sequence recomputes one block, with its whole canvas in view."""
     program, model, tokens = loop.program, loop.plan.models[0], loop.slots * BLOCK
-    (outer,) = program.loops(program.computations["entry"])
-    step = program.body(outer)
-    (narrow,) = (
-        body
-        for body in map(program.body, program.loops(step))
-        if any(f"pass_of_{tokens}/" in each.attributes for each in body.values())
-    )
+    step, narrow, waits = narrow_step(program, tokens)
     traffic = [*program.traffic(step), *program.traffic(narrow)]
 
     def is_activation(array: Array) -> bool:
@@ -91,8 +128,6 @@ def cached_step(loop: FullSize) -> Iterator[tuple[str, float, float | None]]:
     sizes = {a.size for a in matrices}
     read = sum(a.bytes for a in traffic if math.prod(a.shape) in sizes and not is_activation(a))
     yield "reads of the weights", round(read / weights, 2), 1
-    # A loop inside the narrow pass would count here, and so fail, whatever it read.
-    waits = [each for each in [outer, *step.values(), *narrow.values()] if each.depends_on_data]
     yield "data-dependent loops and branches", len(waits), 4
     yield "copies and other faults of memory", len(loop.faults()), 0
 

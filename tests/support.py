@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from flax import nnx, struct
 from safetensors.numpy import save_file
 
 from jax_slowfast.checkpoint.reader import Checkpoint
+from jax_slowfast.checkpoint.stacks import unstacked
 from jax_slowfast.checkpoint.tensors import parameters
 from jax_slowfast.config.settings import Settings
 from jax_slowfast.engine.generator import Generator
@@ -21,6 +23,7 @@ from jax_slowfast.engine.memory import MemoryPlan
 from jax_slowfast.engine.replicas import Engine
 from jax_slowfast.engine.scheduler import Scheduler, context_width_for
 from jax_slowfast.engine.sequence import Sequence
+from jax_slowfast.models.causality import Causality
 from jax_slowfast.models.families.a2d import QWEN3
 from jax_slowfast.models.families.config_file import ConfigFile
 from jax_slowfast.models.families.modernbert import MODERNBERT
@@ -29,6 +32,7 @@ from jax_slowfast.models.transformer import Transformer, abstract_model
 
 REFERENCE = Path(__file__).parent / "reference"
 TRACES = [json.loads(line) for line in (REFERENCE / "traces.jsonl").read_text().splitlines()]
+BLOCK_TRACES = list(map(json.loads, (REFERENCE / "block-traces.jsonl").read_text().splitlines()))
 A2D_SIZES = {"vocab_size": 200, "hidden_size": 24, "intermediate_size": 48, "num_hidden_layers": 2}
 A2D_SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16}
 
@@ -39,7 +43,7 @@ def random_model(family, entries):
 
     def random(weight):
         values = rng.normal(size=weight.shape)
-        values = values * 2 / weight.shape[1] ** 0.5 if weight.ndim == 2 else 1 + values / 4
+        values = values * 2 / weight.shape[-1] ** 0.5 if weight.ndim > 1 else 1 + values / 4
         return jnp.asarray(values.astype(np.float32))
 
     return jax.tree.map(random, abstract_model(family.describe(ConfigFile(entries)).architecture))
@@ -54,10 +58,13 @@ def generator(name, batch_size=2):
 @cache
 def tiny(name):
     """A model and its conventions. Two are random: Qwen3's has heads that add up to more than its
-    width, and ModernBERT's a window shorter than a canvas.
+    width, and ModernBERT's a window shorter than a canvas. bd3lm is SDAR's network on its grid.
     """
     if name == "a2d-qwen3":
         return random_model(QWEN3, A2D_SIZES), Conventions(mask_id=198, end_ids=(197,))
+    if name == "bd3lm":
+        model, conventions = tiny("sdar-tiny")
+        return model, replace(conventions, causality=Causality.RESPONSE_BLOCKS)
     if name != "modernbert":
         return generator(name).network, generator(name).checkpoint.conventions
     sizes = {"vocab_size": 200, "hidden_size": 32, "intermediate_size": 48, "local_attention": 16}
@@ -145,10 +152,11 @@ def publish(folder, model_type, entries):
     (folder / "config.json").write_text(json.dumps({"model_type": model_type, **entries}))
     checkpoint = Checkpoint(str(folder))
     own = parameters(random_model(checkpoint.family, entries))
-    tensors = {
-        name: np.concatenate([own[path][...] for path in paths])
+    tensors = dict(
+        each
         for name, (_, paths) in checkpoint.placements.items()
-    }
+        for each in unstacked(name, np.concatenate([own[path][...] for path in paths]))
+    )
     save_file(tensors, folder / "model.safetensors")
     return folder
 

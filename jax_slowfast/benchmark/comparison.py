@@ -14,11 +14,12 @@ from jax_slowfast.benchmark.floor import Pass, Rates
 from jax_slowfast.benchmark.rounds import interleaved
 from jax_slowfast.caches.dllm import DllmCache
 from jax_slowfast.config.settings import Settings
+from jax_slowfast.decoding.model_settings import in_force
 from jax_slowfast.decoding.recipe import Recipe
 from jax_slowfast.engine.generator import Generator
 from jax_slowfast.engine.replicas import peak_bytes
-from jax_slowfast.engine.request import Frame, Request
-from jax_slowfast.jobs.tally import Tally
+from jax_slowfast.engine.request import Frame, Request, Result
+from jax_slowfast.jobs.tally import WORK, Tally
 
 FORMAT_VERSION = 1
 
@@ -35,11 +36,10 @@ def compare(
     for settings in configs.values():
         generator.check(settings)
 
-    def answer(settings: Settings, _round: int = 0) -> Tally:
-        (tally := Tally(generator)).answer(requests, settings, raw=raw)
-        return tally
+    def answer(settings: Settings, _round: int = 0) -> tuple[Tally, list[Result]]:
+        return (tally := Tally(generator)), tally.answer(requests, settings, raw=raw)
 
-    figures = {name: _warm_up_figures(answer(each), each) for name, each in configs.items()}
+    figures = {name: _warm_up_figures(*answer(each), each) for name, each in configs.items()}
     seconds = interleaved({name: partial(answer, each) for name, each in configs.items()}, rounds)
     if profile:
         with jax.profiler.trace(profile, create_perfetto_trace=True):
@@ -69,15 +69,30 @@ def compare(
     }
 
 
-def _warm_up_figures(tally: Tally, settings: Settings) -> dict[str, Any]:
+def combined(models: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    """The first model's figures with all models' configs, each against an autoregressive one."""
+    configs = {name: own for model in models for name, own in model["configs"].items()}
+    by_token = [own for own in configs.values() if own["settings"]["sampler"] == "autoregressive"]
+    for own in configs.values():
+        if by_token and own not in by_token:
+            token = median(by_token[0]["seconds"]) / by_token[0]["positions_written"]
+            own["break_even"] = median(own["seconds"]) / own["steps"] / token
+    peak = max(model["process_peak_bytes"] for model in models)
+    return {**models[0], "process_peak_bytes": peak, "configs": configs}
+
+
+def _warm_up_figures(tally: Tally, results: Sequence[Result], settings: Settings) -> dict[str, Any]:
     """The time to compile, and the figures that are the same in every round."""
-    batch, counts = tally.generator.latest, ("tokens", "passes", "rows_computed", "compile_seconds")
+    batch, checkpoint = tally.generator.latest, tally.generator.checkpoint
     assert batch is not None
     return {
-        **{name: tally.counts[name] for name in counts},
+        **{name: tally.counts[name] for name in (*WORK, "compile_seconds")},
+        "positions_written": sum(len(result.token_ids) for result in results),
+        "model": checkpoint.name,
+        "dtype": tally.generator.dtype,
         "peak_bytes": peak_bytes(batch.program),
         "batch_size": batch.slots,
-        "settings": settings.in_force(tally.generator.checkpoint.conventions.rules),
+        "settings": in_force(settings, checkpoint.conventions),
     }
 
 

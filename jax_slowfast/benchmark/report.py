@@ -6,12 +6,19 @@ from typing import Any
 from jax_slowfast.io.tables import markdown, ratios, with_spread
 
 GIB = 2**30
+BREAK_EVEN = (
+    "A config breaks even at the tokens a step that would match the autoregressive run's speed, "
+    "if its steps cost what they do on average here, prefill included."
+)
+IN_TURN = "The models ran one after another, so a change in the machine's load shows in a speed-up."
 
 
 def report(figures: Mapping[str, Any]) -> str:
     configs, rates = figures["configs"], figures["rates"]
     first = next(iter(configs.values()))["seconds"]
-    precision = ", ".join(filter(None, [figures["dtype"], figures["quantize"]]))
+    dtypes = dict.fromkeys(own["dtype"] for own in configs.values())
+    precision = ", ".join(filter(None, [*dtypes, figures["quantize"]]))
+    races = any("break_even" in own for own in configs.values())
     runs = (
         {
             "config": name,
@@ -20,6 +27,7 @@ def report(figures: Mapping[str, Any]) -> str:
             "speed-up": ratios(first, own["seconds"]),
             "tokens/s": f"{own['tokens_per_second']:.1f}",
             "tokens/pass": own["tokens"] / own["passes"],
+            **(_race(own) if races else {}),
             "positions computed": own["rows_computed"],
             "compile seconds": f"{own['compile_seconds']:.1f}",
             "peak GiB": own["peak_bytes"] / GIB,
@@ -30,6 +38,8 @@ def report(figures: Mapping[str, Any]) -> str:
         f"Prompts: {figures['prompts']}, on {figures['device']} in {precision}. "
         f"Rounds: {len(first)}, as the median with the range.",
         "\n".join(markdown(runs)),
+        *[BREAK_EVEN] * races,
+        *[IN_TURN] * (len({own["model"] for own in configs.values()}) > 1),
         "Peak memory is the compiler's figure for one device. "
         f"The whole run's was measured at {figures['process_peak_bytes'] / GIB:.2f} GiB.",
         f"The first prompt's passes at batch 1, against "
@@ -38,6 +48,11 @@ def report(figures: Mapping[str, Any]) -> str:
         "\n".join(markdown(_passes(configs))),
     ]
     return "\n\n".join(parts) + "\n"
+
+
+def _race(own: Mapping[str, Any]) -> dict[str, Any]:
+    written = own["positions_written"] / own["steps"]
+    return {"tokens/step": written, "breaks even at": own.get("break_even", "")}
 
 
 def _passes(configs: Mapping[str, Any]) -> Iterator[dict[str, Any]]:

@@ -24,6 +24,7 @@ from jax_slowfast.checkpoint.tokenizer import (
     Tokenizer,
     read_template,
 )
+from jax_slowfast.config.settings import Settings
 from jax_slowfast.errors import InputError
 from jax_slowfast.io.text import read_json_object
 from jax_slowfast.models.causality import Causality
@@ -175,6 +176,11 @@ class Checkpoint:
             tensors = QuantizedTensors(tensors, self.placements)
         check_shapes(tensors.shapes, {name: each.shape for name, each in self.placements.items()})
         return tensors
+
+    @property
+    def default_settings(self) -> Settings:
+        """What configs and flags go on top of."""
+        return Settings(sampler=self.defaults.get("sampler"))
 
     @property
     def conventions(self) -> Conventions:

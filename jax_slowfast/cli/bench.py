@@ -1,20 +1,22 @@
-"""Times settings side by side, and shows how far each pass is from the device's limits."""
+"""Times settings or models side by side, and each pass against the device's limits."""
 
 import argparse
 import json
 from collections.abc import Sequence
+from functools import partial
 from itertools import islice
 from pathlib import Path
 
 from jax_slowfast.benchmark.report import report
 from jax_slowfast.cli import flags, shell
 from jax_slowfast.cli.launch import OpenModel, launch
-from jax_slowfast.config.presets import load_settings
+from jax_slowfast.cli.lineup import Lineup
+from jax_slowfast.config.presets import apply_config
 from jax_slowfast.config.values import Values
 from jax_slowfast.demo.problems import MOST_SHOTS, unseen_chats
 from jax_slowfast.engine.request import Request
 from jax_slowfast.errors import InputError
-from jax_slowfast.evaluation.configs import Prompting, read_candidates
+from jax_slowfast.evaluation.configs import Prompting
 from jax_slowfast.io.files import OutputFile
 from jax_slowfast.io.terminal import print_utf8
 
@@ -34,7 +36,7 @@ def build_parser() -> shell.Parser:
     add("--output", metavar="FILE", help="the figures and settings, as JSON")
     add("--profile", metavar="DIR", help="a trace of one more round, for Perfetto or XProf")
 
-    flags.add_model_flags(parser, many_hosts=False)
+    flags.add_model_flags(parser, many_hosts=False, many_models=True)
     flags.add_settings_flags(parser, configs="many")
     return parser
 
@@ -52,10 +54,9 @@ def _start(argv: Sequence[str] | None) -> int:
 
 
 def _bench(arguments: argparse.Namespace, scratch: Path, open_model: OpenModel) -> int:
-    names = arguments.config or DEFAULT_CONFIGS
-    for name in names:
-        load_settings(name)  # This refuses what only evaluate reads.
-    _, entries = read_candidates(names, "bench", flags.given_settings(arguments), Prompting())
+    for name in arguments.config or ():  # This refuses what only evaluate reads.
+        flags.before_the_model(partial(apply_config, name), arguments)
+    lineup = Lineup(arguments, "bench", Prompting(), DEFAULT_CONFIGS)
     output = OutputFile(arguments.output, scratch) if arguments.output else None
     if output:
         output.check("--output", {"input": arguments.input})
@@ -64,18 +65,23 @@ def _bench(arguments: argparse.Namespace, scratch: Path, open_model: OpenModel) 
     if arguments.profile:
         Path(arguments.profile).mkdir(parents=True, exist_ok=True)
 
-    from jax_slowfast.benchmark.comparison import compare
+    from jax_slowfast.benchmark.comparison import combined, compare
 
-    generator = open_model()
-    chats = generator.checkpoint.tokenizer.chats and not arguments.raw
-    figures = compare(
-        generator,
-        {entry.label: entry.settings for entry in entries},
-        given or _demo_requests(arguments.limit, as_chats=chats),
-        raw=arguments.raw,
-        rounds=arguments.rounds,
-        profile=arguments.profile,
-    )
+    models = []
+    for generator, _, candidates in lineup.entries(open_model):
+        chats = generator.checkpoint.tokenizer.chats and not arguments.raw
+        models.append(
+            compare(
+                generator,
+                {each.label: each.settings for each in candidates},
+                given or _demo_requests(arguments.limit, as_chats=chats),
+                raw=arguments.raw,
+                rounds=arguments.rounds,
+                profile=arguments.profile,
+            )
+        )
+        generator.unload()
+    figures = combined(models)
     print_utf8(report(figures))
     if output:
         output.write(json.dumps(figures, indent=2) + "\n")

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from threading import current_thread, main_thread
 
 from jax_slowfast.cli import shell
+from jax_slowfast.cli.flags import add_variant_flag
 from jax_slowfast.io.terminal import notice
 
 
@@ -32,11 +33,14 @@ def _convert(argv: Sequence[str] | None) -> int:
     )
     add("--quantize", choices=["int8"], help="store the layers' matrices in half the bytes")
     add("--adapter", help="a PEFT LoRA adapter to merge in: a hub id, a folder or gs:// path")
+    add_variant_flag(parser)
     arguments = parser.parse(argv)
 
     from jax_slowfast.checkpoint.writer import convert
 
-    options = {name: getattr(arguments, name) for name in ("dtype", "quantize", "adapter")}
+    options = {
+        name: getattr(arguments, name) for name in ("dtype", "quantize", "adapter", "variant")
+    }
     options["published"] = arguments.format == "safetensors"
     # Orbax logs the traceback of each write that fails, and then raises the error as well.
     logging.getLogger("absl").setLevel(logging.CRITICAL)

@@ -1,4 +1,4 @@
-"""Scores a model on benchmarks, and compares settings by score and speed."""
+"""Scores a model on benchmarks, and compares settings or models by score and speed."""
 
 import argparse
 import sys
@@ -9,7 +9,8 @@ from pathlib import Path
 from jax_slowfast.cli import flags, shell
 from jax_slowfast.cli.benchmarks import Benchmarks, add_benchmark_flags, need_eval_extra
 from jax_slowfast.cli.launch import OpenModel, launch
-from jax_slowfast.evaluation.configs import Prompting, read_candidates
+from jax_slowfast.cli.lineup import Lineup
+from jax_slowfast.evaluation.configs import Prompting
 from jax_slowfast.evaluation.requests import DRAWS
 from jax_slowfast.io.terminal import notice, print_utf8, printable
 
@@ -28,7 +29,7 @@ def build_parser() -> shell.Parser:
     add("--resume", action="store_true", help="keep the answers in the folder (the default)")
     add("--overwrite", action="store_true", help="compute them anew")
 
-    flags.add_model_flags(parser)
+    flags.add_model_flags(parser, many_models=True)
     flags.add_settings_flags(parser, configs="many")
     return parser
 
@@ -48,18 +49,18 @@ def _evaluate(
 ) -> int:
     benchmarks = Benchmarks(arguments)
     asked = Prompting(None, arguments.shots, arguments.bos, arguments.raw, arguments.draws)
-    configs, given = arguments.config or [None], flags.given_settings(arguments)
-    plans = {name: read_candidates(configs, name, given, asked) for name in benchmarks.names}
+    lineups = {name: Lineup(arguments, name, asked) for name in benchmarks.names}
 
     from jax_slowfast.evaluation.comparison import Comparison
 
-    generator = open_model()
-    prompt_sets = [
-        benchmarks.prompt_set(name, plan[0], generator, scratch) for name, plan in plans.items()
+    plans = [
+        (generator, benchmarks.prompt_set(name, prompting, generator, scratch), candidates)
+        for name, lineup in lineups.items()
+        for generator, prompting, candidates in lineup.entries(open_model)
     ]
-    comparison = Comparison(generator, arguments.output, scratch, overwrite=arguments.overwrite)
-    for prompts in prompt_sets:
-        comparison.add(prompts, plans[prompts.suite.name][1])
+    comparison = Comparison(arguments.output, scratch, overwrite=arguments.overwrite)
+    for plan in plans:
+        comparison.add(*plan)
     comparison.run(argv)
 
     print_utf8(printable(comparison.table))

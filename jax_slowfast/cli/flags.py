@@ -3,17 +3,20 @@
 import argparse
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from jax_slowfast.cli.shell import Parser
 from jax_slowfast.config.plugins import load_plugin
-from jax_slowfast.config.presets import load_settings, presets
+from jax_slowfast.config.presets import apply_config, presets
 from jax_slowfast.config.registry import Names
 from jax_slowfast.config.settings import OPTIONS, Settings
 from jax_slowfast.config.values import Values
 from jax_slowfast.errors import InputError
 from jax_slowfast.io.files import readable
 from jax_slowfast.jobs.inputs import InputFile
+from jax_slowfast.models.families import DEFAULT_SAMPLERS, VARIANTS
+
+Read = TypeVar("Read")
 
 
 def parse(build_parser: Callable[[], Parser], argv: Sequence[str] | None) -> argparse.Namespace:
@@ -30,13 +33,29 @@ def parse(build_parser: Callable[[], Parser], argv: Sequence[str] | None) -> arg
     return build_parser().parse(argv)
 
 
-def add_model_flags(parser: argparse.ArgumentParser, *, many_hosts: bool = True) -> None:
-    add = parser.add_argument_group("model").add_argument
+class _AddModel(argparse.Action):
+    """Collects `models`, and leaves the last as `model`."""
+
+    def __call__(
+        self, parser: Any, arguments: argparse.Namespace, name: Any, flag: Any = None
+    ) -> None:
+        arguments.model, arguments.models = name, [*dict.fromkeys([*arguments.models, name])]
+
+
+def add_model_flags(
+    parser: argparse.ArgumentParser, *, many_hosts: bool = True, many_models: bool = False
+) -> None:
+    group = parser.add_argument_group("model")
+    add = group.add_argument
+    parser.set_defaults(models=[])
     add(
         "--model",
         default="demo",
-        help="a hub id, a folder or gs:// path (published or converted), or demo (default: demo)",
+        action=_AddModel if many_models else "store",
+        help="a hub id, a folder or gs:// path (published or converted), or demo (default: demo)"
+        + "; repeat it to compare" * many_models,
     )
+    add_variant_flag(group)
     add("--adapter", help="a PEFT LoRA adapter to merge in: a hub id, a folder or gs:// path")
     add("--chat", action="store_true", help="use a chat template whose markers are plain text")
     add(
@@ -71,6 +90,14 @@ def add_model_flags(parser: argparse.ArgumentParser, *, many_hosts: bool = True)
     add("--coordinator", metavar="ADDRESS:PORT", help="host 0 (default: ask the cluster)")
     add("--hosts", type=int, metavar="N", help="how many hosts there are, with --coordinator")
     add("--host-index", type=int, metavar="I", help="which host this is, with --coordinator")
+
+
+def add_variant_flag(group: argparse._ActionsContainer) -> None:
+    group.add_argument(
+        "--variant",
+        choices=VARIANTS,
+        help="which of two siblings with the same files this is (default: by its name)",
+    )
 
 
 def add_settings_flags(
@@ -123,9 +150,22 @@ def given_settings(arguments: argparse.Namespace) -> dict[str, Any]:
     return {name: value for name in OPTIONS if (value := vars(arguments).get(name)) is not None}
 
 
-def settings_from(arguments: argparse.Namespace) -> Settings:
-    settings = load_settings(arguments.config) if arguments.config else Settings()
+def settings_from(arguments: argparse.Namespace, base: Settings) -> Settings:
+    settings = apply_config(arguments.config, base) if arguments.config else base
     return settings.override(given_settings(arguments))
+
+
+def before_the_model(read: Callable[[Settings], Read], arguments: argparse.Namespace) -> Read:
+    """Reads settings on any model's defaults that they suit, so that a mistake shows at once."""
+    errors = []
+    for sampler in (
+        [None] if (arguments.models or [arguments.model]) == ["demo"] else DEFAULT_SAMPLERS
+    ):
+        try:
+            return read(Settings(sampler=sampler))
+        except InputError as error:
+            errors.append(error)
+    raise errors[0]
 
 
 def check_prompt_field(arguments: argparse.Namespace) -> None:

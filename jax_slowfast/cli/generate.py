@@ -66,7 +66,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _start(argv: Sequence[str] | None) -> int:
     arguments = flags.parse(build_parser, argv)
-    settings = flags.settings_from(arguments)
+    settings = flags.before_the_model(partial(flags.settings_from, arguments), arguments)
     if arguments.output == "-" and _gives_rows(arguments, settings):
         arguments.output = None
     for stop in (stop for stop in arguments.stop if "\\n" in stop):
@@ -85,6 +85,8 @@ def _generate(
     settings: Settings, arguments: argparse.Namespace, scratch: Path, open_model: OpenModel
 ) -> int:
     output, stats, trace = _outputs(arguments, scratch)
+    if arguments.row_settings and arguments.model != "demo":  # Rows go on top of its defaults.
+        settings = flags.settings_from(arguments, open_model().checkpoint.default_settings)
     rows = Samples(_rows(arguments, settings, scratch), settings)
     alone = not _gives_rows(arguments, settings)
     total = _check_rows(rows, arguments)
@@ -93,6 +95,7 @@ def _generate(
 
     generator = open_model()
     checkpoint, live = generator.checkpoint, None
+    settings = flags.settings_from(arguments, checkpoint.default_settings)
     watchers: list[Callable[[Frame], None]] = []
     frames: list[Frame] = []
     if trace:
@@ -149,6 +152,7 @@ def _gives_rows(arguments: argparse.Namespace, settings: Settings) -> bool:
 
 
 def _write_trace(file: OutputFile, frames: Sequence[Frame], job: "Job") -> None:
+    from jax_slowfast.decoding.model_settings import in_force
     from jax_slowfast.viz.page import render
 
     if not (frames and (result := frames[-1].result)) or result.error:
@@ -159,8 +163,9 @@ def _write_trace(file: OutputFile, frames: Sequence[Frame], job: "Job") -> None:
     prompt = job.generator.encoder.prompt(
         request, raw=job.raw, continues=own.continue_final_message
     )
-    in_force = own.in_force(checkpoint.conventions.rules)
-    file.write(render(frames, prompt, request.suffix, checkpoint, in_force))
+    file.write(
+        render(frames, prompt, request.suffix, checkpoint, in_force(own, checkpoint.conventions))
+    )
 
 
 def _outputs(arguments: argparse.Namespace, scratch: Path) -> list[OutputFile | None]:

@@ -5,9 +5,9 @@ from __future__ import annotations
 import argparse
 import tempfile
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from jax_slowfast.cli.shell import INTERRUPTED, NOTHING_RAN
 from jax_slowfast.errors import InputError
@@ -21,7 +21,13 @@ DEMO_NOTICE = (
     "note: the demo model is a toy that only does small word problems; "
     "name a real one with --model GSAI-ML/LLaDA-8B-Instruct"
 )
-OpenModel = Callable[[], "Generator"]
+
+
+class OpenModel(Protocol):
+    def __call__(self, name: str | None = None) -> Generator:
+        """Checks the model of that name, or else --model, and loads no weights."""
+
+
 Command = Callable[[argparse.Namespace, Path, OpenModel], int]
 """Takes the flags, a scratch folder and a function that opens the model. Gives an exit status."""
 
@@ -31,10 +37,13 @@ def launch(arguments: argparse.Namespace, command: Command) -> int:
     _check_host_flags(arguments)
     if arguments.chat and getattr(arguments, "raw", False):
         raise InputError("--chat asks for the chat template, which --raw turns off")
+    for flag in ("adapter", "variant", "distributed") if arguments.models[1:] else ():
+        if getattr(arguments, flag):
+            raise InputError(f"--{flag} takes one --model, and there are {len(arguments.models)}")
 
     def run(hosts: Hosts | None = None) -> int:
         with tempfile.TemporaryDirectory() as scratch:
-            return command(arguments, Path(scratch), partial(_open_model, arguments, hosts))
+            return command(arguments, Path(scratch), cache(partial(_open_model, arguments, hosts)))
 
     if not arguments.distributed:
         return run()
@@ -45,7 +54,7 @@ def launch(arguments: argparse.Namespace, command: Command) -> int:
     prepare_jax()
     hosts = Hosts(arguments.coordinator, arguments.hosts, arguments.host_index)
     if hosts.index:
-        return follow(hosts, partial(_open_model, arguments))
+        return follow(hosts, partial(_open_model, arguments, None))
     status = NOTHING_RAN
     try:
         status = run(hosts)
@@ -70,8 +79,9 @@ def _check_host_flags(arguments: argparse.Namespace) -> None:
         raise InputError(f"--coordinator must look like 10.0.0.1:8476, not {address!r}")
 
 
-def _open_model(arguments: argparse.Namespace, leading: Hosts | None = None) -> Generator:
-    """Checks the model, but loads no weights."""
+def _open_model(
+    arguments: argparse.Namespace, leading: Hosts | None, name: str | None = None
+) -> Generator:
     from jax_slowfast.checkpoint.reader import Checkpoint
     from jax_slowfast.cli.runtime import note_idle_accelerator, prepare_jax
     from jax_slowfast.engine.generator import Generator
@@ -79,11 +89,12 @@ def _open_model(arguments: argparse.Namespace, leading: Hosts | None = None) -> 
 
     prepare_jax()
     note_idle_accelerator()
-    if arguments.model == "demo":
+    if (name := name or arguments.model) == "demo":
         notice(DEMO_NOTICE)
-    checkpoint = Checkpoint(
-        arguments.model, quantize=arguments.quantize, adapter=arguments.adapter, chat=arguments.chat
-    )
-    names = ("dtype", "mesh", "batch_size", "context_length")
-    options: dict[str, Any] = {name: getattr(arguments, name) for name in names}
+
+    def given(*flags: str) -> dict[str, Any]:
+        return {flag: getattr(arguments, flag) for flag in flags}
+
+    checkpoint = Checkpoint(name, **given("quantize", "adapter", "chat", "variant"))
+    options = given("dtype", "mesh", "batch_size", "context_length")
     return Leader(checkpoint, leading, **options) if leading else Generator(checkpoint, **options)

@@ -97,8 +97,14 @@ def _tune(began: float, arguments: argparse.Namespace, scratch: Path, open_model
     else:
         rows = flags.input_file(arguments, scratch)
         objective, generator = Agreement(row.request for row in rows), open_model()
+    checkpoint = generator.checkpoint
+    if not checkpoint.family.has_mask:
+        raise InputError("tune has nothing to search: this model's only sampler is autoregressive")
+    if checkpoint.family.causality:
+        space = Space(flags.given_settings(arguments), checkpoint.defaults["block_length"])
+        generator.check(space.fixed)
     generator.check(space.plain)
-    rehearse(space.fixed, generator.checkpoint.conventions, generator.plan.architecture)
+    rehearse(space.fixed, checkpoint.conventions, generator.plan.architecture)
 
     raw = bool(arguments.tasks or arguments.raw)
     asked = [[stored_fields(request) for request in row] for row in objective.requests]

@@ -1,4 +1,8 @@
-"""The Monte-Carlo bound on a continuation's log-likelihood, as LLaDA and Dream define it."""
+"""The Monte-Carlo bound on a continuation's log-likelihood, as LLaDA and Dream define it.
+
+A block-causal model's bound is the sum of its blocks' bounds. A model that is causal by token needs
+none: one pass gives the exact value.
+"""
 
 from __future__ import annotations
 
@@ -40,6 +44,8 @@ class MaskedBatch(NamedTuple):
     columns: Int[Any, "B L"]
     """The outputs that predict the continuation."""
     targets: Int[Any, "B L"]
+    limits: Int[Any, "B S"] | None = None
+    """A token sees the positions below its limit. None is the model's own mask."""
 
 
 class LogProbs(NamedTuple):
@@ -56,7 +62,8 @@ def log_probs(model: MaskPredictor, batch: MaskedBatch, cfg_scale: float | None)
     sides = [batch.tokens] if cfg_scale is None else [batch.tokens, batch.unconditional]
     predicting = jnp.arange(len(visible))[:, None], batch.columns
     wanted = jnp.zeros_like(visible).at[predicting].set(True)
-    features = [model.features(tokens, positions, visible, wanted)[predicting] for tokens in sides]
+    mask = {} if batch.limits is None else {"limits": batch.limits}
+    features = [model.features(a, positions, visible, wanted, **mask)[predicting] for a in sides]
 
     def score_sequence(inputs: tuple[list[Float[Array, "L D"]], Int[Array, " L"]]) -> LogProbs:
         features, targets = inputs

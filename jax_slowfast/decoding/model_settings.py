@@ -13,11 +13,6 @@ LONGEST_BLOCK = 4096
 """Of a causal model, whose canvas grows by a block."""
 
 
-def default_settings(conventions: Conventions) -> Settings:
-    """What configs and flags go on top of."""
-    return Settings(sampler=conventions.defaults.get("sampler"))
-
-
 def for_model(settings: Settings, conventions: Conventions) -> Settings:
     """Fills in what the settings leave open. Doing so twice changes nothing."""
     for name, reason in _senseless(settings, conventions):

@@ -25,6 +25,7 @@ from jax_slowfast.decoding.recipe import Recipe
 from jax_slowfast.engine.detokenizer import Detokenizer
 from jax_slowfast.engine.encoder import Encoder
 from jax_slowfast.engine.environment import environment
+from jax_slowfast.engine.estimates import Estimate
 from jax_slowfast.engine.memory import MemoryPlan
 from jax_slowfast.engine.program_cache import avoid_cached_programs_off_chip_0
 from jax_slowfast.engine.rehearsal import rehearse
@@ -38,7 +39,7 @@ from jax_slowfast.engine.request import (
     settings_of,
 )
 from jax_slowfast.engine.scheduler import CONTEXT_WIDTHS, Scheduler, context_width_for
-from jax_slowfast.engine.scorer import Estimate, Scorer
+from jax_slowfast.engine.scorer import Scorer
 from jax_slowfast.engine.sequence import Output, Own, Sequence, random_key
 from jax_slowfast.engine.usage import Usage
 from jax_slowfast.errors import InputError
@@ -210,9 +211,12 @@ class Generator:
     def score_many(
         self, requests: Iterable[Continuation], settings: Settings
     ) -> Iterator[Likelihood]:
-        """As `generate_many`, for likelihoods. Of the settings, only seed and guidance matter."""
+        """As `generate_many`, for likelihoods. Of the settings, only the seed, guidance and a
+        block-causal model's `block_length` matter.
+        """
         self.follow_network()
         failed, conventions = [], self.checkpoint.conventions
+        block_length = for_model(settings, conventions).block_length
 
         def estimates() -> Iterator[Estimate]:
             for index, request in enumerate(requests):
@@ -222,7 +226,15 @@ class Generator:
                     failed.append(Likelihood.failure(index, request.id_or(index), error))
                     continue
                 key = random_key(settings.seed, request.id_or(index))
-                yield Estimate(index, request.id_or(index), parts, conventions, request.draws, key)
+                yield Estimate(
+                    index,
+                    request.id_or(index),
+                    parts,
+                    conventions,
+                    request.draws,
+                    key,
+                    block_length,
+                )
 
         yield from self.scorer.run(estimates(), settings.cfg_scale or None)
         yield from failed

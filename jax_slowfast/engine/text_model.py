@@ -17,7 +17,6 @@ from jax_slowfast.config.presets import apply_config
 from jax_slowfast.config.registry import SAMPLERS
 from jax_slowfast.config.settings import OPTIONS, Settings
 from jax_slowfast.config.values import plain
-from jax_slowfast.decoding.model_settings import default_settings
 from jax_slowfast.decoding.steering import LogitsProcessor
 from jax_slowfast.engine.generator import Generator
 from jax_slowfast.engine.request import Frame, Request, Result, field_for, samples_of
@@ -92,7 +91,7 @@ class TextModel:
         self, prompt: Prompt, config: Config = None, *, raw: bool = False, **settings: Any
     ) -> Result:
         """Answers one prompt, or raises `InputError`."""
-        chosen, own = _choose(config, settings, self.conventions)
+        chosen, own = _choose(config, settings, self._generator.checkpoint.default_settings)
         (result,) = self._generator.generate_many([_request(prompt)], chosen, raw=raw, own=own)
         if result.error:
             raise InputError(result.error)
@@ -115,7 +114,7 @@ class TextModel:
             raise InputError("generate_many takes a list of prompts: for one, use generate")
         if hasattr(prompts, "columns"):
             raise InputError('a table is no list of prompts: give its column, as table["prompt"]')
-        chosen, own = _choose(config, settings, self.conventions)
+        chosen, own = _choose(config, settings, self._generator.checkpoint.default_settings)
         requests = _requests(prompts, chosen)
         results = self._generator.generate_many(requests, replace(chosen, n=None), raw=raw, own=own)
         return (_for_its_prompt(result, chosen.n) for result in results)
@@ -124,7 +123,7 @@ class TextModel:
         self, prompt: Prompt, config: Config = None, *, raw: bool = False, **settings: Any
     ) -> Iterator[Frame]:
         """Yields a frame after each step. The last has the result that `generate` would give."""
-        chosen, own = _choose(config, settings, self.conventions)
+        chosen, own = _choose(config, settings, self._generator.checkpoint.default_settings)
         for frame in self._generator.stream(_request(prompt), chosen, raw=raw, own=own):
             result = frame.result if isinstance(frame, Frame) else frame
             if result and result.error:
@@ -181,16 +180,14 @@ def _for_its_prompt(result: Result, n: int | None) -> Result:
     return replace(result, index=index)
 
 
-def _choose(
-    config: Config, changes: dict[str, Any], conventions: Conventions
-) -> tuple[Settings, Own]:
+def _choose(config: Config, changes: dict[str, Any], base: Settings) -> tuple[Settings, Own]:
     for name in changes.keys() & {"stop", "suffix", "template", "sample"}:
         if changes.pop(name) is not None:
             raise InputError(f"{name} belongs to a prompt: give Request(prompt, {name}=...)")
     if isinstance(config, str | os.PathLike):
-        config = apply_config(os.fspath(config), default_settings(conventions))
+        config = apply_config(os.fspath(config), base)
     elif not isinstance(config, Settings):
-        config = default_settings(conventions).override(config or {})
+        config = base.override(config or {})
     own: dict[str, Any] = {}
     if isinstance(changes.get("sampler"), Sampler):
         own["sampler"] = changes.pop("sampler")

@@ -36,6 +36,11 @@ class Prompting:
 
 
 PROMPTING = [field.name for field in fields(Prompting)]
+OF_THE_ANSWER = (
+    *("gen_length", "early_stop", "temperature", "top_k", "top_p", "seed", "n"),
+    *("ban", "logit_bias", "min_length", "continue_final_message"),
+)
+"""The settings that say what to write, and not how a diffusion model goes about it."""
 
 
 @dataclass(frozen=True)
@@ -62,9 +67,14 @@ class Candidate:
 
 
 def read_candidates(
-    configs: Sequence[str | None], task: str, flags: Mapping[str, Any], prompt_flags: Prompting
+    configs: Sequence[str | None],
+    task: str,
+    flags: Mapping[str, Any],
+    prompt_flags: Prompting,
+    base: Settings,
 ) -> tuple[Prompting, list[Candidate]]:
-    read = [_read(config, task) for config in configs]
+    """`base` holds the model's own defaults."""
+    read = [_read(config, task, base) for config in configs]
     agreed = prompt_flags.given()
     for _, prompting in read:
         for name, value in prompting.given().items():
@@ -103,6 +113,19 @@ def read_candidates(
     return Prompting(**agreed), found
 
 
+def model_labels(names: Sequence[str]) -> list[str]:
+    labels: list[str] = []
+    for name in names:
+        labels.append(_unique(_label(name)[:48], labels))
+    return labels
+
+
+def as_baseline(candidate: Candidate) -> Candidate:
+    """The autoregressive run that answers as this candidate does: as long, and as randomly."""
+    kept = {name: getattr(candidate.settings, name) for name in OF_THE_ANSWER}
+    return Candidate("autoregressive", Settings(sampler="autoregressive", **kept), None, None)
+
+
 def _unique(label: str, taken: Sequence[str]) -> str:
     """Some disks take capitals and small letters for the same."""
     while label.lower() in map(str.lower, taken):
@@ -117,9 +140,9 @@ def _label(config: str) -> str:
     return safe.encode()[:192].decode(errors="ignore")
 
 
-def _read(config: str | None, task: str) -> tuple[Candidate, Prompting]:
+def _read(config: str | None, task: str, base: Settings) -> tuple[Candidate, Prompting]:
     if config is None:
-        return Candidate("default", Settings(), None, None), Prompting()
+        return Candidate("default", base, None, None), Prompting()
     with open_config(config) as entries:
         sections = entries.pop("benchmarks", {task: {}})
         if not (isinstance(sections, dict) and isinstance(sections.get(task, {}), dict)):
@@ -134,9 +157,7 @@ def _read(config: str | None, task: str) -> tuple[Candidate, Prompting]:
         published = _published(entries.pop("published", None))
         if released is not None:
             Values(bool).check("released", released)
-        return Candidate(
-            _label(config), Settings().override(entries), released, published
-        ), prompting
+        return Candidate(_label(config), base.override(entries), released, published), prompting
 
 
 def _published(entry: Any) -> Published | None:

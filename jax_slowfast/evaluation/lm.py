@@ -17,9 +17,10 @@ from tqdm import tqdm
 
 from jax_slowfast.checkpoint.reader import Checkpoint
 from jax_slowfast.config.plugins import load_plugin
-from jax_slowfast.config.presets import load_settings
-from jax_slowfast.config.settings import Settings, plugin_digests, refuse_n
+from jax_slowfast.config.presets import apply_config
+from jax_slowfast.config.settings import plugin_digests, refuse_n
 from jax_slowfast.config.values import COUNT
+from jax_slowfast.decoding.model_settings import in_force
 from jax_slowfast.engine.generator import Generator
 from jax_slowfast.engine.text_model import TextModel
 from jax_slowfast.errors import InputError
@@ -36,7 +37,7 @@ _LOG = logging.getLogger("jax_slowfast.harness")
 
 @register_model("slowfast")
 class SlowFastLM(LM):
-    """A masked diffusion model. `settings` go on top of `config`, and are named as in its file."""
+    """Any supported model. `settings` go on top of `config`, and are named as in its file."""
 
     def __init__(
         self,
@@ -51,6 +52,7 @@ class SlowFastLM(LM):
         batch_size: int | str | None = None,
         bos: bool = False,
         chat: bool = False,
+        variant: str | None = None,
         draws: int = DRAWS,
         plugin: str | os.PathLike[str] | Sequence[str] = (),
         **settings: Any,
@@ -62,20 +64,32 @@ class SlowFastLM(LM):
         automatic = batch_size is None or str(batch_size).startswith("auto")
         for each in [plugin] if isinstance(plugin, str | os.PathLike) else plugin:
             load_plugin(each)
-        self._settings = (load_settings(config) if config else Settings()).override(settings)
-        refuse_n(self._settings)
         if isinstance(pretrained, TextModel):
-            if adapter or dtype or quantize or mesh or context_length or chat or not automatic:
+            if (
+                adapter
+                or dtype
+                or quantize
+                or mesh
+                or context_length
+                or chat
+                or variant
+                or not automatic
+            ):
                 raise InputError("a TextModel has its weights and devices: give those to load")
             self._generator = pretrained._generator
         else:
             self._generator = Generator(
-                Checkpoint(pretrained, quantize=quantize, adapter=adapter, chat=chat),
+                Checkpoint(
+                    pretrained, quantize=quantize, adapter=adapter, chat=chat, variant=variant
+                ),
                 dtype=dtype,
                 mesh=mesh,
                 context_length=context_length,
                 batch_size=None if automatic else int(str(batch_size)),
             )
+        base = self._generator.checkpoint.default_settings
+        self._settings = (apply_config(config, base) if config else base).override(settings)
+        refuse_n(self._settings)
         self._tokenizer = self._generator.checkpoint.tokenizer
         draws = COUNT.check("draws", draws)
         self._builder = RequestBuilder(self._tokenizer, bos, draws)
@@ -136,7 +150,7 @@ class SlowFastLM(LM):
             "context_length": self._generator.context_length,
             "bos": self._builder.bos,
             "draws": self._builder.draws,
-            "settings": self._settings.in_force(checkpoint.conventions.rules),
+            "settings": in_force(self._settings, checkpoint.conventions),
             **({"plugins": code} if code else {}),
         }
 

@@ -22,6 +22,9 @@ ATTEMPTS = (
     "With n answers to a row, its score is their mean. pass@n is the percentage of rows with a "
     "right one among them, and the majority is the score of the commonest answer."
 )
+MODELS = (
+    "Models write answers of different lengths, and each counts the tokens of its own tokenizer."
+)
 MIXED_SETUPS = "**The answers were timed on different set-ups, so the speeds do not compare.**"
 EARLY_STOP = "With early stop, canvas tokens include positions that the paper would have filled."
 MIXED_STOPS = "**Only some configs stop early, which is a part of their speed-up.**"
@@ -36,8 +39,8 @@ def markdown(model: str, tasks: Mapping[str, Sequence[Row]]) -> str:
     rows = [(task, figures) for task, configs in tasks.items() for figures in configs]
     cells = [_cells(task, figures) for task, figures in rows]
     columns = [name for name in cells[0] if any(row[name] for row in cells)]
-    first = rows[0][1]
-    precision = ", ".join(filter(None, [first["dtype"], first["quantize"]]))
+    kinds = (figures[name] for _, figures in rows for name in ("dtype", "quantize"))
+    precision = ", ".join(dict.fromkeys(filter(None, kinds)))
     setups = sorted({setup for _, figures in rows for setup in figures["timed_on"]})
     stops = {figures["settings"]["early_stop"] for _, figures in rows if figures["steps"]}
     notes = [
@@ -48,6 +51,7 @@ def markdown(model: str, tasks: Mapping[str, Sequence[Row]]) -> str:
         True in stops and EARLY_STOP,
         len(stops) > 1 and MIXED_STOPS,
         any("draws" in configs[0] for configs in tasks.values() if configs[1:]) and LIKELIHOOD,
+        len({figures["model"] for _, figures in rows}) > 1 and MODELS,
         any(figures["speed_up"] is None for _, figures in rows) and NO_SPEED_UP,
         any(figures["published"] for _, figures in rows) and PUBLISHED,
         any(figures["released"] is False for _, figures in rows) and UNRELEASED,

@@ -21,7 +21,8 @@ if TYPE_CHECKING:
 DRAWS = 128
 NO_ROLLING = (
     "rolling likelihood, which perplexity tasks need, is not supported: "
-    "a masked diffusion model gives no exact probability for the next token"
+    "a masked diffusion model gives no exact probability for the next token, "
+    "and a causal one is scored on continuations alone"
 )
 
 

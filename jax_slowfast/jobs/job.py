@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from jax_slowfast.config.settings import Settings, plugin_digests
+from jax_slowfast.decoding.model_settings import in_force
 from jax_slowfast.engine.generator import Generator
 from jax_slowfast.engine.request import (
     Customised,
@@ -53,16 +54,18 @@ class Job:
         row_settings: bool = False,
         watchers: Sequence[Callable[[Frame], None]] = (),
     ) -> None:
-        rules = generator.checkpoint.conventions.rules
+        conventions = generator.checkpoint.conventions
         # A sample does not depend on how many there are, so a run may resume with more.
         asked, settings = settings, dataclasses.replace(settings, n=None)
         generator.check(settings)
         self.generator, self.settings, self.rows, self.raw = generator, settings, rows, raw
         self._likelihoods, self._watchers = likelihoods, watchers
         self._row_settings, self._canvas_tokens = row_settings, 0
-        self.in_force = asked.in_force(rules)
+        self.in_force = in_force(asked, conventions)
         self._model_digest = model_digest(generator)
-        self._settings_digest = digest([settings.in_force(rules), raw, *plugin_digests(settings)])
+        self._settings_digest = digest(
+            [in_force(settings, conventions), raw, *plugin_digests(settings)]
+        )
         self._finished: set[int] = set()
         self.tally = Tally(generator)
 

@@ -7,7 +7,7 @@ import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution
 
 from jax_slowfast.config.registry import SAMPLERS, declared
-from jax_slowfast.config.settings import OPTIONS, Settings, caches_that_allow_drafts
+from jax_slowfast.config.settings import EXACT, OPTIONS, Settings, caches_that_allow_drafts
 from jax_slowfast.config.values import LONGEST
 from jax_slowfast.errors import InputError
 
@@ -65,7 +65,10 @@ STARTS: list[Point] = [
 class Space:
     """All of `RANGES`, but for the settings that the user holds fixed."""
 
-    def __init__(self, held: Mapping[str, Any]) -> None:
+    def __init__(self, held: Mapping[str, Any], block_length: int | None = None) -> None:
+        """`block_length` is a causal model's own. Its blocks and its cache are not searched."""
+        if block_length:
+            held = {"block_length": block_length, "cache": EXACT, "suffix_window": "none", **held}
         # Fixing a sampler's setting also fixes the sampler.
         options = [OPTIONS[name] for name in held]
         self.held = {**{each.kind: each.owners[0] for each in options if each.kind}, **held}
@@ -73,6 +76,8 @@ class Space:
         """The held settings, and defaults for the rest."""
         if checked.sampler == "fixed":
             raise InputError("the fixed sampler is what tune compares with, and is not searched")
+        if SAMPLERS.classes[checked.sampler].reads_causally:
+            raise InputError(f"sampler {checked.sampler} has no settings to search")
         common = {k: v for k, v in self.held.items() if OPTIONS[k].kind not in ("sampler", "cache")}
         off = dict.fromkeys(["confidence", "defer_repeats", "suffix_window", "speculate"])
         self.plain = Settings().override(common | off | {"sampler": "fixed", "cache": "none"})
@@ -105,7 +110,9 @@ class Space:
 
     def settings(self, point: Point) -> Settings:
         values = {name: round(v, 3) if type(v) is float else v for name, v in point.items()}
-        if (values | self.held)["block_length"] >= self.plain.gen_length:
+        if (values | self.held)[
+            "block_length"
+        ] >= self.plain.gen_length and self.fixed.cache != EXACT:
             # A single block: normalise the settings, so that they share a compiled program.
             values |= {"block_length": self.plain.gen_length, "suffix_window": None}
             values["cache"] = "dual" if values.get("cache") == "rolling" else values.get("cache")

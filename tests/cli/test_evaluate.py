@@ -15,6 +15,7 @@ from scipy.stats import binom, binomtest
 from support import without_compiling
 
 from jax_slowfast import evaluate
+from jax_slowfast.config.settings import Settings
 from jax_slowfast.engine.generator import Generator
 from jax_slowfast.evaluation import report
 from jax_slowfast.evaluation.benchmarks import BENCHMARKS, DEMOS
@@ -206,7 +207,9 @@ def test_a_loss_of_a_point_is_seldom_ruled_out(rows):
     ("first", "expected"), [("baseline", ["margin", None]), ("slowfast", ["margin", "margin"])]
 )
 def test_beside_a_fixed_sampler_the_measure_of_confidence_goes_to_that_alone(first, expected):
-    _, found = read_candidates([first, "fast"], "demo", {"confidence": "margin"}, Prompting())
+    _, found = read_candidates(
+        [first, "fast"], "demo", {"confidence": "margin"}, Prompting(), Settings()
+    )
     assert [each.settings.confidence for each in found] == expected
 
 

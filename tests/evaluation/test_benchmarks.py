@@ -20,6 +20,7 @@ from support import save_adapter
 from jax_slowfast import evaluate
 from jax_slowfast.checkpoint.reader import Checkpoint
 from jax_slowfast.config.presets import presets
+from jax_slowfast.config.settings import Settings
 from jax_slowfast.evaluation.benchmarks import BENCHMARKS
 from jax_slowfast.evaluation.configs import Prompting, read_candidates
 
@@ -117,7 +118,7 @@ def test_another_harness_task_by_likelihood(tmp_path):
 @pytest.mark.parametrize("config", presets("authors"))
 def test_the_authors_configs_load(config):
     for task in ["gpqa"] if "1024" in config else ROWS:
-        prompting, (candidate,) = read_candidates([config], task, {}, Prompting())
+        prompting, (candidate,) = read_candidates([config], task, {}, Prompting(), Settings())
         assert prompting.raw and candidate.settings.seed == 1234
         scripted = config.endswith(("llada-slowfast-cache", "dream-slowfast"))
         assert candidate.released == (scripted and not ("dream" in config and task == "gpqa"))
@@ -148,7 +149,8 @@ def test_a_published_figure_stands_only_beside_its_own_model_and_settings(
 def test_the_authors_intervals_and_bos():
     def column(config, read):
         return [
-            read(*read_candidates([f"authors/{config}"], task, {}, Prompting())) for task in ROWS
+            read(*read_candidates([f"authors/{config}"], task, {}, Prompting(), Settings()))
+            for task in ROWS
         ]
 
     def intervals(_, found):

@@ -1,6 +1,5 @@
 """The Qwen2, Qwen3 and Llama conversions. `test_pytorch.py` has their maths."""
 
-import json
 from functools import partial
 
 import numpy as np
@@ -109,15 +108,3 @@ def test_llama_3s_rope_reads_the_same_from_transformers_4_and_5():
 def test_other_maths_is_refused_by_name(family, entries, named):
     with pytest.raises(InputError, match=named):
         family.describe(ConfigFile(entries))
-
-
-@pytest.mark.parametrize("path", ["Qwen3-0.6B-diffusion-bd3lm-v0.1", "mdlm/BD3LM/checkpoint-9"])
-def test_a_block_diffusion_sibling_is_told_by_its_path(tmp_path, monkeypatch, path):
-    (tmp_path / path).mkdir(parents=True)
-    config = {"model_type": "a2d-qwen3", **A2D_SIZES}
-    (tmp_path / path / "config.json").write_text(json.dumps(config))
-    monkeypatch.chdir(tmp_path / path)
-    with pytest.raises(InputError, match=r"block-causal checkpoints \(bd3lm in"):
-        Checkpoint(".")
-    renamed = (tmp_path / path).rename(tmp_path / f"{path}-mdlm")
-    assert Checkpoint(str(renamed)).family is QWEN3

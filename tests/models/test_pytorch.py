@@ -69,6 +69,39 @@ def test_a_conversion_matches_transformers(tmp_path, name):
     assert error(Checkpoint(str(tmp_path)), expected) < 1e-4
 
 
+@pytest.mark.parametrize("name", ["qwen2", "qwen3-tied", "llama3"])
+def test_an_autoregressive_model_matches_transformers(tmp_path, name):
+    import torch
+
+    expected = saved_model(name, tmp_path)(input_ids=torch.tensor(TOKENS)).logits.detach().numpy()
+    edit_json(tmp_path / "config.json", model_type=MODELS[name][0])
+    assert error(Checkpoint(str(tmp_path)), expected) < 1e-4
+
+
+def test_llada_moe_matches_transformers_qwen3_moe_under_a_bidirectional_mask(tmp_path):
+    import transformers
+
+    experts = {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 10}
+    config = transformers.Qwen3MoeConfig(
+        **SIZES, **experts, mlp_only_layers=[0], norm_topk_prob=False
+    )
+    model = shake(transformers.AutoModelForCausalLM.from_config(config))
+    model.save_pretrained(tmp_path)
+    theirs = {"expert_intermediate_size": 10, "dense_intermediate_size": 48, "qk_layernorm": True}
+    theirs |= {"moe_layer_freq": [0, 1], "norm_topk_prob": True, "num_experts": 8}
+    edit_json(
+        tmp_path / "config.json", model_type="llada", architectures=["LLaDAMoEModel"], **theirs
+    )
+    assert error(Checkpoint(str(tmp_path)), bidirectional_logits(model)) < 1e-4
+
+
+def test_smollm2_gives_transformers_greedy_tokens_on_20_chats():
+    from check_autoregressive import MODEL, compare
+
+    (row,) = compare(MODEL, length=12, batches=[20], rounds=1)
+    assert row["same answers"] == row["of"] == 20
+
+
 PATTERNS = {
     "rank_pattern": {"q_proj": 2, r"^model.layers.1.mlp.(up|down)_proj": 6, "proj": 1},
     "alpha_pattern": {r"0\.self_attn\..*": 3, "v_proj": 20},
