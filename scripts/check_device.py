@@ -131,7 +131,9 @@ def compare_kernels(hardware: Hardware) -> Iterator[Row]:
         mixture = Mixture(replace(sizes, int8=int8), nnx.Rngs(0), replace(hardware, mesh=None))
         h = rng.normal(size=(count, sizes.width)).astype(jnp.bfloat16)
         # Both start from bfloat16 numbers, so that they choose the same experts.
-        small = jax.tree.map(lambda a: a if a.dtype == jnp.int8 else a.astype(h.dtype), mixture)
+        small = jax.tree.map(
+            lambda a: a if a.dtype == jnp.int8 else a.astype(jnp.bfloat16), mixture
+        )
         large = jax.tree.map(lambda a: a if a.dtype == jnp.int8 else a.astype(jnp.float32), small)
         rounded, exact = (
             np.float32(jax.jit(Mixture.__call__)(*each))

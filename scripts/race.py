@@ -66,8 +66,10 @@ def race(
 
     def runs_of(stack: ExitStack, causality: Causality | None, *all_: Settings) -> list[partial]:
         conventions = replace(generator.checkpoint.conventions, causality=causality)
-        sizes = {"context_width": context_width_for(prompt_length), "slots": batch, "replicas": 1}
-        scheduler = stack.enter_context(Scheduler(generator.engine, conventions, all_[0], **sizes))
+        width, engine = context_width_for(prompt_length), generator.engine
+        scheduler = stack.enter_context(
+            Scheduler(engine, conventions, all_[0], context_width=width, slots=batch, replicas=1)
+        )
         answer(scheduler, all_[-1], 0)
         return [partial(answer, scheduler, settings) for settings in all_]
 
@@ -76,7 +78,7 @@ def race(
         for name, (causality, options) in WAYS.items():
             fixed = common.override({"sampler": "fixed", "block_length": BLOCK, **options})
             with ExitStack() as own:
-                runs = runs_of(own, causality, *(replace(fixed, steps=n) for n in steps))
+                runs = runs_of(own, causality, *(fixed.override({"steps": n}) for n in steps))
                 by_token, *seconds = interleaved(
                     dict(enumerate([baseline, *runs])), rounds
                 ).values()

@@ -1,5 +1,6 @@
 """Block-causal and autoregressive decoding: the recorded runs, and the exactness of the cache."""
 
+import itertools
 from collections import defaultdict
 from dataclasses import replace
 
@@ -202,7 +203,7 @@ def test_a_stream_has_a_frame_for_each_step_and_shows_only_final_text(case):
     assert all(frames[-1].text.startswith(frame.text) for frame in frames)
     edits = [
         [frame.step, position, before.token_ids[position], frame.token_ids[position]]
-        for before, frame in zip(frames, frames[1:], strict=False)
+        for before, frame in itertools.pairwise(frames)
         for position in frame.committed
         if before.token_ids[position] is not None
     ]

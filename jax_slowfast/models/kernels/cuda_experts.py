@@ -33,44 +33,30 @@ def mix(
     count = len(pairs.order)
     table, places = jnp.stack(cut_into_tiles(pairs.runs, rows, count), 1), jnp.arange(count)
 
-    def product(
-        linear: Linear, sources: Int[Array, " T*C"], targets: Int[Array, " T*C"], x: Array
-    ) -> Float[Array, "T*C O"]:
-        """Each pair reads one row of `x`, and writes one row of the result."""
-        outputs, scales = (
-            linear.weight.shape[1],
-            None if linear.scale is None else linear.scale[...],
-        )
+    def product(linear: Linear, sources: Int[Array, " T*C"], x: Array) -> Float[Array, "T*C O"]:
+        """Each pair reads one row of `x`. A tile's worth of padding keeps the last in bounds."""
+        outputs = linear.weight.shape[1]
+        scales = None if linear.scale is None else linear.scale[...]
         return pl.pallas_call(
             partial(_kernel, size=rows),
             grid=(outputs // CHANNELS, len(table)),
-            out_shape=jax.ShapeDtypeStruct((count, outputs), x.dtype),
+            out_shape=jax.ShapeDtypeStruct((count + rows, outputs), x.dtype),
             compiler_params=triton.CompilerParams(num_warps=4, num_stages=3),
             interpret=interpret,
             name="expert_product",
-        )(x, linear.weight[...], scales, table, sources, targets)
+        )(x, linear.weight[...], scales, table, jnp.pad(sources, (0, rows)))[:count]
 
-    gate, up = (partial(product, each, pairs.tokens, places) for each in (experts.gate, experts.up))
-    down = partial(product, experts.down, places, pairs.order)
-    outputs = gated(gate, up, down, h, experts.activation)
+    gate, up = (partial(product, each, pairs.tokens) for each in (experts.gate, experts.up))
+    outputs = gated(gate, up, partial(product, experts.down, places), h, experts.activation)
     # The rows of pairs that have no expert were never written.
-    written, weights = (
-        jnp.zeros_like(a).at[pairs.order].set(a, unique_indices=True)[:, None]
-        for a in (places < pairs.runs.counts.sum(), pairs.weights)
-    )
-    return jnp.where(written, outputs * weights, 0).reshape(len(h), -1, h.shape[1]).sum(1)
+    written = places < pairs.runs.counts.sum()
+    weighted = jnp.where(written[:, None], outputs * pairs.weights[:, None], 0)
+    by_token = jnp.zeros_like(places).at[pairs.order].set(places, unique_indices=True)
+    return weighted[by_token.reshape(len(h), -1)].sum(1)
 
 
 def _kernel(
-    x: Any,
-    weights: Any,
-    scales: Any,
-    table: Any,
-    sources: Any,
-    targets: Any,
-    output: Any,
-    *,
-    size: int,
+    x: Any, weights: Any, scales: Any, table: Any, sources: Any, output: Any, *, size: int
 ) -> None:
     """Some output channels of one tile. The arguments are references to device memory."""
     first, tile = pl.program_id(0) * CHANNELS, pl.program_id(1)
@@ -79,10 +65,7 @@ def _kernel(
     @pl.when(count > 0)
     def multiply() -> None:
         real, channels = jnp.arange(size) < count, pl.ds(first, CHANNELS)
-        source, target = (
-            triton.load(each.at[pl.ds(start, size)], mask=real, other=0)
-            for each in (sources, targets)
-        )
+        source = triton.load(sources.at[pl.ds(start, size)], mask=real, other=0)
 
         def add_inputs(index: Int[Array, ""], total: Array) -> Array:
             inputs = pl.ds(index * CHANNELS, CHANNELS)
@@ -93,6 +76,5 @@ def _kernel(
         total = jax.lax.fori_loop(0, x.shape[1] // CHANNELS, add_inputs, zeros)
         if scales is not None:
             total *= scales[expert, channels].astype(jnp.float32)[None, :]
-        # Padding aims past the end, since the interpreter would write a masked row back.
-        target = jnp.where(real, target, output.shape[0])
-        triton.store(output.at[target, channels], total.astype(x.dtype), mask=real[:, None])
+        rows = output.at[pl.ds(start, size), channels]
+        triton.store(rows, total.astype(x.dtype), mask=real[:, None])
