@@ -15,7 +15,7 @@ from jax_slowfast.benchmark.rounds import interleaved
 from jax_slowfast.caches.dllm import DllmCache
 from jax_slowfast.config.settings import Settings
 from jax_slowfast.decoding.model_settings import in_force
-from jax_slowfast.decoding.recipe import Recipe
+from jax_slowfast.decoding.recipe import build_recipe
 from jax_slowfast.engine.generator import Generator
 from jax_slowfast.engine.replicas import peak_bytes
 from jax_slowfast.engine.request import Frame, Request, Result
@@ -101,7 +101,7 @@ def _steps(
 ) -> Iterator[tuple[Frame, int]]:
     """One prompt's steps at batch 1, each with its floating-point operations."""
     context = generator.encoder.sequence(request, 0, settings, raw=raw).context_length
-    recipe = Recipe.build(settings, generator.checkpoint.conventions)
+    recipe = build_recipe(settings, generator.checkpoint.conventions)
     rule, copies = recipe.cache, recipe.slots_per_sequence
     for frame in generator.stream(request, settings, raw=raw):
         assert isinstance(frame, Frame)

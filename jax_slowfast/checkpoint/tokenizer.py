@@ -68,7 +68,7 @@ class Tokenizer:
         self.specials = {token: each.content for token, each in tokens.items() if each.special}
         """The tokens that `decode` leaves out."""
 
-        vocab_size = description.architecture.vocab_size
+        self.vocab_size = vocab_size = description.architecture.vocab_size
         named = description.mask_id, self.backend.mask_token_id, added.get("<|mask|>")
         mask_id = next((each for each in named if each is not None), vocab_size)
         if family.has_mask and mask_id >= vocab_size:

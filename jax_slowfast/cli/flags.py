@@ -13,6 +13,7 @@ from jax_slowfast.config.settings import OPTIONS, Settings
 from jax_slowfast.config.values import Values
 from jax_slowfast.errors import InputError
 from jax_slowfast.io.files import readable
+from jax_slowfast.io.text import expanded, read_json_object
 from jax_slowfast.jobs.inputs import InputFile
 from jax_slowfast.models.families import DEFAULT_SAMPLERS, VARIANTS
 
@@ -137,6 +138,8 @@ def _how(values: Values) -> dict[str, Any]:
     if isinstance(values, Names):
         names = values.registry.classes
         return {"metavar": f"{{{','.join(names)}}}" if names else "NAME"}
+    if values.metavar:
+        return {"metavar": values.metavar}
     if values.item:
         return {"action": "append", "metavar": values.item}
     if values.kind is bool:
@@ -147,7 +150,11 @@ def _how(values: Values) -> dict[str, Any]:
 
 
 def given_settings(arguments: argparse.Namespace) -> dict[str, Any]:
-    return {name: value for name in OPTIONS if (value := vars(arguments).get(name)) is not None}
+    given = {name: value for name in OPTIONS if (value := vars(arguments).get(name)) is not None}
+    # Only a flag may name a file: a row or a request never can.
+    if "json_schema" in given and not (text := given["json_schema"]).lstrip().startswith("{"):
+        given["json_schema"] = read_json_object(expanded(text))
+    return given
 
 
 def settings_from(arguments: argparse.Namespace, base: Settings) -> Settings:

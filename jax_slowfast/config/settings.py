@@ -28,6 +28,8 @@ from jax_slowfast.config.values import (
     LONGEST,
     NON_NEGATIVE,
     Biases,
+    Pattern,
+    Schema,
     Texts,
     Values,
     one_of,
@@ -37,6 +39,7 @@ from jax_slowfast.errors import InputError, suggestion
 MOST_DRAFTS, MOST_SAMPLES = 16, 4096
 EXACT = "exact"
 """The cache of every block-causal or autoregressive model, and of no other."""
+CONSTRAINTS = "regex", "json_schema"
 NO_DRAFTS = "a draft takes committed tokens to be final, and this sampler revises them"
 
 
@@ -100,6 +103,8 @@ class Settings:
     min_length: int | None = setting(
         None, Values(int, 0, LONGEST), "no end token comes before this position", off=0
     )
+    regex: str | None = setting(None, Pattern(), "a pattern that the whole answer must match")
+    json_schema: str | None = setting(None, Schema(), "a JSON Schema that the answer must satisfy")
     processor: str | None = setting(
         None, Names(registry=PROCESSORS), "a logits processor that --plugin registers"
     )
@@ -122,6 +127,10 @@ class Settings:
             raise InputError(f"min_length {self.min_length} is above gen_length {self.gen_length}")
         if self.speculate and SAMPLERS.classes[self.sampler].revises:
             raise InputError(f"speculate cannot go with sampler {self.sampler}: {NO_DRAFTS}")
+        if self.regex and self.json_schema:
+            raise InputError("give regex or json_schema, and not both")
+        if self.speculate and self.constraint:
+            raise InputError(f"speculate cannot go with {self.constraint}, which checks each step")
         if self.speculate and self.temperature:
             raise InputError("speculate is for greedy sampling: it cannot go with a temperature")
         if self.speculate and not CACHES.classes[self.cache].allows_drafts:
@@ -130,6 +139,11 @@ class Settings:
                 f"speculate cannot go with cache {self.cache}, where each step changes what the "
                 f"next one reads: use cache {', '.join(others[:-1])} or {others[-1]}"
             )
+
+    @property
+    def constraint(self) -> str | None:
+        """The name of the setting that the answer must keep to, if any."""
+        return next((name for name in CONSTRAINTS if getattr(self, name)), None)
 
     def override(self, changes: Mapping[str, Any]) -> "Settings":
         """These settings with `changes` applied. Old ones that no longer apply are dropped."""
@@ -143,6 +157,8 @@ class Settings:
         if merged["sampler"] != self.sampler:  # These were chosen for the old sampler.
             kept = {k: v for k, v in kept.items() if OPTIONS[k].kind != "sampler"}
             del kept["confidence"]
+        if any(changes.get(name) for name in CONSTRAINTS):  # One takes the other's place.
+            kept = {k: v for k, v in kept.items() if k not in CONSTRAINTS}
         return Settings(**{**kept, **changes})
 
     def in_force(self, family_rules: str) -> dict[str, Any]:

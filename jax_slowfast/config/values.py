@@ -1,5 +1,6 @@
 """The values that a setting may take, and the message for one that it may not."""
 
+import json
 import math
 import numbers
 from collections.abc import Mapping
@@ -7,11 +8,14 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from jax_slowfast.errors import InputError
+from jax_slowfast.io.text import parse_json
 
 LONGEST = 2**20
 """The limit on every count of positions or steps."""
 MOST_ITEMS = 4096
 """The limit on a setting that is a list."""
+LONGEST_CONSTRAINT = 65_536
+"""The limit on the characters of a regex, or of a schema as compact JSON."""
 
 
 def plain(value: Any) -> Any:
@@ -29,6 +33,8 @@ class Values:
     words: tuple[str, ...] = ()
     item: ClassVar[str | None] = None
     """For a list, whose flag is repeated: what each one holds."""
+    metavar: ClassVar[str | None] = None
+    """For free text: what its flag takes."""
 
     def __str__(self) -> str:
         if self.kind is bool:
@@ -92,6 +98,36 @@ class Biases(Values):
             if biases.setdefault(token, bias) != bias:
                 raise InputError(f"{name} gives token {token} two numbers")
         return tuple(sorted(biases.items()))
+
+
+class Pattern(Values):
+    metavar = "PATTERN"
+
+    def check(self, name: str, value: Any) -> str:
+        if not (is_text(value) and value):
+            raise InputError(f"{name} must be text that is not empty, not {value!r:.80}")
+        if len(value) > LONGEST_CONSTRAINT:
+            limit = f"over the limit of {LONGEST_CONSTRAINT:,}"
+            raise InputError(f"{name} has {len(value):,} characters, {limit}")
+        return str(value)
+
+
+class Schema(Pattern):
+    """A mapping or its JSON, kept as compact JSON, which can be hashed and keeps its order."""
+
+    metavar = "FILE_OR_JSON"
+
+    def check(self, name: str, value: Any) -> str:
+        schema = parse_json(value, name) if isinstance(value, str) else value
+        if not isinstance(schema, Mapping):
+            raise InputError(f'{name} must be an object, such as {{"type": "integer"}}')
+        try:
+            text = json.dumps(
+                dict(schema), ensure_ascii=False, allow_nan=False, separators=(",", ":")
+            )
+        except (TypeError, ValueError, RecursionError) as error:
+            raise InputError(f"{name} is not JSON: {error}") from None
+        return super().check(name, text)
 
 
 def _items(name: str, value: Any) -> list[Any]:

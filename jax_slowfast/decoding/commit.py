@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import jax
 import jax.numpy as jnp
 
-from jax_slowfast.decoding import causal
+from jax_slowfast.decoding import causal, constraints
 from jax_slowfast.decoding.revision import Changes, revised, spare_steps, with_changes
 from jax_slowfast.decoding.state import Predictions, Revision, State, Status
 from jax_slowfast.samplers.base import Block, Targets, flags_and
@@ -47,6 +47,7 @@ def begin(recipe: Recipe, canvas: Canvas, key: UInt32[Array, " 2"]) -> State:
         latest=blank if recipe.drafts else None,
         revision=Revision(zeros - 1, zeros > 0) if recipe.sampler.revises else None,
         frontier=causal.begin(recipe, canvas) if recipe.causality else None,
+        lead=constraints.begin(recipe),
     )
     memory = recipe.sampler.begin(block := _block(recipe, sequence))
     entry = blank, recipe.sampler.phase(memory, block, blank.scores)
@@ -62,6 +63,7 @@ def choose_targets(recipe: Recipe, sequence: State) -> tuple[Block, Targets]:
         hurried = spare_steps(recipe.sampler, sequence) < 1  # Then it must have masks to commit.
         view = jnp.where(hurried, len(block.masked), view)
         candidates = jnp.where(hurried, block.masked, candidates)
+    view, candidates = constraints.targets(sequence, Targets(view, candidates))
     # A hole is filled to fit the text after it, so that text is always in view.
     view = jnp.maximum(view, sequence.canvas.given_until())
     view = jnp.minimum(view, recipe.longest_view(block, sequence.canvas))
@@ -80,10 +82,12 @@ def commit(
 ) -> State:
     """Writes the tokens that the sampler selects, and notes what the step cost."""
     sampler, canvas, step = recipe.sampler, sequence.canvas, sequence.steps
-    waits = recipe.defer_repeats & _repeats(recipe, predictions.at(block.masked))
+    forced = constraints.forced(sequence)
+    ranked = predictions._replace(scores=jnp.where(forced, jnp.inf, predictions.scores))
+    waits = recipe.defer_repeats & _repeats(recipe, ranked.at(block.masked))
     scores = jnp.where(targets.candidates & ~waits, predictions.scores, -jnp.inf)
     changes, memory = _selected(recipe, sequence, block, targets.candidates & ~waits, scores)
-    is_step = jnp.bool(True)
+    changes, is_step = changes._replace(commit=changes.commit | forced), jnp.bool(True)
     if recipe.causal_by_token:
         # The sampler has no say in a causal pass, and a pass that drafts commits nothing.
         is_causal = causal.is_causal_pass(recipe, sequence, block)
@@ -114,6 +118,8 @@ def commit(
         recomputed=sequence.recomputed.at[step].add(recomputed * recipe.slots_per_sequence),
         record=jax.tree.map(lambda a, b: a.at[step % len(a)].set(b), sequence.record, entry),
     )
+    if sequence.lead:
+        after = after.replace(lead=sequence.lead._replace(rewound=jnp.bool(False)))
     if sampler.revises:
         after = with_changes(sequence, after, block, changes)
     if recipe.causality:
@@ -129,6 +135,15 @@ def commit(
     restart = partial(jnp.where, following.lo != block.lo)
     memory = jax.tree.map(restart, sampler.begin(following), memory)
     return after.replace(status=status.astype(jnp.int32), memory=memory)
+
+
+def follow(recipe: Recipe, sequence: State, verdict: constraints.Verdict) -> State:
+    """Does as the host's automaton says. After a rewind, the sampler begins its block anew."""
+    assert sequence.lead
+    sequence = sequence.replace(lead=sequence.lead._replace(allowed=verdict.allowed))
+    back = constraints.rewound(recipe, sequence, verdict.valid)
+    back = back.replace(memory=recipe.sampler.begin(_block(recipe, back)))
+    return jax.tree.map(partial(jnp.where, verdict.rewinds), back, sequence)
 
 
 def _selected(

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_slowfast.decoding.confidence import score
+from jax_slowfast.decoding.constraints import restricted
 from jax_slowfast.decoding.packing import NARROW_TOKENS
 from jax_slowfast.decoding.state import Predictions, State
 from jax_slowfast.decoding.steering import steer
@@ -65,7 +66,7 @@ def predict(
             difference = jnp.where(logits == unconditional, 0, logits - unconditional)
             logits += jnp.reshape(tiled.cfg_scale, (-1, 1)) * difference
         canvases = jax.tree.map(lambda a: a[sequences], state.canvas)
-        logits = steer(tiled, logits, positions, canvases)
+        logits = restricted(state, steer(tiled, logits, positions, canvases), sequences, positions)
         token_keys, score_keys = jax.vmap(keys_for, out_axes=1)(sequences, positions)
         found = tiled.predictor(logits, token_keys, real=sequences < batch)
         found = found._replace(position=positions, current=state.response[sequences, positions])

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from jax_slowfast.config.registry import SAMPLERS
-from jax_slowfast.config.settings import EXACT, OPTIONS, Settings
+from jax_slowfast.config.settings import CONSTRAINTS, EXACT, OPTIONS, Settings
 from jax_slowfast.errors import InputError
 from jax_slowfast.models.causality import Causality
 from jax_slowfast.models.interface import Conventions
@@ -17,7 +17,8 @@ def for_model(settings: Settings, conventions: Conventions) -> Settings:
     """Fills in what the settings leave open. Doing so twice changes nothing."""
     for name, reason in _senseless(settings, conventions):
         value = getattr(settings, name)
-        raise InputError(f"{name}{f' {value}' * isinstance(value, str)} is refused: {reason}")
+        is_word = isinstance(value, str) and name not in CONSTRAINTS
+        raise InputError(f"{name}{f' {value}' * is_word} is refused: {reason}")
     if conventions.causality is None:
         return settings
     values = vars(settings)
@@ -67,6 +68,6 @@ def _senseless(settings: Settings, conventions: Conventions) -> Iterator[tuple[s
     if settings.sampler == "self-speculative":
         if settings.block_length == 1:
             yield "block_length", "a block of 1 leaves sampler self-speculative nothing to draft"
-        for name in ("temperature", "processor"):
+        for name in ("temperature", "processor", *CONSTRAINTS):
             if getattr(settings, name):
                 yield name, "sampler self-speculative gives plain greedy tokens; use autoregressive"

@@ -54,9 +54,10 @@ def plan_pass(recipe: Recipe, sequence: State, block: Block, view: Int[Array, ""
     # Positions never yet in view must be computed: the slot has an earlier sequence's keys there.
     computed = sequence.views.max()
     is_new = view > computed
-    if sequence.revision and not recipe.cache.recomputes_block:
+    if (sequence.revision or sequence.lead) and not recipe.cache.recomputes_block:
         # Left to its rule, such a cache could keep the keys of a token that has gone.
-        changed = sequence.revision.changed.any()
+        changed = sequence.revision.changed.any() if sequence.revision else jnp.bool(False)
+        changed |= sequence.lead.rewound if sequence.lead else False
         lo, is_new = jnp.where(changed, 0, lo), is_new | changed
     hi = jnp.where(is_new, view, jnp.clip(hi, 0, view)) * sequence.running
     lo = jnp.clip(lo, 0, jnp.minimum(hi, computed))

@@ -60,6 +60,8 @@ class Recipe(struct.PyTreeNode):
     causality: Causality | None = struct.field(pytree_node=False, default=None)
     overhang: int = struct.field(pytree_node=False, default=0)
     """Room after the response, for a last block that is filled whole."""
+    constraint_words: int = struct.field(pytree_node=False, default=0)
+    """The size of a bit mask over the vocabulary, or 0 if no sequence has a regex or a schema."""
     per_sequence: bool = struct.field(pytree_node=False, default=False)
     """Whether each number has a leading axis, with an entry for each sequence of the batch."""
 
@@ -80,10 +82,9 @@ class Recipe(struct.PyTreeNode):
 
     @property
     def most_steps(self) -> int:
-        if isinstance(self.sampler, RevisingSampler):
-            extra = Values(int, 0, LONGEST).check("extra_steps", self.sampler.extra_steps)
-            return self.gen_length + extra
-        return self.gen_length
+        extra = self.sampler.extra_steps if isinstance(self.sampler, RevisingSampler) else 0
+        rewrite = self.gen_length if self.constraint_words else 0
+        return self.gen_length + Values(int, 0, LONGEST).check("extra_steps", extra) + rewrite
 
     @property
     def most_passes(self) -> int:
@@ -132,11 +133,17 @@ class Recipe(struct.PyTreeNode):
     @classmethod
     def build(cls, settings: Settings, conventions: Conventions) -> Recipe:
         refuse_n(settings)
-        return build_recipe(settings, conventions, settings.gen_length)
+        if settings.constraint:
+            raise InputError(
+                f"{settings.constraint} is checked on the host between passes, so a recipe cannot "
+                "hold it: use load(...).generate"
+            )
+        return build_recipe(settings, conventions)
 
 
-def build_recipe(settings: Settings, conventions: Conventions, gen_length: int) -> Recipe:
-    """For a canvas with room for `gen_length` positions, of which the settings may use fewer."""
+def build_recipe(settings: Settings, conventions: Conventions, room: int | None = None) -> Recipe:
+    """For a canvas with `room` for a response, of which the settings may use less."""
+    gen_length = room or settings.gen_length
     settings, causality = for_model(settings, conventions), conventions.causality
     block_length = settings.block_length or gen_length
     overhang = block_length - 1 if causality and causality.fills_whole_blocks else 0

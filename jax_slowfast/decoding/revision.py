@@ -28,9 +28,10 @@ class Changes(NamedTuple):
 
 
 def spare_steps(sampler: RevisingSampler, sequence: State) -> Int[Array, ""]:
-    """Beyond one for each mask."""
+    """Beyond one for each mask. A led sequence has none, as the host reads only final tokens."""
     most = sequence.canvas.response_length + sampler.extra_steps
-    return most - sequence.steps - sequence.masked.sum()
+    spare = most - sequence.steps - sequence.masked.sum()
+    return jnp.where(sequence.lead.active, -len(sequence.masked), spare) if sequence.lead else spare
 
 
 def revised(
@@ -56,6 +57,8 @@ def with_changes(before: State, after: State, block: Block, changes: Changes) ->
     assert before.revision is not None
     own = block.masked | block.written
     finished = own & ~((after.masked & own).any() | changes.stay)
+    if before.lead:
+        finished = jnp.where(before.lead.active, changes.commit, finished)
     return after.replace(
         revision=before.revision._replace(
             final_step=jnp.where(finished, before.steps, before.revision.final_step),

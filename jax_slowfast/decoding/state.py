@@ -55,6 +55,8 @@ class State(struct.PyTreeNode):
     """None unless the sampler revises tokens."""
     frontier: Frontier | None = None
     """None unless the model is causal."""
+    lead: Lead | None = None
+    """None unless the sequences may have a regex or a schema."""
 
     @property
     def response(self) -> Int[Array, "B G"]:
@@ -106,6 +108,15 @@ class Frontier(NamedTuple):
     """The passes that each step needed before its own."""
     drafts: Int[Array, "*B G"] | None
     """Under self-speculation, the tokens that await their check, and -1 elsewhere."""
+
+
+class Lead(NamedTuple):
+    active: Bool[Array, "*B"]
+    """Whether the sequence has ever been rewound."""
+    rewound: Bool[Array, "*B"]
+    """Whether that happened since its latest pass."""
+    allowed: UInt32[Array, "*B words"]
+    """A bit for each token that may stand at the first open position."""
 
 
 class Predictions(NamedTuple):

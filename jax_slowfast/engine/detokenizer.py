@@ -17,6 +17,9 @@ from jax_slowfast.engine.stops import Stops
 
 NON_FINITE = "the model's logits were not finite: check its weights, or try float32"
 ALL_RULED_OUT = "; or else a ban or a processor has left no token to choose"
+NO_WAY_ON = (
+    "no token was left that keeps to {}: a ban or min_length ruled them out, or it is too complex"
+)
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,8 @@ class Detokenizer:
                 or sequence.own.get("processor")
             )
             error = NON_FINITE + ALL_RULED_OUT * bool(steered)
+            if name := sequence.settings.constraint:
+                error = NO_WAY_ON.format(name) + f"; or else {NON_FINITE}"
             return Result.failure(sequence.index, sequence.id, error, sequence.sample)
 
         extra_passes = int(state.frontier.extra_passes[:steps].sum()) if state.frontier else 0

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from jax_slowfast.checkpoint.reader import Checkpoint
 from jax_slowfast.config.settings import Settings, measure_of, shortened
+from jax_slowfast.engine.constraints import Constraint
 from jax_slowfast.engine.request import Continuation, Request
 from jax_slowfast.engine.sequence import Sequence
 from jax_slowfast.engine.template import Template
@@ -56,6 +57,7 @@ class Encoder:
         self._check(prompt + suffix, settings.gen_length)
         if request.sample and not (settings.temperature or measure_of(settings) == "random"):
             self._note(GREEDY)
+        constraint = Constraint.of(settings, tokenizer)
         sequence = Sequence(
             request.id_or(index),
             prompt,
@@ -64,7 +66,8 @@ class Encoder:
             template=template,
             sample=request.sample,
             index=index,
-            stops=request.stops + tokenizer.end_texts,
+            stops=request.stops + (() if constraint else tokenizer.end_texts),
+            constraint=constraint,
         )
         sequence.check(self.checkpoint.conventions)
         return sequence

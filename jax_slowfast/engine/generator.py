@@ -21,7 +21,8 @@ from jax_slowfast.checkpoint.reader import Checkpoint
 from jax_slowfast.config.settings import Settings, refuse_n
 from jax_slowfast.config.values import COUNT
 from jax_slowfast.decoding.model_settings import for_model
-from jax_slowfast.decoding.recipe import Recipe
+from jax_slowfast.decoding.recipe import build_recipe
+from jax_slowfast.engine.constraints import Constraint
 from jax_slowfast.engine.detokenizer import Detokenizer
 from jax_slowfast.engine.encoder import Encoder
 from jax_slowfast.engine.environment import environment
@@ -52,6 +53,14 @@ READ_AHEAD = 256
 class CompiledBatch(NamedTuple):
     slots: int
     program: jax.stages.Compiled
+
+
+class _Needs(NamedTuple):
+    """What the sequences so far ask of a scheduler."""
+
+    width: int
+    templates: bool
+    constraints: bool
 
 
 class Generator:
@@ -177,6 +186,7 @@ class Generator:
         refuse_n(settings)
         for_model(settings, self.checkpoint.conventions)
         self.encoder.check_room(settings.gen_length)
+        Constraint.of(settings, self.checkpoint.tokenizer)
         rehearse(settings, self.checkpoint.conventions, self.plan.architecture)
         if not self._largest_batch(settings, CONTEXT_WIDTHS[0]):
             raise self._shortage(settings, CONTEXT_WIDTHS[0], slots=1)
@@ -280,9 +290,9 @@ class Generator:
         own: Own | None,
         longest: int = 0,
     ) -> Iterator[Output | Result]:
-        """Feeds the sequences to a scheduler. A longer prompt or a first template replaces it."""
+        """Feeds the sequences to a scheduler, which is replaced when one needs more of it."""
         self.check(settings)
-        scheduler, slots, templates = None, 0, False
+        scheduler, slots, needs = None, 0, _Needs(0, False, False)
         with ExitStack() as stack:
             while window := list(islice(prepared, self.read_ahead)):
                 sequences = [each for each in window if isinstance(each, Sequence)]
@@ -290,12 +300,18 @@ class Generator:
                 width = context_width_for(longest)
                 slots = slots or self._slots(settings, width, len(window))
                 yield from (each for each in window if isinstance(each, Result))
-                templates = templates or any(each.template for each in sequences)
-                made_for = scheduler and (scheduler.context_width, scheduler.templates)
-                if sequences and made_for != (width, templates):
+                made_for, needs = (
+                    needs,
+                    _Needs(
+                        width,
+                        needs.templates or any(each.template for each in sequences),
+                        needs.constraints or any(each.constraint for each in sequences),
+                    ),
+                )
+                if sequences and not (scheduler and made_for == needs):
                     yield from scheduler.drain() if scheduler else ()
                     stack.close()
-                    scheduler = self._scheduler(settings, own, width, slots, len(window), templates)
+                    scheduler = self._scheduler(settings, own, needs, slots, len(window))
                     stack.enter_context(scheduler)
                 yield from scheduler.feed(sequences) if scheduler else ()
             yield from scheduler.drain() if scheduler else ()
@@ -308,23 +324,18 @@ class Generator:
         return slots
 
     def _scheduler(
-        self,
-        settings: Settings,
-        own: Own | None,
-        width: int,
-        slots: int,
-        requests: int,
-        templates: bool,
+        self, settings: Settings, own: Own | None, needs: _Needs, slots: int, requests: int
     ) -> Scheduler:
-        slots = min(slots, self._largest_batch(settings, width))
+        slots = min(slots, self._largest_batch(settings, needs.width))
         scheduler = Scheduler(
             self.engine,
             self.checkpoint.conventions,
             settings,
-            context_width=width,
+            context_width=needs.width,
             slots=slots,
             own=own,
-            templates=templates,
+            templates=needs.templates,
+            constraints=needs.constraints,
             replicas=-(-requests // slots),
         )
         self.latest = CompiledBatch(slots, next(iter(scheduler.runners.values())).program)
@@ -333,10 +344,10 @@ class Generator:
     def _largest_batch(self, settings: Settings, width: int) -> int:
         """How many sequences a replica has memory for, with contexts of this width."""
         if (key := (settings, width)) not in self._largest_batches:
-            recipe = Recipe.build(settings, self.checkpoint.conventions)
+            recipe = build_recipe(settings, self.checkpoint.conventions)
             with self.usage.compiling():
                 self._largest_batches[key] = self.plan.largest_batch(recipe, width)
         return self._largest_batches[key]
 
     def _shortage(self, settings: Settings, width: int, slots: int) -> InputError:
-        return self.plan.shortage(Recipe.build(settings, self.checkpoint.conventions), width, slots)
+        return self.plan.shortage(build_recipe(settings, self.checkpoint.conventions), width, slots)

@@ -8,7 +8,7 @@ from jax_slowfast.config.plugins import described
 from jax_slowfast.config.settings import Settings, plugins_in
 from jax_slowfast.decoding.canvas import lay_out
 from jax_slowfast.decoding.loop import sample
-from jax_slowfast.decoding.recipe import Recipe
+from jax_slowfast.decoding.recipe import build_recipe
 from jax_slowfast.errors import InputError
 from jax_slowfast.models.architecture import Architecture
 from jax_slowfast.models.interface import Conventions
@@ -22,6 +22,6 @@ def rehearse(settings: Settings, conventions: Conventions, architecture: Archite
     model = abstract_model(replace(architecture, layers=architecture.layers[:1]))
     canvas = lay_out([[0]], settings.gen_length, conventions.mask_id)
     try:
-        jax.eval_shape(sample, model, Recipe.build(settings, conventions), canvas)
+        jax.eval_shape(sample, model, build_recipe(settings, conventions), canvas)
     except Exception as error:  # The user's code can raise anything.
         raise InputError(f"cannot run the {' with the '.join(own)}: {described(error)}") from error

@@ -11,9 +11,11 @@ import numpy as np
 
 from jax_slowfast.decoding import loop
 from jax_slowfast.decoding.canvas import Canvas, lay_out
-from jax_slowfast.decoding.commit import begin
+from jax_slowfast.decoding.commit import begin, follow
+from jax_slowfast.decoding.constraints import Verdict
 from jax_slowfast.decoding.kv_cache import copy_prefixes
 from jax_slowfast.decoding.state import State, Status, choose
+from jax_slowfast.engine.constraints import Referee
 from jax_slowfast.engine.prefixes import Prefixes, Shared
 from jax_slowfast.engine.sequence import Output, Sequence, random_key
 from jax_slowfast.models.sharding import mesh_of, sharded
@@ -54,6 +56,8 @@ class Progress(NamedTuple):
     steps: Int[Any, " B"]
     """Taken in this call."""
     padding: Int[Any, ""]
+    final: Int[Any, "B G"] | None
+    """For the automata: the response's tokens that can no longer change, and -1 elsewhere."""
 
 
 def admit_and_run(
@@ -61,6 +65,7 @@ def admit_and_run(
     batch: Batch,
     cache: KVCache | None,
     arrivals: Arrivals,
+    verdict: Verdict | None,
     occupied: Bool[Array, " B"],
     max_steps: Int[Array, ""],
 ) -> tuple[Batch, KVCache | None, Progress, Canvas]:
@@ -75,6 +80,8 @@ def admit_and_run(
         copied = lengths * (sources != jnp.arange(len(sources)))
         cache = copy_prefixes(model, cache, sources, copied, state.canvas.tokens.shape[1])
     recipe, before = choose(arrivals.slots, Batch(arrivals.recipe, state), batch)
+    if verdict:
+        before = recipe.vmap(follow)(before, verdict)
     before = before.replace(status=jnp.where(occupied, before.status, Status.IDLE.value))
     running = before.running.sum()
     state, cache = loop.run(model, recipe, before, cache, max_steps=max_steps, min_running=running)
@@ -83,9 +90,9 @@ def admit_and_run(
     if not (mesh := jax.typeof(state.steps).sharding.mesh).empty:
         # The batch is the next call's input, so it must stay whole on every device.
         batch = jax.lax.with_sharding_constraint(batch, jax.NamedSharding(mesh, jax.P()))
-    progress = Progress(
-        state.status, state.steps - before.steps, (state.padding - before.padding).sum()
-    )
+    final = jnp.where(state.open, -1, state.response) if verdict else None
+    padding = (state.padding - before.padding).sum()
+    progress = Progress(state.status, state.steps - before.steps, padding, final)
     return batch, cache, progress, jax.tree.map(lambda a: a[:, -recipe.gen_length :], state.canvas)
 
 
@@ -124,12 +131,15 @@ class Runner:
         state = jax.eval_shape(_begin_all, recipes, canvas, keys)
         self._batch: Batch = self._placed(Batch(recipes, state))
         self._no_arrivals: Arrivals = self._placed(self._arrivals)
+        self._referee = Referee(slots, recipe.constraint_words) if recipe.constraint_words else None
+        self._no_verdict: Verdict | None = self._placed(self._referee and self._referee.blank())
         self.cache: KVCache | None = self._placed(
             jax.eval_shape(loop.init_store, model, recipe, canvas)
         )
 
     def trace(self) -> jax.stages.Traced:
-        arguments = self._batch, self.cache, self._no_arrivals, self._arrivals.slots, 0
+        occupied = self._arrivals.slots
+        arguments = self._batch, self.cache, self._no_arrivals, self._no_verdict, occupied, 0
         on_a_gpu = isinstance(self.model, Transformer) and self.model.hardware.platform == "gpu"
         return (_program_on_a_gpu if on_a_gpu else _program).trace(self.model, *arguments)
 
@@ -148,7 +158,8 @@ class Runner:
         fits = jax.tree.map(np.shape, replica.spare_cache) == jax.tree.map(np.shape, self.cache)
         spare, replica.spare_cache = replica.spare_cache if fits else None, None
         self.program, self.cache = program, spare or jax.tree.map(zeros, self.cache)
-        self._batch, self._no_arrivals = jax.tree.map(from_host, (self._batch, self._no_arrivals))
+        kept = self._batch, self._no_arrivals, self._no_verdict
+        self._batch, self._no_arrivals, self._no_verdict = jax.tree.map(from_host, kept)
 
     def admit(self, sequence: Sequence, recipe: Recipe) -> None:
         """Gives the sequence a free slot. It starts in the next call."""
@@ -171,6 +182,8 @@ class Runner:
         arrivals.keys[slot] = random_key(sequence.settings.seed, sequence.id, sequence.sample)
         arrivals.slots[slot], self.sequences[slot], self._recipes[slot] = True, sequence, recipe
         self._seconds[slot] = 0
+        if self._referee:
+            self._referee.admit(slot, sequence.constraint, sequence.settings.gen_length)
 
     def drop_aborted(self) -> None:
         self.sequences = [None if each and each.aborted else each for each in self.sequences]
@@ -185,16 +198,16 @@ class Runner:
             waiting &= ~arrivals.slots
             occupied &= ~waiting
             max_steps = 1 if waiting.any() else max_steps
-        cache, self.cache = self.cache, None  # It is donated, so a call that fails has used it up.
-        self._batch, self.cache, progress, self._responses = self.program(
-            self.model, self._batch, cache, arrivals, occupied, max_steps
-        )
-        self._progress: Progress = jax.device_get(progress)
+        self._progress = self._call(arrivals, occupied, max_steps)
+        if self._referee and self._referee.read(self._progress.status, self._progress.final):
+            # Without a step, so that `collect` never sees a token that was refused.
+            status = self._call(self._no_arrivals, occupied, 0).status
+            self._progress = self._progress._replace(status=status)
         self._seconds += time.perf_counter() - began
 
     def collect(self, usage: Usage) -> list[Output]:
         """The latest call's outputs. It frees the slots of the sequences that have ended."""
-        status, steps, padding = self._progress
+        status, steps, padding, _ = self._progress
         running = (status == Status.RUNNING) | self._arrivals.slots
         if self._prefixes:  # One NaN spreads to the keys before it too, as 0 * NaN is NaN.
             for slot in np.flatnonzero(status == Status.NON_FINITE).tolist():
@@ -212,7 +225,7 @@ class Runner:
         }
         if not reported:
             return []
-        batch = self._batch.state.replace(canvas=self._responses, memory=(), latest=None)
+        batch = self._batch.state.replace(canvas=self._responses, memory=(), latest=None, lead=None)
         streams = any(each.streams for each in reported.values())
         batch = jax.device_get(batch if streams else batch.replace(record=None))
         outputs = []
@@ -228,6 +241,14 @@ class Runner:
         ended = {output.sequence for output in outputs if not output.state.running}
         self.sequences = [None if each in ended else each for each in self.sequences]
         return outputs
+
+    def _call(self, arrivals: Arrivals, occupied: Bool[np.ndarray, " B"], steps: int) -> Progress:
+        verdict = self._referee.verdict() if self._referee else None
+        cache, self.cache = self.cache, None  # It is donated, so a call that fails has used it up.
+        self._batch, self.cache, progress, self._responses = self.program(
+            self.model, self._batch, cache, arrivals, verdict or self._no_verdict, occupied, steps
+        )
+        return jax.device_get(progress)
 
     def _starting(self) -> Arrivals:
         arrivals = self._arrivals._replace(recipe=_stacked(self._recipes))

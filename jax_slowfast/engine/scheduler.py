@@ -9,6 +9,7 @@ import jax
 
 from jax_slowfast.config.settings import Settings
 from jax_slowfast.config.values import LONGEST
+from jax_slowfast.decoding.constraints import WORD
 from jax_slowfast.decoding.recipe import Recipe, build_recipe
 from jax_slowfast.engine.replicas import Engine, Replica
 from jax_slowfast.engine.runner import Runner
@@ -46,11 +47,14 @@ class Scheduler:
         slots: int,
         own: Own | None = None,
         templates: bool = False,
+        constraints: bool = False,
         replicas: int | None = None,
     ) -> None:
         self.context_width, self.gen_length = context_width, settings.gen_length
         self.templates = templates
         """Whether its sequences may have templates. Without, the loop does no work for them."""
+        self.constraints = constraints or bool(settings.constraint)
+        """The same, for a regex or a schema."""
         self._conventions, self._usage = conventions, engine.usage
         recipe = self._recipe(settings, own or {})
         self._signature = signature(recipe)
@@ -79,6 +83,8 @@ class Scheduler:
             raise InputError(f"gen_length {length} is above this scheduler's {self.gen_length}")
         if sequence.template and not self.templates:
             raise InputError("this scheduler was not made for templates")
+        if sequence.constraint and not self.constraints:
+            raise InputError("this scheduler was not made for a regex or a schema")
         recipe = self._recipe(sequence.settings, sequence.own)
         if signature(recipe) != self._signature:
             raise InputError(
@@ -145,7 +151,11 @@ class Scheduler:
         self.runners = {}
 
     def _recipe(self, settings: Settings, own: Own) -> Recipe:
-        return build_recipe(settings, self._conventions, self.gen_length).replace(**own)
+        recipe = build_recipe(settings, self._conventions, self.gen_length).replace(**own)
+        if self.constraints:
+            assert self._conventions.vocab_size
+            recipe = recipe.replace(constraint_words=-(-self._conventions.vocab_size // WORD))
+        return recipe
 
     def _fill(self, runner: Runner) -> None:
         runner.drop_aborted()
@@ -155,11 +165,10 @@ class Scheduler:
                 runner.admit(sequence, recipe)
 
     def _steps_until_check(self, runner: Runner) -> int:
-        return min(
-            1 if each.streams else STOP_CHECK_STEPS if each.should_stop else self.gen_length
-            for each in runner.sequences
-            if each
-        )
+        sequences = [each for each in runner.sequences if each]
+        if any(each.streams or each.constraint for each in sequences):
+            return 1
+        return STOP_CHECK_STEPS if any(each.should_stop for each in sequences) else self.gen_length
 
 
 def signature(recipe: Recipe) -> Hashable:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from jax_slowfast.config.settings import Settings
 from jax_slowfast.decoding.loop import NO_PROMPT, NO_SUFFIX
 from jax_slowfast.decoding.state import State
+from jax_slowfast.engine.constraints import Constraint
 from jax_slowfast.engine.template import Template
 from jax_slowfast.errors import InputError
 from jax_slowfast.models.interface import Conventions
@@ -36,6 +37,7 @@ class Sequence:
     """The request's place in the input."""
     stops: tuple[str, ...] = ()
     """Strings at which its text is cut."""
+    constraint: Constraint | None = None
     aborted: bool = field(default=False, init=False)
 
     @property
@@ -47,6 +49,10 @@ class Sequence:
             raise InputError(NO_PROMPT)
         if conventions.causality and self.suffix:
             raise InputError(NO_SUFFIX)
+        if (name := self.settings.constraint) and self.template:
+            raise InputError(f"a template cannot go with {name}: write its texts into a regex")
+        if name and not self.constraint:
+            raise InputError(f"{name} needs a tokenizer: make the sequence with an Encoder")
 
 
 class Output(NamedTuple):

@@ -1,0 +1,165 @@
+"""A regex or a JSON Schema as an automaton over a model's tokens, which llguidance builds.
+
+`decoding/constraints.py` says how the loop uses it.
+"""
+
+from __future__ import annotations
+
+import json
+import re
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import takewhile
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from jax_slowfast.decoding.constraints import Verdict
+from jax_slowfast.decoding.state import Status
+from jax_slowfast.errors import InputError
+
+if TYPE_CHECKING:
+    from jaxtyping import Int, UInt32
+    from llguidance import LLMatcher, LLTokenizer
+
+    from jax_slowfast.checkpoint.tokenizer import Tokenizer
+    from jax_slowfast.config.settings import Settings
+
+# White space is bounded, since a model that is kept from its own words may write nothing else.
+AROUND_JSON, WITHIN_JSON = r"[ \n]{1,2}", r"[ \t]|\n[ \t]{0,24}"
+
+
+@dataclass(frozen=True)
+class Constraint:
+    tokenizer: Tokenizer
+    setting: str
+    """`regex` or `json_schema`."""
+    text: str
+
+    @classmethod
+    def of(cls, settings: Settings, tokenizer: Tokenizer) -> Constraint | None:
+        """Refuses one that cannot be followed."""
+        if not (name := settings.constraint):
+            return None
+        _automaton(constraint := cls(tokenizer, name, getattr(settings, name)))
+        return constraint
+
+
+class Referee:
+    """Reads the answers in one batch's slots after each pass, and gives the loop its verdict."""
+
+    def __init__(self, slots: int, words: int) -> None:
+        self._shape = slots, words
+        self._readers: dict[int, _Reader] = {}
+        self._refused: list[int] = []
+
+    def admit(self, slot: int, constraint: Constraint | None, length: int) -> None:
+        self._readers.pop(slot, None)
+        if constraint:
+            self._readers[slot] = _Reader(constraint, length)
+
+    def read(self, status: Int[np.ndarray, " B"], final: Int[np.ndarray, "B G"] | None) -> bool:
+        """Whether any answer must be rewound."""
+        assert final is not None
+        live = (status == Status.RUNNING) | (status == Status.DONE)
+        # An idle slot's reader goes once it has begun: one that has not awaits its shared prefix.
+        for slot in [n for n, each in self._readers.items() if each.has_refused and not live[n]]:
+            del self._readers[slot]
+        self._refused = [
+            slot
+            for slot, reader in self._readers.items()
+            if live[slot] and not reader.accepts(final[slot].tolist())
+        ]
+        return bool(self._refused)
+
+    def verdict(self) -> Verdict | None:
+        """For the next call, or None if no answer is led. A rewind is given once."""
+        if not (led := {slot: each for slot, each in self._readers.items() if each.has_refused}):
+            return None
+        verdict, words = self.blank(), self._shape[1]
+        for slot, reader in led.items():
+            verdict.valid[slot], verdict.allowed[slot] = reader.valid, reader.allowed(words)
+        verdict.rewinds[self._refused], self._refused = True, []
+        return verdict
+
+    def blank(self) -> Verdict:
+        slots, allowed = self._shape[0], np.zeros(self._shape, np.uint32)
+        return Verdict(np.zeros(slots, bool), np.zeros(slots, np.int32), allowed)
+
+
+class _Reader:
+    """Follows one answer of at most `length` tokens, as it becomes final from the left."""
+
+    def __init__(self, constraint: Constraint, length: int) -> None:
+        self._matcher, self._length = _automaton(constraint).deep_copy(), length
+        self._end_ids = constraint.tokenizer.end_ids
+        self.valid = 0
+        """How many tokens are known to lead to a match."""
+        self.has_refused = False
+        self._allowed: UInt32[np.ndarray, " words"] | None = None
+
+    def accepts(self, final: list[int]) -> bool:
+        """Reads on to the first position that is not final, which is -1, or to a wrong token."""
+        for token in takewhile(lambda token: token >= 0, final[self.valid : self._length]):
+            if not self._matcher.try_consume_tokens([token]):
+                self.has_refused = True
+                return False
+            self.valid, self._allowed = self.valid + 1, None
+            if token in self._end_ids:
+                self._length = self.valid
+                break
+        return True
+
+    def allowed(self, words: int) -> UInt32[np.ndarray, " words"]:
+        """A bit for each token that may come next. What follows the answer is free."""
+        if self.valid == self._length:
+            return np.full(words, 2**32 - 1, np.uint32)
+        if self._allowed is None:
+            self._allowed = np.frombuffer(self._matcher.compute_bitmask(), np.uint32)[:words]
+        # A matcher that has run into its limits would allow an end token.
+        return self._allowed * (not self._matcher.is_error())
+
+
+@lru_cache(maxsize=4)
+def vocabulary(tokenizer: Tokenizer) -> LLTokenizer:
+    """Each token's bytes. A large vocabulary takes about a second."""
+    from llguidance.hf import from_tokenizer
+    from tokenizers.decoders import ByteLevel
+
+    # Other decoders add and drop spaces, so that a text is not its tokens' bytes in a row.
+    if not isinstance(tokenizer.backend.backend_tokenizer.decoder, ByteLevel):
+        raise InputError("regex and json_schema need a byte-level tokenizer, and this is not one")
+    size = max(tokenizer.vocab_size, len(tokenizer.backend))
+    return from_tokenizer(tokenizer.backend, n_vocab=size, eos_token=list(tokenizer.end_ids))
+
+
+@lru_cache(maxsize=32)
+def _automaton(constraint: Constraint) -> LLMatcher:
+    """At its start. It is only ever copied."""
+    from llguidance import LLMatcher
+
+    if constraint.setting == "regex":
+        grammar = LLMatcher.grammar_from_regex(constraint.text)
+    else:
+        grammar = LLMatcher.grammar_from_lark(_json_grammar(constraint.text))
+    matcher = LLMatcher(vocabulary(constraint.tokenizer), grammar, log_level=0)
+    if matcher.is_error():
+        raise InputError(f"{constraint.setting} is refused: {_cause(matcher.get_error())}")
+    trial = matcher.deep_copy()
+    trial.compute_bitmask()
+    if trial.is_error():
+        raise InputError(f"{constraint.setting} is refused: {_cause(trial.get_error())}")
+    return matcher
+
+
+def _json_grammar(schema: str) -> str:
+    # The schema's own x-guidance could ask for unsupported keywords to be ignored.
+    options = {"x-guidance": {"whitespace_pattern": WITHIN_JSON}}
+    value = json.dumps(json.loads(schema) | options)
+    return f"start: SPACE? value SPACE?\nSPACE: /{AROUND_JSON}/\nvalue: %json {value}"
+
+
+def _cause(error: str) -> str:
+    """Without the place in the grammar, and its listing, which the user did not write."""
+    lines = [line for line in error.splitlines() if not re.match(r"\s*\d+ \| ", line)]
+    return re.sub(r"^at \d+\(\d+\): ", "", " ".join(" ".join(lines).split()))
