@@ -101,11 +101,14 @@ class _Reader:
     def accepts(self, final: list[int]) -> bool:
         """Reads on to the first position that is not final, which is -1, or to a wrong token."""
         for token in takewhile(lambda token: token >= 0, final[self.valid : self._length]):
-            if not self._matcher.try_consume_tokens([token]):
+            matcher, ends = self._matcher, token in self._end_ids
+            if not (matcher.is_accepting() if ends else matcher.try_consume_tokens([token])):
+                if self._allowed is not None:  # It was allowed, so asking again would never end.
+                    self._allowed = self._allowed * 0
                 self.has_refused = True
                 return False
             self.valid, self._allowed = self.valid + 1, None
-            if token in self._end_ids:
+            if ends:
                 self._length = self.valid
                 break
         return True
@@ -143,8 +146,6 @@ def _automaton(constraint: Constraint) -> LLMatcher:
     else:
         grammar = LLMatcher.grammar_from_lark(_json_grammar(constraint.text))
     matcher = LLMatcher(vocabulary(constraint.tokenizer), grammar, log_level=0)
-    if matcher.is_error():
-        raise InputError(f"{constraint.setting} is refused: {_cause(matcher.get_error())}")
     trial = matcher.deep_copy()
     trial.compute_bitmask()
     if trial.is_error():
@@ -153,6 +154,8 @@ def _automaton(constraint: Constraint) -> LLMatcher:
 
 
 def _json_grammar(schema: str) -> str:
+    if re.search(r'"minProperties":([2-9]|1\d)', schema):  # The automaton lets a key repeat.
+        raise InputError("json_schema is refused: minProperties above 1 is not supported")
     # The schema's own x-guidance could ask for unsupported keywords to be ignored.
     options = {"x-guidance": {"whitespace_pattern": WITHIN_JSON}}
     value = json.dumps(json.loads(schema) | options)
@@ -160,6 +163,8 @@ def _json_grammar(schema: str) -> str:
 
 
 def _cause(error: str) -> str:
-    """Without the place in the grammar, and its listing, which the user did not write."""
-    lines = [line for line in error.splitlines() if not re.match(r"\s*\d+ \| ", line)]
-    return re.sub(r"^at \d+\(\d+\): ", "", " ".join(" ".join(lines).split()))
+    """Without what speaks of the library's own grammar, state and options."""
+    if error.startswith("NoExtensionBias"):
+        return "no text matches it"
+    noise = r"(?m)^at \d+\(\d+\): |^ *\d* \| .*|^ *\^+$|<state>[\s\S]*|Enable 'coerce_one_of'.*"
+    return " ".join(re.sub(noise, "", error).split())[:500]
