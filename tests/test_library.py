@@ -185,14 +185,16 @@ def test_the_manuals_examples(monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", ["extending", "steering", "training"])
+@pytest.mark.parametrize("page", ["constraints", "extending", "steering", "training"])
 def test_the_examples_on_the_other_pages(page, registries, monkeypatch, tmp_path, capsys):
     monkeypatch.setattr(jax, "local_devices", lambda: jax.devices()[:1])
     monkeypatch.chdir(tmp_path)
     manual = (ROOT / "docs" / f"{page}.md").read_text()
     Path("page.py").write_text("\n".join(re.findall(r"```python\n(.*?)```", manual, re.DOTALL)))
     names, printed = runpy.run_path("page.py"), capsys.readouterr().out
-    if page == "extending":
+    if page == "constraints":
+        assert 0 <= int(printed) <= 20
+    elif page == "extending":
         assert names["revised"].steps < 24
         assert names["by_name"] == names["by_object"]
         assert all(names[each].text.endswith("#### 11") for each in ("by_name", "revised"))

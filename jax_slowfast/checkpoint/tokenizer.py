@@ -38,6 +38,7 @@ class Tokenizer:
     ) -> None:
         self.backend = _load(folder)
         self.backend.chat_template = borrowed_template or self.backend.chat_template
+        self._template_options = family.template_options
         self.opening_ids, self.closing_ids = description.opening_ids, description.closing_ids
         added, turn_ends = self.backend.get_added_vocab(), family.turn_ends
         for token, spare in family.spare_templates.items():
@@ -130,7 +131,7 @@ class Tokenizer:
                 add_generation_prompt=new_turn,
                 continue_final_message=not new_turn,
                 tokenize=False,
-                enable_thinking=False,  # As Qwen3's conversions were trained.
+                **self._template_options,
             )
         except Exception as error:  # A template can raise anything.
             raise InputError(f"the chat template refused the messages: {error}") from None

@@ -38,7 +38,7 @@ class Prompting:
 PROMPTING = [field.name for field in fields(Prompting)]
 OF_THE_ANSWER = (
     *("gen_length", "early_stop", "temperature", "top_k", "top_p", "seed", "n"),
-    *("ban", "logit_bias", "min_length", "continue_final_message"),
+    *("ban", "logit_bias", "min_length", "regex", "json_schema", "continue_final_message"),
 )
 """The settings that say what to write, and not how a diffusion model goes about it."""
 

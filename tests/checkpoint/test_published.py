@@ -1,4 +1,4 @@
-"""The real config, index and tokenizer files of LLaDA and Dream."""
+"""The real config, index and tokenizer files of LLaDA, Dream and SDAR."""
 
 import json
 import math
@@ -19,10 +19,10 @@ from jax_slowfast.jobs.inputs import InputFile
 from jax_slowfast.models.transformer import abstract_model
 
 pytestmark = pytest.mark.external
-DREAM = "Dream-v0-Instruct-7B"
+DREAM, SDAR = "Dream-v0-Instruct-7B", "SDAR-8B-Chat"
 
 
-@pytest.mark.parametrize("name", ["LLaDA-8B-Base", "LLaDA-8B-Instruct", "LLaDA-1.5", DREAM])
+@pytest.mark.parametrize("name", ["LLaDA-8B-Base", "LLaDA-8B-Instruct", "LLaDA-1.5", DREAM, SDAR])
 def test_every_tensor_is_used_once_and_the_sizes_add_up(shared, name):
     folder = shared / "published" / name
     checkpoint = Checkpoint(str(folder))
@@ -41,6 +41,34 @@ def test_the_scripts_measure_the_published_shapes(shared, tmp_path):
     assert llada.description.architecture == SHAPES["llada-8b"]
     assert dream.description.architecture == SHAPES["dream-7b"]
     assert grow(tmp_path / "grown", llada.config.entries).placements == llada.placements
+
+
+@pytest.mark.parametrize(("size", "billions"), [("mini", 16.26), ("flash", 102.89)])
+def test_llada2s_configs_give_its_published_sizes(shared, size, billions):
+    checkpoint = Checkpoint(str(shared / "published" / f"LLaDA2.0-{size}"))
+    architecture = checkpoint.description.architecture
+    weights = parameters(abstract_model(architecture)).values()
+    assert round(sum(math.prod(weight.shape) for weight in weights) / 1e9, 2) == billions
+    assert (checkpoint.description.mask_id, checkpoint.description.end_ids) == (156895, (156892,))
+    if size == "mini":
+        counts = (shape[0] if "*" in n else 1 for n, (shape, _) in checkpoint.placements.items())
+        assert sum(counts) == 14_813 and architecture == SHAPES["llada2-mini"]
+
+
+def test_sdars_template_and_end_tokens(shared, tmp_path):
+    """With Dream's vocabulary, which is Qwen's too."""
+    for path in (shared / "published" / SDAR).iterdir():
+        shutil.copyfile(path, tmp_path / path.name)
+    for name in ("vocab.json", "merges.txt"):
+        shutil.copyfile(shared / "published" / DREAM / name, tmp_path / name)
+    checkpoint = Checkpoint(str(tmp_path))
+    assert checkpoint.description.architecture == SHAPES["sdar-8b"]
+    assert (checkpoint.tokenizer.mask_id, checkpoint.tokenizer.end_ids) == (
+        151669,
+        (151643, 151645),
+    )
+    ids = Generator(checkpoint).encoder.prompt(Request("Hello"))
+    assert ids == [151644, 872, 198, 9707, 151645, 198, 151644, 77091, 198]
 
 
 def test_dreams_tokenizer_and_template(shared):

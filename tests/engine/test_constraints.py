@@ -138,7 +138,7 @@ def test_every_answer_is_valid_with_dreams_own_tokenizer(shared, tmp_path):
     for name in ("vocab.json", "merges.txt", "tokenizer_config.json", "added_tokens.json"):
         shutil.copyfile(shared / "published/Dream-v0-Instruct-7B" / name, folder / name)
     model = Generator(Checkpoint(str(folder)), batch_size=4, mesh="data=1")
-    assert_keeps_to_random_constraints(model, "Hi", 30, sampler="fixed", steps=8)
+    assert_keeps_to_random_constraints(model, "Hi", 20, sampler="fixed", steps=16, block_length=4)
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import jax
 import pytest
 from absent_devices import TARGETS
-from full_size import CACHES, FullSize
+from full_size import CACHES, CAUSAL, FullSize
 from shapes import SHAPES
 from support import REFERENCE, SCRIPT, TRACES, assert_matches, mostly_slow, on_devices, sample, tiny
 
@@ -64,6 +64,7 @@ def test_traces_match_with_the_layers_stacked_as_on_a_tpu(monkeypatch, mesh, cas
             ("llada-8b", "dllm", "v6e", True),
             ("llada-8b", "none", "v6e", False),
             ("dream-7b", "drafts", "v5e-4", False),
+            ("llada2-mini", "exact", "v5e-4", True),
         ],
         3,
     ),
@@ -71,7 +72,7 @@ def test_traces_match_with_the_layers_stacked_as_on_a_tpu(monkeypatch, mesh, cas
 def test_the_full_size_loop_lowers_for_a_tpu(shape, cache, target, int8):
     """This goes as far as the program and kernels that a TPU's compiler is given."""
     plan = TARGETS[target].plan(dataclasses.replace(SHAPES[shape], int8=int8), compiles=False)
-    traced = FullSize(plan, CACHES[cache], 2).runner.trace()
+    traced = FullSize(plan, (CACHES | CAUSAL)[cache], 2).runner.trace()
     assert "tpu_custom_call" in traced.lower(lowering_platforms=("tpu",)).as_text()
 
 

@@ -16,6 +16,7 @@ def test_the_device_check_runs_on_a_cpu_beside_pytorch(tmp_path, monkeypatch):
     monkeypatch.delenv("JAX_NUM_CPU_DEVICES")
     report = tmp_path / "report.md"
     flags = ["--traces", "llada-00", "--presets", "fast-dllm", "--problems", "1", "--rounds", "1"]
+    flags += ["--race"]  # With no lengths it is skipped, as it compiles eight more programs.
     subprocess.run(
         [sys.executable, SCRIPTS / "check_device.py", *flags, "--output", report], check=True
     )
@@ -23,6 +24,14 @@ def test_the_device_check_runs_on_a_cpu_beside_pytorch(tmp_path, monkeypatch):
     assert "| traces that differ, of 3 | 0 |" in report.read_text()
     assert "| a 32-token pass over its floor | " in report.read_text()
     assert "| fast-dllm | " in report.read_text()
+
+
+def test_diffusion_breaks_even_where_the_line_through_its_times_meets_the_baselines():
+    from race import break_even
+
+    steps, seconds = [16, 4], [2.6, 1.4]  # A second for the prefill, and a tenth for each step.
+    assert break_even(steps, seconds, target=4.2, length=64) == "2.0"
+    assert break_even(steps, seconds, target=1.1, length=64) == "never"
 
 
 @pytest.mark.parametrize("spot", ["0", "1"])

@@ -41,6 +41,8 @@ class Family:
     """Markers that end a chat model's reply, besides the config's end token."""
     spare_templates: Mapping[str, str] = field(default_factory=dict)
     """Chat templates for a tokenizer that has none, by a token that tells which it needs."""
+    template_options: Mapping[str, Any] = field(default_factory=lambda: {"enable_thinking": False})
+    """Qwen3's conversions were trained without its thinking, which would not fit a canvas."""
     rules: str = "llada"
     shifted: bool = False
     tempered_confidence: bool = False

@@ -19,6 +19,7 @@ def describe(config: ConfigFile) -> Description:
 SDAR = replace(
     QWEN3,
     describe=describe,
+    template_options={},
     has_mask=True,
     causality=Causality.BLOCKS,
     defaults={"sampler": "threshold", "threshold": 0.85},

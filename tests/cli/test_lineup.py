@@ -1,0 +1,80 @@
+"""The commands on causal models, and on several models in one run."""
+
+import json
+
+import pytest
+from evaluating import ROWS, answer_with, data_flags, results
+from support import A2D_SIZES, BLOCK_TRACES, REFERENCE, publish
+
+from jax_slowfast import bench, generate, tune
+from jax_slowfast.benchmark.floor import Rates
+from jax_slowfast.checkpoint.reader import Checkpoint
+from jax_slowfast.engine.generator import Generator
+
+LLADA, SDAR = (str(REFERENCE / name) for name in ("llada-tiny", "sdar-tiny"))
+SMALL = ["--gen-length", "8", "--mesh", "data=1"]
+
+
+@pytest.fixture
+def baseline(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "in.jsonl").write_text(json.dumps({"prompt_ids": BLOCK_TRACES[0]["prompt_ids"]}))
+    return str(publish(tmp_path / "qwen", "qwen3", A2D_SIZES | {"max_position_embeddings": 4096}))
+
+
+def test_flags_go_on_top_of_the_models_own_defaults(baseline, tmp_path):
+    flags = ["--model", SDAR, *SMALL, "--input", "in.jsonl", "--stats", "stats.json"]
+    for more, threshold in (([], 0.85), (["--threshold", "0.5"], 0.5)):
+        assert generate.main(flags + more) == 0
+        found = json.loads((tmp_path / "stats.json").read_text())["settings"]
+        wanted = {"sampler": "threshold", "threshold": threshold, "block_length": 4}
+        assert found.items() >= (wanted | {"cache": "exact"}).items()
+
+
+@pytest.mark.slow
+def test_bench_holds_one_model_at_a_time(baseline, tmp_path, monkeypatch):
+    monkeypatch.setattr(Rates, "measure", lambda model: Rates(1e9, 1e15))
+    events = []
+    for owner, name in ((Checkpoint, "load"), (Generator, "unload")):
+
+        def noted(*arguments, name=name, real=getattr(owner, name), **options):  # noqa: B008
+            events.append(name)
+            return real(*arguments, **options)
+
+        monkeypatch.setattr(owner, name, noted)
+    flags = ["--model", baseline, "--model", LLADA, "--config", "slowfast", "--no-early-stop"]
+    flags += ["--input", "in.jsonl", "--rounds", "1", "--output", "b.json"]
+    assert bench.main(flags + SMALL) == 0
+    figures = json.loads((tmp_path / "b.json").read_text())["configs"]
+    assert list(figures) == ["qwen.autoregressive", "llada-tiny.slowfast"]
+    assert figures["qwen.autoregressive"]["passes"] == 8
+    assert events == ["load", "unload"] * 2
+
+
+def test_evaluate_gives_the_baseline_the_first_configs_prompts_and_length(
+    baseline, tmp_path, monkeypatch
+):
+    config = {"cache": "dllm", "gen_length": 40, "raw": True, "benchmarks": {"gsm8k": {"shots": 1}}}
+    (tmp_path / "mine.json").write_text(json.dumps(config))
+    answer_with(monkeypatch, [row["answer"] for row in ROWS["gsm8k"]] + ["#### 4"] * 7)
+    flags = ["--model", baseline, "--model", LLADA, "--config", "mine.json", "--mesh", "data=1"]
+    found = results(tmp_path / "out", *flags, *data_flags("gsm8k", tmp_path))
+    first, other = found["tasks"]["gsm8k"], found["compared"]["llada-tiny.mine"]["gsm8k"]
+    assert (first["settings"]["sampler"], first["settings"]["gen_length"]) == ("autoregressive", 40)
+    assert (first["shots"], first["score"], other["shots"]) == (1, 1, 1)
+    assert other["difference"]["mean"] == pytest.approx(-6 / 7)
+
+
+def test_a_config_that_one_model_cannot_follow_is_refused_with_its_name(baseline, capsys):
+    assert bench.main(["--model", LLADA, "--model", SDAR, "--config", "fast-dllm"]) == 2
+    assert "sdar-tiny: cache dual is refused" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_tune_searches_only_what_a_block_causal_model_can_follow(baseline, tmp_path, capsys):
+    (tmp_path / "p.txt").write_text("\n".join(f"w{n} w{n + 1}" for n in range(12)))
+    flags = ["--input", "p.txt", "--output", "t.json", "--max-loss", "99", "--trials", "2"]
+    assert tune.main(["--model", SDAR, *SMALL, *flags]) == 0
+    assert generate.main(["--model", SDAR, "--config", "t.json", "--input", "in.jsonl"]) == 0
+    assert tune.main(["--model", baseline, *SMALL, *flags, "--overwrite"]) == 2
+    assert "autoregressive" in capsys.readouterr().err
