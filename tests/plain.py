@@ -201,7 +201,7 @@ class Run:
 
     def remdm(self, lo, hi):
         """In the paper's terms, where time runs from 1 to 0."""
-        T, eta = max(1, self.o["steps"] * (hi - lo) // self.G), self.o["remask_rate"]
+        T, eta = max(1, self.o["steps"] * (hi - lo) // self.G), self.o.get("remask_rate")
         kind, t_on, t_off, alpha_on = (
             self.o["remask_schedule"],
             Fraction(11, 20),

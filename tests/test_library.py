@@ -25,7 +25,7 @@ PROMPTING = "config=None, *, raw=False, **settings)"
 SCORING = "network, conventions, canvas, response, key"
 SIGNATURES = {
     "load": "(name, *, adapter=None, dtype=None, quantize=None, mesh=None, batch_size=None, "
-    "context_length=None, chat=False)",
+    "context_length=None, chat=False, variant=None)",
     "load_settings": "(name)",
     "TextModel.generate": f"(self, prompt, {PROMPTING}",
     "TextModel.generate_many": f"(self, prompts, {PROMPTING}",
@@ -48,7 +48,8 @@ SIGNATURES = {
     "token_log_probs": f"({SCORING}=None, *, prompt_mask_rate=0.15, lengths=None, remat=False)",
     "Settings.override": "(self, changes)",
     "Conventions": "(*, mask_id, end_ids=(), shifted=False, rules='llada', "
-    "tempered_confidence=False, vocab_size=None, tokens_for=None)",
+    "tempered_confidence=False, causality=None, strict_threshold=False, defaults=<factory>, "
+    "vocab_size=None, tokens_for=None)",
     "lay_out": "(prompts, gen_length, mask_id, *, suffixes=None, context_width=None)",
     "Recipe.build": "(settings, conventions)",
     "sample": "(model, recipe, canvas, key=None)",
@@ -77,7 +78,8 @@ ATTRIBUTES = {
     "early_stop rules min_confidence high_confidence slow_steps slow_threshold slow_tokens "
     "fast_tokens window max_variance threshold steps schedule confidence prompt_interval "
     "response_interval refresh_ratio suffix_window speculate entropy_bound defer_repeats "
-    "continue_final_message n ban logit_bias min_length processor remask_schedule remask_rate",
+    "continue_final_message n ban logit_bias min_length processor remask_schedule remask_rate "
+    "edit_threshold max_edit_steps regex json_schema",
     "InputError": "",
 }
 

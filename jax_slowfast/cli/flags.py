@@ -34,28 +34,21 @@ def parse(build_parser: Callable[[], Parser], argv: Sequence[str] | None) -> arg
     return build_parser().parse(argv)
 
 
-class _AddModel(argparse.Action):
-    """Collects `models`, and leaves the last as `model`."""
-
-    def __call__(
-        self, parser: Any, arguments: argparse.Namespace, name: Any, flag: Any = None
-    ) -> None:
-        arguments.model, arguments.models = name, [*dict.fromkeys([*arguments.models, name])]
-
-
 def add_model_flags(
     parser: argparse.ArgumentParser, *, many_hosts: bool = True, many_models: bool = False
 ) -> None:
     group = parser.add_argument_group("model")
     add = group.add_argument
-    parser.set_defaults(models=[])
+    parser.set_defaults(versus=[])
     add(
         "--model",
         default="demo",
-        action=_AddModel if many_models else "store",
-        help="a hub id, a folder or gs:// path (published or converted), or demo (default: demo)"
-        + "; repeat it to compare" * many_models,
+        help="a hub id, a folder or gs:// path (published or converted), or demo (default: demo)",
     )
+    if many_models:
+        add(
+            "--versus", action="append", metavar="MODEL", help="a model to compare with; repeatable"
+        )
     add_variant_flag(group)
     add("--adapter", help="a PEFT LoRA adapter to merge in: a hub id, a folder or gs:// path")
     add("--chat", action="store_true", help="use a chat template whose markers are plain text")
@@ -166,7 +159,7 @@ def before_the_model(read: Callable[[Settings], Read], arguments: argparse.Names
     """Reads settings on any model's defaults that they suit, so that a mistake shows at once."""
     errors = []
     for sampler in (
-        [None] if (arguments.models or [arguments.model]) == ["demo"] else DEFAULT_SAMPLERS
+        [None] if arguments.model == "demo" and not arguments.versus else DEFAULT_SAMPLERS
     ):
         try:
             return read(Settings(sampler=sampler))

@@ -25,7 +25,7 @@ DEMO_NOTICE = (
 
 class OpenModel(Protocol):
     def __call__(self, name: str | None = None) -> Generator:
-        """Checks the model of that name, or else --model, and loads no weights."""
+        """Checks the model of that name, or else --model with its adapter, and loads no weights."""
 
 
 Command = Callable[[argparse.Namespace, Path, OpenModel], int]
@@ -37,9 +37,8 @@ def launch(arguments: argparse.Namespace, command: Command) -> int:
     _check_host_flags(arguments)
     if arguments.chat and getattr(arguments, "raw", False):
         raise InputError("--chat asks for the chat template, which --raw turns off")
-    for flag in ("adapter", "variant", "distributed") if arguments.models[1:] else ():
-        if getattr(arguments, flag):
-            raise InputError(f"--{flag} takes one --model, and there are {len(arguments.models)}")
+    if arguments.versus and arguments.distributed:
+        raise InputError("--versus cannot go with --distributed, whose hosts hold one model")
 
     def run(hosts: Hosts | None = None) -> int:
         with tempfile.TemporaryDirectory() as scratch:
@@ -89,12 +88,13 @@ def _open_model(
 
     prepare_jax()
     note_idle_accelerator()
-    if (name := name or arguments.model) == "demo":
+    if (name or arguments.model) == "demo":
         notice(DEMO_NOTICE)
 
     def given(*flags: str) -> dict[str, Any]:
         return {flag: getattr(arguments, flag) for flag in flags}
 
-    checkpoint = Checkpoint(name, **given("quantize", "adapter", "chat", "variant"))
+    own = {} if name else given("adapter", "chat", "variant")
+    checkpoint = Checkpoint(name or arguments.model, quantize=arguments.quantize, **own)
     options = given("dtype", "mesh", "batch_size", "context_length")
     return Leader(checkpoint, leading, **options) if leading else Generator(checkpoint, **options)

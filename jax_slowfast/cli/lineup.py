@@ -44,8 +44,8 @@ class Lineup:
         flags.before_the_model(lambda base: self._read(base, causal=base != Settings()), arguments)
 
     def entries(self, open_model: OpenModel) -> list[Entry]:
-        names = self._arguments.models or [self._arguments.model]
-        generators = list(map(open_model, names))
+        names = [self._arguments.model, *dict.fromkeys(self._arguments.versus)]
+        generators = [open_model(), *map(open_model, names[1:])]
         if len(names) == 1:
             return [self._entry(generators[0])]
         diffusing = {g: self._entry(g) for g in generators if g.checkpoint.family.has_mask}

@@ -224,4 +224,3 @@ def test_bases_that_cannot_take_the_adapter_are_refused(lora, tmp_path):
     tied = publish(tmp_path / "tied", "a2d-qwen3", A2D_SIZES | {"tie_word_embeddings": True})
     for name in ("lm_head.lora_A.weight", "model.embed_tokens.lora_embedding_A"):
         assert "head is tied" in refusal(tied, adapter=save_adapter(tmp_path / name, {name: A}))
-    assert "block-causal" in refusal(tied, adapter=lora.rename(tmp_path / "bd3lm"))

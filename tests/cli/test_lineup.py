@@ -42,7 +42,7 @@ def test_bench_holds_one_model_at_a_time(baseline, tmp_path, monkeypatch):
             return real(*arguments, **options)
 
         monkeypatch.setattr(owner, name, noted)
-    flags = ["--model", baseline, "--model", LLADA, "--config", "slowfast", "--no-early-stop"]
+    flags = ["--model", baseline, "--versus", LLADA, "--config", "slowfast", "--no-early-stop"]
     flags += ["--input", "in.jsonl", "--rounds", "1", "--output", "b.json"]
     assert bench.main(flags + SMALL) == 0
     figures = json.loads((tmp_path / "b.json").read_text())["configs"]
@@ -57,7 +57,7 @@ def test_evaluate_gives_the_baseline_the_first_configs_prompts_and_length(
     config = {"cache": "dllm", "gen_length": 40, "raw": True, "benchmarks": {"gsm8k": {"shots": 1}}}
     (tmp_path / "mine.json").write_text(json.dumps(config))
     answer_with(monkeypatch, [row["answer"] for row in ROWS["gsm8k"]] + ["#### 4"] * 7)
-    flags = ["--model", baseline, "--model", LLADA, "--config", "mine.json", "--mesh", "data=1"]
+    flags = ["--model", baseline, "--versus", LLADA, "--config", "mine.json", "--mesh", "data=1"]
     found = results(tmp_path / "out", *flags, *data_flags("gsm8k", tmp_path))
     first, other = found["tasks"]["gsm8k"], found["compared"]["llada-tiny.mine"]["gsm8k"]
     assert (first["settings"]["sampler"], first["settings"]["gen_length"]) == ("autoregressive", 40)
@@ -66,7 +66,7 @@ def test_evaluate_gives_the_baseline_the_first_configs_prompts_and_length(
 
 
 def test_a_config_that_one_model_cannot_follow_is_refused_with_its_name(baseline, capsys):
-    assert bench.main(["--model", LLADA, "--model", SDAR, "--config", "fast-dllm"]) == 2
+    assert bench.main(["--model", LLADA, "--versus", SDAR, "--config", "fast-dllm"]) == 2
     assert "sdar-tiny: cache dual is refused" in capsys.readouterr().err
 
 

@@ -72,6 +72,12 @@ def test_a_sibling_is_told_by_its_path_unless_the_user_says(tmp_path, monkeypatc
         Checkpoint(".", variant="llada2.1")
 
 
+def test_an_adapters_path_tells_the_variant_too(tmp_path):
+    base = str(publish(tmp_path / "base", "a2d-qwen3", A2D_SIZES))
+    adapter = save_adapter(tmp_path / "bd3lm", {"model.norm.weight": np.ones(24, np.float32)})
+    assert Checkpoint(base, adapter=str(adapter)).family.causality is Causality.RESPONSE_BLOCKS
+
+
 @pytest.mark.parametrize("published", [False, True])
 def test_a_copy_remembers_its_variant(tmp_path, published):
     source = str(publish(tmp_path / "plain", "a2d-qwen3", A2D_SIZES))

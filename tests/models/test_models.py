@@ -69,7 +69,6 @@ def test_modernbert_matches_the_plain_network():
         ("input_emb_norm", True),
         ("scale_logits", True),
         ("clip_qkv", 8),
-        ("num_experts", 64),
         ("n_heads", "4"),
         ("n_layers", 10**9),
         ("mask_token_id", []),
@@ -89,10 +88,6 @@ def test_llada_refuses_other_maths_by_name(llada_copy, key, value):
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"head_dim": 16}, "head_dim"),
         ({"num_key_value_heads": 4}, "14 heads cannot share 4"),
-        (
-            {"model_type": "qwen2", "architectures": ["Qwen2ForCausalLM"]},
-            "'qwen2' is autoregressive",
-        ),
     ],
 )
 def test_dream_refuses_other_maths_by_name(dream_copy, changes, named):
@@ -104,14 +99,7 @@ def test_dream_refuses_other_maths_by_name(dream_copy, changes, named):
 @pytest.mark.parametrize(
     ("config", "named"),
     [
-        ({"model_type": "llada", "architectures": ["LLaDAMoEModel"]}, "experts .*LLaDAMoEModel"),
         ({"model_type": "a2d-qwen3", "num_local_experts": 8}, "experts .*num_local_experts"),
-        ({"model_type": "qwen3_moe"}, "experts .*qwen3_moe"),
-        ({"model_type": "llada2_moe"}, "block-causal mixture-of-experts .*llada2_moe"),
-        ({"model_type": "sdar", "architectures": ["SDARForCausalLM"]}, "block-causal .*sdar"),
-        ({"model_type": "Fast_dLLM_Qwen"}, "block-causal .*Fast_dLLM_Qwen"),
-        ({"model_type": "qwen3"}, "'qwen3' is autoregressive"),
-        ({"model_type": "llama"}, "'llama' is autoregressive"),
         ({"model_type": "a2d-gpt2", "architectures": ["A2DGPT2LMHeadModel"]}, "is not supported"),
     ],
 )
