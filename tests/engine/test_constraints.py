@@ -63,6 +63,10 @@ def random_schema(rng, depth=2):
     )
 
 
+def in_order(results):
+    return sorted(results, key=lambda result: result.index)
+
+
 def is_valid(text, constraint):
     if "regex" in constraint:
         return bool(re.fullmatch(constraint["regex"], text))
@@ -76,9 +80,7 @@ def assert_keeps_to_random_constraints(generator, prompt, count, **options):
     constraints += [{"json_schema": random_schema(rng)} for _ in range(count // 2)]
     rng.shuffle(constraints)
     requests = [Customised(prompt, id=0, changes=each) for each in [{}, *constraints, {}]]
-    first, *results, last = sorted(
-        generator.generate_many(requests, settings), key=lambda r: r.index
-    )
+    first, *results, last = in_order(generator.generate_many(requests, settings))
     assert first.token_ids == last.token_ids
     assert [each.error for each in results] == [None] * count
     pairs = zip(results, constraints, strict=True)
@@ -150,7 +152,7 @@ def demo():
 def test_an_answer_that_matches_anyway_is_the_same_and_takes_no_more_steps(demo, preset):
     chats = [sf.Request(messages=chat) for chat, _ in unseen_chats(8, shots=0)]
     free, kept = (
-        list(demo.generate_many(chats, preset, gen_length=64, regex=regex))
+        in_order(demo.generate_many(chats, preset, gen_length=64, regex=regex))
         for regex in (None, r"[^#]+#### [0-9]{1,2}")
     )
     for one, other in zip(free, kept, strict=True):
@@ -170,7 +172,7 @@ def test_an_answer_with_no_way_on_fails_alone_and_one_without_room_says_so(demo)
     changes = [{"regex": "ab", "min_length": 9}, {"regex": "(ab){90}"}, {"regex": "^(yes|no)$"}]
     requests = [Customised(QUESTION, changes=each) for each in changes]
     settings = sf.Settings(gen_length=64, min_length=1)
-    results = sorted(generator("demo").generate_many(requests, settings), key=lambda r: r.index)
+    results = in_order(generator("demo").generate_many(requests, settings))
     assert [each.finish_reason for each in results] == ["error", "length", "eos"]
     assert "no token was left that keeps to regex" in results[0].error
     assert ("ab" * 90).startswith(results[1].text) and results[2].text in ("yes", "no")
