@@ -10,6 +10,8 @@ from jax_slowfast.errors import InputError, suggestion
 
 COMMANDS = {
     "generate": "answer a prompt, or a file of prompts",
+    "chat": "hold a conversation in the terminal",
+    "serve": "answer the OpenAI API, and show a chat page",
     "evaluate": "score benchmarks, and compare settings on them",
     "tune": "find the fastest settings within an accuracy budget",
     "bench": "time settings side by side",

@@ -53,6 +53,7 @@ class LogProbs(NamedTuple):
 
     target: Float[Any, "*B L"]
     best: Float[Any, "*B L"]
+    best_token: Int[Any, "*B L"]
 
 
 @jax.jit
@@ -71,7 +72,8 @@ def log_probs(model: MaskPredictor, batch: MaskedBatch, cfg_scale: float | None)
         if cfg_scale is not None:
             logits += cfg_scale * (logits - unconditional[0])
         scores = jax.nn.log_softmax(logits)
-        return LogProbs(jnp.take_along_axis(scores, targets[:, None], 1)[:, 0], scores.max(1))
+        target = jnp.take_along_axis(scores, targets[:, None], 1)[:, 0]
+        return LogProbs(target, scores.max(1), scores.argmax(1))
 
     # The head takes a few hundred positions at a time, so that logits stay small.
     together = max(1, 256 // batch.targets.shape[1])

@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 
 FEWEST_BIASES = 16
 """The table grows by doubling from here, so that most changes to it do not recompile."""
+MOST_BIASES = 512
+"""The size of a table that never grows."""
 
 
 class LogitsProcessor(PyTree, Configurable):
@@ -58,6 +60,18 @@ def token_bias(settings: Settings, conventions: Conventions) -> TokenBias | None
     padding = 0, max(FEWEST_BIASES, 1 << (len(biases) - 1).bit_length()) - len(biases)
     tokens, values = np.array([*biases], np.int32), np.array([*biases.values()], np.float32)
     return TokenBias(np.pad(tokens, padding), np.pad(values, padding))
+
+
+def with_room_to_steer(recipe: Recipe) -> Recipe:
+    """The same recipe, in a form whose program no ban, bias or least length changes."""
+    tokens, values = recipe.bias or (np.zeros(0, np.int32), np.zeros(0, np.float32))
+    if len(tokens) > MOST_BIASES:
+        raise InputError(f"logit_bias and ban together name over {MOST_BIASES} tokens, the limit")
+    padding = 0, MOST_BIASES - len(tokens)
+    # Updates outside the vocabulary are dropped, where those of one token would run in series.
+    tokens = np.pad(tokens, padding, constant_values=np.iinfo(np.int32).max)
+    bias = TokenBias(tokens, np.pad(values, padding))
+    return recipe.replace(bias=bias, min_length=recipe.min_length or 0)
 
 
 def steer(

@@ -29,6 +29,10 @@ class Detokenizer:
     def has_stopped(self, sequence: Sequence, state: State) -> bool:
         return self._stops(sequence).are_in(self._settled(state, int(state.steps)))
 
+    def text_so_far(self, sequence: Sequence, state: State) -> str:
+        """A running sequence's `Frame.text`, without the cost of a frame."""
+        return self._stops(sequence).text(self._settled(state, int(state.steps)), partial=True)
+
     def result(self, output: Output) -> Result:
         sequence, state, _ = output
         steps, early_stop = int(state.steps), sequence.settings.early_stop

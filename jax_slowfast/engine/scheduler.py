@@ -11,6 +11,7 @@ from jax_slowfast.config.settings import Settings
 from jax_slowfast.config.values import LONGEST
 from jax_slowfast.decoding.constraints import WORD
 from jax_slowfast.decoding.recipe import Recipe, build_recipe
+from jax_slowfast.decoding.steering import with_room_to_steer
 from jax_slowfast.engine.replicas import Engine, Replica
 from jax_slowfast.engine.runner import Runner
 from jax_slowfast.engine.sequence import Output, Own, Sequence
@@ -48,6 +49,7 @@ class Scheduler:
         own: Own | None = None,
         templates: bool = False,
         constraints: bool = False,
+        steerable: bool = False,
         replicas: int | None = None,
     ) -> None:
         self.context_width, self.gen_length = context_width, settings.gen_length
@@ -55,6 +57,8 @@ class Scheduler:
         """Whether its sequences may have templates. Without, the loop does no work for them."""
         self.constraints = constraints or bool(settings.constraint)
         """The same, for a regex or a schema."""
+        self.steerable = steerable
+        """Whether its sequences may each have their own `ban`, `logit_bias` and `min_length`."""
         self._conventions, self._usage = conventions, engine.usage
         recipe = self._recipe(settings, own or {})
         self._signature = signature(recipe)
@@ -93,6 +97,10 @@ class Scheduler:
                 "steering, and static settings such as refresh_ratio must all be the same"
             )
         self._waiting.append((sequence, recipe))
+
+    def accepts(self, settings: Settings) -> bool:
+        """Whether these settings run in this scheduler's program."""
+        return signature(self._recipe(settings, {})) == self._signature
 
     def abort(self, sequence: Sequence) -> None:
         """Gives the sequence no more outputs, and frees its slot for the next step."""
@@ -155,7 +163,7 @@ class Scheduler:
         if self.constraints:
             assert self._conventions.vocab_size
             recipe = recipe.replace(constraint_words=-(-self._conventions.vocab_size // WORD))
-        return recipe
+        return with_room_to_steer(recipe) if self.steerable else recipe
 
     def _fill(self, runner: Runner) -> None:
         runner.drop_aborted()

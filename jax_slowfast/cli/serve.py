@@ -1,0 +1,106 @@
+"""Answers the OpenAI API with a model, and shows a chat page."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import re
+from collections.abc import Sequence
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from jax_slowfast.cli import flags, shell
+from jax_slowfast.cli.launch import OpenModel, launch
+from jax_slowfast.config.presets import presets
+from jax_slowfast.config.values import COUNT, Values
+from jax_slowfast.errors import InputError
+
+if TYPE_CHECKING:
+    from jax_slowfast.serving.model import ServedModel
+
+KEY_VARIABLE = "SLOWFAST_API_KEY"
+
+
+def build_parser() -> shell.Parser:
+    parser = shell.Parser("serve", __doc__)
+    group = parser.add_argument_group("server")
+    add = group.add_argument
+    add("--host", default="127.0.0.1", help="the address to listen on (default: 127.0.0.1)")
+    add("--port", type=int, default=8000, help="0 takes any that is free (default: 8000)")
+    add("--api-key", metavar="KEY", help=f"what requests must send (default: ${KEY_VARIABLE})")
+    add("--served-model-name", metavar="NAME", help="its name in the API (default: --model)")
+    add(
+        "--config",
+        action="append",
+        default=[],
+        help=f"a JSON file of settings, or {', '.join(presets())}; flags override it; repeat it "
+        "for requests to choose from (default: the model's own, with balanced and fast)",
+    )
+    add(
+        "--max-queue",
+        type=int,
+        default=1024,
+        metavar="N",
+        help="most answers that are running or waiting (default: 1024)",
+    )
+    add_prompt_limit_flag(group)
+    flags.add_model_flags(parser, many_hosts=False)
+    flags.add_settings_flags(parser, configs="none")
+    return parser
+
+
+def add_prompt_limit_flag(group: argparse._ArgumentGroup) -> None:
+    group.add_argument(
+        "--max-prompt-tokens",
+        type=int,
+        metavar="N",
+        help="the longest prompt (default: 2048, or less if the context or the memory is short)",
+    )
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    return shell.exit_status(_start, argv)
+
+
+def _start(argv: Sequence[str] | None) -> int:
+    arguments = flags.parse(build_parser, argv)
+    if not all(map(find_spec, ("starlette", "uvicorn", "prometheus_client"))):
+        raise InputError("serve needs the serve extra: in the clone, run pip install '.[serve]'")
+    Values(int, 0, 2**16 - 1).check("--port", arguments.port)
+    COUNT.check("--max-queue", arguments.max_queue)
+    if arguments.api_key is None:
+        arguments.api_key = os.environ.get(KEY_VARIABLE)
+    # An empty key is most likely a variable that was never set, and must not mean no key.
+    if arguments.api_key is not None and not re.fullmatch(r"[!-~]+", arguments.api_key):
+        raise InputError(f"--api-key or {KEY_VARIABLE} must be ASCII with no spaces, and not empty")
+    return launch(arguments, _serve)
+
+
+def _serve(arguments: argparse.Namespace, _: Path, open_model: OpenModel) -> int:
+    from jax_slowfast.serving.server import serve
+
+    serve(
+        partial(_load, arguments, open_model),
+        host=arguments.host,
+        port=arguments.port,
+        api_key=arguments.api_key,
+        max_queue=arguments.max_queue,
+    )
+    return 0
+
+
+def _load(arguments: argparse.Namespace, open_model: OpenModel) -> ServedModel:
+    from jax_slowfast.serving.model import ServedModel
+    from jax_slowfast.serving.presets import DEFAULT, chosen_settings, extra_settings
+
+    generator = open_model()
+    chosen = chosen_settings(generator, arguments.config, flags.given_settings(arguments))
+    return ServedModel(
+        generator,
+        chosen,
+        {} if arguments.config else extra_settings(generator, chosen[DEFAULT]),
+        name=arguments.served_model_name,
+        max_prompt_tokens=arguments.max_prompt_tokens,
+    )

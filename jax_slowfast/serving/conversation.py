@@ -1,0 +1,89 @@
+"""One person's chat with a model, on one compiled program."""
+
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import count
+
+from jax_slowfast.config.settings import Settings
+from jax_slowfast.engine.encoder import TOO_LONG
+from jax_slowfast.engine.generator import Generator
+from jax_slowfast.engine.request import Frame, Request
+from jax_slowfast.engine.scheduler import Scheduler, context_width_for
+from jax_slowfast.errors import InputError
+from jax_slowfast.serving.presets import DEFAULT, prompt_limit, sized
+
+log = logging.getLogger(__name__)
+
+Message = dict[str, str]
+
+
+class Conversation:
+    """Every turn runs in the same slot, so a causal model computes only what is new."""
+
+    def __init__(
+        self,
+        generator: Generator,
+        settings: Settings,
+        *,
+        system: str | None = None,
+        stops: Sequence[str] = (),
+        max_prompt_tokens: int | None = None,
+    ) -> None:
+        self._generator, self._settings, self._stops = generator, settings, stops
+        self._system = [{"role": "system", "content": system}] if system else []
+        self._history: list[Message] = []
+        self._turns = count()
+        limit = prompt_limit(generator, [settings], max_prompt_tokens)
+        self._room = min(limit, generator.context_length - settings.gen_length)
+        # Both refuse what cannot work, before any weight loads.
+        self._fitted("Hello")
+        sized(generator, {DEFAULT: settings}, {}, self._room)
+        self._scheduler = Scheduler(
+            generator.engine,
+            generator.checkpoint.conventions,
+            settings,
+            context_width=context_width_for(self._room),
+            slots=1,
+            replicas=1,
+        )
+
+    def clear(self) -> None:
+        self._history = []
+
+    def ask(self, text: str, is_stopped: Callable[[], bool]) -> Iterator[Frame]:
+        """The answer's frames. If it is stopped, the part that was settled stays in the history."""
+        history, request = self._fitted(text)
+        if dropped := (len(self._history) - len(history)) // 2:
+            turns = "turn no longer fits" if dropped == 1 else f"{dropped} turns no longer fit"
+            log.warning("the oldest %s in the prompt's %d tokens", turns, self._room)
+        encoder, detokenizer = self._generator.encoder, self._generator.detokenizer
+        sequence = encoder.sequence(request, next(self._turns), self._settings, raw=False)
+        sequence.streams, answer = True, ""
+        if sequence.stops and self._settings.early_stop:
+            sequence.should_stop = partial(detokenizer.has_stopped, sequence)
+        self._scheduler.add(sequence)
+        try:
+            while self._scheduler.has_work and not is_stopped():
+                for output in self._scheduler.step(max_steps=1):
+                    for frame in detokenizer.frames(output):
+                        answer = frame.text
+                        yield frame
+        finally:
+            self._scheduler.abort(sequence)
+        said = [{"role": "user", "content": text}, {"role": "assistant", "content": answer}]
+        self._history = history + said if answer else history
+
+    def _fitted(self, text: str) -> tuple[list[Message], Request]:
+        """The latest turns that fit before this message, and the request that they make."""
+        closing = self._generator.checkpoint.tokenizer.closing_ids
+        for start in range(0, len(self._history) + 1, 2):
+            history = self._history[start:]
+            messages = [*self._system, *history, {"role": "user", "content": text}]
+            ids = self._generator.encoder.prompt(Request(messages=messages))
+            if (length := len(ids) + len(closing)) <= self._room:
+                return history, Request(prompt_ids=ids, stop=self._stops)
+        raise InputError(
+            f"{TOO_LONG}: this message alone makes {length} tokens, and --max-prompt-tokens and "
+            f"the model's context leave room for {self._room}"
+        )

@@ -1,0 +1,180 @@
+"""A model as it is served: its compiled programs, and the sequences that a query asks of them."""
+
+import secrets
+import threading
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import PurePath
+from typing import Any
+
+from jax_slowfast.checkpoint.tokenizer import Tokenizer
+from jax_slowfast.config.settings import Settings, shortened
+from jax_slowfast.engine.encoder import TOO_LONG
+from jax_slowfast.engine.generator import Generator
+from jax_slowfast.engine.request import Request
+from jax_slowfast.engine.scheduler import Scheduler, context_width_for
+from jax_slowfast.engine.sequence import Sequence
+from jax_slowfast.errors import InputError
+from jax_slowfast.models.causality import Causality
+from jax_slowfast.serving.errors import ApiError
+from jax_slowfast.serving.logprobs import PromptScorer
+from jax_slowfast.serving.presets import prompt_limit, sized
+from jax_slowfast.serving.query import Query, blaming
+
+CHARACTERS_A_TOKEN = 32
+"""A prompt with more than this for each token allowed is refused without being tokenised."""
+NO_PROMPT_LOGPROBS = (
+    "echo with logprobs needs a model that is causal by token: this one predicts masked "
+    "positions, and so has no exact probability for a token given those before it"
+)
+
+
+class ServedModel:
+    """Loads the weights and compiles every program when it is made, so that no request does."""
+
+    def __init__(
+        self,
+        generator: Generator,
+        chosen: Mapping[str, Settings],
+        extras: Mapping[str, Settings],
+        *,
+        name: str | None = None,
+        max_prompt_tokens: int | None = None,
+    ) -> None:
+        self.generator, self.name = generator, name or generator.checkpoint.name
+        self._created = int(time.time())
+        self.prompt_limit = prompt_limit(generator, [*chosen.values()], max_prompt_tokens)
+        self._width = context_width_for(self.prompt_limit)
+        self.scorer, reserved = None, 0
+        if generator.checkpoint.conventions.causality is Causality.TOKENS:
+            self.scorer = PromptScorer(generator, self._width)
+            reserved = self.scorer.bytes_needed
+        self.presets = sized(generator, chosen, extras, self.prompt_limit, reserved)
+        self.schedulers = {preset: self._scheduler(preset) for preset in self.presets}
+        _take_turns_to_encode(generator.checkpoint.tokenizer)
+
+    def card(self) -> dict[str, Any]:
+        """Its entry in /v1/models."""
+        return {
+            "id": self.name,
+            "object": "model",
+            "created": self._created,
+            "owned_by": "slowfast",
+            "max_prompt_tokens": self.prompt_limit,
+            "presets": [
+                {"name": name, "max_tokens": each.settings.gen_length, "batch_size": each.slots}
+                for name, each in self.presets.items()
+            ],
+        }
+
+    def check_name(self, name: str | None) -> None:
+        if name and name not in (self.name, PurePath(self.name).name):
+            message = f"this server has only the model {self.name!r}, and not {name!r}"
+            raise ApiError(message, "model", 404, "model_not_found")
+
+    def preset_for(self, query: Query) -> str:
+        self.check_name(query.model)
+        if query.preset is not None and query.preset not in self.presets:
+            raise ApiError(f"preset must be one of {', '.join(self.presets)}", "preset")
+        return query.preset or next(iter(self.presets))
+
+    def sequences(self, query: Query, preset: str) -> list[Sequence]:
+        """One for each choice. With a seed, they are those of `generate` on the same prompts."""
+        if query.echo and query.logprobs and not self.scorer:
+            raise ApiError(NO_PROMPT_LOGPROBS, "logprobs", code="unsupported_parameter")
+        settings = self._settings(query, preset)
+        requests = [self._tokenised(each, settings, query.chat) for each in query.requests]
+        encoder, sequences = self.generator.encoder, []
+        for index, request in enumerate(requests):
+            for sample in range(query.n):
+                each = replace(request, sample=sample)
+                sequences.append(encoder.sequence(each, index, settings, raw=False))
+        return sequences
+
+    def restart(self, preset: str) -> None:
+        """Replaces a scheduler whose step failed, and so has lost its KV cache."""
+        self.schedulers[preset].runners = {}
+        self.schedulers[preset] = self._scheduler(preset)
+
+    def _scheduler(self, preset: str) -> Scheduler:
+        settings = self.presets[preset].settings
+        scheduler = Scheduler(
+            self.generator.engine,
+            self.generator.checkpoint.conventions,
+            settings,
+            context_width=self._width,
+            slots=self.presets[preset].slots,
+            steerable=True,
+        )
+        # A program's first call is slow, and is where a lack of memory would show.
+        scheduler.add(trial := Sequence(0, [0], settings))
+        scheduler.step(max_steps=1)
+        scheduler.abort(trial)
+        return scheduler
+
+    def _settings(self, query: Query, preset: str) -> Settings:
+        base, changes = self.presets[preset].settings, dict(query.changes)
+        if query.max_tokens is not None:
+            if query.max_tokens > base.gen_length:
+                raise ApiError(
+                    f"max_tokens is {query.max_tokens}, over this server's limit of "
+                    f"{base.gen_length}, which --gen-length sets",
+                    "max_tokens",
+                )
+            base = shortened(base, max(1, query.max_tokens))
+        if changes.get("temperature", base.temperature):
+            changes.setdefault("seed", secrets.randbits(64))
+        else:  # Clients send these whatever the temperature.
+            changes = {k: v for k, v in changes.items() if k not in ("top_k", "top_p")}
+        settings, scheduler = base.override(changes), self.schedulers[preset]
+        if scheduler.accepts(settings):
+            return settings
+        names = [k for k, v in changes.items() if _needs_compiling(scheduler, base, {k: v})]
+        names = names or [*changes] or ["max_tokens"]
+        raise ApiError(
+            f"{' and '.join(names)} would need another program than that of the preset {preset}, "
+            "and no request may compile one: put it in a config, start the server with that as "
+            "a further --config, and name it in the field preset",
+            names[0],
+        )
+
+    def _tokenised(self, request: Request, settings: Settings, chat: bool) -> Request:
+        """The request with its prompt as tokens, if that is not too long."""
+        field, generator = "messages" if chat else "prompt", self.generator
+        limit = min(self.prompt_limit, generator.context_length - settings.gen_length)
+        cause = "--max-prompt-tokens" if limit == self.prompt_limit else "max_tokens"
+
+        def check(length: int, most: int, unit: str) -> None:
+            if length > most:
+                message = f"{TOO_LONG}: it has {length} {unit}, and {cause} leaves room for {most}"
+                raise ApiError(message, field, code="context_length_exceeded")
+
+        texts = [request.prompt or "", request.suffix]
+        texts += [each["role"] + each["content"] for each in request.messages or ()]
+        check(sum(map(len, texts)), limit * CHARACTERS_A_TOKEN, "characters")
+        with blaming(field):
+            continues = settings.continue_final_message
+            ids = generator.encoder.prompt(request, raw=not chat, continues=continues)
+        tokenizer = generator.checkpoint.tokenizer
+        after = len(tokenizer.encode(request.suffix)) + len(tokenizer.closing_ids)
+        check(len(ids) + after, limit, "tokens")
+        return replace(request, prompt=None, messages=None, prompt_ids=ids)
+
+
+def _needs_compiling(scheduler: Scheduler, base: Settings, change: Mapping[str, Any]) -> bool:
+    with suppress(InputError):  # The change makes sense only beside another.
+        return not scheduler.accepts(base.override(change))
+    return False
+
+
+def _take_turns_to_encode(tokenizer: Tokenizer) -> None:
+    """Its backend changes a mode of its own to encode some texts, which other threads would see."""
+    encode, lock = tokenizer.encode, threading.Lock()
+
+    def locked(text: str) -> list[int]:
+        with lock:
+            return encode(text)
+
+    tokenizer.encode = locked  # type: ignore[method-assign]

@@ -1,0 +1,119 @@
+"""Chooses what a server compiles: its presets, their batch sizes and the longest prompt."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from jax_slowfast.config.presets import apply_config
+from jax_slowfast.config.settings import Settings
+from jax_slowfast.config.values import COUNT
+from jax_slowfast.decoding.model_settings import default_settings
+from jax_slowfast.decoding.recipe import Recipe
+from jax_slowfast.engine.scheduler import context_width_for
+from jax_slowfast.errors import InputError
+
+if TYPE_CHECKING:
+    from jax_slowfast.engine.generator import Generator
+
+DEFAULT, EXTRAS = "default", ("balanced", "fast")
+ROOMY_PROMPTS, TIGHT_PROMPTS = (2048, 1024), (1024, 512, 256, 64)
+"""The default limit is the first of the former with memory for a whole batch, or else the first of
+the latter with memory for one sequence."""
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Preset:
+    settings: Settings
+    slots: int
+
+
+def chosen_settings(
+    generator: Generator, configs: Sequence[str], given: Mapping[str, Any]
+) -> dict[str, Settings]:
+    """Each config's settings under the `given` flags, by the name that a request uses."""
+    base = default_settings(generator.checkpoint.conventions)
+    names = [Path(config).stem for config in configs]
+    for name in names:
+        if names.count(name) > 1:
+            raise InputError(f"two configs are named {name}, so a request could not choose one")
+    named = {name: apply_config(each, base) for name, each in zip(names, configs, strict=True)}
+    chosen = {name: each.override(given) for name, each in (named or {DEFAULT: base}).items()}
+    for settings in chosen.values():
+        generator.check(settings)
+    return chosen
+
+
+def extra_settings(generator: Generator, default: Settings) -> dict[str, Settings]:
+    """The shipped presets that are served beside the defaults, when no config is named."""
+    extras = {}
+    for name in () if generator.checkpoint.conventions.causality else EXTRAS:
+        with suppress(InputError):  # A flag such as --speculate may rule one out.
+            generator.check(settings := apply_config(name, default))
+            extras[name] = settings
+    return extras
+
+
+def prompt_limit(generator: Generator, settings: Sequence[Settings], asked: int | None) -> int:
+    """The most tokens in a prompt with its suffix."""
+    longest = generator.context_length - 1
+    if asked is not None:
+        if COUNT.check("--max-prompt-tokens", asked) > longest:
+            raise InputError(
+                f"--max-prompt-tokens {asked} leaves no room for an answer in the model's "
+                f"context of {generator.context_length} tokens"
+            )
+        return asked
+    candidates = [(each, generator.most_slots) for each in ROOMY_PROMPTS]
+    for limit, slots in [*candidates, *((each, 1) for each in TIGHT_PROMPTS)]:
+        if _bytes(generator, settings, min(limit, longest), slots) <= _room(generator):
+            break
+    return min(limit, longest)
+
+
+def sized(
+    generator: Generator,
+    chosen: Mapping[str, Settings],
+    extras: Mapping[str, Settings],
+    limit: int,
+    reserved: int = 0,
+) -> dict[str, Preset]:
+    """The chosen presets get equal batches, and the extras share the memory that is left."""
+    room, needed = _room(generator) - reserved, [*chosen.values()]
+    slots = _most_slots(generator, needed, limit, room)
+    if slots < (least := generator.batch_size or 1):
+        gib = (_bytes(generator, needed, limit, least) - room) / 2**30
+        raise InputError(
+            f"out of memory: {least} sequences of {', '.join(chosen)} with prompts of {limit} "
+            f"tokens need {gib:.1f} GiB more on a device; try a smaller --max-prompt-tokens, "
+            "--batch-size or --gen-length, fewer configs, or --quantize int8"
+        )
+    presets = {name: Preset(each, slots) for name, each in chosen.items()}
+    room -= _bytes(generator, needed, limit, slots)
+    if slots := _most_slots(generator, [*extras.values()], limit, room):
+        return presets | {name: Preset(each, slots) for name, each in extras.items()}
+    if extras:
+        log.info("no memory is left for %s: --config serves one instead", " and ".join(extras))
+    return presets
+
+
+def _room(generator: Generator) -> int:
+    return generator.plan.capacity - generator.plan.weight_bytes
+
+
+def _most_slots(generator: Generator, settings: Sequence[Settings], limit: int, room: int) -> int:
+    sizes = range(generator.most_slots, 0, -1)
+    return next((n for n in sizes if _bytes(generator, settings, limit, n) <= room), 0)
+
+
+def _bytes(generator: Generator, settings: Sequence[Settings], limit: int, slots: int) -> int:
+    """Of a batch for each of the settings, beside the weights that they share."""
+    plan, width = generator.plan, context_width_for(limit)
+    recipes = (Recipe.build(each, generator.checkpoint.conventions) for each in settings)
+    return sum(plan.bytes_needed(each, width, slots) - plan.weight_bytes for each in recipes)

@@ -1,0 +1,124 @@
+"""From a sequence's outputs to OpenAI's choices, chunks and usage."""
+
+import time
+import uuid
+from collections.abc import Sequence as Items
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+
+from jax_slowfast.decoding.state import Status
+from jax_slowfast.engine.detokenizer import Detokenizer
+from jax_slowfast.engine.request import Result
+from jax_slowfast.engine.sequence import Output, Sequence
+from jax_slowfast.serving.errors import ApiError
+from jax_slowfast.serving.logprobs import Token, answer_tokens
+from jax_slowfast.serving.query import Query
+
+MASK = "░"
+
+Json = dict[str, Any]
+
+
+class Choice:
+    """One answer, and how much of it the client has been sent."""
+
+    def __init__(
+        self,
+        index: int,
+        sequence: Sequence,
+        query: Query,
+        detokenizer: Detokenizer,
+        prompt_tokens: Items[Token] = (),
+    ) -> None:
+        self.index, self.sequence, self._query = index, sequence, query
+        self._detokenizer, self._prompt_tokens = detokenizer, prompt_tokens
+        self._echo, self._sent = "", 0
+        if query.echo:
+            prompt = query.requests[sequence.index].prompt
+            self._echo = prompt or detokenizer.tokenizer.decode(sequence.prompt)
+        self._looks_for_stops = bool(sequence.stops) and sequence.settings.early_stop
+        # Stop strings are looked for here, and not between steps while the device waits.
+        sequence.streams = query.stream or self._looks_for_stops
+        self.result: Result | None = None
+
+    def update(self, output: Output) -> Json | None:
+        """What there is to send after this output, if anything."""
+        sequence, state, _ = output
+        if self._looks_for_stops and self._detokenizer.has_stopped(sequence, state):
+            state = state.replace(status=np.int32(Status.DONE))
+        if not state.running:
+            return self.finish(self._detokenizer.result(output._replace(state=state)))
+        if self._query.diffusing:
+            *_, frame = self._detokenizer.frames(output)
+            pieces = self._detokenizer.tokenizer.pieces(frame.token_ids)
+            text = "".join(MASK if piece is None else piece for piece in pieces)
+            return self._entry(self._echo + text) | {"canvas": pieces}
+        if not self._query.stream:
+            return None
+        text = self._unsent(self._detokenizer.text_so_far(sequence, state))
+        return self._entry(text) if text else None
+
+    def finish(self, result: Result) -> Json:
+        if result.error:
+            raise ApiError(result.error, status=500)
+        self.result = result
+        return self._entry(self._unsent(result.text)) | {
+            "finish_reason": "length" if result.finish_reason == "length" else "stop",
+            "logprobs": self._logprobs(result) if self._query.logprobs else None,
+            "steps": result.steps,
+        }
+
+    def opening(self) -> Json:
+        """A streamed chat's first chunk, which names the speaker."""
+        return self._entry("") | {"delta": {"role": "assistant", "content": ""}}
+
+    def _unsent(self, text: str) -> str:
+        text = self._echo + text
+        unsent, self._sent = text[self._sent :], len(text)
+        return unsent
+
+    def _entry(self, text: str) -> Json:
+        entry: Json = {"index": self.index, "logprobs": None, "finish_reason": None}
+        if not self._query.chat:
+            return entry | {"text": text}
+        if self._query.stream:
+            return entry | {"delta": {"content": text}}
+        return entry | {"message": {"role": "assistant", "content": text, "refusal": None}}
+
+    def _logprobs(self, result: Result) -> Json:
+        tokens = [*self._prompt_tokens, *answer_tokens(self._detokenizer.tokenizer, result)]
+        if self._query.chat:
+            content = [
+                {"token": name, "logprob": logprob, "bytes": [*name.encode()], "top_logprobs": []}
+                for name, _, logprob, _ in tokens
+            ]
+            return {"content": content, "refusal": None}
+        return {
+            "tokens": [each.name for each in tokens],
+            "token_logprobs": [each.logprob for each in tokens],
+            "top_logprobs": [
+                None if each.logprob is None else {each.name: each.logprob, **each.best}
+                for each in tokens
+            ],
+            "text_offset": [*accumulate((each.length for each in tokens), initial=0)][:-1],
+        }
+
+
+def envelope(query: Query, model: str) -> Json:
+    """The fields that a reply has beside its choices, and that all its chunks share."""
+    kind = "chat.completion" + ".chunk" * query.stream if query.chat else "text_completion"
+    return {
+        "id": f"{'chatcmpl' if query.chat else 'cmpl'}-{uuid.uuid4().hex}",
+        "object": kind,
+        "created": int(time.time()),
+        "model": model,
+    }
+
+
+def usage_of(choices: Items[Choice]) -> dict[str, int]:
+    """A prompt counts once, however many answers it has."""
+    prompt = sum(each.sequence.context_length for each in choices if not each.sequence.sample)
+    answers = sum(each.result.tokens for each in choices if each.result)
+    return {"prompt_tokens": prompt, "completion_tokens": answers, "total_tokens": prompt + answers}

@@ -1,0 +1,89 @@
+"""The process: HTTP on a thread of its own, and the engine on the main one."""
+
+import asyncio
+import ipaddress
+import logging
+import signal
+import socket
+import sys
+import threading
+from collections.abc import Callable
+
+import uvicorn
+
+from jax_slowfast.errors import InputError
+from jax_slowfast.serving.app import build_app
+from jax_slowfast.serving.dispatcher import Dispatcher
+from jax_slowfast.serving.guard import Guard
+from jax_slowfast.serving.model import ServedModel
+from jax_slowfast.serving.service import Service
+
+SIGNALS = (signal.SIGTERM, signal.SIGINT)
+SWITCH_SECONDS = 0.0005
+"""The device idles while the engine waits for the interpreter's lock, by default 5 ms at a time."""
+
+log = logging.getLogger(__name__)
+
+
+def serve(
+    load: Callable[[], ServedModel], *, host: str, port: int, api_key: str | None, max_queue: int
+) -> None:
+    """Answers 503 while `load` runs, and then serves until a signal."""
+    with _listen(host, port) as listener:
+        address, port = listener.getsockname()[:2]
+        url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
+        on_loopback = ipaddress.ip_address(address).is_loopback
+        if not (on_loopback or api_key):
+            log.warning("warning: anyone who can reach %s can use the model; set --api-key", url)
+        service, loop = Service(max_queue), asyncio.new_event_loop()
+        app = Guard(build_app(service), api_key, on_loopback)
+        # No access log, since a mistaken client may put its prompt or key in the URL.
+        config = uvicorn.Config(
+            app, lifespan="off", ws="none", log_level="warning", access_log=False
+        )
+        server = uvicorn.Server(config)
+        thread = threading.Thread(
+            target=loop.run_until_complete, args=[server.serve([listener])], daemon=True
+        )
+        thread.start()
+        log.info("listening on %s, and loading the model", url)
+        try:
+            model = load()
+            sys.setswitchinterval(SWITCH_SECONDS)
+            _stop_on_a_signal(server)
+            service.start(dispatcher := Dispatcher(model, loop))
+            log.info("ready at %s: %s", url, _summary(model))
+            dispatcher.run(thread)
+        finally:
+            server.should_exit = server.force_exit = True
+            thread.join(timeout=5)
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        listener = socket.create_server(address, family=family)
+    except (OSError, UnicodeError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise InputError(f"cannot listen on --host {host} --port {port}: {cause}") from None
+    # Connections inherit it. Without it, a reply's body may wait 40 ms behind its headers.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+def _stop_on_a_signal(server: uvicorn.Server) -> None:
+    """The first lets the requests in flight finish, and a second ends the process at once."""
+
+    def stop(*_: object) -> None:
+        server.should_exit = True
+        for each in SIGNALS:
+            signal.signal(each, signal.SIG_DFL)
+        log.info("stopping once the requests in flight are answered")
+
+    for each in SIGNALS:
+        signal.signal(each, stop)
+
+
+def _summary(model: ServedModel) -> str:
+    presets = ", ".join(f"{name} (batch {each.slots})" for name, each in model.presets.items())
+    return f"{model.name}, with prompts of up to {model.prompt_limit} tokens, as {presets}"

@@ -1,0 +1,83 @@
+"""Bodies in, and JSON or server-sent events out."""
+
+import asyncio
+import json
+from collections.abc import Coroutine
+from typing import Any
+
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import Receive, Send
+
+from jax_slowfast.serving.errors import ApiError
+
+LARGEST_BODY = 4 * 2**20
+ADVICE = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "5"}}
+
+
+async def read_body(request: Request) -> bytes:
+    # Another site's page cannot send this type without a preflight, which is never granted.
+    if request.headers.get("content-type", "").split(";")[0].strip().lower() != "application/json":
+        raise ApiError("the Content-Type header must be application/json", status=415)
+    too_large = ApiError(f"the body is over the limit of {LARGEST_BODY:,} bytes", status=413)
+    if int(request.headers.get("content-length", 0)) > LARGEST_BODY:
+        raise too_large
+    body = bytearray()
+    async for part in request.stream():
+        body += part
+        if len(body) > LARGEST_BODY:
+            raise too_large
+    return bytes(body)
+
+
+async def while_connected(receive: Receive, work: Coroutine[Any, Any, None]) -> bool:
+    """Cancels the work if the client leaves, and says whether it came to its end."""
+
+    async def watch() -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+
+    working, watching = asyncio.create_task(work), asyncio.create_task(watch())
+    try:
+        await asyncio.wait([working, watching], return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        working.cancel()
+        watching.cancel()
+    await asyncio.wait([working])
+    if not working.cancelled():
+        working.result()
+    return not working.cancelled()
+
+
+def json_response(body: Any, status: int = 200) -> Response:
+    return Response(_json(body), status, ADVICE.get(status), "application/json")
+
+
+def error_response(error: ApiError) -> Response:
+    return json_response(error.body, error.status)
+
+
+class EventStream:
+    def __init__(self, send: Send) -> None:
+        self._send, self.is_open = send, False
+
+    async def open(self) -> None:
+        headers = [
+            (b"content-type", b"text/event-stream; charset=utf-8"),
+            (b"cache-control", b"no-cache"),
+            (b"x-accel-buffering", b"no"),  # Or nginx would hold the chunks back.
+        ]
+        await self._send({"type": "http.response.start", "status": 200, "headers": headers})
+        self.is_open = True
+
+    async def write(self, event: Any) -> None:
+        body = f"data: {_json(event)}\n\n".encode()
+        await self._send({"type": "http.response.body", "body": body, "more_body": True})
+
+    async def close(self) -> None:
+        await self._send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
+
+
+def _json(value: Any) -> str:
+    """In ASCII, since some clients split a stream at Unicode's other line breaks too."""
+    return json.dumps(value, separators=(",", ":"), allow_nan=False)

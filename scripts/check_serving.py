@@ -1,0 +1,223 @@
+"""Measures `slowfast serve`, on a server of its own on loopback.
+
+    python scripts/check_serving.py throughput    # 32 clients against generate, on the grown demo
+    python scripts/check_serving.py soak          # 10,000 requests, a tenth cancelled or malformed
+
+Any other flag, such as --config or --batch-size, goes to both `serve` and `generate`.
+"""
+
+import argparse
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from http.client import HTTPConnection, HTTPResponse
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import psutil
+
+from jax_slowfast.cli import shell
+from jax_slowfast.demo.problems import unseen_chats
+from jax_slowfast.io.tables import Row, print_table
+from jax_slowfast.io.text import read_json_lines, read_json_object
+
+CHAT = "/v1/chat/completions"
+PATIENCE = 1800
+"""Seconds that starting, or any one answer, may take."""
+MALFORMED = [
+    b'{"messages": [',
+    b"[]",
+    {"messages": "text"},
+    {"messages": [{"role": "user", "content": "word " * 5000}]},
+    {"messages": [{"role": "user", "content": "Hello"}], "temperature": -1},
+    {"messages": [{"role": "user", "content": "Hello"}], "tools": [{"type": "function"}]},
+    {"messages": [{"role": "user", "content": "Hello"}], "cfg_scale": 1},
+]
+LEVEL = 1.05
+"""Memory is level if it ends within this factor of what it was after a fifth of the requests."""
+
+Messages = list[dict[str, str]]
+
+
+@dataclass
+class Server:
+    process: subprocess.Popen[bytes]
+    log: Path
+    port: int = 0
+
+    def wait_for(self, pattern: str) -> re.Match[str]:
+        """Until the log has it."""
+        deadline = time.monotonic() + PATIENCE
+        while True:
+            has_ended = self.process.poll() is not None
+            if found := re.search(pattern, text := self.log.read_text()):
+                return found
+            if has_ended or time.monotonic() > deadline:
+                raise RuntimeError(f"the server never said {pattern!r}:\n{text}")
+            time.sleep(0.05)
+
+    @contextmanager
+    def request(
+        self, path: str, body: Any = None, headers: Mapping[str, str] | None = None
+    ) -> Iterator[HTTPResponse]:
+        """A GET, or with a body a POST. Leaving the block closes the connection."""
+        data = json.dumps(body).encode() if isinstance(body, dict) else body
+        headers = {"Content-Type": "application/json", **(headers or {})}
+        with closing(HTTPConnection("127.0.0.1", self.port, timeout=PATIENCE)) as connection:
+            connection.request("GET" if body is None else "POST", path, data, headers)
+            with connection.getresponse() as response:
+                yield response
+
+
+@contextmanager
+def started(folder: Path, flags: Sequence[str], **variables: str) -> Iterator[Server]:
+    """A server that listens, and may still be loading."""
+    command = [sys.executable, "-m", "jax_slowfast.serve", *flags, "--host=127.0.0.1", "--port=0"]
+    inherited = {name: value for name, value in os.environ.items() if name != "SLOWFAST_API_KEY"}
+    with (log := folder / "server.log").open("wb") as file:
+        process = subprocess.Popen(command, stdout=file, stderr=file, env=inherited | variables)
+    try:
+        server = Server(process, log)
+        server.port = int(server.wait_for(r"listening on http://127.0.0.1:(\d+),")[1])
+        yield server
+    finally:
+        process.kill()
+        process.wait()
+
+
+def events(response: HTTPResponse) -> Iterator[Any]:
+    for line in response:
+        if line.startswith(b"data: {"):
+            yield json.loads(line.removeprefix(b"data: "))
+
+
+class Answer(NamedTuple):
+    text: str
+    tokens: int
+    first_text: float
+    seconds: float
+
+
+def streamed(server: Server, messages: Messages) -> Answer:
+    body = {"messages": messages, "stream": True, "stream_options": {"include_usage": True}}
+    began, text, first, tokens = time.perf_counter(), "", None, 0
+    with server.request(CHAT, body) as response:
+        for event in events(response):
+            text += "".join(each["delta"]["content"] for each in event["choices"])
+            first = first or (time.perf_counter() - began if text else None)
+            tokens = event["usage"]["completion_tokens"] if event["usage"] else tokens
+    seconds = time.perf_counter() - began
+    return Answer(text, tokens, first or seconds, seconds)
+
+
+def generated(folder: Path, chats: list[Messages], flags: Sequence[str]) -> tuple[list[str], float]:
+    """The answers of `generate`, and its tokens a second."""
+    source, output, stats = (folder / name for name in ("in.jsonl", "out.jsonl", "stats.json"))
+    source.write_text("".join(json.dumps({"messages": each}) + "\n" for each in chats))
+    files = [f"--input={source}", f"--output={output}", f"--stats={stats}", "--overwrite"]
+    subprocess.run([sys.executable, "-m", "jax_slowfast.generate", *flags, *files], check=True)
+    texts = [row["text"] for row in read_json_lines(output)]
+    return texts, read_json_object(stats)["tokens_per_second"]
+
+
+def throughput(arguments: argparse.Namespace, flags: list[str], folder: Path) -> int:
+    if not (model := arguments.model):
+        import grow
+        from shapes import SHAPES
+
+        grow.save(grow.grow(model := folder / "grown", grow.sizes_of(SHAPES[arguments.shape])))
+    flags = [f"--model={model}", *flags]
+    chats = [messages for messages, _ in unseen_chats(arguments.requests or 128, arguments.shots)]
+
+    def measure() -> Row:
+        expected, speed = generated(folder, chats, flags)
+        with started(folder, flags) as server, ThreadPoolExecutor(arguments.clients) as clients:
+            server.wait_for("ready at")
+            began = time.perf_counter()
+            answers = list(clients.map(partial(streamed, server), chats))
+            served = sum(each.tokens for each in answers) / (time.perf_counter() - began)
+        same = sum(each.text == text for each, text in zip(answers, expected, strict=True))
+        return {
+            "generate, tokens/s": speed,
+            f"{arguments.clients} clients, tokens/s": served,
+            "share": f"{served / speed:.0%}",
+            "first text, s (median, 99th)": _percentiles([each.first_text for each in answers]),
+            "end, s (median, 99th)": _percentiles([each.seconds for each in answers]),
+            "same answers": f"{same} of {len(chats)}",
+        }
+
+    print_table(measure() for _ in range(arguments.rounds))
+    return 0
+
+
+def _percentiles(seconds: list[float]) -> str:
+    return ", ".join(f"{each:.2f}" for each in np.percentile(seconds, [50, 99]))
+
+
+def soak(arguments: argparse.Namespace, flags: list[str], folder: Path) -> int:
+    total, flags = arguments.requests or 10_000, [f"--model={arguments.model or 'demo'}", *flags]
+    chats = [messages for messages, _ in unseen_chats(min(total, 251), arguments.shots)]
+    expected, _ = generated(folder, chats, flags)
+    counts, memory = Counter[str](), list[float]()
+
+    def outcome(number: int) -> str:
+        messages, text = chats[number % len(chats)], expected[number % len(chats)]
+        if number % 20 == 9:
+            with server.request(CHAT, MALFORMED[number // 20 % len(MALFORMED)]) as response:
+                return "refused" if response.status == 400 else "wrong"
+        if number % 20 == 19:  # By turns while it waits for a slot, and while it runs.
+            body = {"messages": messages, "stream": True, "diffusing": True}
+            with server.request(CHAT, body) as response:
+                for _ in zip(range(1 + number // 20 % 3), events(response), strict=False):
+                    pass
+            return "cancelled"
+        if number % 2:
+            return "right" if streamed(server, messages).text == text else "wrong"
+        with server.request(CHAT, {"messages": messages}) as response:
+            choices = json.load(response).get("choices", [])
+        return "right" if [each["message"]["content"] for each in choices] == [text] else "wrong"
+
+    def tenths() -> Iterator[Row]:
+        for part in np.array_split(range(total), 10):
+            counts.update(clients.map(outcome, part.tolist()))
+            memory.append(psutil.Process(server.process.pid).memory_info().rss / 2**20)
+            kinds = {name: counts[name] for name in ("right", "wrong", "cancelled", "refused")}
+            yield {"requests": counts.total(), **kinds, "memory, MiB": round(memory[-1])}
+
+    with started(folder, flags) as server, ThreadPoolExecutor(arguments.clients) as clients:
+        server.wait_for("ready at")
+        print_table(tenths())
+    return int(counts["wrong"] > 0 or memory[-1] > LEVEL * memory[1])
+
+
+def main(argv: list[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter, allow_abbrev=False
+    )
+    add = parser.add_argument
+    add("check", choices=["throughput", "soak"])
+    add("--requests", type=int, help="(default: 128 for throughput, and 10,000 for the soak)")
+    add("--clients", type=int, default=32)
+    add("--shots", type=int, default=0, help="solved examples in each prompt")
+    add("--rounds", type=int, default=1, help="of throughput")
+    add("--shape", default="100m", help="what to grow the demo to, from shapes.py")
+    add("--model", help="in place of the demo or the grown demo")
+    arguments, flags = parser.parse_known_args(argv)
+    check = throughput if arguments.check == "throughput" else soak
+    with tempfile.TemporaryDirectory() as folder:
+        return check(arguments, ["--gen-length=64", *flags], Path(folder))
+
+
+if __name__ == "__main__":
+    shell.exit_process(shell.exit_status(main))
