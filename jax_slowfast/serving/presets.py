@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, Any
 from jax_slowfast.config.presets import apply_config
 from jax_slowfast.config.settings import Settings
 from jax_slowfast.config.values import COUNT
-from jax_slowfast.decoding.model_settings import default_settings
 from jax_slowfast.decoding.recipe import Recipe
 from jax_slowfast.engine.scheduler import context_width_for
 from jax_slowfast.errors import InputError
@@ -38,7 +37,7 @@ def chosen_settings(
     generator: Generator, configs: Sequence[str], given: Mapping[str, Any]
 ) -> dict[str, Settings]:
     """Each config's settings under the `given` flags, by the name that a request uses."""
-    base = default_settings(generator.checkpoint.conventions)
+    base = generator.checkpoint.default_settings
     names = [Path(config).stem for config in configs]
     for name in names:
         if names.count(name) > 1:
