@@ -1,6 +1,7 @@
 """Text to tokens and back, by each family's conventions and with no remote code."""
 
 import re
+import threading
 from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -37,6 +38,8 @@ class Tokenizer:
         chat: bool,
     ) -> None:
         self.backend = _load(folder)
+        self._encoding = threading.Lock()
+        """`split_special_tokens` sets a mode of the backend, which other threads would see."""
         self.backend.chat_template = borrowed_template or self.backend.chat_template
         self._template_options = family.template_options
         self.opening_ids, self.closing_ids = description.opening_ids, description.closing_ids
@@ -86,12 +89,11 @@ class Tokenizer:
     def encode(self, text: str) -> list[int]:
         """The text's own tokens. Where it spells the mask token, that stays ordinary text."""
         first, *rest = text.split(self._mask_text) if self._mask_text else [text]
-        ids = self.backend.encode(first, add_special_tokens=False, verbose=False)
-        for piece in rest:
-            ids += self.backend.encode(
-                self._mask_text, add_special_tokens=False, split_special_tokens=True
-            )
-            ids += self.backend.encode(piece, add_special_tokens=False, verbose=False)
+        encode = partial(self.backend.encode, add_special_tokens=False, verbose=False)
+        with self._encoding:
+            ids = encode(first)
+            for piece in rest:
+                ids += encode(self._mask_text, split_special_tokens=True) + encode(piece)
         return ids
 
     def encode_prompt(self, text: str, *, templated: bool = False) -> list[int]:

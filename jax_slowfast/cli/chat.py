@@ -8,6 +8,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -45,15 +46,15 @@ def _start(argv: Sequence[str] | None) -> int:
     if arguments.batch_size not in (None, 1):
         raise InputError("--batch-size would have no effect: a chat is one sequence")
     arguments.batch_size = 1
+    flags.before_the_model(partial(flags.settings_from, arguments), arguments)
     return launch(arguments, _chat)
 
 
 def _chat(arguments: argparse.Namespace, _: Path, open_model: OpenModel) -> int:
     from jax_slowfast.serving.conversation import Conversation
-    from jax_slowfast.serving.presets import chosen_settings
 
-    generator, configs = open_model(), [arguments.config] if arguments.config else []
-    (settings,) = chosen_settings(generator, configs, flags.given_settings(arguments)).values()
+    generator = open_model()
+    settings = flags.settings_from(arguments, generator.checkpoint.default_settings)
     conversation = Conversation(
         generator,
         settings,

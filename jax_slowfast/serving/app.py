@@ -12,7 +12,8 @@ from starlette.responses import HTMLResponse, Response
 from starlette.routing import Route
 
 from jax_slowfast.serving.errors import ApiError
-from jax_slowfast.serving.service import Endpoint, Service
+from jax_slowfast.serving.exchange import Endpoint
+from jax_slowfast.serving.service import Service
 from jax_slowfast.serving.transport import error_response, json_response
 
 
@@ -27,14 +28,14 @@ def build_app(service: Service) -> Starlette:
         return json_response({"status": "ok"})
 
     async def models(_: Request) -> Response:
-        return json_response({"object": "list", "data": [service.dispatcher.model.card()]})
+        return json_response({"object": "list", "data": [service.model.card()]})
 
     async def model(request: Request) -> Response:
-        service.dispatcher.model.check_name(request.path_params["name"])
-        return json_response(service.dispatcher.model.card())
+        service.model.check_name(request.path_params["name"])
+        return json_response(service.model.card())
 
     async def metrics(_: Request) -> Response:
-        service.metrics.observe(service.dispatcher.model)
+        service.metrics.observe(service.model)
         return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     routes = [

@@ -34,6 +34,7 @@ class Conversation:
         self._system = [{"role": "system", "content": system}] if system else []
         self._history: list[Message] = []
         self._turns = count()
+        generator.check(settings)
         limit = prompt_limit(generator, [settings], max_prompt_tokens)
         self._room = min(limit, generator.context_length - settings.gen_length)
         # Both refuse what cannot work, before any weight loads.

@@ -1,7 +1,6 @@
 """A model as it is served: its compiled programs, and the sequences that a query asks of them."""
 
 import secrets
-import threading
 import time
 from collections.abc import Mapping
 from contextlib import suppress
@@ -9,7 +8,6 @@ from dataclasses import replace
 from pathlib import PurePath
 from typing import Any
 
-from jax_slowfast.checkpoint.tokenizer import Tokenizer
 from jax_slowfast.config.settings import Settings, shortened
 from jax_slowfast.engine.encoder import TOO_LONG
 from jax_slowfast.engine.generator import Generator
@@ -53,7 +51,6 @@ class ServedModel:
             reserved = self.scorer.bytes_needed
         self.presets = sized(generator, chosen, extras, self.prompt_limit, reserved)
         self.schedulers = {preset: self._scheduler(preset) for preset in self.presets}
-        _take_turns_to_encode(generator.checkpoint.tokenizer)
 
     def card(self) -> dict[str, Any]:
         """Its entry in /v1/models."""
@@ -167,14 +164,3 @@ def _needs_compiling(scheduler: Scheduler, base: Settings, change: Mapping[str, 
     with suppress(InputError):  # The change makes sense only beside another.
         return not scheduler.accepts(base.override(change))
     return False
-
-
-def _take_turns_to_encode(tokenizer: Tokenizer) -> None:
-    """Its backend changes a mode of its own to encode some texts, which other threads would see."""
-    encode, lock = tokenizer.encode, threading.Lock()
-
-    def locked(text: str) -> list[int]:
-        with lock:
-            return encode(text)
-
-    tokenizer.encode = locked  # type: ignore[method-assign]

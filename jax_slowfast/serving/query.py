@@ -1,5 +1,6 @@
 """Reads a request's body. Every field is followed, refused by name, or known to change nothing."""
 
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -15,6 +16,8 @@ from jax_slowfast.serving.errors import ApiError
 MOST_CHOICES = 128
 """Of one request: `n` times the number of its prompts."""
 MOST_STOPS, LONGEST_STOP = 32, 256
+CONSTRAINTS, LONGEST_CONSTRAINT = {"regex", "json_schema"}, 16_384
+"""The limit is in characters, of a pattern or of a schema as compact JSON."""
 IGNORED = {
     *("user", "safety_identifier", "metadata", "store", "service_tier", "prediction"),
     *("prompt_cache_key", "prompt_cache_retention", "parallel_tool_calls"),
@@ -64,10 +67,10 @@ class Query:
 
     @property
     def is_constrained(self) -> bool:
-        return bool(self.changes.keys() & {"regex", "json_schema"})
+        return bool(self.changes.keys() & CONSTRAINTS)
 
 
-def read_query(body: bytes, *, chat: bool) -> Query:
+def read_query(body: bytes, chat: bool) -> Query:
     fields = _fields(body)
     echo = not chat and _take(fields, "echo", TRUTH, False)
     stream = _take(fields, "stream", TRUTH, False)
@@ -189,11 +192,7 @@ def _messages(messages: Any) -> list[Fields]:
 
 
 def _changes(fields: Fields) -> Fields:
-    constraint = _constraint(fields.pop("response_format", {"type": "text"}))
-    if constraint and fields.keys() & {"regex", "json_schema"}:
-        raise ApiError("give only one of response_format, regex and json_schema", "response_format")
-    if not isinstance(fields.get("json_schema", {}), dict):
-        raise ApiError("json_schema must be an object", "json_schema")
+    constraint = _take_constraint(fields)
     if "seed" in fields:  # OpenAI's is signed.
         fields["seed"] = _take(fields, "seed", Values(int, -(2**63), 2**64 - 1)) % 2**64
     changes: Fields = {}
@@ -215,14 +214,36 @@ def _changes(fields: Fields) -> Fields:
     return changes
 
 
-def _constraint(response_format: Any) -> Fields:
+def _take_constraint(fields: Fields) -> Fields:
+    """The setting `regex` or `json_schema`, if the request asks for either."""
+    given = {name: fields.pop(name) for name in CONSTRAINTS & fields.keys()}
+    if (schema := _schema_of(fields.pop("response_format", {"type": "text"}))) is not None:
+        given["response_format"] = schema
+    if not given:
+        return {}
+    if len(given) > 1:
+        raise ApiError("give only one of response_format, regex and json_schema", min(given))
+    ((name, value),) = given.items()
+    if name != "regex":
+        if not isinstance(value, dict):
+            raise ApiError("json_schema must be an object", name)
+        value = json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+    if not is_text(value):
+        raise ApiError(f"{name} must hold only text", name)
+    if len(value) > LONGEST_CONSTRAINT:
+        limit = f"over the limit of {LONGEST_CONSTRAINT:,}"
+        raise ApiError(f"{name} has {len(value):,} characters, {limit}", name)
+    return {"regex" if name == "regex" else "json_schema": value}
+
+
+def _schema_of(response_format: Any) -> Fields | None:
     match response_format:
         case {"type": "text"}:
-            return {}
+            return None
         case {"type": "json_object"}:
-            return {"json_schema": {"type": "object"}}
+            return {"type": "object"}
         case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:
-            return {"json_schema": schema}
+            return schema
     raise ApiError(
         "response_format must have the type text or json_object, or else the type json_schema "
         "and an object at json_schema.schema",

@@ -46,6 +46,8 @@ class Choice:
     def update(self, output: Output) -> Json | None:
         """What there is to send after this output, if anything."""
         sequence, state, _ = output
+        if self.result:  # A stop string ended it, and the engine had gone on by a step.
+            return None
         if self._looks_for_stops and self._detokenizer.has_stopped(sequence, state):
             state = state.replace(status=np.int32(Status.DONE))
         if not state.running:

@@ -12,6 +12,7 @@ from collections.abc import Callable
 import uvicorn
 
 from jax_slowfast.errors import InputError
+from jax_slowfast.io.terminal import notice
 from jax_slowfast.serving.app import build_app
 from jax_slowfast.serving.dispatcher import Dispatcher
 from jax_slowfast.serving.guard import Guard
@@ -34,7 +35,7 @@ def serve(
         url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
         on_loopback = ipaddress.ip_address(address).is_loopback
         if not (on_loopback or api_key):
-            log.warning("warning: anyone who can reach %s can use the model; set --api-key", url)
+            notice(f"warning: anyone who can reach {url} can use the model: set --api-key")
         service, loop = Service(max_queue), asyncio.new_event_loop()
         app = Guard(build_app(service), api_key, on_loopback)
         # No access log, since a mistaken client may put its prompt or key in the URL.

@@ -5,13 +5,15 @@ import json
 from collections.abc import Coroutine
 from typing import Any
 
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Send
 
 from jax_slowfast.serving.errors import ApiError
 
 LARGEST_BODY = 4 * 2**20
+BODY_SECONDS = 60
+"""A client that stalls would otherwise keep its place in the queue, and hold up a shutdown."""
 ADVICE = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "5"}}
 
 
@@ -23,15 +25,19 @@ async def read_body(request: Request) -> bytes:
     if int(request.headers.get("content-length", 0)) > LARGEST_BODY:
         raise too_large
     body = bytearray()
-    async for part in request.stream():
-        body += part
-        if len(body) > LARGEST_BODY:
-            raise too_large
+    try:
+        async with asyncio.timeout(BODY_SECONDS):
+            async for part in request.stream():
+                body += part
+                if len(body) > LARGEST_BODY:
+                    raise too_large
+    except TimeoutError:
+        raise ApiError(f"the body took over {BODY_SECONDS} seconds to come", status=408) from None
     return bytes(body)
 
 
-async def while_connected(receive: Receive, work: Coroutine[Any, Any, None]) -> bool:
-    """Cancels the work if the client leaves, and says whether it came to its end."""
+async def while_connected(receive: Receive, work: Coroutine[Any, Any, None]) -> None:
+    """If the client leaves, cancels the work and raises `ClientDisconnect`."""
 
     async def watch() -> None:
         while (await receive())["type"] != "http.disconnect":
@@ -44,9 +50,9 @@ async def while_connected(receive: Receive, work: Coroutine[Any, Any, None]) -> 
         working.cancel()
         watching.cancel()
     await asyncio.wait([working])
-    if not working.cancelled():
-        working.result()
-    return not working.cancelled()
+    if working.cancelled():
+        raise ClientDisconnect
+    working.result()
 
 
 def json_response(body: Any, status: int = 200) -> Response:
@@ -57,24 +63,36 @@ def error_response(error: ApiError) -> Response:
     return json_response(error.body, error.status)
 
 
-class EventStream:
-    def __init__(self, send: Send) -> None:
-        self._send, self.is_open = send, False
+class Reply:
+    """To one request: a whole body, or else a stream of events."""
 
-    async def open(self) -> None:
+    def __init__(self, request: Request, send: Send) -> None:
+        self._request, self._send, self._is_stream = request, send, False
+
+    async def whole(self, body: Any, status: int = 200) -> None:
+        await json_response(body, status)(self._request.scope, self._request.receive, self._send)
+
+    async def refuse(self, error: ApiError) -> None:
+        if self._is_stream:  # Its status has been sent.
+            await self.event(error.body)
+            await self.close_stream()
+        else:
+            await self.whole(error.body, error.status)
+
+    async def open_stream(self) -> None:
         headers = [
             (b"content-type", b"text/event-stream; charset=utf-8"),
             (b"cache-control", b"no-cache"),
             (b"x-accel-buffering", b"no"),  # Or nginx would hold the chunks back.
         ]
         await self._send({"type": "http.response.start", "status": 200, "headers": headers})
-        self.is_open = True
+        self._is_stream = True
 
-    async def write(self, event: Any) -> None:
+    async def event(self, event: Any) -> None:
         body = f"data: {_json(event)}\n\n".encode()
         await self._send({"type": "http.response.body", "body": body, "more_body": True})
 
-    async def close(self) -> None:
+    async def close_stream(self) -> None:
         await self._send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
 
 
