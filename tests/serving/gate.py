@@ -1,0 +1,32 @@
+"""A plugin that lets a test hold the server's engine, so that no test races with a step.
+
+While the folder $GATE exists, each step waits for a file in it. One named "fail" makes it fail.
+"""
+
+import os
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from jax_slowfast.engine.scheduler import Scheduler
+
+step = Scheduler.step
+
+
+def wait_for_a_ticket():
+    with suppress(FileNotFoundError):
+        while not (ticket := next(Path(os.environ["GATE"]).iterdir(), None)):
+            time.sleep(0.002)
+        ticket.unlink()
+        return ticket.name
+
+
+def gated_step(self, **options):
+    if wait_for_a_ticket() == "fail":
+        for runner in self.runners.values():
+            runner.cache = None  # As when the program fails, to which it was donated.
+        raise RuntimeError("the device was lost")
+    return step(self, **options)
+
+
+Scheduler.step = gated_step

@@ -1,0 +1,180 @@
+"""The OpenAI API, through its official client."""
+
+import math
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import pytest
+from served import CHAT, QUESTION, SETTINGS, SLOWLY, user
+from support import generator
+
+import jax_slowfast as sf
+from jax_slowfast.config.settings import OPTIONS
+from jax_slowfast.demo.problems import unseen_chats
+from jax_slowfast.engine.request import Customised
+
+RAW = f"Question: {QUESTION}\nAnswer:"
+TOKENIZER = generator("demo").checkpoint.tokenizer
+
+
+def generated(requests, **settings):
+    """Give at least two, so that every call runs the same program."""
+    results = sf.TextModel(generator("demo")).generate_many(requests, **SETTINGS | settings)
+    return sorted(results, key=lambda each: (each.index, each.sample))
+
+
+def ask(server, messages=None, extra=None, **fields):
+    create = server.client.chat.completions.create
+    return create(model="demo", messages=messages or user(), extra_body=extra, **fields)
+
+
+def text_of(server, **fields):
+    return ask(server, **fields).choices[0].message.content
+
+
+def test_answers_are_those_of_generate_whoever_shares_the_batch(server):
+    chats = [messages for messages, _ in unseen_chats(6, shots=0)]
+    lengths = [48, 48, 48, 48, 9, 1]
+    expected = generated(
+        Customised(messages=chat, changes={"gen_length": length})
+        for chat, length in zip(chats, lengths, strict=True)
+    )
+    with ThreadPoolExecutor(6) as clients:
+        replies = list(clients.map(lambda m, n: ask(server, m, max_tokens=n), chats, lengths))
+    assert {each.finish_reason for each in expected} == {"eos", "length"}
+    for reply, result, chat in zip(replies, expected, chats, strict=True):
+        type(reply).model_validate(reply.to_dict())
+        (choice,), prompt = reply.choices, len(sf.TextModel(generator("demo")).encode(chat))
+        assert (choice.message.content, choice.steps) == (result.text, result.steps)
+        assert choice.finish_reason == result.finish_reason.replace("eos", "stop")
+        assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (prompt, result.tokens)
+        assert reply.usage.total_tokens == prompt + result.tokens
+    assert len({reply.id for reply in replies}) == 6
+
+    scored = ask(server, chats[0], logprobs=True, max_completion_tokens=48).choices[0].logprobs
+    assert "".join(each.token for each in scored.content) == expected[0].text + "<|endoftext|>"
+    found = [math.exp(each.logprob) for each in scored.content]
+    assert found == pytest.approx(expected[0].confidence, abs=1e-4)
+
+
+def test_a_seed_gives_generates_draws_and_none_gives_new_ones(server):
+    drawing = {"temperature": 3, "top_p": 0.99, "n": 3}
+    expected = [each.text for each in generated([QUESTION], **drawing, seed=7)]
+    reply = ask(server, **drawing, seed=7)
+    assert [(each.index, each.message.content) for each in reply.choices] == [*enumerate(expected)]
+    assert reply.usage.prompt_tokens == ask(server).usage.prompt_tokens
+    assert len({text_of(server, temperature=50, max_tokens=8) for _ in range(3)}) == 3
+    assert text_of(server, temperature=50, top_p=0) == text_of(server, temperature=0, top_p=0.5)
+
+
+def test_completions_take_prompts_as_they_are_and_fill_in(server):
+    begun, suffix = f"{RAW} Tom begins with 9. First take away:", ". Then add: 5 + 6 = 11."
+    create, whole = server.client.completions.create, text_of(server)
+    for prompts in ([RAW, begun], [TOKENIZER.encode(RAW), TOKENIZER.encode(begun)]):
+        reply = create(model="demo", prompt=prompts, n=2, echo=True)
+        type(reply).model_validate(reply.to_dict())
+        assert [each.text for each in reply.choices[:2]] == [RAW + whole] * 2
+        assert all(each.text.startswith(f"{begun} 9 - 4 = 5.") for each in reply.choices[2:])
+    gap = len(TOKENIZER.encode(" 9 - 4 = 5"))
+    for number in (4, 3):  # Only the suffix tells the model which it is.
+        asked = "Question: Tom has 9 coins.\nAnswer: Tom begins with 9. First take away:"
+        rest = suffix.replace("5 + 6 = 11", f"{9 - number} + 6 = {15 - number}")
+        filled = create(model="demo", prompt=asked, suffix=rest, max_tokens=gap)
+        assert filled.choices[0].text == f" 9 - {number} = {9 - number}"
+
+
+def test_a_stream_adds_up_to_the_whole_answer(server):
+    whole = ask(server, extra=SLOWLY)
+    options = {"stream": True, "stream_options": {"include_usage": True}}
+    with server.held():
+        stream = ask(server, extra=SLOWLY, **options)
+        chunks = [next(stream)]
+        for _ in range(24):
+            server.step()
+        chunks.append(next(stream))
+    *chunks, last = [*chunks, *stream]
+    choices = [each.choices[0] for each in chunks]
+    assert choices[0].delta.role == "assistant" and choices[1].delta.content
+    assert "".join(each.delta.content for each in choices) == whole.choices[0].message.content
+    assert [each.finish_reason for each in choices] == [None] * (len(chunks) - 1) + ["stop"]
+    assert (last.choices, last.usage) == ([], whole.usage)
+    assert {(each.id, each.object) for each in chunks} == {(last.id, "chat.completion.chunk")}
+
+    stop, create = "Then add: 5", server.client.completions.create
+    before, found, _ = whole.choices[0].message.content.partition(stop)
+    assert found and text_of(server, stop=stop, extra=SLOWLY) == before
+    texts = ["", ""]
+    for chunk in create(model="demo", prompt=RAW, n=2, stop=[stop], stream=True, extra_body=SLOWLY):
+        texts[chunk.choices[0].index] += chunk.choices[0].text
+    assert texts == [before] * 2
+
+
+def test_a_diffusing_stream_shows_the_canvas_after_each_step(server):
+    whole, canvases = ask(server).choices[0], []
+    with server.held():
+        stream = ask(server, stream=True, extra={"diffusing": True})
+        next(stream)
+        for _ in range(whole.steps):
+            server.step()
+            canvases.append(next(stream).choices[0])
+    *canvases, last = canvases
+    assert (last.delta.content, last.finish_reason) == (whole.message.content, "stop")
+    masks = [each.canvas.count(None) for each in canvases]
+    assert len(masks) > 1 and masks == sorted(set(masks), reverse=True)
+    for each in canvases:
+        assert len(each.canvas) == SETTINGS["gen_length"]
+        assert each.delta.content == "".join("░" if p is None else p for p in each.canvas)
+
+
+def test_a_request_steers_only_its_own_answer(server):
+    plain, (eleven,) = text_of(server), TOKENIZER.encode(" 11")
+    steering = [{"logit_bias": {eleven: -100}}, {"extra": {"ban": ["11"]}}, {}]
+    with ThreadPoolExecutor(3) as clients:
+        biased, banned, other = clients.map(lambda each: text_of(server, **each), steering)
+    assert plain.endswith("#### 11") and other == plain
+    assert " 11" not in biased and " 11" not in banned
+    assert ask(server, extra={"min_length": 48}).choices[0].finish_reason == "length"
+
+
+def test_every_setting_is_followed_or_refused_and_none_compiles(server):
+    statuses = {}
+    for name, option in OPTIONS.items():
+        for value in (*option.values.words[:2], 0.5, 2, True, "none", [[]]):
+            status, reply = server.call(CHAT, {"messages": user(), "max_tokens": 2, name: value})
+            assert status == 200 or (status == 400 and name in str(reply)), (name, value, reply)
+            statuses[name, str(value)] = status
+    assert statuses["threshold", "0.5"] == statuses["temperature", "2"] == 200
+    assert statuses["block_length", "2"] == statuses["cfg_scale", "2"] == 400
+
+
+def test_models_and_metrics(server):
+    (model,) = server.client.models.list()
+    assert model == server.client.models.retrieve("demo")
+    assert model.presets == [{"name": "mine", "max_tokens": 48, "batch_size": 2}]
+    with pytest.raises(openai.NotFoundError, match="model_not_found"):
+        server.client.models.retrieve("gpt-4")
+
+    def counts():
+        tokens = [server.metric("tokens_total", kind=kind) for kind in ("prompt", "completion")]
+        times = ("time_to_first_text", "request_duration")
+        return [*tokens, *(server.metric(f"{name}_seconds_count") for name in times)]
+
+    before, usage = counts(), ask(server, extra={"preset": "mine"}).usage
+    added = [now - then for now, then in zip(counts(), before, strict=True)]
+    assert added == [usage.prompt_tokens, usage.completion_tokens, 1, 1]
+
+
+@pytest.mark.parametrize("clients", [1, 3])
+def test_lm_evals_chat_client(server, monkeypatch, clients):
+    from lm_eval.api.instance import Instance
+    from lm_eval.api.registry import get_model
+
+    monkeypatch.setenv("OPENAI_API_KEY", server.client.api_key)
+    lm = get_model("local-chat-completions")(
+        model="demo", base_url=server.url + CHAT, max_gen_toks=48, num_concurrent=clients
+    )
+    chats = [messages for messages, _ in unseen_chats(3, shots=0)]
+    options = {"until": ["####"], "do_sample": False}
+    asked = [Instance("generate_until", {}, (lm.apply_chat_template(c), options), 0) for c in chats]
+    expected = generated(sf.Request(messages=each, stop="####") for each in chats)
+    assert lm.generate_until(asked) == [each.text for each in expected]

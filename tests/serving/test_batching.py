@@ -1,0 +1,76 @@
+"""Requests joining and leaving the running batch, one step at a time."""
+
+import json
+from contextlib import ExitStack, closing
+from http.client import HTTPConnection
+
+from check_serving import events
+from served import CHAT, KEY, SLOWLY, until, user
+
+WATCHED = {"messages": user(), "stream": True, "diffusing": True, **SLOWLY}
+
+
+def opened(server, stack, **fields):
+    """The events after the first, which comes once the request is in the queue."""
+    stream = events(stack.enter_context(server.request(CHAT, WATCHED | fields)))
+    next(stream)
+    return stream
+
+
+def canvas(stream):
+    return next(stream)["choices"][0]["canvas"]
+
+
+def final_text(stream):
+    *_, last = stream
+    return last["choices"][0]["delta"]["content"]
+
+
+def test_a_request_joins_at_the_next_step_and_takes_the_slot_of_one_that_left(server):
+    left = server.metric("requests_total", status="499")
+    with ExitStack() as staying, ExitStack() as leaving:
+        with server.held():
+            first = opened(server, leaving)
+            server.step()
+            after_one_step = canvas(first)
+            second = opened(server, staying)
+            server.step()
+            assert canvas(second) == after_one_step != canvas(first)
+
+            third = opened(server, staying)
+            assert [server.metric("sequences", state=s) for s in ("running", "waiting")] == [2, 1]
+            leaving.close()
+            until(lambda: server.metric("requests_total", status="499") == left + 1)
+            server.step()
+            assert canvas(third) == after_one_step
+        assert final_text(second) == final_text(third)
+
+
+def test_a_client_that_leaves_before_any_reply_frees_its_slots(server):
+    left = server.metric("requests_total", status="499")
+    headers = {"Content-Type": "application/json", "Authorization": f"Bearer {KEY}"}
+    with server.held():
+        with closing(HTTPConnection(server.url.removeprefix("http://"))) as connection:
+            body = json.dumps({"messages": user(), "n": 3, **SLOWLY})
+            connection.request("POST", CHAT, body, headers)
+            until(lambda: server.metric("sequences") == 3)
+            server.step()
+            until(lambda: server.metric("sequences", state="running") == 2)
+        until(lambda: server.metric("requests_total", status="499") == left + 1)
+        server.step()
+        until(lambda: not server.metric("sequences"))
+
+
+def test_a_full_queue_refuses_until_there_is_room(server):
+    one = {"messages": user(), "max_tokens": 1}
+    with ExitStack() as stack:
+        with server.held():
+            streams = [opened(server, stack, n=7, max_tokens=1)]
+            assert server.call(CHAT, one | {"n": 2})[0] == 429
+            streams.append(opened(server, stack, max_tokens=1))
+            with server.request(CHAT, one) as response:
+                assert (response.status, response.headers["Retry-After"]) == (429, "1")
+                assert json.load(response)["error"]["code"] == "queue_full"
+            assert server.call("/health") == (200, {"status": "ok"})
+        assert all(map(final_text, streams))
+    assert server.call(CHAT, one | {"n": 8})[0] == 200
