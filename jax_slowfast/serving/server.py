@@ -39,9 +39,8 @@ def serve(
         service, loop = Service(max_queue), asyncio.new_event_loop()
         app = Guard(build_app(service), api_key, on_loopback)
         # No access log, since a mistaken client may put its prompt or key in the URL.
-        config = uvicorn.Config(
-            app, lifespan="off", ws="none", log_level="warning", access_log=False
-        )
+        # uvicorn's own log_config would close every handler that the process already has.
+        config = uvicorn.Config(app, lifespan="off", ws="none", access_log=False, log_config=None)
         server = uvicorn.Server(config)
         thread = threading.Thread(
             target=loop.run_until_complete, args=[server.serve([listener])], daemon=True
