@@ -53,7 +53,7 @@ class _Exchange:
         preset = model.preset_for(query)
         if query.choices > service.max_queue:  # After a 429, the client would try again in vain.
             raise ApiError(f"{query.choices} answers are over --max-queue {service.max_queue}", "n")
-        preparing = service.constraining if query.is_constrained else service.encoding
+        preparing = service.constraining if query.constraint_field else service.encoding
         with service.places(query.choices - 1):
             sequences = await preparing(model.sequences, query, preset)
             choices = await self._choices(query, sequences)

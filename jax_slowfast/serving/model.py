@@ -9,6 +9,7 @@ from pathlib import PurePath
 from typing import Any
 
 from jax_slowfast.config.settings import Settings, shortened
+from jax_slowfast.engine.constraints import Constraint, vocabulary
 from jax_slowfast.engine.encoder import TOO_LONG
 from jax_slowfast.engine.generator import Generator
 from jax_slowfast.engine.request import Request
@@ -45,6 +46,7 @@ class ServedModel:
         self._created = int(time.time())
         self.prompt_limit = prompt_limit(generator, [*chosen.values()], max_prompt_tokens)
         self._width = context_width_for(self.prompt_limit)
+        self._reads_bytes = _reads_bytes(generator)
         self.scorer, reserved = None, 0
         if generator.checkpoint.conventions.causality is Causality.TOKENS:
             self.scorer = PromptScorer(generator, self._width)
@@ -83,6 +85,8 @@ class ServedModel:
             raise ApiError(NO_PROMPT_LOGPROBS, "logprobs", code="unsupported_parameter")
         settings = self._settings(query, preset)
         requests = [self._tokenised(each, settings, query.chat) for each in query.requests]
+        with blaming(query.constraint_field):
+            Constraint.of(settings, self.generator.checkpoint.tokenizer)
         encoder, sequences = self.generator.encoder, []
         for index, request in enumerate(requests):
             for sample in range(query.n):
@@ -97,16 +101,19 @@ class ServedModel:
 
     def _scheduler(self, preset: str) -> Scheduler:
         settings = self.presets[preset].settings
+        speculates = settings.speculate or settings.sampler == "self-speculative"
         scheduler = Scheduler(
             self.generator.engine,
             self.generator.checkpoint.conventions,
             settings,
             context_width=self._width,
             slots=self.presets[preset].slots,
+            constraints=self._reads_bytes and not speculates,
             steerable=True,
         )
         # A program's first call is slow, and is where a lack of memory would show.
-        scheduler.add(trial := Sequence(0, [0], settings))
+        trial = self.generator.encoder.sequence(Request(prompt_ids=[0]), 0, settings, raw=True)
+        scheduler.add(trial)
         scheduler.step(max_steps=1)
         scheduler.abort(trial)
         return scheduler
@@ -158,6 +165,14 @@ class ServedModel:
         after = len(tokenizer.encode(request.suffix)) + len(tokenizer.closing_ids)
         check(len(ids) + after, limit, "tokens")
         return replace(request, prompt=None, messages=None, prompt_ids=ids)
+
+
+def _reads_bytes(generator: Generator) -> bool:
+    """Whether a regex can be followed. It builds the vocabulary, so that no request waits for it."""
+    with suppress(InputError):
+        vocabulary(generator.checkpoint.tokenizer)
+        return True
+    return False
 
 
 def _needs_compiling(scheduler: Scheduler, base: Settings, change: Mapping[str, Any]) -> bool:

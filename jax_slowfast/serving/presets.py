@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from jax_slowfast.config.presets import apply_config
 from jax_slowfast.config.settings import Settings
 from jax_slowfast.config.values import COUNT
-from jax_slowfast.decoding.recipe import Recipe
+from jax_slowfast.decoding.recipe import build_recipe
 from jax_slowfast.engine.scheduler import context_width_for
 from jax_slowfast.errors import InputError
 
@@ -114,5 +114,5 @@ def _most_slots(generator: Generator, settings: Sequence[Settings], limit: int, 
 def _bytes(generator: Generator, settings: Sequence[Settings], limit: int, slots: int) -> int:
     """Of a batch for each of the settings, beside the weights that they share."""
     plan, width = generator.plan, context_width_for(limit)
-    recipes = (Recipe.build(each, generator.checkpoint.conventions) for each in settings)
+    recipes = (build_recipe(each, generator.checkpoint.conventions) for each in settings)
     return sum(plan.bytes_needed(each, width, slots) - plan.weight_bytes for each in recipes)

@@ -1,12 +1,11 @@
 """Reads a request's body. Every field is followed, refused by name, or known to change nothing."""
 
-import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from jax_slowfast.config.settings import OPTIONS
+from jax_slowfast.config.settings import CONSTRAINTS, OPTIONS
 from jax_slowfast.config.values import LONGEST, Values, is_text
 from jax_slowfast.engine.request import Request, field_for
 from jax_slowfast.errors import InputError, suggestion
@@ -16,8 +15,6 @@ from jax_slowfast.serving.errors import ApiError
 MOST_CHOICES = 128
 """Of one request: `n` times the number of its prompts."""
 MOST_STOPS, LONGEST_STOP = 32, 256
-CONSTRAINTS, LONGEST_CONSTRAINT = {"regex", "json_schema"}, 16_384
-"""The limit is in characters, of a pattern or of a schema as compact JSON."""
 IGNORED = {
     *("user", "safety_identifier", "metadata", "store", "service_tier", "prediction"),
     *("prompt_cache_key", "prompt_cache_retention", "parallel_tool_calls"),
@@ -55,6 +52,8 @@ class Query:
     max_tokens: int | None
     changes: Fields
     """To the preset's settings."""
+    constraint_field: str | None
+    """The field that gave a regex or a schema, if any did."""
     stream: bool
     diffusing: bool
     include_usage: bool
@@ -65,10 +64,6 @@ class Query:
     def choices(self) -> int:
         return self.n * len(self.requests)
 
-    @property
-    def is_constrained(self) -> bool:
-        return bool(self.changes.keys() & CONSTRAINTS)
-
 
 def read_query(body: bytes, chat: bool) -> Query:
     fields = _fields(body)
@@ -77,6 +72,7 @@ def read_query(body: bytes, chat: bool) -> Query:
     diffusing = _take(fields, "diffusing", TRUTH, False)
     if diffusing and not stream:
         raise ApiError("diffusing needs stream to be true", "diffusing")
+    constraint_field, constraint = _take_constraint(fields)
     query = Query(
         chat=chat,
         model=_take_text(fields, "model"),
@@ -89,7 +85,8 @@ def read_query(body: bytes, chat: bool) -> Query:
         include_usage=_take_include_usage(fields),
         echo=echo,
         logprobs=_take_logprobs(fields, chat),
-        changes=_changes(fields),  # Last, since it reads all the fields that are left.
+        constraint_field=constraint_field,
+        changes=_changes(fields) | constraint,  # Last, since it reads all the fields that are left.
     )
     if query.choices > MOST_CHOICES:
         raise ApiError(
@@ -99,7 +96,7 @@ def read_query(body: bytes, chat: bool) -> Query:
 
 
 @contextmanager
-def blaming(field: str) -> Iterator[None]:
+def blaming(field: str | None) -> Iterator[None]:
     try:
         yield
     except InputError as error:
@@ -192,11 +189,10 @@ def _messages(messages: Any) -> list[Fields]:
 
 
 def _changes(fields: Fields) -> Fields:
-    constraint = _take_constraint(fields)
     if "seed" in fields:  # OpenAI's is signed.
         fields["seed"] = _take(fields, "seed", Values(int, -(2**63), 2**64 - 1)) % 2**64
     changes: Fields = {}
-    for name, value in (fields | constraint).items():
+    for name, value in fields.items():
         if name in NEUTRAL:
             if value not in NEUTRAL[name]:
                 raise ApiError(f"{name} is not supported", name, code="unsupported_parameter")
@@ -214,26 +210,19 @@ def _changes(fields: Fields) -> Fields:
     return changes
 
 
-def _take_constraint(fields: Fields) -> Fields:
-    """The setting `regex` or `json_schema`, if the request asks for either."""
-    given = {name: fields.pop(name) for name in CONSTRAINTS & fields.keys()}
+def _take_constraint(fields: Fields) -> tuple[str | None, Fields]:
+    """The field that holds a regex or a schema, if any does, and the setting that it makes."""
+    given = {name: fields.pop(name) for name in CONSTRAINTS if name in fields}
     if (schema := _schema_of(fields.pop("response_format", {"type": "text"}))) is not None:
         given["response_format"] = schema
     if not given:
-        return {}
+        return None, {}
     if len(given) > 1:
         raise ApiError("give only one of response_format, regex and json_schema", min(given))
-    ((name, value),) = given.items()
-    if name != "regex":
-        if not isinstance(value, dict):
-            raise ApiError("json_schema must be an object", name)
-        value = json.dumps(value, ensure_ascii=False, separators=(",", ":"))
-    if not is_text(value):
-        raise ApiError(f"{name} must hold only text", name)
-    if len(value) > LONGEST_CONSTRAINT:
-        limit = f"over the limit of {LONGEST_CONSTRAINT:,}"
-        raise ApiError(f"{name} has {len(value):,} characters, {limit}", name)
-    return {"regex" if name == "regex" else "json_schema": value}
+    ((field, value),) = given.items()
+    name = field if field in CONSTRAINTS else "json_schema"
+    with blaming(field):
+        return field, {name: OPTIONS[name].values.check(field, value)}
 
 
 def _schema_of(response_format: Any) -> Fields | None:
