@@ -1,5 +1,6 @@
 """Reads a request's body. Every field is followed, refused by name, or known to change nothing."""
 
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -15,6 +16,10 @@ from jax_slowfast.serving.errors import ApiError
 MOST_CHOICES = 128
 """Of one request: `n` times the number of its prompts."""
 MOST_STOPS, LONGEST_STOP = 32, 256
+LONGEST_CONSTRAINT = 16_384
+"""In characters. The time to build an automaton can grow with their square."""
+MOST_OBJECTS = 1000
+"""In a schema. llguidance follows $ref by recursion, and a depth of 1,600 ends the process."""
 IGNORED = {
     *("user", "safety_identifier", "metadata", "store", "service_tier", "prediction"),
     *("prompt_cache_key", "prompt_cache_retention", "parallel_tool_calls"),
@@ -222,7 +227,15 @@ def _take_constraint(fields: Fields) -> tuple[str | None, Fields]:
     ((field, value),) = given.items()
     name = field if field in CONSTRAINTS else "json_schema"
     with blaming(field):
-        return field, {name: OPTIONS[name].values.check(field, value)}
+        text = OPTIONS[name].values.check(field, value)
+    sizes = [(len(text), LONGEST_CONSTRAINT, "characters")]
+    if name == "json_schema":
+        json.loads(text, object_hook=(objects := list[Fields]()).append)
+        sizes.append((len(objects), MOST_OBJECTS, "objects"))
+    for size, most, unit in sizes:
+        if size > most:
+            raise ApiError(f"{field} has {size:,} {unit}, over the limit of {most:,}", field)
+    return field, {name: text}
 
 
 def _schema_of(response_format: Any) -> Fields | None:
