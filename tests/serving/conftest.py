@@ -1,7 +1,9 @@
 import json
 
 import pytest
-from served import KEY, SETTINGS, serving
+from served import KEY, MARKED_UP, SETTINGS, serving
+
+from jax_slowfast.engine.encoder import GREEDY
 
 
 @pytest.fixture(autouse=True)
@@ -12,9 +14,11 @@ def no_proxy(monkeypatch):
 @pytest.fixture(scope="session")
 def demo_server(tmp_path_factory, program_cache):
     folder = tmp_path_factory.mktemp("server")
-    (config := folder / "mine.json").write_text(json.dumps(SETTINGS))
-    limits = ["--batch-size=2", "--max-prompt-tokens=64", "--max-queue=8"]
-    with serving(folder, f"--config={config}", *limits, key=KEY) as server:
+    flags = ["--batch-size=2", "--max-prompt-tokens=64", "--max-queue=8"]
+    for name, changes in {"mine": {}, "markup": {"regex": MARKED_UP}}.items():
+        (config := folder / f"{name}.json").write_text(json.dumps(SETTINGS | changes))
+        flags.append(f"--config={config}")
+    with serving(folder, *flags, key=KEY) as server:
         yield server
 
 
@@ -24,4 +28,4 @@ def server(demo_server):
     before = demo_server.log.read_text()
     assert "Compiling jit(admit_and_run)" in before
     yield demo_server
-    assert demo_server.log.read_text() == before
+    assert demo_server.log.read_text().removeprefix(before) in ("", f"note: {GREEDY}\n")

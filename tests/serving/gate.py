@@ -1,16 +1,19 @@
 """A plugin that lets a test hold the server's engine, so that no test races with a step.
 
 While the folder $GATE exists, each step waits for a file in it. One named "fail" makes it fail.
+The regex "held" makes the file $GATE.regex, and its automaton is built once that file has gone.
 """
 
 import os
 import time
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
+from jax_slowfast.engine.constraints import Constraint
 from jax_slowfast.engine.scheduler import Scheduler
 
-step = Scheduler.step
+step, constraint_of = Scheduler.step, Constraint.of
 
 
 def wait_for_a_ticket():
@@ -29,4 +32,17 @@ def gated_step(self, **options):
     return step(self, **options)
 
 
-Scheduler.step = gated_step
+@cache
+def wait_once():
+    (marker := Path(os.environ["GATE"] + ".regex")).touch()
+    while marker.exists():
+        time.sleep(0.002)
+
+
+def gated_constraint(settings, tokenizer):
+    if settings.regex == "held":
+        wait_once()
+    return constraint_of(settings, tokenizer)
+
+
+Scheduler.step, Constraint.of = gated_step, gated_constraint

@@ -15,7 +15,8 @@ MARKUP = "</script><img src=x onerror=\"document.title='run'\"> [red]a[/red] 你
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 KEY = "made-up-key"
 SETTINGS = {"sampler": "threshold", "threshold": 0.95, "gen_length": 48}
-FLAGS = [f"--{name.replace('_', '-')}={value}" for name, value in SETTINGS.items()]
+MARKED_UP = r"<b>bold</b> \d+"
+GATE = f"--plugin={Path(__file__).with_name('gate.py')}"
 SLOWLY = {"sampler": "threshold", "threshold": 1}
 """About one token a step."""
 
@@ -35,7 +36,7 @@ def until(condition, seconds=120):
 class Served:
     def __init__(self, server, gate, key):
         self.process, self.log, self.wait_for = server.process, server.log, server.wait_for
-        self.url, self._server, self._gate = f"http://127.0.0.1:{server.port}", server, gate
+        self.url, self._server, self.gate = f"http://127.0.0.1:{server.port}", server, gate
         self._headers = {"Authorization": f"Bearer {key}"} if key else {}
         self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key=key or "-", max_retries=0)
 
@@ -61,18 +62,18 @@ class Served:
     def held(self):
         """Within the block, the engine takes only the steps that `step` allows."""
         until(lambda: not self.metric("sequences"))
-        self._gate.mkdir()
+        self.gate.mkdir()
         try:
             yield
         finally:
             self.let_go()
 
     def step(self, ticket="go"):
-        (self._gate / ticket).touch()
-        until(lambda: not (self._gate / ticket).exists())
+        (self.gate / ticket).touch()
+        until(lambda: not (self.gate / ticket).exists())
 
     def let_go(self):
-        shutil.rmtree(self._gate, ignore_errors=True)
+        shutil.rmtree(self.gate, ignore_errors=True)
 
 
 @contextmanager
@@ -81,9 +82,10 @@ def serving(folder, *flags, key=None, held=False):
     gate = folder / "gate"
     if held:
         gate.mkdir()
-    flags = ["--mesh=data=1", f"--plugin={Path(__file__).with_name('gate.py')}", *flags]
+    flags = ["--mesh=data=1", GATE, *flags]
     variables = {"GATE": str(gate), "JAX_LOG_COMPILES": "1"}
-    with started(folder, flags, **variables, **({"SLOWFAST_API_KEY": key} if key else {})) as server:
+    variables |= {"SLOWFAST_API_KEY": key} if key else {}
+    with started(folder, flags, **variables) as server:
         if not held:
             server.wait_for("ready at")
         yield Served(server, gate, key)

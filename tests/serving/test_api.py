@@ -13,6 +13,8 @@ from jax_slowfast.config.settings import OPTIONS
 from jax_slowfast.demo.problems import unseen_chats
 from jax_slowfast.engine.request import Customised
 
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # OpenAI's word for completions.
+
 RAW = f"Question: {QUESTION}\nAnswer:"
 TOKENIZER = generator("demo").checkpoint.tokenizer
 
@@ -68,19 +70,20 @@ def test_a_seed_gives_generates_draws_and_none_gives_new_ones(server):
 
 
 def test_completions_take_prompts_as_they_are_and_fill_in(server):
-    begun, suffix = f"{RAW} Tom begins with 9. First take away:", ". Then add: 5 + 6 = 11."
+    begun = f"{RAW} Tom begins with 9. First take away:"
     create, whole = server.client.completions.create, text_of(server)
     for prompts in ([RAW, begun], [TOKENIZER.encode(RAW), TOKENIZER.encode(begun)]):
         reply = create(model="demo", prompt=prompts, n=2, echo=True)
         type(reply).model_validate(reply.to_dict())
         assert [each.text for each in reply.choices[:2]] == [RAW + whole] * 2
         assert all(each.text.startswith(f"{begun} 9 - 4 = 5.") for each in reply.choices[2:])
-    gap = len(TOKENIZER.encode(" 9 - 4 = 5"))
-    for number in (4, 3):  # Only the suffix tells the model which it is.
-        asked = "Question: Tom has 9 coins.\nAnswer: Tom begins with 9. First take away:"
-        rest = suffix.replace("5 + 6 = 11", f"{9 - number} + 6 = {15 - number}")
-        filled = create(model="demo", prompt=asked, suffix=rest, max_tokens=gap)
-        assert filled.choices[0].text == f" 9 - {number} = {9 - number}"
+
+    suffixes = [f". Then add: {left} + 6 = {left + 6}." for left in (5, 2)]
+    asked = [sf.Request(prompt_ids=TOKENIZER.encode(begun), suffix=each) for each in suffixes]
+    expected = generated(Customised(**vars(each), changes={"gen_length": 5}) for each in asked)
+    filled = [create(model="demo", prompt=begun, suffix=each, max_tokens=5) for each in suffixes]
+    assert [each.choices[0].text for each in filled] == [each.text for each in expected]
+    assert expected[0].text != expected[1].text
 
 
 def test_a_stream_adds_up_to_the_whole_answer(server):
@@ -150,9 +153,12 @@ def test_every_setting_is_followed_or_refused_and_none_compiles(server):
 def test_models_and_metrics(server):
     (model,) = server.client.models.list()
     assert model == server.client.models.retrieve("demo")
-    assert model.presets == [{"name": "mine", "max_tokens": 48, "batch_size": 2}]
-    with pytest.raises(openai.NotFoundError, match="model_not_found"):
+    assert model.presets == [
+        {"name": name, "max_tokens": 48, "batch_size": 2} for name in ("mine", "markup")
+    ]
+    with pytest.raises(openai.NotFoundError) as refusal:
         server.client.models.retrieve("gpt-4")
+    assert refusal.value.code == "model_not_found"
 
     def counts():
         tokens = [server.metric("tokens_total", kind=kind) for kind in ("prompt", "completion")]

@@ -1,0 +1,87 @@
+"""A server from its start to its end, with no key, on a model that is causal by token."""
+
+import json
+import signal
+import socket
+
+import pytest
+from check_serving import events
+from served import COMPLETIONS, serving, until
+from support import REFERENCE, generator
+
+ASKED = {"prompt": generator("nemotron-tiny").checkpoint.tokenizer.decode([5, 9, 21, 40])}
+
+
+def text_of(response):
+    return "".join(event["choices"][0]["text"] for event in events(response))
+
+
+def is_listening(server):
+    with socket.socket() as probe:
+        return not probe.connect_ex(("127.0.0.1", int(server.url.rpartition(":")[2])))
+
+
+def check_that_it_waits_for_its_programs(server):
+    for path, body in [("/health", None), (COMPLETIONS, ASKED)]:
+        status, reply = server.call(path, body)
+        assert (status, reply["error"]["code"]) == (503, "not_ready")
+    server.let_go()
+    server.wait_for("ready at")
+    assert server.call("/health")[0] == 200
+
+
+def check_the_host_header(server):
+    hosts = ["localhost:1", "[::1]:1", "site.example", "localhost.example"]
+    assert [server.call("/v1/models", Host=each)[0] for each in hosts] == [200, 200, 403, 403]
+
+
+def check_logprobs(server):
+    """The pass that scores a prompt must agree with the loop that wrote it."""
+    (written,) = server.call(COMPLETIONS, ASKED | {"echo": True, "logprobs": 1})[1]["choices"]
+    again = {"prompt": written["text"], "echo": True, "logprobs": 1, "max_tokens": 0}
+    (scored,) = server.call(COMPLETIONS, again)[1]["choices"]
+    expected, found = written["logprobs"], scored["logprobs"]
+    assert (scored["text"], found["tokens"]) == (written["text"], expected["tokens"])
+    assert len(found["tokens"]) >= 4 + 8 and found["token_logprobs"][0] is None
+    assert found["token_logprobs"][1:] == pytest.approx(expected["token_logprobs"][1:], abs=1e-3)
+    others = [len(each) - 1 for each in found["top_logprobs"][1:]]
+    assert any(others[:-8]) and not any(others[-8:])
+
+
+def check_a_failed_step(server, answer):
+    with server.held(), server.request(COMPLETIONS, ASKED | {"stream": True}) as response:
+        server.step("fail")
+        server.let_go()
+        (event,) = events(response)
+    assert event["error"]["type"] == "server_error"
+    assert "the device was lost" in server.log.read_text()
+    with server.request(COMPLETIONS, ASKED) as response:
+        assert json.load(response)["choices"][0]["text"] == answer
+
+
+def check_sigterm(server, answer):
+    with server.held(), server.request(COMPLETIONS, ASKED | {"stream": True}) as response:
+        server.process.send_signal(signal.SIGTERM)
+        until(lambda: not is_listening(server))
+        server.let_go()
+        assert text_of(response) == answer
+    assert server.process.wait(120) == 0
+
+
+@pytest.mark.slow
+def test_a_servers_life(tmp_path):
+    flags = [f"--model={REFERENCE / 'nemotron-tiny'}", "--sampler=autoregressive", "--dtype=float32"]
+    flags += ["--gen-length=8", "--batch-size=1", "--max-prompt-tokens=64"]
+    with serving(tmp_path, *flags, held=True) as server:
+        check_that_it_waits_for_its_programs(server)
+        log = server.log.read_text()
+        check_the_host_header(server)
+        check_logprobs(server)
+        for message, fields in [("byte-level", {"regex": "a"}), ("suffix", {"suffix": "a"})]:
+            status, reply = server.call(COMPLETIONS, ASKED | fields)
+            assert status == 400 and message in reply["error"]["message"]
+        answer = server.call(COMPLETIONS, ASKED)[1]["choices"][0]["text"]
+        assert server.log.read_text() == log
+        check_a_failed_step(server, answer)
+        check_sigterm(server, answer)
+    assert ASKED["prompt"] not in server.log.read_text()
