@@ -33,8 +33,6 @@ from jax_slowfast.io.tables import Row, print_table
 from jax_slowfast.io.text import read_json_lines, read_json_object
 
 CHAT = "/v1/chat/completions"
-PATIENCE = 1800
-"""Seconds that starting, or any one answer, may take."""
 MALFORMED = [
     b'{"messages": [',
     b"[]",
@@ -55,10 +53,12 @@ class Server:
     process: subprocess.Popen[bytes]
     log: Path
     port: int = 0
+    patience: float = 1800
+    """Seconds that starting, or any one answer, may take."""
 
     def wait_for(self, pattern: str) -> re.Match[str]:
         """Until the log has it."""
-        deadline = time.monotonic() + PATIENCE
+        deadline = time.monotonic() + self.patience
         while True:
             has_ended = self.process.poll() is not None
             if found := re.search(pattern, text := self.log.read_text()):
@@ -74,7 +74,7 @@ class Server:
         """A GET, or with a body a POST. Leaving the block closes the connection."""
         data = json.dumps(body).encode() if isinstance(body, dict) else body
         headers = {"Content-Type": "application/json", **(headers or {})}
-        with closing(HTTPConnection("127.0.0.1", self.port, timeout=PATIENCE)) as connection:
+        with closing(HTTPConnection("127.0.0.1", self.port, self.patience)) as connection:
             connection.request("GET" if body is None else "POST", path, data, headers)
             with connection.getresponse() as response:
                 yield response

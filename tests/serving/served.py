@@ -17,6 +17,7 @@ KEY = "made-up-key"
 SETTINGS = {"sampler": "threshold", "threshold": 0.95, "gen_length": 48}
 MARKED_UP = r"<b>bold</b> \d+"
 GATE = f"--plugin={Path(__file__).with_name('gate.py')}"
+PATIENCE = 120
 SLOWLY = {"sampler": "threshold", "threshold": 1}
 """About one token a step."""
 
@@ -25,8 +26,8 @@ def user(text=QUESTION):
     return [{"role": "user", "content": text}]
 
 
-def until(condition, seconds=120):
-    deadline = time.monotonic() + seconds
+def until(condition):
+    deadline = time.monotonic() + PATIENCE
     while not (value := condition()):
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.01)
@@ -38,7 +39,9 @@ class Served:
         self.process, self.log, self.wait_for = server.process, server.log, server.wait_for
         self.url, self._server, self.gate = f"http://127.0.0.1:{server.port}", server, gate
         self._headers = {"Authorization": f"Bearer {key}"} if key else {}
-        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key=key or "-", max_retries=0)
+        self.client = openai.OpenAI(
+            base_url=f"{self.url}/v1", api_key=key or "-", max_retries=0, timeout=PATIENCE
+        )
 
     def request(self, path, body=None, **headers):
         return self._server.request(path, body, self._headers | headers)
@@ -86,6 +89,7 @@ def serving(folder, *flags, key=None, held=False):
     variables = {"GATE": str(gate), "JAX_LOG_COMPILES": "1"}
     variables |= {"SLOWFAST_API_KEY": key} if key else {}
     with started(folder, flags, **variables) as server:
+        server.patience = PATIENCE
         if not held:
             server.wait_for("ready at")
         yield Served(server, gate, key)

@@ -70,7 +70,11 @@ def check_sigterm(server, answer):
 
 @pytest.mark.slow
 def test_a_servers_life(tmp_path):
-    flags = [f"--model={REFERENCE / 'nemotron-tiny'}", "--sampler=autoregressive", "--dtype=float32"]
+    flags = [
+        f"--model={REFERENCE / 'nemotron-tiny'}",
+        "--sampler=autoregressive",
+        "--dtype=float32",
+    ]
     flags += ["--gen-length=8", "--batch-size=1", "--max-prompt-tokens=64"]
     with serving(tmp_path, *flags, held=True) as server:
         check_that_it_waits_for_its_programs(server)
