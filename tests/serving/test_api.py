@@ -78,6 +78,7 @@ def test_completions_take_prompts_as_they_are_and_fill_in(server):
         assert [each.text for each in reply.choices[:2]] == [RAW + whole] * 2
         assert all(each.text.startswith(f"{begun} 9 - 4 = 5.") for each in reply.choices[2:])
 
+    begun = "Question: Tom has 9 coins.\nAnswer: Tom begins with 9. First take away:"
     suffixes = [f". Then add: {left} + 6 = {left + 6}." for left in (5, 2)]
     asked = [sf.Request(prompt_ids=TOKENIZER.encode(begun), suffix=each) for each in suffixes]
     expected = generated(Customised(**vars(each), changes={"gen_length": 5}) for each in asked)

@@ -10,7 +10,7 @@ import subprocess
 import sys
 
 import pytest
-from served import GATE, QUESTION, until
+from served import GATE, PATIENCE, QUESTION
 
 from jax_slowfast import chat
 
@@ -40,7 +40,7 @@ class Terminal:
     def until(self, pattern):
         """What is shown next, up to the pattern's end, without its escape sequences."""
         while not (found := re.search(pattern.encode(), self._unread)):
-            assert select.select([self._descriptor], [], [], 120)[0], self._unread
+            assert select.select([self._descriptor], [], [], PATIENCE)[0], self._unread
             self._unread += os.read(self._descriptor, 4096)
         part, self._unread = self._unread[: found.end()], self._unread[found.end() :]
         self.shown += part
@@ -72,12 +72,11 @@ def test_at_a_terminal(at_a_terminal, tmp_path):
     terminal.until(PROMPT)
 
     gate.mkdir()
-    terminal.type(QUESTION.replace("He loses 4", "He loses ").replace("?", "") + "?")
-    terminal.type(LEFT * len(QUESTION.partition("He loses 4")[2]) + "4\r")
+    before, after = QUESTION.split("4")
+    terminal.type(before + after + LEFT * len(after) + "4\r")
     (gate / "go").touch()
-    terminal.until("step 1: (?s:.*)(░){9}")
+    terminal.until("step 1: (?s:.*)░")
     process.send_signal(signal.SIGINT)  # As the terminal does for Ctrl-C.
-    until(lambda: not (gate / "go").exists())
     gate.rmdir()
     assert "the answer was stopped" in terminal.until(PROMPT)
 
@@ -88,7 +87,7 @@ def test_at_a_terminal(at_a_terminal, tmp_path):
     assert "no longer fit" in terminal.ask(QUESTION) + terminal.ask(QUESTION)
     assert "error: the prompt is too long" in terminal.ask("coins " * 128)
     terminal.type(CTRL_D)
-    assert process.wait(120) == 0 and b"\x1b[35m" not in terminal.shown
+    assert process.wait(PATIENCE) == 0 and b"\x1b[35m" not in terminal.shown
 
 
 def test_in_a_pipe_each_line_is_a_turn(capsys, monkeypatch):

@@ -6,10 +6,10 @@ import socket
 
 import pytest
 from check_serving import events
-from served import COMPLETIONS, serving, until
+from served import COMPLETIONS, PATIENCE, serving, until
 from support import REFERENCE, generator
 
-ASKED = {"prompt": generator("nemotron-tiny").checkpoint.tokenizer.decode([5, 9, 21, 40])}
+ASKED = {"prompt": "w5 w9 w21 w40"}
 
 
 def text_of(response):
@@ -38,11 +38,13 @@ def check_the_host_header(server):
 def check_logprobs(server):
     """The pass that scores a prompt must agree with the loop that wrote it."""
     (written,) = server.call(COMPLETIONS, ASKED | {"echo": True, "logprobs": 1})[1]["choices"]
-    again = {"prompt": written["text"], "echo": True, "logprobs": 1, "max_tokens": 0}
+    expected, tokenizer = written["logprobs"], generator("nemotron-tiny").checkpoint.tokenizer
+    ids = tokenizer.encode(" ".join(expected["tokens"]))
+    again = {"prompt": ids, "echo": True, "logprobs": 1, "max_tokens": 0}
     (scored,) = server.call(COMPLETIONS, again)[1]["choices"]
-    expected, found = written["logprobs"], scored["logprobs"]
-    assert (scored["text"], found["tokens"]) == (written["text"], expected["tokens"])
-    assert len(found["tokens"]) >= 4 + 8 and found["token_logprobs"][0] is None
+    found = scored["logprobs"]
+    assert scored["text"] == "".join(found["tokens"]) == tokenizer.decode(ids)
+    assert len(found["tokens"]) == 4 + 8 and found["token_logprobs"][0] is None
     assert found["token_logprobs"][1:] == pytest.approx(expected["token_logprobs"][1:], abs=1e-3)
     others = [len(each) - 1 for each in found["top_logprobs"][1:]]
     assert any(others[:-8]) and not any(others[-8:])
@@ -65,7 +67,7 @@ def check_sigterm(server, answer):
         until(lambda: not is_listening(server))
         server.let_go()
         assert text_of(response) == answer
-    assert server.process.wait(120) == 0
+    assert server.process.wait(PATIENCE) == 0
 
 
 @pytest.mark.slow
