@@ -78,13 +78,15 @@ def test_completions_take_prompts_as_they_are_and_fill_in(server):
         assert [each.text for each in reply.choices[:2]] == [RAW + whole] * 2
         assert all(each.text.startswith(f"{begun} 9 - 4 = 5.") for each in reply.choices[2:])
 
-    begun = "Question: Tom has 9 coins.\nAnswer: Tom begins with 9. First take away:"
     suffixes = [f". Then add: {left} + 6 = {left + 6}." for left in (5, 2)]
     asked = [sf.Request(prompt_ids=TOKENIZER.encode(begun), suffix=each) for each in suffixes]
     expected = generated(Customised(**vars(each), changes={"gen_length": 5}) for each in asked)
-    filled = [create(model="demo", prompt=begun, suffix=each, max_tokens=5) for each in suffixes]
-    assert [each.choices[0].text for each in filled] == [each.text for each in expected]
-    assert expected[0].text != expected[1].text
+    assert expected[0].confidence != pytest.approx(expected[1].confidence, abs=1e-2)
+    for suffix, result in zip(suffixes, expected, strict=True):
+        reply = create(model="demo", prompt=begun, suffix=suffix, max_tokens=5, logprobs=0)
+        assert reply.choices[0].text == result.text == " 9 - 4 = 5"
+        found = [*map(math.exp, reply.choices[0].logprobs.token_logprobs)]
+        assert found == pytest.approx(result.confidence, abs=1e-4)
 
 
 def test_a_stream_adds_up_to_the_whole_answer(server):
