@@ -61,6 +61,15 @@ def test_a_client_that_leaves_before_any_reply_frees_its_slots(server):
         until(lambda: not server.metric("sequences"))
 
 
+def test_an_answer_that_fails_leaves_its_neighbour_alone(server):
+    with ExitStack() as stack:
+        with server.held():
+            sound, doomed = opened(server, stack), opened(server, stack, regex="a", min_length=9)
+        *_, last = doomed
+        assert "no token was left" in last["error"]["message"]
+        assert final_text(sound).endswith("#### 11")
+
+
 def test_a_full_queue_refuses_until_there_is_room(server):
     one = {"messages": user(), "max_tokens": 1}
     with ExitStack() as stack:
