@@ -1,6 +1,7 @@
 """The process: HTTP on a thread of its own, and the engine on the main one."""
 
 import asyncio
+import gc
 import ipaddress
 import logging
 import signal
@@ -20,8 +21,6 @@ from jax_slowfast.serving.model import ServedModel
 from jax_slowfast.serving.service import Service
 
 SIGNALS = (signal.SIGTERM, signal.SIGINT)
-SWITCH_SECONDS = 0.0005
-"""The device idles while the engine waits for the interpreter's lock, by default 5 ms at a time."""
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +48,7 @@ def serve(
         log.info("listening on %s, and loading the model", url)
         try:
             model = load()
-            sys.setswitchinterval(SWITCH_SECONDS)
+            _tune_the_interpreter()
             _stop_on_a_signal(server)
             service.start(dispatcher := Dispatcher(model, loop))
             log.info("ready at %s: %s", url, _summary(model))
@@ -69,6 +68,16 @@ def _listen(host: str, port: int) -> socket.socket:
     # Connections inherit it. Without it, a reply's body may wait 40 ms behind its headers.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener
+
+
+def _tune_the_interpreter() -> None:
+    # The device idles while the engine waits for the interpreter's lock, by default 5 ms at a time.
+    sys.setswitchinterval(0.0005)
+    # Commands collect garbage rarely, but a refusal's traceback holds its body until then.
+    # Freezing what loading made keeps each collection short.
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(700)
 
 
 def _stop_on_a_signal(server: uvicorn.Server) -> None:
