@@ -42,7 +42,7 @@ MALFORMED = [
     {"messages": [{"role": "user", "content": "Hello"}], "tools": [{"type": "function"}]},
     {"messages": [{"role": "user", "content": "Hello"}], "cfg_scale": 1},
 ]
-LEVEL = 1.05
+LEVEL = 1.02
 """Memory is level if it ends within this factor of what it was after a fifth of the requests."""
 
 Messages = list[dict[str, str]]

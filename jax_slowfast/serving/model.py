@@ -168,7 +168,7 @@ class ServedModel:
 
 
 def _reads_bytes(generator: Generator) -> bool:
-    """Whether a regex can be followed. It builds the vocabulary, so that no request waits for it."""
+    """Whether a regex can be followed. It builds the vocabulary, so that no request does."""
     with suppress(InputError):
         vocabulary(generator.checkpoint.tokenizer)
         return True
