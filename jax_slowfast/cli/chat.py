@@ -125,7 +125,7 @@ def _answer(conversation: Conversation, text: str, tokenizer: Tokenizer) -> None
         notice("note: the answer was stopped")
         return
     if live:
-        notice(f"{result.tokens / seconds:.1f} tokens a second")
+        notice(f"answered in {result.tokens} tokens, {result.tokens / seconds:.1f} tokens a second")
     if result.finish_reason == "length":
         notice("note: the answer reached --gen-length, and may be cut short")
 
