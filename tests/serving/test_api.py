@@ -173,6 +173,7 @@ def test_models_and_metrics(server):
     assert added == [usage.prompt_tokens, usage.completion_tokens, 1, 1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("clients", [1, 3])
 def test_lm_evals_chat_client(server, monkeypatch, clients):
     from lm_eval.api.instance import Instance
