@@ -16,6 +16,8 @@ MOST_ITEMS = 4096
 """The limit on a setting that is a list."""
 LONGEST_CONSTRAINT = 65_536
 """The limit on the characters of a regex, or of a schema as compact JSON."""
+MOST_OBJECTS = 1000
+"""In a schema. llguidance follows $ref by recursion, and a depth of 1,600 ends the process."""
 
 
 def plain(value: Any) -> Any:
@@ -127,7 +129,11 @@ class Schema(Pattern):
             )
         except (TypeError, ValueError, RecursionError) as error:
             raise InputError(f"{name} is not JSON: {error}") from None
-        return super().check(name, text)
+        json.loads(super().check(name, text), object_hook=(objects := list[Any]()).append)
+        if len(objects) > MOST_OBJECTS:
+            limit = f"over the limit of {MOST_OBJECTS:,}"
+            raise InputError(f"{name} has {len(objects):,} objects, {limit}")
+        return text
 
 
 def _items(name: str, value: Any) -> list[Any]:

@@ -31,18 +31,16 @@ AROUND_JSON, WITHIN_JSON = r"[ \n]{1,2}", r"[ \t]|\n[ \t]{0,24}"
 
 @dataclass(frozen=True)
 class Constraint:
-    tokenizer: Tokenizer
-    setting: str
-    """`regex` or `json_schema`."""
-    text: str
+    start: LLMatcher
+    """The automaton before any token. It is only ever copied."""
+    end_ids: tuple[int, ...]
 
     @classmethod
     def of(cls, settings: Settings, tokenizer: Tokenizer) -> Constraint | None:
         """Refuses one that cannot be followed."""
         if not (name := settings.constraint):
             return None
-        _automaton(constraint := cls(tokenizer, name, getattr(settings, name)))
-        return constraint
+        return cls(_automaton(tokenizer, name, getattr(settings, name)), tokenizer.end_ids)
 
 
 class Referee:
@@ -91,8 +89,8 @@ class _Reader:
     """Follows one answer of at most `length` tokens, as it becomes final from the left."""
 
     def __init__(self, constraint: Constraint, length: int) -> None:
-        self._matcher, self._length = _automaton(constraint).deep_copy(), length
-        self._end_ids = constraint.tokenizer.end_ids
+        self._matcher, self._length = constraint.start.deep_copy(), length
+        self._end_ids = constraint.end_ids
         self.valid = 0
         """How many tokens are known to lead to a match."""
         self.has_refused = False
@@ -137,19 +135,18 @@ def vocabulary(tokenizer: Tokenizer) -> LLTokenizer:
 
 
 @lru_cache(maxsize=32)
-def _automaton(constraint: Constraint) -> LLMatcher:
-    """At its start. It is only ever copied."""
+def _automaton(tokenizer: Tokenizer, setting: str, text: str) -> LLMatcher:
     from llguidance import LLMatcher
 
-    if constraint.setting == "regex":
-        grammar = LLMatcher.grammar_from_regex(constraint.text)
+    if setting == "regex":
+        grammar = LLMatcher.grammar_from_regex(text)
     else:
-        grammar = LLMatcher.grammar_from_lark(_json_grammar(constraint.text))
-    matcher = LLMatcher(vocabulary(constraint.tokenizer), grammar, log_level=0)
+        grammar = LLMatcher.grammar_from_lark(_json_grammar(text))
+    matcher = LLMatcher(vocabulary(tokenizer), grammar, log_level=0)
     trial = matcher.deep_copy()
     trial.compute_bitmask()
     if trial.is_error():
-        raise InputError(f"{constraint.setting} is refused: {_cause(trial.get_error())}")
+        raise InputError(f"{setting} is refused: {_cause(trial.get_error())}")
     return matcher
 
 

@@ -1,6 +1,5 @@
 """Reads a request's body. Every field is followed, refused by name, or known to change nothing."""
 
-import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -18,8 +17,6 @@ MOST_CHOICES = 128
 MOST_STOPS, LONGEST_STOP = 32, 256
 LONGEST_CONSTRAINT = 16_384
 """In characters. The time to build an automaton can grow with their square."""
-MOST_OBJECTS = 1000
-"""In a schema. llguidance follows $ref by recursion, and a depth of 1,600 ends the process."""
 IGNORED = {
     *("user", "safety_identifier", "metadata", "store", "service_tier", "prediction"),
     *("prompt_cache_key", "prompt_cache_retention", "parallel_tool_calls"),
@@ -228,13 +225,9 @@ def _take_constraint(fields: Fields) -> tuple[str | None, Fields]:
     name = field if field in CONSTRAINTS else "json_schema"
     with blaming(field):
         text = OPTIONS[name].values.check(field, value)
-    sizes = [(len(text), LONGEST_CONSTRAINT, "characters")]
-    if name == "json_schema":
-        json.loads(text, object_hook=(objects := list[Fields]()).append)
-        sizes.append((len(objects), MOST_OBJECTS, "objects"))
-    for size, most, unit in sizes:
-        if size > most:
-            raise ApiError(f"{field} has {size:,} {unit}, over the limit of {most:,}", field)
+    if len(text) > LONGEST_CONSTRAINT:
+        limit = f"over the limit of {LONGEST_CONSTRAINT:,}"
+        raise ApiError(f"{field} has {len(text):,} characters, {limit}", field)
     return field, {name: text}
 
 

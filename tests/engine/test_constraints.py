@@ -212,6 +212,7 @@ def test_the_command_takes_a_schema_as_a_file_as_json_or_in_a_row(tmp_path, caps
         ({"json_schema": {"type": "integer", "minimum": 2, "maximum": 1}}, "minimum"),
         ({"json_schema": [1]}, "must be an object"),
         ({"json_schema": {"const": "a" * 70_000}}, "over the limit of 65,536"),
+        ({"json_schema": {f"{n:x}": {"$ref": f"#/{n + 1:x}"} for n in range(2600)}}, "objects"),
         ({"regex": "a(?=b)"}, "look-around"),
         ({"regex": r"(a)\1"}, "backreferences"),
         ({"regex": r"a\b"}, "regex is refused"),
