@@ -89,6 +89,7 @@ def test_empty_answers_and_long_prompts_are_counted(tmp_path, capsys):
     assert (figures["empty_answers"], figures["score"], figures["stderr"]) == (1, 0.5, 0.5)
 
 
+@pytest.mark.slow
 def test_the_table_says_when_speeds_do_not_compare(tmp_path, capsys):
     flags = [*DEMO, "--limit", 2, "--config", "fast"]
     (tmp_path / "whole.json").write_text('{"sampler": "fixed", "early_stop": false}')

@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 import pytest
-from support import REFERENCE, TRACES, edit_json
+from support import REFERENCE, TRACES, edit_json, mostly_slow
 
 from jax_slowfast import generate
 from jax_slowfast.cli import runtime
@@ -270,7 +270,9 @@ def test_results_of_format_version_1_still_resume():
     assert json.loads(Path("stats.json").read_text())["resumed_rows"] == 2
 
 
-@pytest.mark.parametrize(("sent", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
+@pytest.mark.parametrize(
+    ("sent", "status"), mostly_slow([(signal.SIGINT, 130), (signal.SIGKILL, -9)], 2)
+)
 def test_an_interrupted_run_keeps_its_rows(sent, status):
     write_rows("in.jsonl", [{"prompt": f"w{index % 190}"} for index in range(20_000)])
     output = Path("out.jsonl")
@@ -295,6 +297,7 @@ def test_an_interrupted_run_keeps_its_rows(sent, status):
     assert output.read_text() == resumed
 
 
+@pytest.mark.slow
 def test_a_full_disk_keeps_the_rows_for_resume():
     assert run(base=SAMPLED) == 0
     whole = Path("out.jsonl").read_text()

@@ -47,10 +47,6 @@ FIRST = [
 ]
 
 
-def usually(names):
-    return [pytest.param(case, marks=[pytest.mark.slow] * (case not in names)) for case in CASES]
-
-
 def replay(case, mesh):
     name = CASES[case][0][0]["model"]
     checkpoint = generator(name).checkpoint
@@ -87,12 +83,15 @@ def test_every_trace_is_here():
     assert set(FIRST) < CASES.keys()
 
 
-@pytest.mark.parametrize("case", usually(FIRST))
+@pytest.mark.parametrize(
+    "case", [pytest.param(case, marks=[pytest.mark.slow] * (case not in FIRST)) for case in CASES]
+)
 def test_traces_match_batched_and_alone(case):
     check(case, "data=1")
 
 
-@pytest.mark.parametrize("case", usually(["llada2.1-8"]))
+@pytest.mark.slow
+@pytest.mark.parametrize("case", CASES)
 def test_traces_match_on_a_mesh(case):
     check(case, "model=2")
 

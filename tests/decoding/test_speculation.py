@@ -102,6 +102,7 @@ def test_a_model_that_changes_its_mind_with_every_token_and_view(options):
     assert steps_a_pass(drafting) > 1
 
 
+@pytest.mark.slow
 def test_a_stream_has_every_step_and_a_stop_string_cuts_a_pass_short():
     model, settings = generator("demo"), Settings(sampler="fixed", gen_length=48)
     question = "Tom has 9 coins. He loses 4. He finds 6 coins. How many does he have?"

@@ -124,7 +124,7 @@ def in_bytes(tmp_path_factory):
             ("nemotron-tiny", {"sampler": "threshold", "block_length": 4, "threshold": 0.3}),
             ("nemotron-tiny", {"sampler": "autoregressive"}),
         ],
-        4,
+        8,
     ),
 )
 def test_every_answer_that_ends_by_itself_is_valid(in_bytes, name, options):

@@ -78,7 +78,14 @@ def test_the_full_size_loop_lowers_for_a_tpu(shape, cache, target, int8):
 
 @pytest.mark.parametrize(
     ("dtype", "int8", "cache", "block"),
-    [("bfloat16", False, "dual", 1), ("bfloat16", True, "dllm", 64), ("float32", True, "none", 64)],
+    mostly_slow(
+        [
+            ("bfloat16", False, "dual", 1),
+            ("bfloat16", True, "dllm", 64),
+            ("float32", True, "none", 64),
+        ],
+        2,
+    ),
 )
 def test_a_cpu_holds_no_widened_copy_of_the_layers_or_the_head(dtype, int8, cache, block):
     architecture = dataclasses.replace(LLADA_8B, layers=LLADA_8B.layers[:2], int8=int8)

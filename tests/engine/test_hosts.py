@@ -61,6 +61,7 @@ def finish(hosts):
     return [(out, without_compiling(err), status) for out, err, status in ends]
 
 
+@pytest.mark.slow
 def test_a_killed_host_fails_the_job_and_a_resumed_one_equals_one_process(start):
     write_prompts(20_000)
     leader, follower = start()
