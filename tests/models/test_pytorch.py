@@ -81,13 +81,13 @@ def test_an_autoregressive_model_matches_transformers(tmp_path, name):
 def test_llada_moe_matches_transformers_qwen3_moe_under_a_bidirectional_mask(tmp_path):
     import transformers
 
-    experts = {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 10}
+    experts = {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 12}
     config = transformers.Qwen3MoeConfig(
         **SIZES, **experts, mlp_only_layers=[0], norm_topk_prob=False
     )
     model = shake(transformers.AutoModelForCausalLM.from_config(config))
     model.save_pretrained(tmp_path)
-    theirs = {"expert_intermediate_size": 10, "dense_intermediate_size": 48, "qk_layernorm": True}
+    theirs = {"expert_intermediate_size": 12, "dense_intermediate_size": 48, "qk_layernorm": True}
     theirs |= {"moe_layer_freq": [0, 1], "norm_topk_prob": True, "num_experts": 8}
     edit_json(
         tmp_path / "config.json", model_type="llada", architectures=["LLaDAMoEModel"], **theirs
