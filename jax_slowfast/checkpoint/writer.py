@@ -22,6 +22,7 @@ from jax_slowfast.errors import InputError
 from jax_slowfast.io import gcs
 from jax_slowfast.io.locks import lock_beside, locked
 from jax_slowfast.io.text import expanded, read_json_object
+from jax_slowfast.models.families import VARIANT_KEY, variant_of
 
 
 def convert(
@@ -56,7 +57,7 @@ def write(
     path = expanded(output).resolve()
     with _uploading(str(output)) if remote else _moving_in(path, output) as folder:
         try:
-            _write(checkpoint, folder, dtype, published)
+            _write(checkpoint, folder, dtype, published, str(output if remote else path))
         except (OSError, ValueError) as error:  # TensorStore raises the latter.
             if isinstance(error, InputError):
                 raise
@@ -124,11 +125,16 @@ def _taken_in_bucket(name: str) -> bool:
     return gcs.exists(name) and not unfinished
 
 
-def _write(checkpoint: Checkpoint, folder: Path, dtype: str | None, published: bool) -> None:
+def _write(
+    checkpoint: Checkpoint, folder: Path, dtype: str | None, published: bool, destination: str
+) -> None:
     folder.mkdir()
     shutil.copyfile(checkpoint.source.folder / "config.json", folder / "config.json")
-    if checkpoint.config.entries != read_json_object(folder / "config.json"):
-        write_json(folder / "config.json", checkpoint.config.entries)
+    entries, variants = checkpoint.config.entries, checkpoint.family.variants
+    if variant_of(checkpoint.family, None, [destination]):  # Its path would name a sibling.
+        entries = {**entries, VARIANT_KEY: next(k for k, v in variants.items() if v is None)}
+    if entries != read_json_object(folder / "config.json"):
+        write_json(folder / "config.json", entries)
     if checkpoint.generation_config:
         shutil.copyfile(checkpoint.generation_config, folder / GENERATION_CONFIG)
     for name, content in checkpoint.tokenizer_files().items():

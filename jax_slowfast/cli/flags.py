@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeVar
 
 from jax_slowfast.cli.shell import Parser
 from jax_slowfast.config.plugins import load_plugin
-from jax_slowfast.config.presets import apply_config, presets
+from jax_slowfast.config.presets import ConfigName, apply_config, presets
 from jax_slowfast.config.registry import Names
 from jax_slowfast.config.settings import OPTIONS, Settings
 from jax_slowfast.config.values import Values
@@ -108,6 +108,7 @@ def add_settings_flags(
     if configs != "none":
         groups[None].add_argument(
             "--config",
+            type=ConfigName,
             action="append" if configs == "many" else "store",
             help=f"a JSON file of settings, or {', '.join(presets())}; flags override it"
             + "; repeat it to compare" * (configs == "many"),
@@ -143,11 +144,12 @@ def _how(values: Values) -> dict[str, Any]:
 
 
 def given_settings(arguments: argparse.Namespace) -> dict[str, Any]:
-    given = {name: value for name in OPTIONS if (value := vars(arguments).get(name)) is not None}
-    # Only a flag may name a file: a row or a request never can.
-    if "json_schema" in given and not (text := given["json_schema"]).lstrip().startswith("{"):
-        given["json_schema"] = read_json_object(expanded(text))
-    return given
+    # Only a flag may name a file: a row or a request never can. It is read once, as a config is.
+    if isinstance(text := vars(arguments).get("json_schema"), str) and not text.lstrip().startswith(
+        "{"
+    ):
+        arguments.json_schema = read_json_object(expanded(text))
+    return {name: value for name in OPTIONS if (value := vars(arguments).get(name)) is not None}
 
 
 def settings_from(arguments: argparse.Namespace, base: Settings) -> Settings:

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 from jax_slowfast.cli import flags, shell
 from jax_slowfast.cli.launch import OpenModel, launch
-from jax_slowfast.config.presets import presets
+from jax_slowfast.config.presets import ConfigName, presets
 from jax_slowfast.config.values import COUNT, Values
 from jax_slowfast.errors import InputError
 
@@ -33,6 +33,7 @@ def build_parser() -> shell.Parser:
     add("--served-model-name", metavar="NAME", help="its name in the API (default: --model)")
     add(
         "--config",
+        type=ConfigName,
         action="append",
         default=[],
         help=f"a JSON file of settings, or {', '.join(presets())}; flags override it; repeat it "

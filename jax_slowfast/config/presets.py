@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from copy import deepcopy
+from functools import cached_property
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -18,17 +20,29 @@ def presets(subfolder: str = "") -> dict[str, Path]:
     return {Path(subfolder, path.stem).as_posix(): path for path in sorted(folder.glob("*.json"))}
 
 
+class ConfigName(str):
+    """It reads its file once, as that may be a pipe."""
+
+    @cached_property
+    def path(self) -> Path:
+        known = presets() | presets("authors")
+        if not (path := known.get(self, expanded(self))).exists():
+            raise InputError(
+                f"the config {self!r} is neither a file nor a preset ({', '.join(presets())})"
+                + suggestion(self, known)
+            )
+        return path
+
+    @cached_property
+    def entries(self) -> dict[str, Any]:
+        return read_json_object(self.path)
+
+
 @contextmanager
 def open_config(name: str) -> Iterator[dict[str, Any]]:
     """The entries of a shipped config or a JSON file. An error in using them names the file."""
-    known = presets() | presets("authors")
-    path = known.get(name, expanded(name))
-    if not path.exists():
-        raise InputError(
-            f"the config {name!r} is neither a file nor a preset ({', '.join(presets())})"
-            + suggestion(name, known)
-        )
-    entries = read_json_object(path)
+    config = name if isinstance(name, ConfigName) else ConfigName(name)
+    path, entries = config.path, deepcopy(config.entries)
     entries.pop("description", None)
     version = entries.pop("format_version", FORMAT_VERSION)
     try:

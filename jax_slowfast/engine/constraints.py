@@ -16,6 +16,7 @@ import numpy as np
 
 from jax_slowfast.decoding.constraints import Verdict
 from jax_slowfast.decoding.state import Status
+from jax_slowfast.engine.stops import Stops
 from jax_slowfast.errors import InputError
 
 if TYPE_CHECKING:
@@ -33,14 +34,27 @@ AROUND_JSON, WITHIN_JSON = r"[ \n]{1,2}", r"[ \t]|\n[ \t]{0,24}"
 class Constraint:
     start: LLMatcher
     """The automaton before any token. It is only ever copied."""
-    end_ids: tuple[int, ...]
+    tokenizer: Tokenizer
+    stops: Stops
 
     @classmethod
-    def of(cls, settings: Settings, tokenizer: Tokenizer) -> Constraint | None:
+    def of(
+        cls, settings: Settings, tokenizer: Tokenizer, stops: tuple[str, ...] = ()
+    ) -> Constraint | None:
         """Refuses one that cannot be followed."""
         if not (name := settings.constraint):
             return None
-        return cls(_automaton(tokenizer, name, getattr(settings, name)), tokenizer.end_ids)
+        start = _automaton(tokenizer, name, getattr(settings, name))
+        return cls(start, tokenizer, Stops(tokenizer, stops))
+
+    def matches_up_to_a_stop(self, final: list[int]) -> bool:
+        """A stop string is no part of the answer, so it need not match."""
+        ids = list(takewhile(lambda n: n >= 0 and n not in self.tokenizer.end_ids, final))
+        if not self.stops.are_in(ids):
+            return False
+        ids = vocabulary(self.tokenizer).tokenize_str(self.stops.text(ids))
+        matcher = self.start.deep_copy()
+        return matcher.try_consume_tokens(ids) == len(ids) and matcher.is_accepting()
 
 
 class Referee:
@@ -60,7 +74,7 @@ class Referee:
         """Whether any answer must be rewound."""
         assert final is not None
         live = (status == Status.RUNNING) | (status == Status.DONE)
-        # An idle slot's reader goes once it has begun: one that has not awaits its shared prefix.
+        # An ended answer needs no more verdicts. An idle slot may also await its shared prefix.
         for slot in [n for n, each in self._readers.items() if each.has_refused and not live[n]]:
             del self._readers[slot]
         self._refused = [
@@ -90,7 +104,7 @@ class _Reader:
 
     def __init__(self, constraint: Constraint, length: int) -> None:
         self._matcher, self._length = constraint.start.deep_copy(), length
-        self._end_ids = constraint.end_ids
+        self._constraint = constraint
         self.valid = 0
         """How many tokens are known to lead to a match."""
         self.has_refused = False
@@ -99,8 +113,11 @@ class _Reader:
     def accepts(self, final: list[int]) -> bool:
         """Reads on to the first position that is not final, which is -1, or to a wrong token."""
         for token in takewhile(lambda token: token >= 0, final[self.valid : self._length]):
-            matcher, ends = self._matcher, token in self._end_ids
+            matcher, ends = self._matcher, token in self._constraint.tokenizer.end_ids
             if not (matcher.is_accepting() if ends else matcher.try_consume_tokens([token])):
+                if self._constraint.matches_up_to_a_stop(final[: self._length]):
+                    self._length = self.valid
+                    break
                 if self._allowed is not None:  # It was allowed, so asking again would never end.
                     self._allowed = self._allowed * 0
                 self.has_refused = True
@@ -155,8 +172,15 @@ def _json_grammar(schema: str) -> str:
         raise InputError("json_schema is refused: minProperties above 1 is not supported")
     # The schema's own x-guidance could ask for unsupported keywords to be ignored.
     options = {"x-guidance": {"whitespace_pattern": WITHIN_JSON}}
-    value = json.dumps(json.loads(schema) | options)
+    value = json.dumps(json.loads(schema, parse_int=_exact) | options)
     return f"start: SPACE? value SPACE?\nSPACE: /{AROUND_JSON}/\nvalue: %json {value}"
+
+
+def _exact(digits: str) -> int:
+    """llguidance holds numbers as floats, and would write another."""
+    if abs(number := int(digits)) > 2**53:
+        raise InputError(f"json_schema is refused: the number {digits:.40} is beyond 2**53")
+    return number
 
 
 def _cause(error: str) -> str:

@@ -57,7 +57,7 @@ class Encoder:
         self._check(prompt + suffix, settings.gen_length)
         if request.sample and not (settings.temperature or measure_of(settings) == "random"):
             self._note(GREEDY)
-        constraint = Constraint.of(settings, tokenizer)
+        stops = request.stops + tokenizer.end_texts
         sequence = Sequence(
             request.id_or(index),
             prompt,
@@ -66,8 +66,8 @@ class Encoder:
             template=template,
             sample=request.sample,
             index=index,
-            stops=request.stops + (() if constraint else tokenizer.end_texts),
-            constraint=constraint,
+            stops=stops,
+            constraint=Constraint.of(settings, tokenizer, stops),
         )
         sequence.check(self.checkpoint.conventions)
         return sequence

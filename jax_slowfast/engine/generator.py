@@ -268,9 +268,9 @@ class Generator:
                 yield Result.failure(index, index, request)
                 continue
             try:
-                sequence = self.encoder.sequence(
-                    request, index, settings_of(request, settings), raw=raw
-                )
+                if (asked := settings_of(request, settings)) is not settings:
+                    for_model(asked, self.checkpoint.conventions)
+                sequence = self.encoder.sequence(request, index, asked, raw=raw)
                 if not self._largest_batch(
                     settings, width := context_width_for(sequence.context_length)
                 ):

@@ -38,7 +38,15 @@ class Prompting:
 PROMPTING = [field.name for field in fields(Prompting)]
 OF_THE_ANSWER = (
     *("gen_length", "early_stop", "temperature", "top_k", "top_p", "seed", "n"),
-    *("ban", "logit_bias", "min_length", "regex", "json_schema", "continue_final_message"),
+    *(
+        "ban",
+        "logit_bias",
+        "min_length",
+        "regex",
+        "json_schema",
+        "processor",
+        "continue_final_message",
+    ),
 )
 """The settings that say what to write, and not how a diffusion model goes about it."""
 
@@ -122,7 +130,11 @@ def model_labels(names: Sequence[str]) -> list[str]:
 
 def as_baseline(candidate: Candidate) -> Candidate:
     """The autoregressive run that answers as this candidate does: as long, and as randomly."""
-    kept = {name: getattr(candidate.settings, name) for name in OF_THE_ANSWER}
+    kept = {
+        name: value
+        for name, value in vars(candidate.settings).items()
+        if name in OF_THE_ANSWER or OPTIONS[name].kind == "processor"
+    }
     return Candidate("autoregressive", Settings(sampler="autoregressive", **kept), None, None)
 
 

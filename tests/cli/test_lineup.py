@@ -1,15 +1,21 @@
 """The commands on causal models, and on several models in one run."""
 
 import json
+import os
 
 import pytest
-from evaluating import ROWS, answer_with, data_flags, results
+from evaluating import ROWS, answer_with, data_flags, read_rows, results, write_rows
 from support import A2D_SIZES, BLOCK_TRACES, REFERENCE, publish
 
+import jax_slowfast as sf
 from jax_slowfast import bench, generate, tune
 from jax_slowfast.benchmark.floor import Rates
 from jax_slowfast.checkpoint.reader import Checkpoint
+from jax_slowfast.cli.flags import settings_from
+from jax_slowfast.cli.generate import build_parser
+from jax_slowfast.config.settings import Settings
 from jax_slowfast.engine.generator import Generator
+from jax_slowfast.evaluation.configs import Candidate, as_baseline
 
 LLADA, SDAR = (str(REFERENCE / name) for name in ("llada-tiny", "sdar-tiny"))
 SMALL = ["--gen-length", "8", "--mesh", "data=1"]
@@ -29,6 +35,38 @@ def test_flags_go_on_top_of_the_models_own_defaults(baseline, tmp_path):
         found = json.loads((tmp_path / "stats.json").read_text())["settings"]
         wanted = {"sampler": "threshold", "threshold": threshold, "block_length": 4}
         assert found.items() >= (wanted | {"cache": "exact"}).items()
+
+
+def test_a_row_that_the_model_cannot_follow_fails_alone(baseline, tmp_path):
+    write_rows("in.jsonl", [{"prompt": "w1", "cfg_scale": 1}, {"prompt": "w1"}])
+    flags = ["--model", SDAR, *SMALL, "--input", "in.jsonl", "--output", "out.jsonl"]
+    assert generate.main([*flags, "--row-settings"]) == 1
+    bad, good = read_rows("out.jsonl")
+    assert "cfg_scale is refused" in bad["error"] and good["tokens"]
+
+
+@pytest.mark.parametrize("flag", ["--config", "--json-schema"])
+def test_a_file_that_is_read_for_each_models_defaults_may_be_a_pipe(flag):
+    out, into = os.pipe()
+    with os.fdopen(out), os.fdopen(into, "w") as pipe:
+        pipe.write('{"seed": 7}')
+        pipe.close()
+        arguments = build_parser().parse([flag, f"/dev/fd/{out}"])
+        first, second = (settings_from(arguments, Settings()) for _ in range(2))
+    assert first == second != Settings()
+
+
+def test_the_baseline_keeps_a_processor_and_its_settings(registries):
+    @sf.register("shift")
+    class Shift(sf.LogitsProcessor):
+        shift: float = sf.setting(1.0, sf.Values(float), "added to every logit")
+
+        def __call__(self, logits, position, canvas):
+            return logits + self.shift
+
+    own = {"processor": "shift", "shift": 3, "regex": "a"}
+    found = as_baseline(Candidate("a", Settings(cache="dllm", **own), None, None)).settings
+    assert found == Settings(sampler="autoregressive", **own)
 
 
 @pytest.mark.slow

@@ -168,6 +168,14 @@ def test_the_model_still_chooses_within_the_pattern_and_streams_no_refused_text(
     assert frames[-1].result == demo.generate(QUESTION, "balanced", gen_length=64, regex=pattern)
 
 
+def test_a_stop_string_need_not_match(demo):
+    request = sf.Request(QUESTION, stop=".")
+    found = demo.generate(request, "balanced", gen_length=64, regex="[^.]+")
+    assert (found.text, found.steps, found.finish_reason) == (" Tom begins with 9", 1, "stop")
+    found = demo.generate(request, "balanced", gen_length=64, regex=" Tom begins with 9!")
+    assert found.text == " Tom begins with 9!"
+
+
 def test_an_answer_with_no_way_on_fails_alone_and_one_without_room_says_so(demo):
     changes = [{"regex": "ab", "min_length": 9}, {"regex": "(ab){90}"}, {"regex": "^(yes|no)$"}]
     requests = [Customised(QUESTION, changes=each) for each in changes]
@@ -185,13 +193,14 @@ def test_the_command_takes_a_schema_as_a_file_as_json_or_in_a_row(tmp_path, caps
     for given in (str(schema), json.dumps(ANSWER)):
         assert generate.main([*flags, "--prompt", QUESTION, "--json-schema", given]) == 0
         texts.append(capsys.readouterr().out.removesuffix("\n"))
-    rows = [{"json_schema": ANSWER}, {}, {"regex": "[0-9]+"}]
+    rows = [{"regex": "(a"}, {"json_schema": ANSWER}, {}, {"regex": "[0-9]+"}]
     write_rows(tmp_path / "in.jsonl", [{"prompt": QUESTION} | row for row in rows])
     flags += ["--input", str(tmp_path / "in.jsonl"), "--output", str(tmp_path / "out.jsonl")]
-    assert generate.main([*flags, "--row-settings"]) == 0
-    kept, free, number = read_rows(tmp_path / "out.jsonl")
+    assert generate.main([*flags, "--row-settings"]) == 1
+    bad, kept, free, number = read_rows(tmp_path / "out.jsonl")
     assert texts == [kept["text"]] * 2 and is_valid(kept["text"], {"json_schema": ANSWER})
     assert free["text"].endswith("#### 11") and number["text"].isdigit()
+    assert "unclosed group" in bad["error"]
     with pytest.raises(sf.InputError, match="not valid JSON"):  # Only a flag may name a file.
         sf.Settings(json_schema=str(schema))
 
@@ -210,6 +219,7 @@ def test_the_command_takes_a_schema_as_a_file_as_json_or_in_a_row(tmp_path, caps
         ({"json_schema": {"not": {}, "x-guidance": {"lenient": True}}}, '"not"'),
         ({"json_schema": {"type": "object", "minProperties": 2}}, "minProperties"),
         ({"json_schema": {"type": "integer", "minimum": 2, "maximum": 1}}, "minimum"),
+        ({"json_schema": {"enum": [12345678901234567]}}, "12345678901234567 is beyond"),
         ({"json_schema": [1]}, "must be an object"),
         ({"json_schema": {"const": "a" * 70_000}}, "over the limit of 65,536"),
         ({"json_schema": {f"{n:x}": {"$ref": f"#/{n + 1:x}"} for n in range(2600)}}, "objects"),

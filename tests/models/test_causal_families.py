@@ -85,6 +85,9 @@ def test_a_copy_remembers_its_variant(tmp_path, published):
     copy = Checkpoint(str(tmp_path / "copy"))
     assert copy.family.causality is Causality.RESPONSE_BLOCKS
     assert copy.fingerprint() == Checkpoint(source, variant="bd3lm").fingerprint()
+    convert(source, tmp_path / "beside-bd3lm", published=published)
+    usual = Checkpoint(str(tmp_path / "beside-bd3lm"))
+    assert (usual.family.causality, usual.fingerprint()) == (None, Checkpoint(source).fingerprint())
 
 
 def test_an_autoregressive_model_has_no_mask_and_no_other_sampler(tmp_path):
