@@ -39,10 +39,10 @@ def wait_once():
         time.sleep(0.002)
 
 
-def gated_constraint(settings, tokenizer):
+def gated_constraint(settings, *others):
     if settings.regex == "held":
         wait_once()
-    return constraint_of(settings, tokenizer)
+    return constraint_of(settings, *others)
 
 
 Scheduler.step, Constraint.of = gated_step, gated_constraint
