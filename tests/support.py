@@ -130,6 +130,13 @@ def mostly_slow(cases, every):
     ]
 
 
+def slow_or_exhaustive(cases, slow):
+    return [
+        pytest.param(case, marks=pytest.mark.slow if case in slow else pytest.mark.exhaustive)
+        for case in cases
+    ]
+
+
 def edit_json(path, **changes):
     """Sets keys of a JSON file, and deletes those given as `...`."""
     entries = {**json.loads(path.read_text()), **changes}

@@ -160,6 +160,7 @@ assert not {"transformers", "lm_eval", "torch"} & sys.modules.keys()
     subprocess.run([sys.executable, "-c", code], check=True, cwd=ROOT)
 
 
+@pytest.mark.slow
 def test_the_manuals_examples(monkeypatch):
     names, printed = {}, {}
     monkeypatch.setattr(jax, "local_devices", lambda: jax.devices()[:1])  # One replica will do.

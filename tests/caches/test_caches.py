@@ -149,6 +149,7 @@ def test_an_accelerator_s_passes_follow_the_plain_rules(
             assert_matches(row, record)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", ["llada-00-3", "dream-22-1"])
 def test_intervals_of_one_equal_no_cache(case):
     (trace,) = (trace for trace in TRACES if trace["id"] == case)

@@ -165,6 +165,7 @@ def test_the_output_may_be_a_bucket(bucket, monkeypatch):
     assert len(list((bucket / "b/run").iterdir())) == 5
 
 
+@pytest.mark.slow
 def test_prompts_and_answers_do_not_pile_up_in_memory(tmp_path, monkeypatch):
     answer_with(monkeypatch, (f"{number} " * 2000 for number in itertools.count()))
 

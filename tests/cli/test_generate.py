@@ -47,6 +47,7 @@ def run(*flags, base=TINY):
     return generate.main([*base, "--input", "in.jsonl", "--output", "out.jsonl", *flags])
 
 
+@pytest.mark.slow
 def test_each_row_may_have_settings_of_its_own(capsys):
     own = [{}, {"temperature": 1, "seed": 3, "max_tokens": 24}, {"sampler": "fixed", "steps": 8}]
     own.append({"max_tokens": 10**6})

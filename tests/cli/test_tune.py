@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from support import REFERENCE
+from support import REFERENCE, mostly_slow
 
 from jax_slowfast import tune
 from jax_slowfast.config.presets import load_settings
@@ -21,7 +21,7 @@ def prompts(tmp_path, monkeypatch):
 ONE_PROGRAM = "--gen-length 48 --sampler threshold --cache none --batch-size 2 --mesh data=1"
 
 
-@pytest.mark.parametrize("rows", ["--input p.txt", "--tasks demo --limit 6"])
+@pytest.mark.parametrize("rows", mostly_slow(["--tasks demo --limit 6", "--input p.txt"], 2))
 def test_the_command_writes_a_config_and_resumes(prompts, tmp_path, capsys, rows):
     flags = f"{rows} --output t.json --max-loss 50 {ONE_PROGRAM}".split()
     assert tune.main([*flags, "--trials", "2"]) == 0
@@ -38,6 +38,7 @@ def test_the_command_writes_a_config_and_resumes(prompts, tmp_path, capsys, rows
     assert (after["plain"], after["candidates"][:-1]) == (before["plain"], before["candidates"])
 
 
+@pytest.mark.slow
 def test_a_plain_sampler_with_nothing_to_lose_is_refused(prompts, tmp_path, capsys):
     flags = f"--tasks demo --limit 6 --output t.json {ONE_PROGRAM} --gen-length 4"
     assert tune.main(flags.split()) == 2

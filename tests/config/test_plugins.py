@@ -9,6 +9,7 @@ from evaluating import read_rows, results
 
 import jax_slowfast as sf
 from jax_slowfast import bench, generate, tune
+from jax_slowfast.benchmark.floor import Rates
 from jax_slowfast.cli.generate import SAMPLE_QUESTION
 from jax_slowfast.config.plugins import load_plugin
 from jax_slowfast.config.settings import plugin_digests
@@ -97,7 +98,7 @@ def test_help_lists_its_flags(capsys):
 
 
 @pytest.mark.slow
-def test_it_runs_in_the_other_commands():
+def test_it_runs_in_the_other_commands(monkeypatch):
     from lm_eval.api.instance import Instance
 
     from jax_slowfast.harness import SlowFastLM
@@ -107,7 +108,9 @@ def test_it_runs_in_the_other_commands():
     assert (figures["settings"]["avoided"], figures["score"]) == (5, 1)
     assert 1.9 < figures["tokens_per_step"] <= 2
 
-    assert bench.main([*own, "--config", "slowfast", "--limit", "2", "--output", "b.json"]) == 0
+    monkeypatch.setattr(Rates, "measure", lambda model: Rates(1e9, 1e15))
+    timing = ["--config", "slowfast", "--limit", "2", "--rounds", "1", "--output", "b.json"]
+    assert bench.main(own + timing) == 0
     assert json.loads(Path("b.json").read_text())["configs"]["slowfast"]["settings"]["count"] == 2
 
     search = ["--tasks", "demo", "--limit", "9", "--trials", "2", "--max-loss", "50"]

@@ -15,6 +15,7 @@ from support import (
     mostly_slow,
     on_devices,
     sample,
+    slow_or_exhaustive,
     tiny,
 )
 
@@ -37,14 +38,7 @@ for trace in BLOCK_TRACES:
         family = "self-speculative"
         options = options | {"sampler": family, "block_length": rounds["block_length"]}
     CASES[f"{family}-{options['block_length']}"].append((trace, options))
-FIRST = [
-    "llada2.0-8",
-    "llada2.1-16",
-    "sdar-4",
-    "nemotron-8",
-    "autoregressive",
-    "self-speculative-16",
-]
+FIRST = ["llada2.1-16", "sdar-4", "nemotron-8", "self-speculative-16"]
 
 
 def replay(case, mesh):
@@ -90,8 +84,7 @@ def test_traces_match_batched_and_alone(case):
     check(case, "data=1")
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", slow_or_exhaustive(CASES, FIRST))
 def test_traces_match_on_a_mesh(case):
     check(case, "model=2")
 

@@ -34,6 +34,7 @@ def assert_lossless(rows, records):
     assert steps_a_pass(rows) > 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["llada-tiny", "dream-tiny"])
 def test_four_drafts_replay_the_original_code_in_far_fewer_passes(name):
     def is_plain(options):
@@ -77,6 +78,7 @@ def test_drafts_share_a_kv_cache_without_changing_it(family, options):
     assert_lossless(rows, records)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [

@@ -6,7 +6,15 @@ from itertools import cycle, groupby
 import numpy as np
 import plain
 import pytest
-from support import TRACES, assert_matches, mostly_slow, on_devices, sample, tiny
+from support import (
+    TRACES,
+    assert_matches,
+    mostly_slow,
+    on_devices,
+    sample,
+    slow_or_exhaustive,
+    tiny,
+)
 
 from jax_slowfast.config.settings import Settings
 from jax_slowfast.engine.replicas import Engine
@@ -30,17 +38,17 @@ def replay(case, mesh, *, alone):
         assert_matches(row, trace)
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", mostly_slow(CASES, 3))
 def test_traces_match_batched_with_refill_and_alone(case):
     replay(case, "data=1", alone=True)
 
 
-@pytest.mark.parametrize("case", mostly_slow(CASES, 12))
+@pytest.mark.parametrize("case", slow_or_exhaustive(CASES, list(CASES)[::6]))
 def test_traces_match_on_a_mesh(case):
     replay(case, "model=2", alone=False)
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", mostly_slow(CASES, 3))
 def test_the_plain_implementation_matches_too(case):
     trace = CASES[case][0]
     model, conventions = tiny(trace["model"])

@@ -79,6 +79,7 @@ def test_the_demo_is_small():
     assert sum(path.stat().st_size for path in DEMO_FOLDER.iterdir()) < 10**7
 
 
+@pytest.mark.slow
 def test_training_writes_a_checkpoint_like_the_shipped_one(tmp_path):
     train_demo.save(*train_demo.train(seed=0, steps=1), tmp_path)
     trained, shipped = Checkpoint(str(tmp_path)), Checkpoint("demo")

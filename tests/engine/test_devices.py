@@ -29,6 +29,7 @@ from jax_slowfast.models.hardware import Hardware
 LLADA_8B = SHAPES["llada-8b"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("mesh", "case"), mostly_slow([("data=2,model=2", "dream-27"), ("data=4", "llada-18")], 2)
 )

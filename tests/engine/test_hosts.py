@@ -105,6 +105,7 @@ def test_two_hosts_evaluate_answers_and_likelihoods_as_one_does(start):
         assert read_rows(Path("two", name)) == read_rows(Path("one", name))
 
 
+@pytest.mark.slow
 def test_a_host_with_no_prompts_does_not_hold_up_a_converted_checkpoint(start):
     write_prompts(1)
     ended = finish(start("--model", str(REFERENCE / "llada-tiny-converted-v1")))

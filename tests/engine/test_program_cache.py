@@ -19,6 +19,7 @@ jax.jit(lambda x: x + 1)(1.0)
 """
 
 
+@pytest.mark.slow
 def test_a_damaged_program_is_replaced(tmp_path):
     def run():
         changes = {"JAX_COMPILATION_CACHE_DIR": str(tmp_path)}

@@ -15,7 +15,7 @@ from evaluating import (
     results,
     write_rows,
 )
-from support import save_adapter
+from support import mostly_slow, save_adapter
 
 from jax_slowfast import evaluate
 from jax_slowfast.checkpoint.reader import Checkpoint
@@ -37,7 +37,7 @@ def right_then_wrong(folder, monkeypatch, task, flags, right=None):
     return results(folder, *TINY, *flags, "--overwrite")["tasks"][task]
 
 
-@pytest.mark.parametrize("task", ROWS)
+@pytest.mark.parametrize("task", mostly_slow(ROWS, 3))
 def test_each_benchmark_runs_and_tells_right_from_wrong(tmp_path, monkeypatch, task):
     flags = [*data_flags(task, tmp_path), *SHORT]
     real = results(tmp_path / "out", *TINY, *flags)["tasks"][task]
@@ -77,6 +77,7 @@ def test_the_real_rows(shared, tmp_path, monkeypatch, task, rows):
         assert chat["score"] == 1
 
 
+@pytest.mark.slow
 def test_a_gpqa_question_is_never_among_its_own_examples(tmp_path, monkeypatch):
     answer_with(monkeypatch, itertools.repeat(""))
     runs = []
@@ -89,6 +90,7 @@ def test_a_gpqa_question_is_never_among_its_own_examples(tmp_path, monkeypatch):
         assert sample["prompt"].count(sample["doc"]["Question"]) == 1
 
 
+@pytest.mark.slow
 def test_without_a_file_the_rows_come_from_the_hub(tmp_path, monkeypatch, capsys):
     def load_dataset(path, name):
         assert (path, name) == ("openai/gsm8k", "main")
@@ -124,6 +126,7 @@ def test_the_authors_configs_load(config):
         assert candidate.released == (scripted and not ("dream" in config and task == "gpqa"))
 
 
+@pytest.mark.slow
 def test_a_published_figure_stands_only_beside_its_own_model_and_settings(
     tmp_path, dream_copy, monkeypatch, capsys
 ):
