@@ -120,12 +120,10 @@ def without_compiling(stderr):
     return re.sub(r"(?m)^note: compiling .*\n", "", stderr)
 
 
-def mostly_slow(cases, every):
+def thinned(cases, every, rest=pytest.mark.exhaustive):
     """Leaves one case in `every` to the usual run, as each compiles a program of its own."""
     return [
-        pytest.param(
-            *case if isinstance(case, tuple) else [case], marks=[pytest.mark.slow] * (n % every > 0)
-        )
+        pytest.param(*case if isinstance(case, tuple) else [case], marks=[rest] * (n % every > 0))
         for n, case in enumerate(cases)
     ]
 

@@ -13,10 +13,10 @@ from support import (
     SCRIPT,
     TRACES,
     assert_matches,
-    mostly_slow,
     on_devices,
     random_script,
     sample,
+    thinned,
     tiny,
 )
 
@@ -61,7 +61,7 @@ CACHES = {
 # Every cache meets every family, every sampler and guidance.
 @pytest.mark.parametrize(
     ("family", "sampler", "cache", "cfg_scale"),
-    mostly_slow(
+    thinned(
         [
             ("dream-tiny", "threshold", "none", 0.5),
             ("modernbert", "slowfast", "none", 0),
@@ -85,7 +85,7 @@ def test_blocks_suffixes_and_guidance_follow_the_plain_rules(family, sampler, ca
 
 @pytest.mark.parametrize(
     ("family", "sampler", "cache", "window"),
-    mostly_slow(
+    thinned(
         [
             ("modernbert", "threshold", "none", 0),
             ("llada-tiny", "slowfast", "dllm", 7),
@@ -113,7 +113,7 @@ def follows_the_plain_rules(family, sampler, cache, **more):
 
 @pytest.mark.parametrize(
     ("hardware", "family", "sampler", "cache", "more"),
-    mostly_slow(
+    thinned(
         [
             (GPU, "llada-tiny", "slowfast", "dllm", {"cfg_scale": 0.5}),
             (GPU, "dream-tiny", "threshold", "dual", {"block_length": 9, "suffix_window": 4}),
@@ -237,7 +237,7 @@ def test_the_kv_cache_is_consumed_and_comes_back_in_the_same_memory():
     assert buffers(returned) == before
 
 
-@pytest.mark.parametrize("cache", mostly_slow(["dllm", "prefix", "dual"], 3))
+@pytest.mark.parametrize("cache", thinned(["dllm", "prefix", "dual"], 3))
 def test_temporaries_hold_no_second_kv_cache(cache, monkeypatch):
     monkeypatch.setattr(packing, "TOKEN_BUDGET", 128)  # Else a pass outweighs so small a cache.
     sizes = {"vocab_size": 64, "width": 128, "mlp_width": 32, "heads": 1, "kv_heads": 1}

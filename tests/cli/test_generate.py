@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 import pytest
-from support import REFERENCE, TRACES, edit_json, mostly_slow
+from support import REFERENCE, TRACES, edit_json, thinned
 
 from jax_slowfast import generate
 from jax_slowfast.cli import runtime
@@ -272,7 +272,7 @@ def test_results_of_format_version_1_still_resume():
 
 
 @pytest.mark.parametrize(
-    ("sent", "status"), mostly_slow([(signal.SIGINT, 130), (signal.SIGKILL, -9)], 2)
+    ("sent", "status"), thinned([(signal.SIGINT, 130), (signal.SIGKILL, -9)], 2)
 )
 def test_an_interrupted_run_keeps_its_rows(sent, status):
     write_rows("in.jsonl", [{"prompt": f"w{index % 190}"} for index in range(20_000)])

@@ -12,10 +12,10 @@ from support import (
     REFERENCE,
     finish,
     generator,
-    mostly_slow,
     on_devices,
     sample,
     slow_or_exhaustive,
+    thinned,
     tiny,
 )
 
@@ -142,7 +142,7 @@ def assert_exact(name, prompt, state, block):
 
 @pytest.mark.parametrize(
     ("name", "options"),
-    mostly_slow(
+    thinned(
         [
             ("bd3lm", {"sampler": "fixed", "steps": 9}),
             ("nemotron-tiny", {"sampler": "slowfast", "speculate": 2}),
@@ -186,7 +186,7 @@ def test_a_threshold_of_1_is_never_passed_where_the_authors_compare_strictly():
     assert np.float32(strict.sampler.threshold) > 1 == usual.sampler.threshold
 
 
-@pytest.mark.parametrize("case", mostly_slow(["llada2.1-11", "nemotron-02"], 2))
+@pytest.mark.parametrize("case", thinned(["llada2.1-11", "nemotron-02"], 2))
 def test_a_stream_has_a_frame_for_each_step_and_shows_only_final_text(case):
     (trace,) = (each for each in BLOCK_TRACES if each["id"] == case)
     model = sf.TextModel(generator(trace["model"]))

@@ -10,9 +10,9 @@ from support import (
     TRACES,
     assert_matches,
     generator,
-    mostly_slow,
     random_script,
     sample,
+    thinned,
     tiny,
 )
 
@@ -51,7 +51,7 @@ def test_four_drafts_replay_the_original_code_in_far_fewer_passes(name):
 
 @pytest.mark.parametrize(
     ("family", "options"),
-    mostly_slow(
+    thinned(
         [
             (
                 "dream-tiny",

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from evaluating import read_rows, write_rows
-from support import REFERENCE, SCRIPT, Scripted, generator, mostly_slow, tiny
+from support import REFERENCE, SCRIPT, Scripted, generator, thinned, tiny
 
 import jax_slowfast as sf
 from jax_slowfast import generate
@@ -95,7 +95,7 @@ CASES = [
 ]
 
 
-@pytest.mark.parametrize(("name", "options"), mostly_slow(CASES, 4), ids=str)
+@pytest.mark.parametrize(("name", "options"), thinned(CASES, 4), ids=str)
 def test_kept_tokens_stay_and_are_always_in_view(name, options):
     model, conventions = tiny(name)
     where = np.zeros((3, 24), bool)

@@ -9,10 +9,10 @@ import pytest
 from support import (
     TRACES,
     assert_matches,
-    mostly_slow,
     on_devices,
     sample,
     slow_or_exhaustive,
+    thinned,
     tiny,
 )
 
@@ -38,17 +38,17 @@ def replay(case, mesh, *, alone):
         assert_matches(row, trace)
 
 
-@pytest.mark.parametrize("case", mostly_slow(CASES, 3))
+@pytest.mark.parametrize("case", thinned(CASES, 3, pytest.mark.slow))
 def test_traces_match_batched_with_refill_and_alone(case):
     replay(case, "data=1", alone=True)
 
 
-@pytest.mark.parametrize("case", slow_or_exhaustive(CASES, list(CASES)[::6]))
+@pytest.mark.parametrize("case", slow_or_exhaustive(CASES, list(CASES)[::12]))
 def test_traces_match_on_a_mesh(case):
     replay(case, "model=2", alone=False)
 
 
-@pytest.mark.parametrize("case", mostly_slow(CASES, 3))
+@pytest.mark.parametrize("case", thinned(CASES, 3))
 def test_the_plain_implementation_matches_too(case):
     trace = CASES[case][0]
     model, conventions = tiny(trace["model"])

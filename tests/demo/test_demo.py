@@ -21,7 +21,7 @@ def test_the_demo_answers_its_sample_question_and_says_that_it_is_a_toy(capsys):
     assert "--model" in notice
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_slowfast_keeps_the_score_in_a_third_of_the_steps():
     fixed, slowfast = (
         solve(generator("demo", 8), Settings(sampler=sampler, gen_length=64), unseen_chats(50, 0))

@@ -12,7 +12,7 @@ import jsonschema
 import pytest
 import tokenizers
 from evaluating import read_rows, write_rows
-from support import A2D_SIZES, REFERENCE, generator, mostly_slow, publish
+from support import A2D_SIZES, REFERENCE, generator, publish, thinned
 
 import jax_slowfast as sf
 from jax_slowfast import generate
@@ -113,7 +113,7 @@ def in_bytes(tmp_path_factory):
 
 @pytest.mark.parametrize(
     ("name", "options"),
-    mostly_slow(
+    thinned(
         [
             ("llada-tiny", {"sampler": "slowfast", "cache": "dllm", "temperature": 1}),
             ("dream-tiny", {"sampler": "threshold", "cache": "rolling", "block_length": 8}),
@@ -125,6 +125,7 @@ def in_bytes(tmp_path_factory):
             ("nemotron-tiny", {"sampler": "autoregressive"}),
         ],
         8,
+        pytest.mark.slow,
     ),
 )
 def test_every_answer_that_ends_by_itself_is_valid(in_bytes, name, options):
@@ -148,14 +149,17 @@ def demo():
     return sf.TextModel(generator("demo"))
 
 
-@pytest.mark.parametrize("preset", mostly_slow(["balanced", "slowfast", "fast-dllm"], 3))
+@pytest.mark.parametrize("preset", thinned(["balanced", "slowfast", "fast-dllm"], 3))
 def test_an_answer_that_matches_anyway_is_the_same_and_takes_no_more_steps(demo, preset):
     chats = [sf.Request(messages=chat) for chat, _ in unseen_chats(8, shots=0)]
+    pattern = r"[^#]+#### [0-9]{1,2}"
     free, kept = (
         in_order(demo.generate_many(chats, preset, gen_length=64, regex=regex))
-        for regex in (None, r"[^#]+#### [0-9]{1,2}")
+        for regex in (None, pattern)
     )
-    for one, other in zip(free, kept, strict=True):
+    pairs = [pair for pair in zip(free, kept, strict=True) if re.fullmatch(pattern, pair[0].text)]
+    assert len(pairs) >= 6
+    for one, other in pairs:
         assert replace(one, confidence=pytest.approx(one.confidence, abs=1e-5)) == other
 
 

@@ -9,7 +9,7 @@ import pytest
 from absent_devices import TARGETS
 from full_size import CACHES, CAUSAL, FullSize
 from shapes import SHAPES
-from support import REFERENCE, SCRIPT, TRACES, assert_matches, mostly_slow, on_devices, sample, tiny
+from support import REFERENCE, SCRIPT, TRACES, assert_matches, on_devices, sample, thinned, tiny
 
 from jax_slowfast import generate
 from jax_slowfast.checkpoint.published import PublishedTensors
@@ -31,7 +31,7 @@ LLADA_8B = SHAPES["llada-8b"]
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("mesh", "case"), mostly_slow([("data=2,model=2", "dream-27"), ("data=4", "llada-18")], 2)
+    ("mesh", "case"), thinned([("data=2,model=2", "dream-27"), ("data=4", "llada-18")], 2)
 )
 def test_traces_match_on_replicas_with_refill(mesh, case):
     traces = [trace for trace in TRACES if trace["id"].startswith(case)] * 4
@@ -60,7 +60,7 @@ def test_traces_match_with_the_layers_stacked_as_on_a_tpu(monkeypatch, mesh, cas
 
 @pytest.mark.parametrize(
     ("shape", "cache", "target", "int8"),
-    mostly_slow(
+    thinned(
         [
             ("llada-8b", "dllm", "v6e", True),
             ("llada-8b", "none", "v6e", False),
@@ -79,7 +79,7 @@ def test_the_full_size_loop_lowers_for_a_tpu(shape, cache, target, int8):
 
 @pytest.mark.parametrize(
     ("dtype", "int8", "cache", "block"),
-    mostly_slow(
+    thinned(
         [
             ("bfloat16", False, "dual", 1),
             ("bfloat16", True, "dllm", 64),

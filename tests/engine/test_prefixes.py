@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 import pytest
-from support import finish, mostly_slow, on_devices, sample, tiny
+from support import finish, on_devices, sample, thinned, tiny
 
 from jax_slowfast.config.settings import Settings
 from jax_slowfast.decoding.state import Status
@@ -21,7 +21,7 @@ PROMPTS = [SHOTS + RNG.integers(0, 196, RNG.integers(30, 60)).tolist() for _ in 
 
 @pytest.mark.parametrize(
     ("name", "sampler", "mesh"),
-    mostly_slow(
+    thinned(
         [
             ("sdar-tiny", "threshold", "data=1"),
             ("nemotron-tiny", "autoregressive", "model=2"),

@@ -15,7 +15,7 @@ from evaluating import (
     results,
     write_rows,
 )
-from support import mostly_slow, save_adapter
+from support import save_adapter, thinned
 
 from jax_slowfast import evaluate
 from jax_slowfast.checkpoint.reader import Checkpoint
@@ -37,7 +37,7 @@ def right_then_wrong(folder, monkeypatch, task, flags, right=None):
     return results(folder, *TINY, *flags, "--overwrite")["tasks"][task]
 
 
-@pytest.mark.parametrize("task", mostly_slow(ROWS, 3))
+@pytest.mark.parametrize("task", thinned(ROWS, 3))
 def test_each_benchmark_runs_and_tells_right_from_wrong(tmp_path, monkeypatch, task):
     flags = [*data_flags(task, tmp_path), *SHORT]
     real = results(tmp_path / "out", *TINY, *flags)["tasks"][task]

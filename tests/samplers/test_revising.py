@@ -12,10 +12,10 @@ from support import (
     SCRIPT,
     assert_matches,
     generator,
-    mostly_slow,
     on_devices,
     random_script,
     sample,
+    thinned,
     tiny,
 )
 
@@ -44,7 +44,7 @@ def check(model, network, conventions, options):
         assert_matches(state, expected)
 
 
-@pytest.mark.parametrize("schedule", mostly_slow(["loop", "cap", "conf", "rescale"], 2))
+@pytest.mark.parametrize("schedule", thinned(["loop", "cap", "conf", "rescale"], 2))
 def test_remdm_is_the_plain_reading(schedule):
     model, rate = random_script(3), None if schedule == "conf" else 0.15
     options = REMDM | {"remask_schedule": schedule, "remask_rate": rate, "block_length": 16}
@@ -60,7 +60,7 @@ CASES = [
 ]
 
 
-@pytest.mark.parametrize(("name", "more"), mostly_slow(CASES, 5), ids=str)
+@pytest.mark.parametrize(("name", "more"), thinned(CASES, 5), ids=str)
 def test_the_caches_recompute_what_was_revised(name, more):
     model, conventions = tiny(name)
     options = REMDM | {"remask_rate": 0.1, "block_length": 8} | more
