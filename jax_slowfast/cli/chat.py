@@ -14,7 +14,6 @@ from typing import TYPE_CHECKING
 
 from jax_slowfast.cli import flags, shell
 from jax_slowfast.cli.launch import OpenModel, launch
-from jax_slowfast.cli.serve import add_prompt_limit_flag
 from jax_slowfast.errors import InputError
 from jax_slowfast.io.terminal import notice, print_utf8, printable
 
@@ -31,7 +30,7 @@ def build_parser() -> shell.Parser:
     add = group.add_argument
     add("--system", metavar="TEXT", help="a system message, which is never dropped")
     add("--stop", action="append", default=[], metavar="TEXT", help="a stop string; repeatable")
-    add_prompt_limit_flag(group)
+    flags.add_prompt_limit_flag(group)
     flags.add_model_flags(parser, many_hosts=False)
     flags.add_settings_flags(parser)
     return parser

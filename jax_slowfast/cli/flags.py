@@ -94,6 +94,15 @@ def add_variant_flag(group: argparse._ActionsContainer) -> None:
     )
 
 
+def add_prompt_limit_flag(group: argparse._ArgumentGroup) -> None:
+    group.add_argument(
+        "--max-prompt-tokens",
+        type=int,
+        metavar="N",
+        help="the longest prompt (default: 2048, or less if the context or the memory is short)",
+    )
+
+
 def add_settings_flags(
     parser: argparse.ArgumentParser, *, configs: Literal["none", "one", "many"] = "one"
 ) -> None:
@@ -145,10 +154,9 @@ def _how(values: Values) -> dict[str, Any]:
 
 def given_settings(arguments: argparse.Namespace) -> dict[str, Any]:
     # Only a flag may name a file: a row or a request never can. It is read once, as a config is.
-    if isinstance(text := vars(arguments).get("json_schema"), str) and not text.lstrip().startswith(
-        "{"
-    ):
-        arguments.json_schema = read_json_object(expanded(text))
+    schema = vars(arguments).get("json_schema")
+    if isinstance(schema, str) and not schema.lstrip().startswith("{"):
+        arguments.json_schema = read_json_object(expanded(schema))
     return {name: value for name in OPTIONS if (value := vars(arguments).get(name)) is not None}
 
 

@@ -46,19 +46,10 @@ def build_parser() -> shell.Parser:
         metavar="N",
         help="most answers that are running or waiting (default: 1024)",
     )
-    add_prompt_limit_flag(group)
+    flags.add_prompt_limit_flag(group)
     flags.add_model_flags(parser, many_hosts=False)
     flags.add_settings_flags(parser, configs="none")
     return parser
-
-
-def add_prompt_limit_flag(group: argparse._ArgumentGroup) -> None:
-    group.add_argument(
-        "--max-prompt-tokens",
-        type=int,
-        metavar="N",
-        help="the longest prompt (default: 2048, or less if the context or the memory is short)",
-    )
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -279,7 +279,7 @@ class Generator:
                 yield Result.failure(index, request.id_or(index), error, request.sample)
                 continue
             sequence.own, sequence.streams = own or {}, streams
-            if sequence.stops and sequence.settings.early_stop:
+            if sequence.ends_at_a_stop:
                 sequence.should_stop = partial(self.detokenizer.has_stopped, sequence)
             yield sequence
 
@@ -300,13 +300,11 @@ class Generator:
                 width = context_width_for(longest)
                 slots = slots or self._slots(settings, width, len(window))
                 yield from (each for each in window if isinstance(each, Result))
-                made_for, needs = (
-                    needs,
-                    _Needs(
-                        width,
-                        needs.templates or any(each.template for each in sequences),
-                        needs.constraints or any(each.constraint for each in sequences),
-                    ),
+                made_for = needs
+                needs = _Needs(
+                    width,
+                    needs.templates or any(each.template for each in sequences),
+                    needs.constraints or any(each.constraint for each in sequences),
                 )
                 if sequences and not (scheduler and made_for == needs):
                     yield from scheduler.drain() if scheduler else ()

@@ -44,6 +44,11 @@ class Sequence:
     def context_length(self) -> int:
         return len(self.prompt) + len(self.suffix)
 
+    @property
+    def ends_at_a_stop(self) -> bool:
+        """Whether a stop string ends its steps, as well as its text."""
+        return bool(self.stops) and self.settings.early_stop
+
     def check(self, conventions: Conventions) -> None:
         if conventions.predicts_from_before and not self.prompt:
             raise InputError(NO_PROMPT)

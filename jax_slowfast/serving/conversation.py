@@ -61,7 +61,7 @@ class Conversation:
         encoder, detokenizer = self._generator.encoder, self._generator.detokenizer
         sequence = encoder.sequence(request, next(self._turns), self._settings, raw=False)
         sequence.streams, answer = True, ""
-        if sequence.stops and self._settings.early_stop:
+        if sequence.ends_at_a_stop:
             sequence.should_stop = partial(detokenizer.has_stopped, sequence)
         self._scheduler.add(sequence)
         try:

@@ -38,9 +38,8 @@ class Choice:
         if query.echo:
             prompt = query.requests[sequence.index].prompt
             self._echo = prompt or detokenizer.tokenizer.decode(sequence.prompt)
-        self._looks_for_stops = bool(sequence.stops) and sequence.settings.early_stop
         # Stop strings are looked for here, and not between steps while the device waits.
-        sequence.streams = query.stream or self._looks_for_stops
+        sequence.streams = query.stream or sequence.ends_at_a_stop
         self.result: Result | None = None
 
     def update(self, output: Output) -> Json | None:
@@ -48,7 +47,7 @@ class Choice:
         sequence, state, _ = output
         if self.result:  # A stop string ended it, and the engine had gone on by a step.
             return None
-        if self._looks_for_stops and self._detokenizer.has_stopped(sequence, state):
+        if sequence.ends_at_a_stop and self._detokenizer.has_stopped(sequence, state):
             state = state.replace(status=np.int32(Status.DONE))
         if not state.running:
             return self.finish(self._detokenizer.result(output._replace(state=state)))
