@@ -9,7 +9,7 @@ from importlib.machinery import PathFinder as _PathFinder
 # These register their names and settings, which `Settings` is made from. They do not load JAX.
 from jax_slowfast import caches, samplers  # noqa: F401
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 
 class _CheckoutFinder:

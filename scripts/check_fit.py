@@ -30,7 +30,7 @@ def estimate(loop: FullSize) -> Row:
     return {
         "batch": loop.slots,
         "weights": loop.plan.weight_bytes / GIB,
-        "KV cache": bytes_on_a_device(loop.runner.cache) / GIB,
+        "KV cache": bytes_on_a_device(loop.program.cache) / GIB,
         "planned": loop.planned_bytes / GIB,
         "check": "too large" if loop.planned_bytes > loop.plan.capacity else "ok",
     }

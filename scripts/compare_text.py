@@ -31,8 +31,8 @@ from jax_slowfast.jobs.tally import Tally
 JUDGE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CONTEXT = range(24, 49)
 """How many tokens may lie around the hole: enough to go on, and few enough for a CPU."""
-PLAIN, RIVAL = "baseline", "slowfast"
-"""Agreement is with the first, and perplexity is compared with the second's."""
+PLAIN = "baseline"
+"""What the other configs' fills and perplexities are compared with."""
 
 
 class Passage(NamedTuple):
@@ -85,7 +85,7 @@ def paired_ratio(ours: Sequence[float], theirs: Sequence[float]) -> str:
     return "{:.2f} ({:.2f}–{:.2f})".format(*(math.exp(mean + each) for each in (0, -error, error)))
 
 
-def figures(ours: Judged, plain: Judged, rival: Judged) -> Row:
+def figures(ours: Judged, plain: Judged) -> Row:
     fills = list(zip(ours.fills, plain.fills, strict=True))
     same_tokens = (a == b for pair in fills for a, b in zip(*pair, strict=False))
     return {
@@ -94,7 +94,7 @@ def figures(ours: Judged, plain: Judged, rival: Judged) -> Row:
         "repeats (%)": percent(map(has_repeat, ours.texts)),
         "entropy": fmean(map(entropy, ours.fills)),
         "perplexity": f"{math.exp(fmean(ours.surprisals)):.1f}",
-        f"over `{RIVAL}`'s": paired_ratio(ours.surprisals, rival.surprisals),
+        f"over `{PLAIN}`'s": paired_ratio(ours.surprisals, plain.surprisals),
     }
 
 
@@ -110,13 +110,12 @@ def compare(
         cost = {**work(results), "seconds": round(tally.seconds)}
         return judge([each.token_ids for each in results]), cost
 
-    first = {config: fill(config) for config in (PLAIN, RIVAL)}
-    plain, rival = (judged for judged, _ in first.values())
-    original = figures(judge([each.hole for each in passages]), plain, rival)
-    yield {"config": "the real passage", **original, **dict.fromkeys(first[PLAIN][1], "")}
-    for config in dict.fromkeys([*first, *configs]):
-        judged, cost = first.get(config) or fill(config)
-        yield {"config": f"`{config}`", **figures(judged, plain, rival), **cost}
+    plain, plain_cost = fill(PLAIN)
+    original = figures(judge([each.hole for each in passages]), plain)
+    yield {"config": "the real passage", **original, **dict.fromkeys(plain_cost, "")}
+    for config in dict.fromkeys([PLAIN, *configs]):
+        judged, cost = (plain, plain_cost) if config == PLAIN else fill(config)
+        yield {"config": f"`{config}`", **figures(judged, plain), **cost}
 
 
 def main() -> None:

@@ -4,13 +4,13 @@ from functools import cached_property
 from typing import Any
 
 import jax
-from hlo import Program, is_blank
+from hlo import Module, is_blank
 
 from jax_slowfast.config.settings import Settings
 from jax_slowfast.decoding.recipe import Recipe
 from jax_slowfast.engine.memory import GIB, MemoryPlan, bytes_on_a_device
+from jax_slowfast.engine.program import BatchShape, Program
 from jax_slowfast.engine.replicas import peak_bytes
-from jax_slowfast.engine.runner import Runner
 from jax_slowfast.models.architecture import Architecture
 from jax_slowfast.models.causality import Causality
 from jax_slowfast.models.interface import Conventions
@@ -48,25 +48,26 @@ class FullSize:
         self.plan, self.positions = plan, context_width + settings.gen_length
         self.slots = slots or max(1, min(MOST_SEQUENCES, plan.largest_batch(recipe, context_width)))
         self.planned_bytes = plan.bytes_needed(recipe, context_width, self.slots)
-        self.runner = Runner(plan.models[0], recipe, context_width, self.slots)
+        self.recipe, self.context_width = recipe, context_width
+        self.program = Program(plan.models[0], recipe, BatchShape(self.slots, context_width))
 
     @cached_property
     def compiled(self) -> jax.stages.Compiled:
-        traced = self.runner.trace()
+        traced = self.program.trace()
         # From jax 0.11, Pallas lowers a kernel for the default device.
         with jax.default_device(self.plan.replicas[0].devices[0]):
             return traced.lower().compile()
 
     @cached_property
-    def program(self) -> Program:
-        return Program(self.compiled.as_text() or "")
+    def module(self) -> Module:
+        return Module(self.compiled.as_text() or "")
 
     @property
     def memory(self) -> Any:
         return self.compiled.memory_analysis()
 
     def faults(self) -> list[str]:
-        total, cache = peak_bytes(self.compiled), bytes_on_a_device(self.runner.cache)
+        total, cache = peak_bytes(self.compiled), bytes_on_a_device(self.program.cache)
         found = {
             "too large": total > self.plan.capacity,
             "over the plan": total > self.planned_bytes,
@@ -83,7 +84,7 @@ class FullSize:
         # S(1) is a TPU's on-chip memory. A blank buffer of activations can have a weight's shape.
         return sum(
             each.arrays[0].shape in self._large_shapes
-            for computation in self.program.unfused()
+            for computation in self.module.unfused()
             for each in computation.values()
             if each.kind in ("copy", "transpose") and "S(1)" not in each.type
             if not is_blank(computation, each.operands[0])
@@ -91,5 +92,5 @@ class FullSize:
 
     @cached_property
     def _large_shapes(self) -> set[tuple[int, ...]]:
-        arrays = jax.tree.leaves([self.plan.models[0], self.runner.cache])
+        arrays = jax.tree.leaves([self.plan.models[0], self.program.cache])
         return {a.sharding.shard_shape(a.shape) for a in arrays if a.size > 2**20}

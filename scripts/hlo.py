@@ -59,7 +59,7 @@ class Instruction(NamedTuple):
 Computation = dict[str, Instruction]
 
 
-class Program:
+class Module:
     def __init__(self, text: str) -> None:
         self.computations: dict[str, Computation] = {}
         for entry, name, body in re.findall(r"(?ms)^(ENTRY )?%(\S+) [^\n]*{\n(.*?)^}", text):

@@ -1,4 +1,4 @@
-"""What the engine costs on an RTX 4090, counted and not timed, against its limits."""
+"""What the replicas costs on an RTX 4090, counted and not timed, against its limits."""
 
 import math
 import os
@@ -18,7 +18,7 @@ from shapes import SHAPES
 from jax_slowfast.config.presets import load_settings
 from jax_slowfast.config.settings import Settings
 from jax_slowfast.engine.memory import total_bytes
-from jax_slowfast.engine.replicas import Engine
+from jax_slowfast.engine.replicas import Replicas
 from jax_slowfast.engine.scheduler import Scheduler, context_width_for
 from jax_slowfast.engine.sequence import Sequence
 from jax_slowfast.io.tables import Row
@@ -136,9 +136,11 @@ def padding(settings: Settings, slots: int, prompts: int = 256) -> float:
     """Its share of the tokens, as the scheduler runs a tiny model in a GPU's pass shapes."""
     sizes: dict[str, Any] = {"vocab_size": 8, "width": 4, "mlp_width": 4, "heads": 1, "kv_heads": 1}
     architecture = Architecture(**sizes, layers=(LayerSpec(1e4),), norm_eps=1e-5)
-    engine = Engine(Transformer(architecture, nnx.Rngs(0), replace(GPU, kernel="portable")))
+    replicas = Replicas(Transformer(architecture, nnx.Rngs(0), replace(GPU, kernel="portable")))
     width = context_width_for(LONGEST)
-    with Scheduler(engine, Conventions(mask_id=0), settings, context_width=width, slots=slots) as s:
+    with Scheduler(
+        replicas, Conventions(mask_id=0), settings, context_width=width, slots=slots
+    ) as s:
         for length in np.random.default_rng(0).integers(SHORTEST, LONGEST + 1, prompts):
             s.add(Sequence(0, [1] * length, settings))
         recomputed = sum(int(output.state.recomputed.sum()) for output in s.drain())

@@ -20,19 +20,22 @@ from jax_slowfast.checkpoint.tensors import parameters
 from jax_slowfast.config.settings import Settings
 from jax_slowfast.engine.generator import Generator
 from jax_slowfast.engine.memory import MemoryPlan
-from jax_slowfast.engine.replicas import Engine
+from jax_slowfast.engine.replicas import Replicas
 from jax_slowfast.engine.scheduler import Scheduler, context_width_for
 from jax_slowfast.engine.sequence import Sequence
 from jax_slowfast.models.causality import Causality
 from jax_slowfast.models.families.a2d import QWEN3
 from jax_slowfast.models.families.config_file import ConfigFile
 from jax_slowfast.models.families.modernbert import MODERNBERT
+from jax_slowfast.models.hardware import Hardware
 from jax_slowfast.models.interface import Conventions
 from jax_slowfast.models.transformer import Transformer, abstract_model
 
 REFERENCE = Path(__file__).parent / "reference"
 TRACES = [json.loads(line) for line in (REFERENCE / "traces.jsonl").read_text().splitlines()]
 BLOCK_TRACES = list(map(json.loads, (REFERENCE / "block-traces.jsonl").read_text().splitlines()))
+STACKED = Hardware(stacks_layers=True, ridge=512, writes_runs=True)
+"""A TPU's layers and KV cache, with few sizes of pass."""
 A2D_SIZES = {"vocab_size": 200, "hidden_size": 24, "intermediate_size": 48, "num_hidden_layers": 2}
 A2D_SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16}
 
@@ -84,23 +87,25 @@ def load_model(checkpoint, dtype=None, mesh="data=1"):
 
 
 def sample(model, conventions, prompts, *, suffixes=None, slots=2, ids=None, **options):
-    """Each prompt's last state. `model` may be a list of replicas, or an engine."""
+    """Each prompt's last state. `model` may be a list of models, or `Replicas`."""
     settings = Settings(**{"early_stop": False, **options})
     sequences = [
         Sequence(ids[n] if ids else n, prompt, settings, suffixes[n] if suffixes else [])
         for n, prompt in enumerate(prompts)
     ]
-    if not isinstance(engine := model, Engine):
-        engine = Engine(*model) if isinstance(model, list) else Engine(model)
+    if not isinstance(replicas := model, Replicas):
+        replicas = Replicas(*model) if isinstance(model, list) else Replicas(model)
     width = context_width_for(max(each.context_length for each in sequences))
-    with Scheduler(engine, conventions, settings, context_width=width, slots=slots) as scheduler:
+    with Scheduler(replicas, conventions, settings, context_width=width, slots=slots) as scheduler:
         return finish(scheduler, sequences)
 
 
 def finish(scheduler, sequences):
     for sequence in sequences:
         scheduler.add(sequence)
-    states = {output.sequence: output.state for output in scheduler.drain()}
+    states = {}
+    while scheduler.has_work:
+        states |= {output.sequence: output.state for output in scheduler.step()}
     return [states[sequence] for sequence in sequences]
 
 

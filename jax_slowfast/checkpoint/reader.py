@@ -24,6 +24,7 @@ from jax_slowfast.checkpoint.tokenizer import (
     Tokenizer,
     read_template,
 )
+from jax_slowfast.config.defaults import default_settings
 from jax_slowfast.config.settings import Settings
 from jax_slowfast.errors import InputError
 from jax_slowfast.io.text import read_json_object
@@ -179,8 +180,8 @@ class Checkpoint:
 
     @property
     def default_settings(self) -> Settings:
-        """What configs and flags go on top of."""
-        return Settings(sampler=self.defaults.get("sampler"))
+        """What runs where no config or sampler is named."""
+        return default_settings(self.defaults.get("sampler"))
 
     @property
     def conventions(self) -> Conventions:

@@ -20,7 +20,7 @@ from jax_slowfast.evaluation.configs import Prompting
 from jax_slowfast.io.files import OutputFile
 from jax_slowfast.io.terminal import print_utf8
 
-DEFAULT_CONFIGS = ["slowfast", "slowfast-cache", "fast"]
+DEFAULT_CONFIGS = ["slowfast", "default", "fast"]
 
 
 def build_parser() -> shell.Parser:

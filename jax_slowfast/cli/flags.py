@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from jax_slowfast.cli.shell import Parser
+from jax_slowfast.config.defaults import chosen_settings, default_settings
 from jax_slowfast.config.plugins import load_plugin
-from jax_slowfast.config.presets import ConfigName, apply_config, presets
+from jax_slowfast.config.presets import ConfigName, presets
 from jax_slowfast.config.registry import Names
 from jax_slowfast.config.settings import OPTIONS, Settings
 from jax_slowfast.config.values import Values
@@ -160,9 +161,8 @@ def given_settings(arguments: argparse.Namespace) -> dict[str, Any]:
     return {name: value for name in OPTIONS if (value := vars(arguments).get(name)) is not None}
 
 
-def settings_from(arguments: argparse.Namespace, base: Settings) -> Settings:
-    settings = apply_config(arguments.config, base) if arguments.config else base
-    return settings.override(given_settings(arguments))
+def settings_from(arguments: argparse.Namespace, default: Settings) -> Settings:
+    return chosen_settings(default, arguments.config, given_settings(arguments))
 
 
 def before_the_model(read: Callable[[Settings], Read], arguments: argparse.Namespace) -> Read:
@@ -172,7 +172,7 @@ def before_the_model(read: Callable[[Settings], Read], arguments: argparse.Names
         [None] if arguments.model == "demo" and not arguments.versus else DEFAULT_SAMPLERS
     ):
         try:
-            return read(Settings(sampler=sampler))
+            return read(default_settings(sampler))
         except InputError as error:
             errors.append(error)
     raise errors[0]
@@ -189,7 +189,9 @@ def input_file(
     stops: Sequence[str] | None = None,
     settings: Settings | None = None,
 ) -> InputFile:
+    """With `settings`, each row's own go on top of them."""
     name = "standard input" if arguments.input == "-" else arguments.input
-    return InputFile(
-        readable(arguments.input, scratch), name, arguments.prompt_field, stops, settings
-    )
+    given, path = given_settings(arguments), readable(arguments.input, scratch)
+    is_default = settings and not (arguments.config or "sampler" in given)
+    implied = OPTIONS.keys() - given.keys() if is_default else set()
+    return InputFile(path, name, arguments.prompt_field, stops, settings, frozenset(implied))

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
 from jax_slowfast.cli import flags
+from jax_slowfast.config.defaults import default_settings
 from jax_slowfast.config.settings import Settings
 from jax_slowfast.errors import InputError
 from jax_slowfast.evaluation.configs import as_baseline, model_labels, read_candidates
@@ -41,7 +42,7 @@ class Lineup:
         """With no --config, a bidirectional model runs `defaults`, and a causal one its own."""
         self._arguments, self._task, self._prompting = arguments, task, prompting
         self._defaults = defaults
-        flags.before_the_model(lambda base: self._read(base, causal=base != Settings()), arguments)
+        flags.before_the_model(self._read, arguments)
 
     def entries(self, open_model: OpenModel) -> list[Entry]:
         names = [self._arguments.model, *dict.fromkeys(self._arguments.versus)]
@@ -68,11 +69,10 @@ class Lineup:
         return entries
 
     def _entry(self, generator: Generator) -> Entry:
-        checkpoint = generator.checkpoint
-        causal = checkpoint.family.causality is not None
-        return Entry(generator, *self._read(checkpoint.default_settings, causal=causal))
+        return Entry(generator, *self._read(generator.checkpoint.default_settings))
 
-    def _read(self, base: Settings, *, causal: bool) -> tuple[Prompting, list[Candidate]]:
+    def _read(self, base: Settings) -> tuple[Prompting, list[Candidate]]:
+        causal = base != default_settings(None)
         configs = self._arguments.config or ([None] if causal else self._defaults)
         given = flags.given_settings(self._arguments)
         return read_candidates(configs, self._task, given, self._prompting, base)

@@ -5,10 +5,10 @@ from contextlib import suppress
 from pathlib import Path
 
 import jax
-import platformdirs
 
 from jax_slowfast.engine.memory import GPU_SHARE
 from jax_slowfast.engine.program_cache import replace_damaged_programs
+from jax_slowfast.io.folders import cache_folder
 from jax_slowfast.io.terminal import notice
 
 SYSTEM = Path("/")
@@ -24,8 +24,7 @@ def prepare_jax() -> None:
     if not {"XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION"} & os.environ.keys():
         os.environ["XLA_CLIENT_MEM_FRACTION"] = str(GPU_SHARE)
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
-        folder = platformdirs.user_cache_path("jax_slowfast") / "programs"
-        jax.config.update("jax_compilation_cache_dir", str(folder))
+        jax.config.update("jax_compilation_cache_dir", str(cache_folder("programs")))
     replace_damaged_programs()
 
 

@@ -85,10 +85,10 @@ def _serve(arguments: argparse.Namespace, _: Path, open_model: OpenModel) -> int
 
 def _load(arguments: argparse.Namespace, open_model: OpenModel) -> ServedModel:
     from jax_slowfast.serving.model import ServedModel
-    from jax_slowfast.serving.presets import DEFAULT, chosen_settings, extra_settings
+    from jax_slowfast.serving.presets import DEFAULT, extra_settings, served_settings
 
     generator = open_model()
-    chosen = chosen_settings(generator, arguments.config, flags.given_settings(arguments))
+    chosen = served_settings(generator, arguments.config, flags.given_settings(arguments))
     return ServedModel(
         generator,
         chosen,

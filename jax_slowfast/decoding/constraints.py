@@ -15,6 +15,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 
 from jax_slowfast.decoding.state import Lead, Revision, State, Status
 from jax_slowfast.samplers.base import Targets
@@ -35,6 +36,11 @@ class Verdict(NamedTuple):
     valid: Int[Any, "*B"]
     """How many tokens stand, where it rewinds."""
     allowed: UInt32[Any, "*B words"]
+
+    @classmethod
+    def blank(cls, slots: int, words: int) -> Verdict:
+        allowed = np.zeros((slots, words), np.uint32)
+        return cls(np.zeros(slots, bool), np.zeros(slots, np.int32), allowed)
 
 
 def begin(recipe: Recipe) -> Lead | None:

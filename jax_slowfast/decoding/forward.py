@@ -9,7 +9,8 @@ import jax.numpy as jnp
 
 from jax_slowfast.decoding.kv_cache import KVCache, LayerCache, write
 from jax_slowfast.decoding.layers import run_layers
-from jax_slowfast.decoding.packing import PassShape, in_passes, pack, pass_shapes
+from jax_slowfast.decoding.packing import pack
+from jax_slowfast.decoding.passes import PassShape, in_passes, pass_shapes
 from jax_slowfast.decoding.plan import Plan, with_guidance
 from jax_slowfast.models.tiles import Tile, for_tiles, indices_of
 from jax_slowfast.models.transformer import Transformer
@@ -42,7 +43,7 @@ def forward(model: MaskPredictor, recipe: Recipe, plan: Plan, cache: KVCache | N
     dtype = model.embedding.dtype
     Carry = tuple["Array", tuple[LayerCache, ...] | None, "Array"]
 
-    def run_pass(members: Bool[Array, " N"], shape: PassShape, carry: Carry) -> Carry:
+    def run_pass(shape: PassShape, members: Bool[Array, " N"], carry: Carry) -> Carry:
         outputs, layers, padding = carry
         packed = pack(plan, members, shape.tokens)
         predicted = packed.offsets + plan.shift[packed.sequence]
@@ -74,7 +75,7 @@ def forward(model: MaskPredictor, recipe: Recipe, plan: Plan, cache: KVCache | N
             jnp.int32(0),
         )
     shapes = pass_shapes(model.hardware, recipe, sequences, length)
-    outputs, layers, padding = in_passes(plan, shapes, run_pass, carry)
+    outputs, layers, padding = in_passes(plan, shapes, run_pass, carry, switch=recipe.switches)
     if layers is None:
         return Forward(lambda sequence, at: outputs[sequence * responses + at], None, padding)
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from jax_slowfast.decoding.confidence import score
 from jax_slowfast.decoding.constraints import restricted
-from jax_slowfast.decoding.packing import NARROW_TOKENS
+from jax_slowfast.decoding.passes import NARROW_TOKENS
 from jax_slowfast.decoding.state import Predictions, State
 from jax_slowfast.decoding.steering import steer
 from jax_slowfast.models.hardware import Hardware

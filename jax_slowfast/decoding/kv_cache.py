@@ -15,9 +15,10 @@ import jax.numpy as jnp
 from jax.experimental.layout import Layout, with_layout_constraint
 
 from jax_slowfast.models.kernels.inputs import KEY_PADDING
-from jax_slowfast.models.tiles import Runs, cut_into_tiles
+from jax_slowfast.models.tiles import Runs, Tile, copy_runs, cut_into_tiles, indices_of
 
 if TYPE_CHECKING:
+    from jax.typing import ArrayLike
     from jaxtyping import Array, Float, Int
 
     from jax_slowfast.decoding.recipe import Recipe
@@ -80,14 +81,16 @@ def copy_prefixes(
 
     def copy_tile(index: Int[Array, ""], cache: KVCache) -> KVCache:
         slot, start, count = (each[index] for each in tiles)
-        rows = jnp.arange(size)[None]
+        is_prefix = jnp.arange(size)[:, None] < count
 
         def copy(depth: int, array: Float[Array, "P K*E"]) -> Float[Array, "P K*E"]:
-            places = jnp.arange(depth)[:, None] * (len(array) // depth) + start + rows
-            targets = jnp.where(rows < count, slot * length, NOWHERE) + places
-            return write_heads(
-                array, targets.ravel(), array[sources[slot] * length + places.ravel()]
-            )
+            def in_layer(layer: ArrayLike, array: Float[Array, "P K*E"]) -> Float[Array, "P K*E"]:
+                first = layer * (len(array) // depth) + start
+                source, target = (Tile(first + n * length, size) for n in (sources[slot], slot))
+                new = jnp.where(is_prefix, source.read(array), target.read(array))
+                return _pinned(target.write(array, jax.lax.optimization_barrier(new)))
+
+            return jax.lax.fori_loop(0, depth, in_layer, array, unroll=depth == 1)
 
         pairs = zip(model.layers, cache.layers, strict=True)
         layers = (jax.tree.map(partial(copy, layer.depth), own) for layer, own in pairs)
@@ -111,11 +114,34 @@ def write(
 def write_heads(
     array: Float[Array, "P K*E"], addresses: Int[Array, " T"], new: Float[Array, "T K*E"]
 ) -> Float[Array, "P K*E"]:
-    """As `write`, with the layout pinned. XLA would copy the cache to change it inside the loop."""
+    return _pinned(write(array, addresses, new))
+
+
+def write_heads_in_runs(
+    array: Float[Array, "P K*E"],
+    addresses: Int[Array, " T"],
+    new: Float[Array, "T K*E"],
+    *,
+    most_runs: int,
+    size: int,
+) -> Float[Array, "P K*E"]:
+    """As `write_heads`, for addresses that make at most so many runs."""
+    is_real = addresses < len(array)
+    breaks = addresses[1:] != addresses[:-1] + 1
+    firsts, lasts = (
+        indices_of(is_real & jnp.pad(breaks, side, constant_values=True), most_runs)
+        for side in ((1, 0), (0, 1))
+    )
+    runs = Runs(firsts, jnp.where(firsts < len(new), lasts + 1 - firsts, 0))
+    return _pinned(copy_runs(new, runs, _pinned(array), addresses[firsts], size))
+
+
+def _pinned(array: Float[Array, "P K*E"]) -> Float[Array, "P K*E"]:
+    """Fixes the layout. XLA would copy the cache to change it inside the loop."""
     pin = partial(with_layout_constraint, layouts=Layout((0, 1)))
     mesh = jax.typeof(array).sharding.mesh
     if mesh.shape.get("model", 1) > 1:
         # XLA cannot split the constraint, and would gather every device's heads for it.
         heads = jax.P(None, "model")
         pin = jax.shard_map(pin, mesh=mesh, in_specs=heads, out_specs=heads, check_vma=False)
-    return pin(write(array, addresses, new))
+    return pin(array)

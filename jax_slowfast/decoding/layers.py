@@ -24,6 +24,7 @@ from jax_slowfast.decoding.kv_cache import (
     layer_shapes,
     write,
     write_heads,
+    write_heads_in_runs,
     zeros,
 )
 from jax_slowfast.models.kernels.inputs import KeyRange, Queries
@@ -34,7 +35,8 @@ if TYPE_CHECKING:
     from jax.typing import ArrayLike
     from jaxtyping import Array, Bool, Float, Int, Shaped
 
-    from jax_slowfast.decoding.packing import Packed, PassShape
+    from jax_slowfast.decoding.packing import Packed
+    from jax_slowfast.decoding.passes import PassShape
     from jax_slowfast.decoding.plan import Plan
     from jax_slowfast.decoding.recipe import Recipe
     from jax_slowfast.models.rope import Rotation
@@ -183,6 +185,7 @@ class _LayerPass(struct.PyTreeNode):
     shape: PassShape = struct.field(pytree_node=False)
 
     @jax.jit  # So that Python traces one layer and not all of them.
+    @jax.named_scope("layer")
     def run(
         self, buffers: Buffers, picks: Int[Array, " N"], wanted: Bool[Array, " T"] | None
     ) -> Buffers:
@@ -213,7 +216,7 @@ class _LayerPass(struct.PyTreeNode):
             movement = v_verify.movement(values[addresses], new)
             # Always true. It makes the write wait for the read, or XLA would copy the old values.
             addresses = jnp.where(movement < 2, addresses, NOWHERE)
-            return write_heads(values, addresses, new), write(moved, tile.read(places), movement)
+            return self._write(values, addresses, new), write(moved, tile.read(places), movement)
 
         moved = jnp.full(len(deltas) // self.layer.depth, -jnp.inf)
         values, moved = shape.cover(count, shape.tokens, recompute_values, (cache.values, moved))
@@ -242,9 +245,9 @@ class _LayerPass(struct.PyTreeNode):
                     places = subset.addresses(
                         tile, self.layout.key_addresses + self._key_offset(cache)
                     )
-                    cache = cache._replace(
-                        **{name: write_heads(getattr(cache, name), places, vectors)}
-                    )
+                    # The tokens that V-verify picks make no runs.
+                    put = self._write if subset.indices is None else write_heads
+                    cache = cache._replace(**{name: put(getattr(cache, name), places, vectors)})
                 if uncached:
                     uncached = uncached._replace(
                         **{name: tile.write(getattr(uncached, name), vectors)}
@@ -291,6 +294,15 @@ class _LayerPass(struct.PyTreeNode):
         # A tile reads most of the experts, however few its tokens, and padding goes to none.
         routed = self.layer.spec.routed
         return self.shape.cover(count, self.shape.recomputed, finish, buffers, eager=routed)
+
+    def _write(
+        self, array: Float[Array, "P K*E"], addresses: Int[Array, " W"], new: Float[Array, "W K*E"]
+    ) -> Float[Array, "P K*E"]:
+        """For tokens in packed order, where a sequence has a run of context and one of response."""
+        if not self.layer.hardware.writes_runs:
+            return write_heads(array, addresses, new)
+        runs, size = 2 * len(self.packed.counts), self.shape.query_tiles[0]
+        return write_heads_in_runs(array, addresses, new, most_runs=runs, size=size)
 
     def _subset(self, chosen: Bool[Array, " T"]) -> Subset:
         owners = self.packed.sequence[None] == jnp.arange(len(self.packed.counts))[:, None]

@@ -64,6 +64,8 @@ class Recipe(struct.PyTreeNode):
     """The size of a bit mask over the vocabulary, or 0 if no sequence has a regex or a schema."""
     per_sequence: bool = struct.field(pytree_node=False, default=False)
     """Whether each number has a leading axis, with an entry for each sequence of the batch."""
+    switches: bool = struct.field(pytree_node=False, default=False)
+    """Whether the program is compiled with an option under which `lax.switch` copies nothing."""
 
     @property
     def slots_per_sequence(self) -> int:

@@ -15,12 +15,12 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from jax_slowfast.decoding.constraints import Verdict
-from jax_slowfast.decoding.state import Status
+from jax_slowfast.decoding.state import State, Status
 from jax_slowfast.engine.stops import Stops
 from jax_slowfast.errors import InputError
 
 if TYPE_CHECKING:
-    from jaxtyping import Int, UInt32
+    from jaxtyping import Bool, UInt32
     from llguidance import LLMatcher, LLTokenizer
 
     from jax_slowfast.checkpoint.tokenizer import Tokenizer
@@ -70,10 +70,12 @@ class Referee:
         if constraint:
             self._readers[slot] = _Reader(constraint, length)
 
-    def read(self, status: Int[np.ndarray, " B"], final: Int[np.ndarray, "B G"] | None) -> bool:
+    def read(self, state: State, occupied: Bool[np.ndarray, " B"]) -> bool:
         """Whether any answer must be rewound."""
-        assert final is not None
-        live = (status == Status.RUNNING) | (status == Status.DONE)
+        if not self._readers:
+            return False
+        final = np.where(state.open, -1, state.response)
+        live = occupied & np.isin(state.status, (Status.RUNNING, Status.DONE))
         # An ended answer needs no more verdicts. An idle slot may also await its shared prefix.
         for slot in [n for n, each in self._readers.items() if each.has_refused and not live[n]]:
             del self._readers[slot]
@@ -88,15 +90,11 @@ class Referee:
         """For the next call, or None if no answer is led. A rewind is given once."""
         if not (led := {slot: each for slot, each in self._readers.items() if each.has_refused}):
             return None
-        verdict, words = self.blank(), self._shape[1]
+        verdict, words = Verdict.blank(*self._shape), self._shape[1]
         for slot, reader in led.items():
             verdict.valid[slot], verdict.allowed[slot] = reader.valid, reader.allowed(words)
         verdict.rewinds[self._refused], self._refused = True, []
         return verdict
-
-    def blank(self) -> Verdict:
-        slots, allowed = self._shape[0], np.zeros(self._shape, np.uint32)
-        return Verdict(np.zeros(slots, bool), np.zeros(slots, np.int32), allowed)
 
 
 class _Reader:

@@ -18,7 +18,7 @@ from jax.sharding import Mesh
 from jax_slowfast.config.values import LONGEST
 from jax_slowfast.decoding.head import head_tile
 from jax_slowfast.decoding.kv_cache import cache_shapes
-from jax_slowfast.decoding.packing import pass_shapes
+from jax_slowfast.decoding.passes import pass_shapes
 from jax_slowfast.decoding.recipe import Recipe
 from jax_slowfast.errors import InputError
 from jax_slowfast.models.architecture import Architecture
@@ -112,7 +112,7 @@ class MemoryPlan:
         candidates = head_tile(model.hardware, recipe, slots * recipe.canvases)
         # Counted in float32 numbers, of which each stage keeps a few copies.
         widest = max(sizes.width, sizes.query_width)
-        layer = 4 * shapes[0].tokens * widest + tile * (6 * widest + 3 * sizes.mlp_width // shards)
+        layer = 4 * shapes[-1].tokens * widest + tile * (6 * widest + 3 * sizes.mlp_width // shards)
         if experts := sizes.experts:
             layer += tile * experts.chosen * (sizes.width + 2 * experts.width)
             layer += 3 * sizes.width * experts.width  # One expert, copied out of its stack.

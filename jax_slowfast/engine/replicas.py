@@ -1,16 +1,16 @@
 """A model on its devices: the replicas that the scheduler and the scorer run."""
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
-from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import jax
 
-from jax_slowfast.decoding.kv_cache import KVCache
 from jax_slowfast.engine.usage import Usage
 from jax_slowfast.models.interface import MaskPredictor
+from jax_slowfast.models.sharding import shape_of
 
 QUIET_SECONDS = 1.0
 """Compiling is logged only if it takes longer than this. A cache hit usually does not."""
@@ -18,18 +18,32 @@ QUIET_SECONDS = 1.0
 log = logging.getLogger(__name__)
 
 
-@dataclass(eq=False)
 class Replica:
-    model: MaskPredictor
-    spare_cache: KVCache | None = None
-    """The last batch's KV cache, if no batch has it now."""
-    thread: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(1))
-    """Waits for the device, so that other replicas go on meanwhile."""
+    def __init__(self, model: MaskPredictor) -> None:
+        self.model = model
+        self.weights, self._structure = jax.tree.flatten(model)
+        self.spare_cache: list[jax.Array] = []
+        """The last batch's KV cache, if no batch has it now."""
+        self.thread = ThreadPoolExecutor(1)
+        """Calls the programs, in order. On a GPU a call lasts as long as its loop does."""
+        self.fetcher = ThreadPoolExecutor(1)
+        """Waits for a call's results, while the next call is made."""
+
+    @cached_property
+    def signature(self) -> Hashable:
+        """What two replicas must share to run one compiled program."""
+        return self._structure, tuple(map(shape_of, self.weights))
+
+    def take_spare_cache(self, shapes: Sequence[jax.ShapeDtypeStruct] = ()) -> list[jax.Array]:
+        """Gives it if it has these shapes, and otherwise frees it."""
+        self.fetcher.submit(lambda: None).result()  # The last batch may have a call queued.
+        spare, self.spare_cache = self.spare_cache, []
+        return spare if [a.shape for a in spare] == [a.shape for a in shapes] else []
 
 
-class Engine:
+class Replicas(list[Replica]):
     def __init__(self, *models: MaskPredictor, usage: Usage | None = None) -> None:
-        self.replicas = [Replica(model) for model in models]
+        super().__init__(map(Replica, models))
         self.usage = usage or Usage()
 
     def compile(
@@ -37,6 +51,8 @@ class Engine:
     ) -> list[jax.stages.Compiled]:
         """Compiles a program for each replica, side by side, and says so if that is slow."""
         with self.usage.compiling():
+            for replica in traces:  # A GPU's autotuner needs room for a copy of each input.
+                replica.take_spare_cache()
             lowered = {replica: trace().lower() for replica, trace in traces.items()}
             programs = [replica.thread.submit(each.compile) for replica, each in lowered.items()]
             if wait(programs, QUIET_SECONDS).not_done:

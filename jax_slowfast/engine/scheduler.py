@@ -1,26 +1,24 @@
 """Continuous batching: sequences join and leave a running batch between steps."""
 
 from collections import deque
-from collections.abc import Hashable, Iterable, Iterator
-from concurrent.futures import FIRST_COMPLETED, Future, wait
+from concurrent.futures import FIRST_COMPLETED, wait
 from typing import Self
-
-import jax
 
 from jax_slowfast.config.settings import Settings
 from jax_slowfast.config.values import LONGEST
 from jax_slowfast.decoding.constraints import WORD
 from jax_slowfast.decoding.recipe import Recipe, build_recipe
 from jax_slowfast.decoding.steering import with_room_to_steer
-from jax_slowfast.engine.replicas import Engine, Replica
+from jax_slowfast.engine.program import BatchShape, signature
+from jax_slowfast.engine.replicas import Replicas
 from jax_slowfast.engine.runner import Runner
 from jax_slowfast.engine.sequence import Output, Own, Sequence
 from jax_slowfast.errors import InputError
 from jax_slowfast.models.interface import Conventions
 from jax_slowfast.models.tiles import round_up
 
-STOP_CHECK_STEPS = 4
-"""Steps between calls of a sequence's `should_stop`."""
+STOP_CHECK_STEPS = 2
+"""Steps between calls of a sequence's `should_stop`. As many more are under way meanwhile."""
 CONTEXT_WIDTHS = (64, 256, 512, 1024, 1536, 2048)
 
 
@@ -30,17 +28,17 @@ def context_width_for(length: int) -> int:
 
 
 class Scheduler:
-    """Runs sequences on an engine's replicas, which take them from one queue.
+    """Runs sequences on a model's replicas, which take them from one queue.
 
     It compiles once, when it is made. `settings` fix the shapes and the code: the longest response,
     the sampler, the cache and so on. A sequence may differ from them in any traced number, and may
-    have a shorter response. `add` and `abort` may be called from any thread, and take effect in the
-    next `step`. A caller that expects arrivals bounds their wait with `max_steps`.
+    have a shorter response. Any thread may add a sequence, or mark one as aborted, which takes
+    effect once the queued calls have ended. `max_steps` bounds that wait.
     """
 
     def __init__(
         self,
-        engine: Engine,
+        replicas: Replicas,
         conventions: Conventions,
         settings: Settings,
         *,
@@ -50,7 +48,7 @@ class Scheduler:
         templates: bool = False,
         constraints: bool = False,
         steerable: bool = False,
-        replicas: int | None = None,
+        most_replicas: int | None = None,
     ) -> None:
         self.context_width, self.gen_length = context_width, settings.gen_length
         self.templates = templates
@@ -59,36 +57,26 @@ class Scheduler:
         """The same, for a regex or a schema."""
         self.steerable = steerable
         """Whether its sequences may each have their own `ban`, `logit_bias` and `min_length`."""
-        self._conventions, self._usage = conventions, engine.usage
+        self._conventions, self._usage = conventions, replicas.usage
         recipe = self._recipe(settings, own or {})
         self._signature = signature(recipe)
         self._waiting: deque[tuple[Sequence, Recipe]] = deque()
-        self._calls: dict[Future[None], Replica] = {}
-        with engine.usage.compiling():
-            self.runners = {
-                replica: Runner(replica.model, recipe, context_width, slots, templates)
-                for replica in engine.replicas[:replicas]
-            }
+        shape = BatchShape(slots, context_width, templates)
+        with self._usage.compiling():
+            self.runners = [Runner(each, recipe, shape) for each in replicas[:most_replicas]]
+        new = {each.replica: each.program for each in self.runners if not each.program.compiled}
         title = f"the sampling loop for {slots} × {context_width + self.gen_length} positions"
-        programs = engine.compile(title, {key: each.trace for key, each in self.runners.items()})
-        with engine.usage.compiling():
-            for (replica, runner), program in zip(self.runners.items(), programs, strict=True):
-                runner.start(program, replica)
+        compiled = replicas.compile(title, {replica: each.trace for replica, each in new.items()})
+        for program, each in zip(new.values(), compiled, strict=True):
+            program.compiled = each
 
     def add(self, sequence: Sequence) -> None:
         """Queues a sequence, which starts as soon as a slot is free."""
         sequence.check(self._conventions)
-        if sequence.context_length > self.context_width:
-            raise InputError(
-                f"a prompt and suffix of {sequence.context_length} tokens do not fit "
-                f"in this scheduler's {self.context_width}"
-            )
+        if not self.has_room_for(sequence):
+            raise InputError("this scheduler was not made for such a prompt, template or pattern")
         if (length := sequence.settings.gen_length) > self.gen_length:
             raise InputError(f"gen_length {length} is above this scheduler's {self.gen_length}")
-        if sequence.template and not self.templates:
-            raise InputError("this scheduler was not made for templates")
-        if sequence.constraint and not self.constraints:
-            raise InputError("this scheduler was not made for a regex or a schema")
         recipe = self._recipe(sequence.settings, sequence.own)
         if signature(recipe) != self._signature:
             raise InputError(
@@ -102,9 +90,12 @@ class Scheduler:
         """Whether these settings run in this scheduler's program."""
         return signature(self._recipe(settings, {})) == self._signature
 
-    def abort(self, sequence: Sequence) -> None:
-        """Gives the sequence no more outputs, and frees its slot for the next step."""
-        sequence.aborted = True
+    def has_room_for(self, sequence: Sequence) -> bool:
+        return (
+            sequence.context_length <= self.context_width
+            and (self.templates or not sequence.template)
+            and (self.constraints or not sequence.constraint)
+        )
 
     @property
     def waiting(self) -> int:
@@ -112,51 +103,42 @@ class Scheduler:
         return len(self._waiting)
 
     @property
+    def running(self) -> int:
+        return sum(bool(each) for runner in self.runners for each in runner.sequences)
+
+    @property
     def has_work(self) -> bool:
-        return bool(self._waiting or self._calls) or any(
-            any(runner.sequences) for runner in self.runners.values()
-        )
+        return bool(self.waiting or self.running)
 
     def step(self, max_steps: int = LONGEST) -> list[Output]:
         """Fills the free slots and runs every replica, until one of them has something to report.
 
-        That is when a sequence ends, after each step while one streams, or after `max_steps`.
+        That is when a sequence ends, after each step while one streams, or after `max_steps`. The
+        device is left with work to do while the caller handles the outputs.
         """
-        for replica, runner in self.runners.items():
-            if replica not in self._calls.values():
-                self._fill(runner)
-                if any(runner.sequences):
-                    steps = min(max_steps, self._steps_until_check(runner))
-                    self._calls[replica.thread.submit(runner.advance, steps)] = replica
-        if not self._calls:
+        for runner in self.runners:
+            self._keep_busy(runner, max_steps)
+            self._run_ahead(runner, max_steps)
+        if not (busy := {runner.calls[0]: runner for runner in self.runners if runner.calls}):
             return []
-        wait(self._calls, return_when=FIRST_COMPLETED)
-        call = next(call for call in self._calls if call.done())
-        runner = self.runners[self._calls.pop(call)]
-        call.result()
-        return runner.collect(self._usage)
+        wait(busy, return_when=FIRST_COMPLETED)
+        runner = next(runner for call, runner in busy.items() if call.done())
+        # It goes last, or a replica whose calls end at once would starve the others.
+        self.runners = [*(each for each in self.runners if each is not runner), runner]
+        outputs = runner.collect(self._usage)
+        self._keep_busy(runner, max_steps)
+        return outputs
 
-    def feed(self, sequences: Iterable[Sequence]) -> Iterator[Output]:
-        """Adds the sequences, and steps until each of them has had a slot."""
-        for sequence in sequences:
-            self.add(sequence)
-        while self.waiting:
-            yield from self.step()
-
-    def drain(self) -> Iterator[Output]:
-        """Steps until every sequence has ended."""
-        while self.has_work:
-            yield from self.step()
+    def close(self) -> None:
+        for runner in self.runners:
+            runner.release()
+        self.runners = []
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        """Hands each idle replica's KV cache to the next scheduler for reuse."""
-        for replica, runner in self.runners.items():
-            if replica not in self._calls.values() and not any(runner.sequences):
-                replica.spare_cache = runner.cache
-        self.runners = {}
+        self.close()
 
     def _recipe(self, settings: Settings, own: Own) -> Recipe:
         recipe = build_recipe(settings, self._conventions, self.gen_length).replace(**own)
@@ -165,21 +147,34 @@ class Scheduler:
             recipe = recipe.replace(constraint_words=-(-self._conventions.vocab_size // WORD))
         return with_room_to_steer(recipe) if self.steerable else recipe
 
-    def _fill(self, runner: Runner) -> None:
+    def _keep_busy(self, runner: Runner, max_steps: int) -> None:
+        """If it has no call queued, fills its free slots and gives it one."""
         runner.drop_aborted()
+        if runner.calls:
+            return
         while self._waiting and None in runner.sequences:
             sequence, recipe = self._waiting.popleft()
             if not sequence.aborted:
                 runner.admit(sequence, recipe)
+        if any(runner.sequences):
+            with self._usage.compiling():
+                runner.allocate()
+            runner.launch(min(max_steps, _steps_until_check(runner)))
 
-    def _steps_until_check(self, runner: Runner) -> int:
-        sequences = [each for each in runner.sequences if each]
-        if any(each.streams or each.constraint for each in sequences):
-            return 1
-        return STOP_CHECK_STEPS if any(each.should_stop for each in sequences) else self.gen_length
+    def _run_ahead(self, runner: Runner, max_steps: int) -> None:
+        """Queues a short call before the last one is read, unless it would delay an arrival.
+
+        Each sequence has its own clock, so a step too many changes no token.
+        """
+        steps = min(max_steps, _steps_until_check(runner))
+        can_admit = self._waiting and None in runner.sequences
+        is_short = steps <= STOP_CHECK_STEPS and any(runner.sequences)
+        if len(runner.calls) == 1 and is_short and runner.may_run_ahead and not can_admit:
+            runner.launch(steps)
 
 
-def signature(recipe: Recipe) -> Hashable:
-    """What two recipes must share to run in one compiled program."""
-    numbers, structure = jax.tree.flatten(recipe)
-    return structure, tuple((each.shape, each.dtype) for each in map(jax.typeof, numbers))
+def _steps_until_check(runner: Runner) -> int:
+    sequences = [each for each in runner.sequences if each]
+    if any(each.streams or each.constraint for each in sequences):
+        return 1
+    return STOP_CHECK_STEPS if any(each.should_stop for each in sequences) else LONGEST

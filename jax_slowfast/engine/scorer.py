@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from collections.abc import Iterable, Iterator
 
     from jax_slowfast.engine.estimates import Estimate, Mask
-    from jax_slowfast.engine.replicas import Engine, Replica
+    from jax_slowfast.engine.replicas import Replica, Replicas
     from jax_slowfast.engine.request import Likelihood
 
 BATCH_TOKENS = 2048
@@ -26,10 +26,10 @@ ROUND_TOKENS = 2**17
 
 
 class Scorer:
-    """Runs the passes that estimates need on an engine's replicas."""
+    """Runs the passes that estimates need on a model's replicas."""
 
-    def __init__(self, engine: Engine) -> None:
-        self.engine = engine
+    def __init__(self, replicas: Replicas) -> None:
+        self._replicas = replicas
         self._programs: dict[Any, jax.stages.Compiled] = {}
 
     def run(self, estimates: Iterable[Estimate], cfg_scale: float | None) -> Iterator[Likelihood]:
@@ -43,7 +43,7 @@ class Scorer:
         for estimate in estimates:
             some.append(estimate)
             tokens += estimate.shape[0] * max(1, len(estimate.pending()))
-            if tokens >= ROUND_TOKENS * len(self.engine.replicas):
+            if tokens >= ROUND_TOKENS * len(self._replicas):
                 yield some
                 some, tokens = [], 0
         yield some
@@ -52,7 +52,7 @@ class Scorer:
         by_shape = defaultdict(list)
         for estimate, mask in pending:
             by_shape[estimate.shape].append((estimate, mask))
-        calls, replicas = [], cycle(self.engine.replicas)
+        calls, replicas = [], cycle(self._replicas)
         for shape, copies in by_shape.items():
             size = max(1, BATCH_TOKENS // shape[0])
             for start in range(0, len(copies), size):
@@ -72,7 +72,9 @@ class Scorer:
     def _program(self, replica: Replica, shapes: Any, arguments: Any) -> jax.stages.Compiled:
         if (replica, shapes) not in self._programs:
             traces = {replica: partial(log_probs.trace, *arguments)}
-            (self._programs[replica, shapes],) = self.engine.compile("the likelihood pass", traces)
+            (self._programs[replica, shapes],) = self._replicas.compile(
+                "the likelihood pass", traces
+            )
         return self._programs[replica, shapes]
 
 

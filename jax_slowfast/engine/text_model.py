@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 
 from jax_slowfast.checkpoint.reader import Checkpoint
 from jax_slowfast.checkpoint.writer import write
-from jax_slowfast.config.presets import apply_config
+from jax_slowfast.config.defaults import beneath, chosen_settings
 from jax_slowfast.config.registry import SAMPLERS
 from jax_slowfast.config.settings import OPTIONS, Settings
 from jax_slowfast.config.values import plain
@@ -185,9 +185,9 @@ def _choose(config: Config, changes: dict[str, Any], base: Settings) -> tuple[Se
         if changes.pop(name) is not None:
             raise InputError(f"{name} belongs to a prompt: give Request(prompt, {name}=...)")
     if isinstance(config, str | os.PathLike):
-        config = apply_config(os.fspath(config), base)
+        config = chosen_settings(base, os.fspath(config), {})
     elif not isinstance(config, Settings):
-        config = base.override(config or {})
+        config = beneath(base, {**(config or {}), **changes}).override(config or {})
     own: dict[str, Any] = {}
     if isinstance(changes.get("sampler"), Sampler):
         own["sampler"] = changes.pop("sampler")

@@ -7,6 +7,7 @@ from dataclasses import dataclass, fields, replace
 from pathlib import PurePath
 from typing import Any
 
+from jax_slowfast.config.defaults import beneath, plain
 from jax_slowfast.config.presets import open_config
 from jax_slowfast.config.settings import OPTIONS, Settings
 from jax_slowfast.config.values import COUNT, Values
@@ -82,7 +83,9 @@ def read_candidates(
     base: Settings,
 ) -> tuple[Prompting, list[Candidate]]:
     """`base` holds the model's own defaults."""
-    read = [_read(config, task, base) for config in configs]
+    read = [
+        _read(config, task, plain(base) if config else beneath(base, flags)) for config in configs
+    ]
     agreed = prompt_flags.given()
     for _, prompting in read:
         for name, value in prompting.given().items():

@@ -16,8 +16,8 @@ from lm_eval.api.registry import register_model
 from tqdm import tqdm
 
 from jax_slowfast.checkpoint.reader import Checkpoint
+from jax_slowfast.config.defaults import chosen_settings
 from jax_slowfast.config.plugins import load_plugin
-from jax_slowfast.config.presets import apply_config
 from jax_slowfast.config.settings import plugin_digests, refuse_n
 from jax_slowfast.config.values import COUNT
 from jax_slowfast.decoding.model_settings import in_force
@@ -88,7 +88,7 @@ class SlowFastLM(LM):
                 batch_size=None if automatic else int(str(batch_size)),
             )
         base = self._generator.checkpoint.default_settings
-        self._settings = (apply_config(config, base) if config else base).override(settings)
+        self._settings = chosen_settings(base, config, settings)
         refuse_n(self._settings)
         self._tokenizer = self._generator.checkpoint.tokenizer
         draws = COUNT.check("draws", draws)

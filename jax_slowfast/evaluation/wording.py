@@ -5,16 +5,41 @@ from collections.abc import Iterable
 from statistics import fmean
 from typing import Self
 
+import numpy as np
+from jaxtyping import Bool, Int
+
 from jax_slowfast.evaluation.paired import paired_difference
 from jax_slowfast.io.tables import Row
 from jax_slowfast.jobs.fingerprints import digest
 
-_REPEAT = re.compile(r"\b(\w+)[ \t]+\1\b", re.IGNORECASE)
+LONGEST_PHRASE = 128
+"""In words and marks. It bounds the search, whose cost is this times the text's length."""
+LOOPING_WORD = 4
+"""How often a lone word with marks must come round: "very, very" and "x + x + x" are no loops."""
 
 
 def has_repeat(text: str) -> bool:
-    """Whether a word is said twice in a row, which is the usual flaw of parallel decoding."""
-    return _REPEAT.search(text) is not None
+    """Whether a word or a phrase is said twice in a row, the usual flaws of parallel decoding.
+
+    Only words with letters count, since numbers repeat by right, as in "1 1/2".
+    """
+    pieces = re.findall(r"\w+|[^\w \t]", text.casefold())
+    ids = np.unique(np.array(pieces, object), return_inverse=True)[1]
+    is_word = np.array([any(map(str.isalpha, piece)) for piece in pieces])
+    for length in range(1, min(len(pieces) // 2, LONGEST_PHRASE) + 1):
+        recurs, words = ids[length:] == ids[:-length], _sums(is_word[:-length], length)
+        if ((_sums(recurs, length) == length) & (words >= min(length, 2))).any():
+            return True
+        looped = _sums(recurs, span := (LOOPING_WORD - 1) * length) == span
+        if (looped & (words[: len(looped)] > 0)).any():
+            return True
+    return False
+
+
+def _sums(flags: Bool[np.ndarray, " n"], width: int) -> Int[np.ndarray, " windows"]:
+    """Over each window of that width."""
+    totals = np.cumsum(np.append(0, flags))
+    return totals[width:] - totals[:-width]
 
 
 class Wording:

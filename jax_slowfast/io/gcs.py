@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from jax_slowfast.errors import InputError
+from jax_slowfast.io.folders import cache_folder
 
 
 def is_remote(name: str) -> bool:
@@ -54,7 +55,6 @@ def upload_folder(folder: Path, name: str, *, first: str, last: str) -> None:
 
 def mirror(name: str, patterns: Sequence[str]) -> Path:
     """A cached copy of a remote folder's matching files. It starts anew when the folder changes."""
-    import platformdirs
 
     with _reaching(name) as root:
         stats = dict(_files(root)) if root.is_dir() else {}
@@ -62,7 +62,7 @@ def mirror(name: str, patterns: Sequence[str]) -> Path:
         raise InputError(f"{name} holds no files, or you may not list them")
     listing = sorted((file, stat.length, stat.mtime) for file, stat in stats.items())
     digest = hashlib.sha256(repr((str(root), listing)).encode()).hexdigest()[:16]
-    copy = platformdirs.user_cache_path("jax_slowfast") / "buckets" / digest
+    copy = cache_folder("buckets") / digest
     for file in stats:
         if any(fnmatchcase(file, pattern) for pattern in patterns) and not (copy / file).exists():
             (copy / file).parent.mkdir(parents=True, exist_ok=True)

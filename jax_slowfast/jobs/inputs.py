@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from jax_slowfast.config.defaults import giving_way
 from jax_slowfast.config.settings import OPTIONS, Settings
 from jax_slowfast.engine.request import PROMPT_FIELDS, Customised, Request, field_for
 from jax_slowfast.errors import LENGTH_LIMITS, InputError
@@ -43,6 +44,8 @@ class InputFile:
     """Stop strings to add to each row's own."""
     settings: Settings | None = None
     """If given, a row's own settings apply on top of these."""
+    implied: frozenset[str] = frozenset()
+    """The settings that the model's defaults chose, and no flag or config."""
 
     def __iter__(self) -> Iterator[InputRow]:
         seen: dict[str, str] = {}
@@ -83,7 +86,7 @@ class InputFile:
         request = Request(**given | {"id": row_id})
         if self.stops is not None:
             request = dataclasses.replace(request, stop=(*request.stops, *self.stops))
-        if self.settings and (changes := _changes(extras, self.settings, read)):
+        if self.settings and (changes := _changes(extras, self.settings, self.implied, read)):
             request = Customised(**vars(request), changes=changes)
         return InputRow(request, extras)
 
@@ -158,7 +161,9 @@ def _follow(value: Any, path: str) -> Any:
     return value
 
 
-def _changes(fields: Mapping[str, Any], settings: Settings, read: Read) -> dict[str, Any]:
+def _changes(
+    fields: Mapping[str, Any], settings: Settings, implied: frozenset[str], read: Read
+) -> dict[str, Any]:
     """The row's own settings, checked, and without those that change nothing."""
     changes: dict[str, Any] = {}
     for field, value in fields.items():
@@ -174,4 +179,5 @@ def _changes(fields: Mapping[str, Any], settings: Settings, read: Read) -> dict[
         changes["temperature"] = 0.0
     if not changes.get("temperature", settings.temperature):  # Clients send these regardless.
         changes = {k: v for k, v in changes.items() if k not in ("top_k", "top_p")}
+    changes = {name: None for name in giving_way(changes) if name in implied} | changes
     return changes if settings.override(changes) != settings else {}

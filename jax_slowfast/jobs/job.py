@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
+from jax_slowfast.config.defaults import before_the_preset
 from jax_slowfast.config.settings import Settings, plugin_digests
 from jax_slowfast.decoding.model_settings import in_force
 from jax_slowfast.engine.generator import Generator
@@ -63,9 +64,7 @@ class Job:
         self._row_settings, self._canvas_tokens = row_settings, 0
         self.in_force = in_force(asked, conventions)
         self._model_digest = model_digest(generator)
-        self._settings_digest = digest(
-            [in_force(settings, conventions), raw, *plugin_digests(settings)]
-        )
+        self._settings_digest = self._digest_of(settings)
         self._finished: set[int] = set()
         self.tally = Tally(generator)
 
@@ -89,7 +88,7 @@ class Job:
                 )
                 for part, (theirs, ours) in zip(PARTS, pairs, strict=False):
                     if theirs != ours:
-                        raise _mismatch(output, name, part)
+                        raise self._mismatch(output, name, part, theirs)
                 if not failed:
                     output.keep(index, offset)
                     self._finished.add(index)
@@ -207,6 +206,19 @@ class Job:
             del row["error"]
         return row
 
+    def _digest_of(self, settings: Settings) -> str:
+        conventions = self.generator.checkpoint.conventions
+        return digest([in_force(settings, conventions), self.raw, *plugin_digests(settings)])
+
+    def _mismatch(self, output: ResultFile, name: str, part: str, theirs: str) -> InputError:
+        cause = f"another {part}; restore that"
+        if any(self._digest_of(each) == theirs for each in before_the_preset(self.settings)):
+            cause = "plain SlowFast, the default before 0.3.0; add --sampler slowfast to go on"
+        return InputError(
+            f"cannot resume: the row with {name} in {output.file.name} came from {cause}, "
+            "delete the file, or use --overwrite or another output"
+        )
+
     def _fingerprint(self, row: InputRow) -> str:
         request = stored_fields(row.request)
         sample = [request.pop("sample")] if "sample" in request else []
@@ -216,10 +228,3 @@ class Job:
 
 def _name(row_id: object, sample: object = None) -> str:
     return f"id {row_id!r}" + f" and sample {sample}" * (sample is not None)
-
-
-def _mismatch(output: ResultFile, name: str, part: str) -> InputError:
-    return InputError(
-        f"cannot resume: the row with {name} in {output.file.name} came from another {part}; "
-        "restore that, delete the file, or use --overwrite or another output"
-    )

@@ -5,13 +5,21 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal
 
+import jax.numpy as jnp
 from jax.sharding import AbstractMesh, Mesh
 
 if TYPE_CHECKING:
+    from jax.typing import DTypeLike
+
     from jax_slowfast.models.architecture import Architecture
 
+VMEM_MIB = {"TPU v5 lite": 128, "TPU v5": 64, "TPU v6 lite": 128, "TPU7x": 64}
+VMEM_MIB |= {"TPU v5e": 128, "TPU v5p": 64, "TPU v6e": 128}
+"""By a chip's kind. The earlier ones have 16."""
 EXPERT_TOKEN_TILES = (2048, 512, 128)
-"""On an accelerator. Each tile reads nearly all experts, and gives each only a few tokens."""
+"""On a TPU. Each tile reads nearly all experts, and gives each only a few tokens."""
+EXPERT_RIDGE = 512
+"""On a GPU, whose kernel for the experts skips the padding."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,26 +29,43 @@ class Hardware:
     platform: Literal["cpu", "gpu", "tpu"] = "cpu"
     kernel: Literal["portable", "cuda", "tpu"] = "portable"
     mesh: AbstractMesh | None = None
+    rejected: frozenset[str] = frozenset()
+    """The kernels that failed their trial on this device."""
+    vmem_bytes: int = 16 * 2**20
+    """A TPU core's on-chip memory."""
+    cores: int = 1
+    """A GPU's multiprocessors."""
+    loops_in_graphs: bool = False
+    """Whether a GPU runs loops and branches inside CUDA graphs, and so never waits for the host."""
     stacks_layers: bool = False
     """Loops over like layers in one stack, which compiles many times sooner. That is free on a TPU;
     elsewhere XLA copies each layer's weights out of the stack, which doubles a narrow pass."""
+    ridge: int | None = None
+    """About how many tokens take as long to compute as the weights take to read. With one, passes
+    have no tiles, and come in a ladder of sizes from there up."""
     token_tiles: tuple[int, ...] = (512, 128, 32)
-    """How many packed tokens go through a dense layer at a time. Each size is compiled once for
-    every layer, and the smallest sets the padding."""
+    """How many tokens of a tiled pass go through a dense layer at a time. Each size is compiled
+    once for every layer, and the smallest sets the padding."""
     query_tiles: tuple[int, ...] = (256, 32)
     """How many queries of one sequence attend at a time."""
+    writes_runs: bool = False
+    """Whether keys and values go to the KV cache in runs, and not by a scatter."""
     head_tile: int = 32
     """How many candidates go through the head at a time."""
     expert_tile_sizes: int = 4
     """How many sizes of tile the portable kernel has for an expert's tokens."""
     untiled_below: int = 32
-    """A typical step with fewer tokens, such as one of autoregressive decoding, gets a pass of its
-    own size."""
+    """A typical step of a causal model with fewer tokens gets a pass of its own size, beside the
+    tiled one."""
 
     @property
     def bandwidth_bound(self) -> bool:
         """Whether a small pass is limited by reading the weights, so they must be read once."""
         return self.platform != "cpu"
+
+    def kernel_for(self, work: str, dtype: DTypeLike) -> str:
+        """Whose kernel does it. The devices' own are for bfloat16."""
+        return self.kernel if dtype == jnp.bfloat16 and work not in self.rejected else "portable"
 
     @classmethod
     def of(cls, mesh: Mesh, architecture: Architecture) -> Hardware:
@@ -50,9 +75,15 @@ class Hardware:
         hardware = self
         if self.platform == "cpu" and architecture.width <= 256:
             hardware = SMALL_ON_A_CPU
-        elif self.platform != "cpu" and architecture.experts:
-            # The experts' loop inside a loop over layers would copy each layer's experts.
-            hardware = replace(self, stacks_layers=False, token_tiles=EXPERT_TOKEN_TILES)
+        elif self.stacks_layers and architecture.experts:
+            # A loop over layers would copy each one's experts, and without it a ladder would take
+            # too long to compile.
+            tiled: dict[str, Any] = {"token_tiles": EXPERT_TOKEN_TILES, "untiled_below": 2048}
+            hardware = replace(self, stacks_layers=False, ridge=None, **tiled)
+        elif self.ridge and architecture.experts:
+            hardware = replace(self, ridge=EXPERT_RIDGE)
+        elif self.ridge and architecture.int8:
+            hardware = replace(self, ridge=self.ridge // 2)
         return replace(hardware, mesh=mesh.abstract_mesh)
 
     @classmethod
@@ -60,14 +91,12 @@ class Hardware:
         if device.platform == "cpu":
             return cls()
         if device.platform == "tpu":
-            return TPU
+            return replace(TPU, vmem_bytes=VMEM_MIB.get(device.device_kind, 16) * 2**20)
         # The kernels need NVIDIA Ampere or later. AMD's GPUs have names such as gfx942 here.
         generation = str(getattr(device, "compute_capability", "")).partition(".")[0]
-        return (
-            GPU
-            if generation.isdigit() and int(generation) >= 8
-            else replace(GPU, kernel="portable")
-        )
+        if generation.isdigit() and int(generation) >= 8:
+            return replace(GPU, cores=device.core_count)
+        return replace(GPU, kernel="portable")
 
 
 SMALL_ON_A_CPU = Hardware(
@@ -75,14 +104,21 @@ SMALL_ON_A_CPU = Hardware(
 )
 """A small model gains nothing from large tiles, and compiles sooner with one size."""
 GPU = Hardware(
-    platform="gpu", kernel="cuda", token_tiles=(512, 128), query_tiles=(64, 32), head_tile=512
+    platform="gpu",
+    kernel="cuda",
+    ridge=176,
+    token_tiles=(1024, 256),
+    query_tiles=(64, 32),
+    head_tile=512,
 )
+"""The ridge is an RTX 4090's. An H100's is at 320."""
 TPU = Hardware(
     platform="tpu",
     kernel="tpu",
     stacks_layers=True,
+    ridge=256,
     token_tiles=(256,),
     query_tiles=(128, 32),
     head_tile=512,
-    expert_tile_sizes=1,
+    writes_runs=True,
 )

@@ -90,6 +90,12 @@ def sharded(tree: Tree, mesh: Mesh) -> Tree:
     return jax.tree.map_with_path(place, tree)
 
 
+def shape_of(array: Any) -> jax.ShapeDtypeStruct:
+    """With the place where it lies."""
+    like = jax.typeof(array)
+    return jax.ShapeDtypeStruct(like.shape, like.dtype, sharding=getattr(array, "sharding", None))
+
+
 def mesh_of(model: Any) -> Mesh | None:
     """The mesh that a model's weights lie on, if they were put on one."""
     shardings = (getattr(leaf, "sharding", None) for leaf in jax.tree.leaves(model))

@@ -113,3 +113,27 @@ def cut_into_tiles(runs: Runs, size: int, items: int) -> Tiles:
     starts = runs.starts[owner] + number * size
     counts = jnp.minimum(runs.counts[owner] - number * size, size)
     return Tiles(owner, jnp.where(used, starts, 0), jnp.where(used, counts, 0))
+
+
+def copy_runs(
+    source: Shaped[Array, "T C"],
+    runs: Runs,
+    target: Shaped[Array, "P C"],
+    places: Int[Array, " N"],
+    size: int,
+) -> Shaped[Array, "P C"]:
+    """Writes each run of the source's rows at its place in the target, `size` rows at a time.
+
+    A TPU does that far sooner than a scatter, which goes row by row. The target needs `size` rows
+    of room after its last run.
+    """
+    tiles = cut_into_tiles(runs, size, len(source))
+    source = jnp.pad(source, [(0, size), (0, 0)])
+
+    def copy_tile(index: Int[Array, ""], target: Shaped[Array, "P C"]) -> Shaped[Array, "P C"]:
+        owner, start, count = (each[index] for each in tiles)
+        place, new = Tile(places[owner] + start - runs.starts[owner], size), Tile(start, size)
+        is_own = jnp.arange(size)[:, None] < count
+        return place.write(target, jnp.where(is_own, new.read(source), place.read(target)))
+
+    return jax.lax.fori_loop(0, (tiles.counts > 0).sum(), copy_tile, target)

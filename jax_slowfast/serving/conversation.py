@@ -2,14 +2,13 @@
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
 from itertools import count
 
 from jax_slowfast.config.settings import Settings
 from jax_slowfast.engine.encoder import TOO_LONG
+from jax_slowfast.engine.engine import Engine
 from jax_slowfast.engine.generator import Generator
 from jax_slowfast.engine.request import Frame, Request
-from jax_slowfast.engine.scheduler import Scheduler, context_width_for
 from jax_slowfast.errors import InputError
 from jax_slowfast.serving.presets import DEFAULT, prompt_limit, sized
 
@@ -30,24 +29,17 @@ class Conversation:
         stops: Sequence[str] = (),
         max_prompt_tokens: int | None = None,
     ) -> None:
-        self._generator, self._settings, self._stops = generator, settings, stops
+        self._generator, self._stops = generator, stops
         self._system = [{"role": "system", "content": system}] if system else []
         self._history: list[Message] = []
         self._turns = count()
-        generator.check(settings)
+        self._engine = Engine(generator, settings)
         limit = prompt_limit(generator, [settings], max_prompt_tokens)
         self._room = min(limit, generator.context_length - settings.gen_length)
         # Both refuse what cannot work, before any weight loads.
         self._fitted("Hello")
         sized(generator, {DEFAULT: settings}, {}, self._room)
-        self._scheduler = Scheduler(
-            generator.engine,
-            generator.checkpoint.conventions,
-            settings,
-            context_width=context_width_for(self._room),
-            slots=1,
-            replicas=1,
-        )
+        self._engine.reserve(self._room, slots=1, requests=1)
 
     def clear(self) -> None:
         self._history = []
@@ -58,20 +50,16 @@ class Conversation:
         if dropped := (len(self._history) - len(history)) // 2:
             turns = "turn no longer fits" if dropped == 1 else f"{dropped} turns no longer fit"
             log.warning("the oldest %s in the prompt's %d tokens", turns, self._room)
-        encoder, detokenizer = self._generator.encoder, self._generator.detokenizer
-        sequence = encoder.sequence(request, next(self._turns), self._settings, raw=False)
-        sequence.streams, answer = True, ""
-        if sequence.ends_at_a_stop:
-            sequence.should_stop = partial(detokenizer.has_stopped, sequence)
-        self._scheduler.add(sequence)
+        engine, answer = self._engine, ""
+        sequence = engine.add_request(request, next(self._turns), streams=True)
         try:
-            while self._scheduler.has_work and not is_stopped():
-                for output in self._scheduler.step(max_steps=1):
-                    for frame in detokenizer.frames(output):
+            while engine.has_work and not is_stopped():
+                for output in engine.step():
+                    for frame in self._generator.detokenizer.frames(output):
                         answer = frame.text
                         yield frame
         finally:
-            self._scheduler.abort(sequence)
+            engine.abort(sequence)
         said = [{"role": "user", "content": text}, {"role": "assistant", "content": answer}]
         self._history = history + said if answer else history
 

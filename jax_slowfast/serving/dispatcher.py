@@ -1,4 +1,4 @@
-"""Joins the engine's thread, which steps the schedulers, to the handlers on the event loop."""
+"""Joins the thread that steps each preset's engine to the handlers on the event loop."""
 
 import asyncio
 import logging
@@ -58,17 +58,14 @@ class Dispatcher:
             yield mailbox
         finally:
             for sequence in sequences:
-                self.release(sequence)
-
-    def release(self, sequence: Sequence) -> None:
-        if mailbox := self._mailboxes.pop(sequence, None):
-            self.model.schedulers[mailbox.preset].abort(sequence)
+                del self._mailboxes[sequence]
+                self.model.engines[preset].abort(sequence)
 
     def submit(self, preset: str, sequences: list[Sequence]) -> None:
         """For a worker thread, since it builds each sequence's recipe."""
         try:
             for sequence in sequences:
-                self.model.schedulers[preset].add(sequence)
+                self.model.engines[preset].add(sequence)
         finally:
             self._woken.set()
 
@@ -76,20 +73,20 @@ class Dispatcher:
         """Steps the presets in turn, one step each, for as long as the HTTP server lives."""
         while server.is_alive():
             self._woken.clear()
-            if not (busy := [k for k, each in self.model.schedulers.items() if each.has_work]):
+            if not (busy := [k for k, each in self.model.engines.items() if each.has_work]):
                 self._woken.wait(0.1)
             for preset in busy:
                 self._step(preset)
 
     def _step(self, preset: str) -> None:
         try:
-            if outputs := self.model.schedulers[preset].step(max_steps=1):
+            if outputs := self.model.engines[preset].step(max_steps=1):
                 self._on_the_loop(self._deliver, outputs)
             return
         except Exception:
             log.error("the preset %s starts anew, as a step failed:\n%s", preset, format_exc())
         # Outside the handler, whose traceback would keep the old batch on the device.
-        self.model.restart(preset)
+        self.model.engines[preset].restart()
         self._on_the_loop(self._fail, preset)
 
     def _on_the_loop(self, *call: Any) -> None:

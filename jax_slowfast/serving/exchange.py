@@ -89,9 +89,6 @@ class _Exchange:
             yield choice.finish(Result(index=0, id=0, finish_reason="length"))
         while not all(each.result for each in choices):
             entries = await service.decoding(update, await mailbox.take())
-            for entry in entries:
-                if entry["finish_reason"]:  # After a stop string, the sequence is still running.
-                    service.dispatcher.release(choices[entry["index"]].sequence)
             if entries and is_first:
                 metrics.first_text.observe(time.perf_counter() - self._began)
                 is_first = False

@@ -44,13 +44,13 @@ class PromptScorer:
     def __init__(self, generator: Generator, width: int) -> None:
         self._tokenizer, self._replica = (
             generator.checkpoint.tokenizer,
-            generator.engine.replicas[0],
+            generator.replicas[0],
         )
         self._programs: dict[int, jax.stages.Compiled] = {}
         for each in sorted({min(SHORT_PROMPT, width), width}):
             trace = partial(log_probs.trace, self._replica.model, _batch([0], each), None)
             title = f"the pass that scores prompts of {each} tokens"
-            (self._programs[each],) = generator.engine.compile(title, {self._replica: trace})
+            (self._programs[each],) = generator.replicas.compile(title, {self._replica: trace})
         self.bytes_needed = peak_bytes(self._programs[width]) - generator.plan.weight_bytes
 
     def score(self, ids: Sequence[int]) -> list[Token]:

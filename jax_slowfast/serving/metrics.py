@@ -35,7 +35,6 @@ class Metrics:
         )
 
     def observe(self, model: ServedModel) -> None:
-        for preset, scheduler in model.schedulers.items():
-            slots = (each for runner in scheduler.runners.values() for each in runner.sequences)
-            self._sequences.labels(preset, "running").set(sum(map(bool, slots)))
-            self._sequences.labels(preset, "waiting").set(scheduler.waiting)
+        for preset, engine in model.engines.items():
+            self._sequences.labels(preset, "running").set(engine.running)
+            self._sequences.labels(preset, "waiting").set(engine.waiting)

@@ -11,15 +11,16 @@ from typing import Any
 from jax_slowfast.config.settings import Settings, shortened
 from jax_slowfast.engine.constraints import Constraint, vocabulary
 from jax_slowfast.engine.encoder import TOO_LONG
+from jax_slowfast.engine.engine import Engine
 from jax_slowfast.engine.generator import Generator
-from jax_slowfast.engine.request import Request
-from jax_slowfast.engine.scheduler import Scheduler, context_width_for
+from jax_slowfast.engine.request import Customised, Request
+from jax_slowfast.engine.scheduler import context_width_for
 from jax_slowfast.engine.sequence import Sequence
 from jax_slowfast.errors import InputError
 from jax_slowfast.models.causality import Causality
 from jax_slowfast.serving.errors import ApiError
 from jax_slowfast.serving.logprobs import PromptScorer
-from jax_slowfast.serving.presets import prompt_limit, sized
+from jax_slowfast.serving.presets import Preset, prompt_limit, sized
 from jax_slowfast.serving.query import Query, blaming
 
 CHARACTERS_A_TOKEN = 32
@@ -45,14 +46,18 @@ class ServedModel:
         self.generator, self.name = generator, name or generator.checkpoint.name
         self._created = int(time.time())
         self.prompt_limit = prompt_limit(generator, [*chosen.values()], max_prompt_tokens)
-        self._width = context_width_for(self.prompt_limit)
-        self._reads_bytes = _reads_bytes(generator)
         self.scorer, reserved = None, 0
         if generator.checkpoint.conventions.causality is Causality.TOKENS:
-            self.scorer = PromptScorer(generator, self._width)
+            self.scorer = PromptScorer(generator, context_width_for(self.prompt_limit))
             reserved = self.scorer.bytes_needed
         self.presets = sized(generator, chosen, extras, self.prompt_limit, reserved)
-        self.schedulers = {preset: self._scheduler(preset) for preset in self.presets}
+        # All compile before any takes its KV cache, since a GPU's autotuner needs the room.
+        self.engines = {name: self._engine(each) for name, each in self.presets.items()}
+        for engine in self.engines.values():
+            # A program's first call is slow, and is where a lack of memory would show.
+            trial = engine.add_request(Request(prompt_ids=[0]))
+            engine.step(max_steps=1)
+            engine.abort(trial)
 
     def card(self) -> dict[str, Any]:
         """Its entry in /v1/models."""
@@ -87,36 +92,19 @@ class ServedModel:
         requests = [self._tokenised(each, settings, query.chat) for each in query.requests]
         with blaming(query.constraint_field):
             Constraint.of(settings, self.generator.checkpoint.tokenizer)
-        encoder, sequences = self.generator.encoder, []
+        engine, sequences = self.engines[preset], []
         for index, request in enumerate(requests):
             for sample in range(query.n):
-                each = replace(request, sample=sample)
-                sequences.append(encoder.sequence(each, index, settings, raw=False))
+                each = Customised(**vars(request) | {"sample": sample, "changes": vars(settings)})
+                sequences.append(engine.encode(each, index, streams=query.stream))
         return sequences
 
-    def restart(self, preset: str) -> None:
-        """Replaces a scheduler whose step failed, and so has lost its KV cache."""
-        self.schedulers[preset].runners = {}
-        self.schedulers[preset] = self._scheduler(preset)
-
-    def _scheduler(self, preset: str) -> Scheduler:
-        settings = self.presets[preset].settings
+    def _engine(self, preset: Preset) -> Engine:
+        engine = Engine(self.generator, settings := preset.settings)
         speculates = settings.speculate or settings.sampler == "self-speculative"
-        scheduler = Scheduler(
-            self.generator.engine,
-            self.generator.checkpoint.conventions,
-            settings,
-            context_width=self._width,
-            slots=self.presets[preset].slots,
-            constraints=self._reads_bytes and not speculates,
-            steerable=True,
-        )
-        # A program's first call is slow, and is where a lack of memory would show.
-        trial = self.generator.encoder.sequence(Request(prompt_ids=[0]), 0, settings, raw=True)
-        scheduler.add(trial)
-        scheduler.step(max_steps=1)
-        scheduler.abort(trial)
-        return scheduler
+        constraints = not speculates and _reads_bytes(self.generator)
+        engine.reserve(self.prompt_limit, preset.slots, constraints=constraints, steerable=True)
+        return engine
 
     def _settings(self, query: Query, preset: str) -> Settings:
         base, changes = self.presets[preset].settings, dict(query.changes)
@@ -132,10 +120,10 @@ class ServedModel:
             changes.setdefault("seed", secrets.randbits(64))
         else:  # Clients send these whatever the temperature.
             changes = {k: v for k, v in changes.items() if k not in ("top_k", "top_p")}
-        settings, scheduler = base.override(changes), self.schedulers[preset]
-        if scheduler.accepts(settings):
+        settings, engine = base.override(changes), self.engines[preset]
+        if engine.accepts(settings):
             return settings
-        names = [k for k, v in changes.items() if _needs_compiling(scheduler, base, {k: v})]
+        names = [k for k, v in changes.items() if _needs_compiling(engine, base, {k: v})]
         names = names or [*changes] or ["max_tokens"]
         raise ApiError(
             f"{' and '.join(names)} would need another program than that of the preset {preset}, "
@@ -175,7 +163,7 @@ def _reads_bytes(generator: Generator) -> bool:
     return False
 
 
-def _needs_compiling(scheduler: Scheduler, base: Settings, change: Mapping[str, Any]) -> bool:
+def _needs_compiling(engine: Engine, base: Settings, change: Mapping[str, Any]) -> bool:
     with suppress(InputError):  # The change makes sense only beside another.
-        return not scheduler.accepts(base.override(change))
+        return not engine.accepts(base.override(change))
     return False

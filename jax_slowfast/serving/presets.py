@@ -9,11 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from jax_slowfast.config.defaults import chosen_settings
 from jax_slowfast.config.presets import apply_config
 from jax_slowfast.config.settings import Settings
 from jax_slowfast.config.values import COUNT
-from jax_slowfast.decoding.recipe import build_recipe
-from jax_slowfast.engine.scheduler import context_width_for
 from jax_slowfast.errors import InputError
 
 if TYPE_CHECKING:
@@ -33,7 +32,7 @@ class Preset:
     slots: int
 
 
-def chosen_settings(
+def served_settings(
     generator: Generator, configs: Sequence[str], given: Mapping[str, Any]
 ) -> dict[str, Settings]:
     """Each config's settings under the `given` flags, by the name that a request uses."""
@@ -42,8 +41,8 @@ def chosen_settings(
     for name in names:
         if names.count(name) > 1:
             raise InputError(f"two configs are named {name}, so a request could not choose one")
-    named = {name: apply_config(each, base) for name, each in zip(names, configs, strict=True)}
-    chosen = {name: each.override(given) for name, each in (named or {DEFAULT: base}).items()}
+    named: dict[str, str | None] = dict(zip(names, configs, strict=True)) or {DEFAULT: None}
+    chosen = {name: chosen_settings(base, config, given) for name, config in named.items()}
     for settings in chosen.values():
         generator.check(settings)
     return chosen
@@ -71,7 +70,7 @@ def prompt_limit(generator: Generator, settings: Sequence[Settings], asked: int 
         return asked
     candidates = [(each, generator.most_slots) for each in ROOMY_PROMPTS]
     for limit, slots in [*candidates, *((each, 1) for each in TIGHT_PROMPTS)]:
-        if _bytes(generator, settings, min(limit, longest), slots) <= _room(generator):
+        if generator.slots_that_fit(settings, min(limit, longest)) >= slots:
             break
     return min(limit, longest)
 
@@ -84,35 +83,20 @@ def sized(
     reserved: int = 0,
 ) -> dict[str, Preset]:
     """The chosen presets get equal batches, and the extras share the memory that is left."""
-    room, needed = _room(generator) - reserved, [*chosen.values()]
-    slots = _most_slots(generator, needed, limit, room)
+    plan, needed = generator.plan, [*chosen.values()]
+    slots = generator.slots_that_fit(needed, limit, reserved)
     if slots < (least := generator.batch_size or 1):
-        gib = (_bytes(generator, needed, limit, least) - room) / 2**30
+        room = plan.capacity - plan.weight_bytes - reserved
+        gib = (generator.batch_bytes(needed, limit, least) - room) / 2**30
         raise InputError(
             f"out of memory: {least} sequences of {', '.join(chosen)} with prompts of {limit} "
             f"tokens need {gib:.1f} GiB more on a device; try a smaller --max-prompt-tokens, "
             "--batch-size or --gen-length, fewer configs, or --quantize int8"
         )
     presets = {name: Preset(each, slots) for name, each in chosen.items()}
-    room -= _bytes(generator, needed, limit, slots)
-    if slots := _most_slots(generator, [*extras.values()], limit, room):
+    reserved += generator.batch_bytes(needed, limit, slots)
+    if slots := generator.slots_that_fit([*extras.values()], limit, reserved):
         return presets | {name: Preset(each, slots) for name, each in extras.items()}
     if extras:
         log.info("no memory is left for %s: --config serves one instead", " and ".join(extras))
     return presets
-
-
-def _room(generator: Generator) -> int:
-    return generator.plan.capacity - generator.plan.weight_bytes
-
-
-def _most_slots(generator: Generator, settings: Sequence[Settings], limit: int, room: int) -> int:
-    sizes = range(generator.most_slots, 0, -1)
-    return next((n for n in sizes if _bytes(generator, settings, limit, n) <= room), 0)
-
-
-def _bytes(generator: Generator, settings: Sequence[Settings], limit: int, slots: int) -> int:
-    """Of a batch for each of the settings, beside the weights that they share."""
-    plan, width = generator.plan, context_width_for(limit)
-    recipes = (build_recipe(each, generator.checkpoint.conventions) for each in settings)
-    return sum(plan.bytes_needed(each, width, slots) - plan.weight_bytes for each in recipes)

@@ -6,9 +6,6 @@ from collections.abc import Sequence as Items
 from itertools import accumulate
 from typing import Any
 
-import numpy as np
-
-from jax_slowfast.decoding.state import Status
 from jax_slowfast.engine.detokenizer import Detokenizer
 from jax_slowfast.engine.request import Result
 from jax_slowfast.engine.sequence import Output, Sequence
@@ -38,26 +35,18 @@ class Choice:
         if query.echo:
             prompt = query.requests[sequence.index].prompt
             self._echo = prompt or detokenizer.tokenizer.decode(sequence.prompt)
-        # Stop strings are looked for here, and not between steps while the device waits.
-        sequence.streams = query.stream or sequence.ends_at_a_stop
         self.result: Result | None = None
 
     def update(self, output: Output) -> Json | None:
         """What there is to send after this output, if anything."""
         sequence, state, _ = output
-        if self.result:  # A stop string ended it, and the engine had gone on by a step.
-            return None
-        if sequence.ends_at_a_stop and self._detokenizer.has_stopped(sequence, state):
-            state = state.replace(status=np.int32(Status.DONE))
         if not state.running:
-            return self.finish(self._detokenizer.result(output._replace(state=state)))
+            return self.finish(self._detokenizer.result(output))
         if self._query.diffusing:
             *_, frame = self._detokenizer.frames(output)
             pieces = self._detokenizer.tokenizer.pieces(frame.token_ids)
             text = "".join(MASK if piece is None else piece for piece in pieces)
             return self._entry(self._echo + text) | {"canvas": pieces}
-        if not self._query.stream:
-            return None
         text = self._unsent(self._detokenizer.text_so_far(sequence, state))
         return self._entry(text) if text else None
 

@@ -26,12 +26,12 @@ from jax_slowfast.caches.dual import DualCache
 from jax_slowfast.caches.none import NoCache
 from jax_slowfast.caches.prefix import PrefixCache
 from jax_slowfast.config.settings import Settings
-from jax_slowfast.decoding import loop, packing
+from jax_slowfast.decoding import loop, passes
 from jax_slowfast.decoding.canvas import lay_out
 from jax_slowfast.decoding.recipe import Recipe
 from jax_slowfast.decoding.state import Status
 from jax_slowfast.decoding.v_verify import movement
-from jax_slowfast.engine.replicas import Engine
+from jax_slowfast.engine.replicas import Replicas
 from jax_slowfast.errors import InputError
 from jax_slowfast.models.architecture import Architecture, LayerSpec
 from jax_slowfast.models.hardware import GPU, TPU
@@ -128,9 +128,10 @@ def test_an_accelerator_s_passes_follow_the_plain_rules(
     monkeypatch, hardware, family, sampler, cache, more
 ):
     """Its shapes, with a budget so small that a step takes several passes."""
-    monkeypatch.setattr(packing, "TOKEN_BUDGET", 300)
+    monkeypatch.setattr(passes, "UNTILED_TOKENS", 200)
+    monkeypatch.setattr(passes, "MOST_RUNGS", 1)
     model, conventions = tiny(family)
-    hardware = dataclasses.replace(hardware, kernel="portable", token_tiles=(128,))
+    hardware = dataclasses.replace(hardware, kernel="portable", ridge=96)
     monkeypatch.setattr(type(hardware), "of", lambda *_: hardware)
     options = {"gen_length": 37, "sampler": sampler, **SAMPLERS[sampler], **CACHES[cache], **more}
     rows = sample(
@@ -239,7 +240,7 @@ def test_the_kv_cache_is_consumed_and_comes_back_in_the_same_memory():
 
 @pytest.mark.parametrize("cache", thinned(["dllm", "prefix", "dual"], 3))
 def test_temporaries_hold_no_second_kv_cache(cache, monkeypatch):
-    monkeypatch.setattr(packing, "TOKEN_BUDGET", 128)  # Else a pass outweighs so small a cache.
+    monkeypatch.setattr(passes, "TILED_TOKENS", 128)  # Else a pass outweighs so small a cache.
     sizes = {"vocab_size": 64, "width": 128, "mlp_width": 32, "heads": 1, "kv_heads": 1}
     architecture = Architecture(**sizes, layers=(LayerSpec(1e4),) * 3, norm_eps=1e-5)
     model = Transformer(architecture, nnx.Rngs(0))
@@ -280,13 +281,13 @@ def test_a_request_after_a_non_finite_one_is_clean(cache):
     assert_matches(rows[1], trace)
 
 
-def test_an_engine_reuses_its_kv_cache_from_batch_to_batch():
+def test_a_replica_reuses_its_kv_cache_from_batch_to_batch():
     model, conventions = tiny("llada-tiny")
-    engine, seen = Engine(model), []
+    replicas, seen = Replicas(model), []
     for prompt in PROMPTS[:2]:
-        sample(engine, conventions, [prompt], sampler="threshold", gen_length=48, cache="dual")
-        seen.append((cache := engine.replicas[0].spare_cache, buffers(cache)))
-    assert seen[0][0].total_deltas.is_deleted()
+        sample(replicas, conventions, [prompt], sampler="threshold", gen_length=48, cache="dual")
+        seen.append((cache := replicas[0].spare_cache, buffers(cache)))
+    assert seen[0][0][-1].is_deleted()
     assert seen[0][1] == seen[1][1]
 
 

@@ -10,6 +10,7 @@ import pytest
 from support import (
     BLOCK_TRACES,
     REFERENCE,
+    STACKED,
     finish,
     generator,
     on_devices,
@@ -21,7 +22,7 @@ from support import (
 
 import jax_slowfast as sf
 from jax_slowfast.engine.detokenizer import Detokenizer
-from jax_slowfast.engine.replicas import Engine
+from jax_slowfast.engine.replicas import Replicas
 from jax_slowfast.engine.request import Continuation
 from jax_slowfast.engine.scheduler import Scheduler
 from jax_slowfast.engine.sequence import Output, Sequence
@@ -45,8 +46,10 @@ def replay(case, mesh):
     name = CASES[case][0][0]["model"]
     checkpoint = generator(name).checkpoint
     runs = [(trace, sf.Settings(**options)) for trace, options in CASES[case]]
-    engine, longest = Engine(*on_devices(name, mesh)), replace(runs[0][1], gen_length=64)
-    with Scheduler(engine, checkpoint.conventions, longest, context_width=64, slots=3) as scheduler:
+    replicas, longest = Replicas(*on_devices(name, mesh)), replace(runs[0][1], gen_length=64)
+    with Scheduler(
+        replicas, checkpoint.conventions, longest, context_width=64, slots=3
+    ) as scheduler:
         # Together, beside a neighbour of another length, and then each alone.
         for batch in [runs, *([run] for run in runs)]:
             sequences = [Sequence(0, trace["prompt_ids"], settings) for trace, settings in batch]
@@ -93,8 +96,8 @@ def test_traces_match_on_a_mesh(case):
 @pytest.mark.parametrize(
     ("case", "hardware"),
     [
-        ("llada2.0-8", replace(GPU, kernel="portable", token_tiles=(32, 16))),
-        ("nemotron-8", Hardware(stacks_layers=True, token_tiles=(128,))),
+        ("llada2.0-8", replace(GPU, kernel="portable", ridge=320)),
+        ("nemotron-8", STACKED),
         ("autoregressive", Hardware(token_tiles=(32,))),
     ],
 )

@@ -17,7 +17,7 @@ from support import (
 )
 
 from jax_slowfast.config.settings import Settings
-from jax_slowfast.engine.replicas import Engine
+from jax_slowfast.engine.replicas import Replicas
 
 CASES = {name: list(rows) for name, rows in groupby(TRACES, lambda row: row["id"][:-2])}
 
@@ -30,7 +30,7 @@ def test_every_trace_is_here():
 def replay(case, mesh, *, alone):
     traces = CASES[case]
     name, prompts = traces[0]["model"], [trace["prompt_ids"] for trace in traces]
-    run = partial(sample, Engine(*on_devices(name, mesh)), tiny(name)[1], **traces[0]["options"])
+    run = partial(sample, Replicas(*on_devices(name, mesh)), tiny(name)[1], **traces[0]["options"])
     # A neighbour of another length, since the three prompts of a case may be equally long.
     rows = run([[5] * 40, *prompts])[1:]
     rows += [run([prompt])[0] for prompt in prompts if alone]

@@ -9,7 +9,17 @@ import pytest
 from absent_devices import TARGETS
 from full_size import CACHES, CAUSAL, FullSize
 from shapes import SHAPES
-from support import REFERENCE, SCRIPT, TRACES, assert_matches, on_devices, sample, thinned, tiny
+from support import (
+    REFERENCE,
+    SCRIPT,
+    STACKED,
+    TRACES,
+    assert_matches,
+    on_devices,
+    sample,
+    thinned,
+    tiny,
+)
 
 from jax_slowfast import generate
 from jax_slowfast.checkpoint.published import PublishedTensors
@@ -21,8 +31,8 @@ from jax_slowfast.decoding.recipe import Recipe
 from jax_slowfast.engine import memory as planning
 from jax_slowfast.engine.generator import Generator
 from jax_slowfast.engine.memory import GIB, MemoryPlan
+from jax_slowfast.engine.program import BatchShape, Program
 from jax_slowfast.engine.request import Request
-from jax_slowfast.engine.runner import Runner
 from jax_slowfast.errors import InputError
 from jax_slowfast.models.hardware import Hardware
 
@@ -46,7 +56,7 @@ def test_traces_match_with_the_layers_stacked_as_on_a_tpu(monkeypatch, mesh, cas
     traces = [trace for trace in TRACES if trace["id"].startswith(case)]
     name, prompts = traces[0]["model"], [trace["prompt_ids"] for trace in traces]
     conventions = tiny(name)[1]
-    monkeypatch.setattr(Hardware, "of", lambda *_: Hardware(stacks_layers=True, token_tiles=(128,)))
+    monkeypatch.setattr(Hardware, "of", lambda *_: STACKED)
     (model,) = on_devices(name, mesh)
     (stack,) = model.layers
     assert (
@@ -73,7 +83,7 @@ def test_traces_match_with_the_layers_stacked_as_on_a_tpu(monkeypatch, mesh, cas
 def test_the_full_size_loop_lowers_for_a_tpu(shape, cache, target, int8):
     """This goes as far as the program and kernels that a TPU's compiler is given."""
     plan = TARGETS[target].plan(dataclasses.replace(SHAPES[shape], int8=int8), compiles=False)
-    traced = FullSize(plan, (CACHES | CAUSAL)[cache], 2).runner.trace()
+    traced = FullSize(plan, (CACHES | CAUSAL)[cache], 2).program.trace()
     assert "tpu_custom_call" in traced.lower(lowering_platforms=("tpu",)).as_text()
 
 
@@ -93,7 +103,13 @@ def test_a_cpu_holds_no_widened_copy_of_the_layers_or_the_head(dtype, int8, cach
     plan = MemoryPlan.choose(architecture, dtype=dtype, mesh="data=1")
     settings = Settings(sampler="threshold", gen_length=64, cache=cache, block_length=block)
     recipe = Recipe.build(settings, SCRIPT)
-    memory = Runner(plan.models[0], recipe, 64, 1).trace().lower().compile().memory_analysis()
+    memory = (
+        Program(plan.models[0], recipe, BatchShape(1, 64))
+        .trace()
+        .lower()
+        .compile()
+        .memory_analysis()
+    )
     planned = plan.bytes_needed(recipe, 64, 1) - plan.weight_bytes
     assert memory.temp_size_in_bytes < planned < plan.weight_bytes
 
@@ -124,10 +140,10 @@ def test_each_device_holds_its_own_shard_alone():
 def test_the_kv_cache_is_sharded_and_never_gathered():
     (model,) = on_devices("llada-tiny", "model=2")
     recipe = Recipe.build(Settings(sampler="threshold", cache="dual"), tiny("llada-tiny")[1])
-    runner = Runner(model, recipe, 64, 3)
-    positions, channels = (keys := runner.cache.layers[0].keys).shape
+    program = Program(model, recipe, BatchShape(3, 64))
+    positions, channels = (keys := program.cache.layers[0].keys).shape
     assert keys.sharding.shard_shape(keys.shape) == (positions, channels // 2)
-    text = runner.trace().lower().compile().as_text()
+    text = program.trace().lower().compile().as_text()
     assert "all-reduce" in text
     assert not re.search(rf"\[{positions},\d+\]\S* all-(gather|reduce|to-all)", text)
 
@@ -194,6 +210,7 @@ def test_a_job_that_cannot_fit_is_told_before_the_weights_load(
     monkeypatch.delattr(PublishedTensors, "read")
     (tmp_path / "in.txt").write_text("w1\n" * 4)
     flags = ["--model", checkpoint.name, "--mesh", "data=1", "--gen-length", "64"]
+    flags += ["--sampler", "slowfast"]
     assert generate.main([*flags, "--batch-size", "4", "--input", str(tmp_path / "in.txt")]) == 2
     (message,) = capsys.readouterr().err.splitlines()
     assert "out of memory" in message and advice in message

@@ -14,7 +14,7 @@ from jax_slowfast.config.settings import Settings
 from jax_slowfast.engine import generator as generating
 from jax_slowfast.engine import scheduler
 from jax_slowfast.engine.generator import Generator
-from jax_slowfast.engine.replicas import Engine
+from jax_slowfast.engine.replicas import Replicas
 from jax_slowfast.engine.request import Request
 from jax_slowfast.engine.usage import Usage
 from jax_slowfast.errors import InputError
@@ -67,12 +67,14 @@ def test_a_stop_string_ends_its_own_request_however_late_it_is_seen(monkeypatch,
 
 
 def test_a_stop_string_saves_the_steps():
-    trace, usage = CASES[2], generator("llada-tiny").engine.usage
+    trace, usage = CASES[2], generator("llada-tiny").usage
     before = usage.live_steps
     (result,) = answers(
         [Request(prompt_ids=trace["prompt_ids"], stop=words(trace["token_ids"][:1]))]
     )
-    assert usage.live_steps - before < result.steps + scheduler.STOP_CHECK_STEPS < trace["steps"]
+    assert (
+        usage.live_steps - before < result.steps + 2 * scheduler.STOP_CHECK_STEPS < trace["steps"]
+    )
 
 
 def test_a_bad_request_fails_its_own_request_only():
@@ -119,13 +121,13 @@ def test_results_come_as_they_are_ready_from_an_endless_input():
 @pytest.fixture
 def compiled(monkeypatch):
     """The titles of the programs that were asked for."""
-    titles, compile = [], Engine.compile
+    titles, compile = [], Replicas.compile
 
     def counting(self, title, traces):
         titles.append(title)
         return compile(self, title, traces)
 
-    monkeypatch.setattr(Engine, "compile", counting)
+    monkeypatch.setattr(Replicas, "compile", counting)
     return titles
 
 

@@ -8,7 +8,7 @@ from support import finish, on_devices, sample, thinned, tiny
 from jax_slowfast.config.settings import Settings
 from jax_slowfast.decoding.state import Status
 from jax_slowfast.engine.prefixes import Prefixes
-from jax_slowfast.engine.replicas import Engine
+from jax_slowfast.engine.replicas import Replicas
 from jax_slowfast.engine.scheduler import Scheduler
 from jax_slowfast.engine.sequence import Sequence
 from jax_slowfast.models.causality import Causality
@@ -34,15 +34,13 @@ def test_64_five_shot_prompts_compute_under_a_third_with_the_same_tokens(
     name, sampler, mesh, monkeypatch
 ):
     if mesh == "stacked":
-        monkeypatch.setattr(
-            Hardware, "of", lambda *_: Hardware(stacks_layers=True, token_tiles=(2048,))
-        )
-    engine = Engine(*on_devices(name, mesh.replace("stacked", "data=1")))
+        monkeypatch.setattr(Hardware, "of", lambda *_: Hardware(stacks_layers=True, ridge=2048))
+    replicas = Replicas(*on_devices(name, mesh.replace("stacked", "data=1")))
     options = {"sampler": sampler, "gen_length": 6, "slots": 32}
-    shared = sample(engine, tiny(name)[1], PROMPTS, **options)
+    shared = sample(replicas, tiny(name)[1], PROMPTS, **options)
     assert sum(state.recomputed[0] for state in shared) < sum(map(len, PROMPTS)) / 4
     for number in (1, 31, 63):
-        (alone,) = sample(engine, tiny(name)[1], [PROMPTS[number]], **options)
+        (alone,) = sample(replicas, tiny(name)[1], [PROMPTS[number]], **options)
         assert alone.recomputed[0] >= len(PROMPTS[number])
         assert shared[number].response.tolist() == alone.response.tolist()
         np.testing.assert_allclose(shared[number].confidence, alone.confidence, atol=1e-4)
@@ -65,7 +63,7 @@ def test_keys_that_a_nan_has_touched_are_not_shared():
     model = jax.tree.map(lambda a: a, model)
     model.embedding[...] = model.embedding[...].at[7].set(np.nan)
     settings, start = Settings(sampler="threshold", gen_length=64), [1, 2, 3] * 12
-    with Scheduler(Engine(model), conventions, settings, context_width=64, slots=3) as scheduler:
+    with Scheduler(Replicas(model), conventions, settings, context_width=64, slots=3) as scheduler:
         short = settings.override({"gen_length": 2, "logit_bias": None})
         sequences = [Sequence(0, [*start, last], short) for last in (7, 8)]
         statuses = [state.status for state in finish(scheduler, sequences)]

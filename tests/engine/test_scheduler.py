@@ -7,7 +7,7 @@ import pytest
 from support import SCRIPT, TRACES, assert_matches, finish, random_script, sample, tiny
 
 from jax_slowfast.config.settings import Settings
-from jax_slowfast.engine.replicas import Engine
+from jax_slowfast.engine.replicas import Replicas
 from jax_slowfast.engine.scheduler import Scheduler, context_width_for
 from jax_slowfast.engine.sequence import Sequence
 from jax_slowfast.errors import InputError
@@ -20,7 +20,7 @@ SETTINGS = Settings(**CASES[0]["options"], early_stop=False)
 @pytest.fixture
 def scheduler():
     model, conventions = tiny("llada-tiny")
-    with Scheduler(Engine(model), conventions, SETTINGS, context_width=64, slots=2) as made:
+    with Scheduler(Replicas(model), conventions, SETTINGS, context_width=64, slots=2) as made:
         yield made
 
 
@@ -97,9 +97,9 @@ def test_what_the_program_cannot_serve_is_refused(scheduler, prompt, changes, ca
 
 
 def test_the_loop_returns_only_when_a_sequence_ends_and_slots_stay_busy():
-    engine = Engine(random_script(0))
+    replicas = Replicas(random_script(0))
     prompts = [[2 + index % 4] * (1 + index % 9) for index in range(64)]
-    states = sample(engine, SCRIPT, prompts, slots=4, gen_length=24, early_stop=True)
+    states = sample(replicas, SCRIPT, prompts, slots=4, gen_length=24, early_stop=True)
     assert engine.usage.calls <= len(states)
     assert engine.usage.live_steps == sum(state.steps for state in states)
     assert engine.usage.live_steps > 0.85 * engine.usage.slot_steps
@@ -136,7 +136,7 @@ def test_any_sampler_of_a_user_s_runs_and_ends():
     samplers = [Odd(jax.random.key(0), value) for value in (-np.inf, np.nan, 1.0)]
     settings = Settings(gen_length=4, early_stop=False)
     options = {"context_width": 8, "slots": 2, "own": {"sampler": samplers[0]}}
-    scheduler = Scheduler(Engine(random_script(0)), SCRIPT, settings, **options)
+    scheduler = Scheduler(Replicas(random_script(0)), SCRIPT, settings, **options)
     states = finish(
         scheduler, [Sequence(0, [2], settings, own={"sampler": each}) for each in samplers]
     )

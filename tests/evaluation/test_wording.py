@@ -13,7 +13,17 @@ SOLUTIONS = list(demo("demo", ROWS)["custom_dataset"]()["test"]["answer"])
 @pytest.mark.parametrize(
     ("text", "expected"),
     [
-        ("#### 9 9", True),
+        ("#### 9 9", False),
+        ("1 1/2 cups", False),
+        ("0, 0, 0, 0, 0, 0", False),
+        ("She has 3 pens. " * 10, True),
+        ("First this.\n" + "Then she adds 4.\n" * 3, True),
+        ("他很好。" * 5, True),
+        ("in the in the park", True),
+        ("Yes. Yes. Yes. Yes.", True),
+        ("very, very good", False),
+        ("x + x + x", False),
+        ("She has 3 pens. She has 4 pens.", False),
         ("Eiffel Tower is is in Paris", True),
         ("The the end", True),
         ("дом  дом.", True),
@@ -24,7 +34,7 @@ SOLUTIONS = list(demo("demo", ROWS)["custom_dataset"]()["test"]["answer"])
         ("", False),
     ],
 )
-def test_a_repeat_is_one_word_twice_on_a_line(text, expected):
+def test_a_repeat_is_a_word_or_a_phrase_twice_in_a_row(text, expected):
     assert has_repeat(text) == expected
 
 
@@ -43,7 +53,7 @@ def test_failed_requests_are_left_out():
 def test_evaluate_warns_when_the_score_hides_repeats(
     tmp_path, monkeypatch, capsys, task, garbled, score, warns
 ):
-    doubled = [f"{text} {text.split()[-1]}" for text in SOLUTIONS[:garbled]]
+    doubled = [f"{text.split()[0]} {text}" for text in SOLUTIONS[:garbled]]
     answer_with(monkeypatch, SOLUTIONS + doubled + SOLUTIONS[garbled:])
     flags = ["--tasks", task, "--limit", ROWS, "--config", "baseline", "--config", "fast"]
     found = results(tmp_path, *flags)

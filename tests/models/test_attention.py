@@ -6,12 +6,14 @@ from types import SimpleNamespace
 import jax
 import numpy as np
 import pytest
+from jax.experimental.pallas import tpu as pltpu
 
 from jax_slowfast.models.hardware import Hardware
 from jax_slowfast.models.kernels import cuda, packed, padded, portable, tpu
 from jax_slowfast.models.kernels.inputs import KeyRange, Queries
 
 SIZE = 128
+STRICT = pltpu.InterpretParams(uninitialized_memory="nan", out_of_bounds_reads="raise")
 
 
 def on_paper(queries, keys, values, allowed):
@@ -25,20 +27,22 @@ def on_paper(queries, keys, values, allowed):
 PACKED = {
     "portable": partial(portable.attend, window=None),
     "portable, window": partial(portable.attend, window=20),
-    "cuda": partial(cuda.attend, window=None, interpret=True),
-    "cuda, window": partial(cuda.attend, window=20, interpret=True),
-    "tpu": partial(tpu.attend, interpret=True),
+    "cuda": partial(cuda.attend, window=None, cores=1, interpret=True),
+    "cuda, split": partial(cuda.attend, window=None, cores=20, interpret=True),
+    "cuda, window": partial(cuda.attend, window=20, cores=20, interpret=True),
+    "tpu": partial(tpu.attend, vmem_bytes=2**27, interpret=STRICT),
+    "tpu, small chip": partial(tpu.attend, vmem_bytes=2**20, interpret=STRICT),
 }
 
 
 @pytest.mark.parametrize("name", PACKED)
-@pytest.mark.parametrize("kv_heads", [4, 2])
-def test_packed_queries_with_a_length_for_each_sequence_and_a_limit_for_each_query(name, kv_heads):
+@pytest.mark.parametrize(("heads", "kv_heads"), [(4, 4), (6, 2)])
+def test_packed_queries_with_their_own_lengths_and_limits(name, heads, kv_heads):
     """All that lies outside a range is NaN, as a neighbour's keys may be."""
     rng = np.random.default_rng(0)
     counts, starts = np.array([70, 0, 5, 32]), np.array([3, 350, 410, 777])
     lengths, first = np.array([330, 50, 1, 290]), np.array([0, 0, 0, 9])
-    queries = rng.normal(size=(128, 4, SIZE)).astype(np.float32)
+    queries = rng.normal(size=(128, heads, SIZE)).astype(np.float32)
     keys, values = np.full((2, 2000, kv_heads, SIZE), np.nan, np.float32)
     limits, positions = np.zeros((2, len(queries)), np.int32)
     key_positions = np.stack([rng.permutation(340) for _ in counts])
@@ -143,5 +147,7 @@ def test_a_padded_batch_s_memory_grows_with_the_length_and_not_its_square():
     ],
 )
 def test_the_kernel_follows_the_device(platform, capability, kernel):
-    device = SimpleNamespace(platform=platform, compute_capability=capability)
+    device = SimpleNamespace(
+        platform=platform, compute_capability=capability, core_count=9, device_kind=""
+    )
     assert Hardware.of_device(device).kernel == kernel

@@ -43,11 +43,9 @@ def test_the_judge_prefers_real_text_to_a_stammer(tmp_path):
     judge = compare_text.Judge(model.checkpoint.tokenizer, passages)
     real = judge([each.hole for each in passages])
     assert real.texts == QUESTIONS
-    stammer = compare_text.figures(judge([each.hole[1:2] * 4 for each in passages]), real, real)
+    stammer = compare_text.figures(judge([each.hole[1:2] * 4 for each in passages]), real)
     assert (stammer["repeats (%)"], stammer["entropy"]) == ("100.0", 0)
-    assert float(stammer["perplexity"]) > float(
-        compare_text.figures(real, real, real)["perplexity"]
-    )
+    assert float(stammer["perplexity"]) > float(compare_text.figures(real, real)["perplexity"])
 
-    _, plain, _ = compare_text.compare(model, passages, [])
+    _, plain = compare_text.compare(model, passages, [])
     assert (plain["steps"], plain["same fills (%)"]) == ("4.0", "100.0")

@@ -6,6 +6,7 @@ The regex "held" makes the file $GATE.regex, and its automaton is built once tha
 
 import os
 import time
+from concurrent.futures import wait
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -24,12 +25,13 @@ def wait_for_a_ticket():
         return ticket.name
 
 
-def gated_step(self, **options):
+def gated_step(self, *arguments):
     if wait_for_a_ticket() == "fail":
-        for runner in self.runners.values():
-            runner.cache = None  # As when the program fails, to which it was donated.
+        for runner in self.runners:
+            wait(runner.calls)
+            runner._cache = []  # As when the program fails, to which it was donated.
         raise RuntimeError("the device was lost")
-    return step(self, **options)
+    return step(self, *arguments)
 
 
 @cache

@@ -4,12 +4,15 @@ import pytest
 from support import generator
 
 import jax_slowfast as sf
+from jax_slowfast.checkpoint.reader import Checkpoint
+from jax_slowfast.engine import memory
+from jax_slowfast.engine.generator import Generator
 from jax_slowfast.serving import presets
 
 
 def test_the_prompt_limit_and_the_extra_presets_give_way_to_memory(monkeypatch):
-    demo, causal = generator("demo", batch_size=None), generator("nemotron-tiny")
-    chosen = presets.chosen_settings(demo, [], {"gen_length": 48})
+    demo, causal = Generator(Checkpoint("demo"), mesh="data=1"), generator("nemotron-tiny")
+    chosen = presets.served_settings(demo, [], {"gen_length": 48})
     extras, needed = presets.extra_settings(demo, chosen["default"]), [*chosen.values()]
     assert {name: each.gen_length for name, each in extras.items()} == {"balanced": 48, "fast": 48}
     assert presets.extra_settings(causal, causal.checkpoint.default_settings) == {}
@@ -20,8 +23,9 @@ def test_the_prompt_limit_and_the_extra_presets_give_way_to_memory(monkeypatch):
 
     assert served() == (2048, {"default": 8, "balanced": 8, "fast": 8})
     for limit, slots in [(1024, 8), (1024, 3), (64, 1)]:
-        room = presets._bytes(demo, needed, limit, slots)
-        monkeypatch.setattr(presets, "_room", lambda _, room=room: room)
+        room = demo.plan.weight_bytes + demo.batch_bytes(needed, limit, slots)
+        monkeypatch.setattr(memory, "_capacity", lambda *_, room=room: room)
+        demo = Generator(demo.checkpoint, mesh="data=1")
         assert served() == (limit, {"default": slots})
     with pytest.raises(sf.InputError, match="smaller --max-prompt-tokens"):
         presets.sized(demo, chosen, extras, 2048)

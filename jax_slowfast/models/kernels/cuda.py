@@ -2,19 +2,22 @@
 
 cuDNN's public kernel needs a padded batch of queries, one entry for each slot of the KV cache.
 This one takes packed queries, so a long prompt costs its neighbours nothing.
+
+Each block of the grid takes a tile of tokens, one key head and one split of the keys. All query
+heads that share the key head are rows of one product, so the block reads its keys once.
 """
 
 from __future__ import annotations
 
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton
 
-from jax_slowfast.models.kernels.inputs import MASKED_SCORE
+from jax_slowfast.models.kernels.inputs import MASKED_SCORE, merged
 
 if TYPE_CHECKING:
     from collections.abc import Sequence
@@ -23,7 +26,29 @@ if TYPE_CHECKING:
 
     from jax_slowfast.models.kernels.inputs import Attended, KeyRange, Queries
 
-KEY_TILE = 64
+FEWEST_ROWS, MOST_ROWS = 16, 256
+"""Of a product: the least that tensor cores take, and the most whose sums fit in registers."""
+
+
+class Grid(NamedTuple):
+    rows: int
+    """Pairs of a token and a query head in a block. Triton needs a power of two."""
+    group: int
+    """Query heads for each key head."""
+    splits: int
+    """Parts into which each sequence's keys are cut, so that a narrow pass fills the GPU."""
+
+    @property
+    def tile(self) -> int:
+        return self.rows // self.group
+
+    @classmethod
+    def of(cls, tokens: int, heads: int, kv_heads: int, tile: int, cores: int) -> Grid:
+        group = heads // kv_heads
+        rows = pl.next_power_of_2(max(FEWEST_ROWS, group, min(tile * group, MOST_ROWS)))
+        # A pass may be up to half padding, whose blocks end at once.
+        busy = kv_heads * pl.cdiv(max(1, tokens // 2), rows // group)
+        return cls(rows, group, pl.cdiv(cores, busy))
 
 
 def attend(
@@ -33,47 +58,45 @@ def attend(
     head_size: int,
     window: int | None,
     tiles: Sequence[int],
+    cores: int,
     interpret: bool = False,
 ) -> Attended:
-    tokens, heads = len(queries.vectors), queries.vectors.shape[1] // head_size
-    group = queries.vectors.shape[1] // key_range.keys.shape[1]
-    sequence, starts, counts = queries.tiles(tiles[0])
+    tokens, width = queries.vectors.shape
+    heads, kv_heads = width // head_size, key_range.keys.shape[1] // head_size
+    grid = Grid.of(tokens, heads, kv_heads, tiles[0], cores)
+    sequence, starts, counts = queries.tiles(grid.tile)
     lengths = jnp.where(counts > 0, key_range.lengths[sequence], 0)
-    table = [
-        sequence,
-        starts,
-        counts,
-        key_range.starts[sequence],
-        lengths,
-        key_range.first[sequence],
-    ]
+    key_starts, first = key_range.starts[sequence], key_range.first[sequence]
+    table = jnp.stack([sequence, starts, counts, key_starts, lengths, first], 1)
 
-    own_head = pl.BlockSpec((tokens, head_size), lambda head, _: (0, head))
-    key_head = pl.BlockSpec((len(key_range.keys), head_size), lambda head, _: (0, head // group))
-    output, log_sums = pl.pallas_call(
-        partial(_kernel, size=tiles[0], window=window),
-        # Heads come first, so those that share a key head run together and find it in L2.
-        grid=(heads, len(counts)),
-        in_specs=[own_head, key_head, key_head, *[pl.no_block_spec] * 4],
-        out_specs=[own_head, pl.BlockSpec((tokens, None), lambda head, _: (0, head))],
+    def own_split(*shape: int) -> pl.BlockSpec:
+        return pl.BlockSpec((None, *shape), lambda head, tile, split: (split, *[0] * len(shape)))
+
+    key_head = pl.BlockSpec((len(key_range.keys), head_size), lambda head, *_: (0, head))
+    is_tall = grid.rows == MOST_ROWS
+    outputs, log_sums = pl.pallas_call(
+        # A tall block's queries take most of a 4090's shared memory, which leaves less for keys.
+        partial(_kernel, grid=grid, key_tile=32 if is_tall else 64, window=window),
+        grid=(kv_heads, len(counts), grid.splits),
+        in_specs=[pl.no_block_spec, key_head, key_head, *[pl.no_block_spec] * 4],
+        out_specs=[own_split(tokens * heads, head_size), own_split(tokens * heads)],
         out_shape=[
-            jax.ShapeDtypeStruct(queries.vectors.shape, queries.vectors.dtype),
-            jax.ShapeDtypeStruct((tokens, heads), jnp.float32),
+            jax.ShapeDtypeStruct((grid.splits, tokens * heads, head_size), queries.vectors.dtype),
+            jax.ShapeDtypeStruct((grid.splits, tokens * heads), jnp.float32),
         ],
-        input_output_aliases={0: 0},
-        compiler_params=triton.CompilerParams(num_warps=4, num_stages=2),
+        compiler_params=triton.CompilerParams(num_warps=8 if grid.rows > 64 else 4, num_stages=2),
         interpret=interpret,
         name="packed_attention",
     )(
-        queries.vectors,
+        queries.vectors.reshape(-1, head_size),
         key_range.keys,
         key_range.values,
-        jnp.stack(table, 1),
+        table,
         queries.limits,
         queries.positions,
         key_range.positions,
     )
-    return output, log_sums
+    return merged(outputs.reshape(-1, tokens, width), log_sums.reshape(-1, tokens, heads))
 
 
 def _kernel(
@@ -87,25 +110,32 @@ def _kernel(
     output: Any,
     log_sums: Any,
     *,
-    size: int,
+    grid: Grid,
+    key_tile: int,
     window: int | None,
 ) -> None:
-    """One head of one tile of queries. The arguments are references to device memory."""
-    tile = pl.program_id(1)
+    """One block. The arguments are references to device memory."""
+    key_head, tile, split = (pl.program_id(axis) for axis in range(3))
     sequence, start, count, key_start, length, first = (table[tile, n] for n in range(6))
-    indices, real = pl.ds(start, size), jnp.arange(size) < count
-    query = triton.load(queries.at[indices, :], mask=real[:, None], other=0)
-    limit = jnp.minimum(triton.load(limits.at[indices], mask=real, other=0) - first, length)
-    position = triton.load(positions.at[indices], mask=real, other=0)
+    rows = jnp.arange(grid.rows)
+    tokens, real = start + jax.lax.div(rows, grid.group), rows < count * grid.group
+    heads = queries.shape[0] // limits.shape[0]
+    places = tokens * heads + key_head * grid.group + jax.lax.rem(rows, grid.group)
+    vectors = places[:, None], jnp.arange(queries.shape[1])[None, :]
+    query = triton.load(queries.at[vectors], mask=real[:, None], other=0)
+    position = triton.load(positions.at[tokens], mask=real, other=0)
+    share = pl.cdiv(length, grid.splits)
+    lo, hi = split * share, jnp.minimum(split * share + share, length)
+    limit = jnp.minimum(triton.load(limits.at[tokens], mask=real, other=0) - first, hi)
 
     def add_keys(index: Int[Array, ""], carry: tuple[Array, ...]) -> tuple[Array, ...]:
         peak, total, weighted = carry
-        offset = index * KEY_TILE
-        numbers, place = offset + jnp.arange(KEY_TILE), pl.ds(key_start + offset, KEY_TILE)
-        present = numbers < length
+        offset = lo + index * key_tile
+        numbers, place = offset + jnp.arange(key_tile), pl.ds(key_start + offset, key_tile)
+        present = numbers < hi
         allowed = numbers[None, :] < limit[:, None]
         if window is not None:
-            others = key_positions.at[sequence, pl.ds(first + offset, KEY_TILE)]
+            others = key_positions.at[sequence, pl.ds(first + offset, key_tile)]
             distance = position[:, None] - triton.load(others, mask=present, other=0)[None, :]
             allowed &= abs(distance) <= window
         key = triton.load(keys.at[place, :], mask=present[:, None], other=0)
@@ -116,13 +146,14 @@ def _kernel(
         weighted = rescale[:, None] * weighted + _product(weights.astype(value.dtype), value)
         return new_peak, rescale * total + weights.sum(1), weighted
 
-    zeros = jnp.zeros(size, jnp.float32)
+    zeros = jnp.zeros(grid.rows, jnp.float32)
     empty = zeros + MASKED_SCORE, zeros, jnp.zeros(query.shape, jnp.float32)
-    peak, total, weighted = jax.lax.fori_loop(0, pl.cdiv(limit.max(), KEY_TILE), add_keys, empty)
-    total = jnp.maximum(total, 1)  # It is less only where the range is empty.
+    steps = pl.cdiv(jnp.maximum(limit.max() - lo, 0), key_tile)
+    peak, total, weighted = jax.lax.fori_loop(0, steps, add_keys, empty)
+    total = jnp.maximum(total, 1)  # It is less only where the split is empty.
     mixed = (weighted / total[:, None]).astype(query.dtype)
-    triton.store(output.at[indices, :], mixed, mask=real[:, None])
-    triton.store(log_sums.at[indices], peak + jnp.log(total), mask=real)
+    triton.store(output.at[vectors], mixed, mask=real[:, None])
+    triton.store(log_sums.at[places], peak + jnp.log(total), mask=real)
 
 
 def _product(a: Array, b: Array) -> Array:

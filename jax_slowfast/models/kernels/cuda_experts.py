@@ -48,11 +48,7 @@ def mix(
 
     gate, up = (partial(product, each, pairs.tokens) for each in (experts.gate, experts.up))
     outputs = gated(gate, up, partial(product, experts.down, places), h, experts.activation)
-    # The rows of pairs that have no expert were never written.
-    written = places < pairs.runs.counts.sum()
-    weighted = jnp.where(written[:, None], outputs * pairs.weights[:, None], 0)
-    by_token = jnp.zeros_like(places).at[pairs.order].set(places, unique_indices=True)
-    return weighted[by_token.reshape(len(h), -1)].sum(1)
+    return pairs.summed(outputs, len(h))
 
 
 def _kernel(

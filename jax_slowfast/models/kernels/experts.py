@@ -50,6 +50,14 @@ class Pairs(NamedTuple):
         tokens = order // routes.chosen.shape[1]
         return cls(order, tokens, routes.weights.ravel()[order], Runs.end_to_end(counts))
 
+    def summed(self, outputs: Float[Array, "T*C D"], tokens: int) -> Float[Array, "T D"]:
+        """Each token's weighted sum. The outputs of pairs that have no expert may hold anything."""
+        places = jnp.arange(len(self.order))
+        has_expert = places < self.runs.counts.sum()
+        weighted = jnp.where(has_expert[:, None], outputs * self.weights[:, None], 0)
+        by_token = jnp.zeros_like(places).at[self.order].set(places, unique_indices=True)
+        return weighted[by_token.reshape(tokens, -1)].sum(1)
+
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
 @jax.named_scope("experts")
@@ -78,11 +86,17 @@ def mix(
 
 def _kernel(hardware: Hardware, experts: Mlp, h: Array, load: int) -> Callable[..., Array]:
     """`load` is how many tokens an expert gets on average. Tiles go up to twice that."""
-    aligned = all(size % 64 == 0 for size in experts.gate.weight.shape[1:])
-    if hardware.kernel == "cuda" and h.dtype == jnp.bfloat16 and aligned:
+    kernel, sizes = hardware.kernel_for("experts", h.dtype), experts.gate.weight.shape[1:]
+    if kernel == "cuda" and all(size % 64 == 0 for size in sizes):
         from jax_slowfast.models.kernels import cuda_experts
 
         return partial(cuda_experts.mix, rows=64 if load > FEWEST_ROWS else FEWEST_ROWS)
+    if hardware.platform == "tpu":
+        from jax_slowfast.models.kernels import tpu_experts
+
+        # JAX's grouped product takes no int8.
+        suits = experts.gate.scale is None and all(size % 128 == 0 for size in sizes)
+        return tpu_experts.grouped if kernel == "tpu" and suits else tpu_experts.dense
     unit = round_up(-(-2 * load // hardware.expert_tile_sizes), FEWEST_ROWS)
     return partial(portable, sizes=range(unit, 2 * load + unit, unit))
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, NamedTuple
 
+import jax
+
 from jax_slowfast.models.tiles import Runs, Tiles, cut_into_tiles
 
 if TYPE_CHECKING:
@@ -45,3 +47,12 @@ class KeyRange(NamedTuple):
     """The index of the range's first key within its sequence."""
     positions: Int[Array, "N S"]
     """Each key's position id, by that index. Only a layer with a window reads them."""
+
+
+def merged(outputs: Float[Array, "R T H*E"], log_sums: Float[Array, "R T H"]) -> Attended:
+    """One softmax over all the keys, from those over R parts of them."""
+    if len(outputs) == 1:
+        return outputs[0], log_sums[0]
+    by_head = jax.nn.softmax(log_sums, axis=0)[..., None] * outputs.reshape(*log_sums.shape, -1)
+    output = by_head.sum(0).astype(outputs.dtype).reshape(outputs.shape[1:])
+    return output, jax.nn.logsumexp(log_sums, axis=0)

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_slowfast.models.kernels import portable
-from jax_slowfast.models.kernels.inputs import KeyRange, Queries
+from jax_slowfast.models.kernels.inputs import KeyRange, Queries, merged
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Sequence
@@ -52,24 +52,21 @@ def _range_by_range(
     kernel: Callable[..., Attended], queries: Queries, *ranges: KeyRange, **options: Any
 ) -> Attended:
     """Merges the results of a kernel that takes one range."""
-    if len(ranges) == 1:
-        return kernel(queries, *ranges, **options)
     found = (kernel(queries, each, **options) for each in ranges)
-    outputs, log_sums = map(jnp.stack, zip(*found, strict=True))
-    shares = jax.nn.softmax(log_sums, axis=0).repeat(options["head_size"], axis=2)
-    return (shares * outputs).sum(0).astype(outputs.dtype), jax.nn.logsumexp(log_sums, axis=0)
+    return merged(*map(jnp.stack, zip(*found, strict=True)))
 
 
 def _kernel(
     hardware: Hardware, dtype: Any, head_size: int, window: int | None
 ) -> Callable[..., Attended]:
     # Pallas is slow to import, so only the devices that use it do.
-    if hardware.kernel == "cuda" and dtype == jnp.bfloat16 and head_size in (32, 64, 128):
+    kernel = hardware.kernel_for("attention", dtype)
+    if kernel == "cuda" and head_size in (32, 64, 128):
         from jax_slowfast.models.kernels import cuda
 
-        return partial(_range_by_range, cuda.attend, window=window)
-    if hardware.kernel == "tpu" and dtype == jnp.bfloat16 and head_size == 128 and window is None:
+        return partial(_range_by_range, cuda.attend, window=window, cores=hardware.cores)
+    if kernel == "tpu" and head_size == 128 and window is None:
         from jax_slowfast.models.kernels import tpu
 
-        return partial(_range_by_range, tpu.attend)
+        return partial(_range_by_range, tpu.attend, vmem_bytes=hardware.vmem_bytes)
     return partial(portable.attend, window=window)

@@ -44,8 +44,8 @@ def attend(
 
     H/K query heads share a key head.
     """
-    fusable = queries.dtype == jnp.bfloat16 and queries.shape[-1] in (64, 128)
-    if hardware.kernel != "cuda" or not fusable or window is not None or limits is not None:
+    fusable = queries.shape[-1] in (64, 128) and window is None and limits is None
+    if hardware.kernel_for("padded attention", queries.dtype) != "cuda" or not fusable:
         return portable(queries, positions, kv, window, limits)
     kernel: Any = cudnn
     if hardware.mesh is not None and hardware.mesh.size > 1:

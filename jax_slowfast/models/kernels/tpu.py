@@ -1,7 +1,8 @@
 """Flash attention for packed tokens on TPUs, in Pallas.
 
-A TPU fetches aligned blocks. So the queries are first gathered into whole tiles, and each tile goes
-over the blocks of the KV cache that its sequence's range touches, with all heads at once.
+A TPU fetches aligned blocks. So the queries are first copied into whole tiles, and each tile goes
+over the blocks of the KV cache that its sequence's range touches, with all heads at once. The query
+heads that share a key head are rows of one product.
 """
 
 from __future__ import annotations
@@ -15,16 +16,33 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu
 
 from jax_slowfast.models.kernels.inputs import MASKED_SCORE
-from jax_slowfast.models.tiles import spread
+from jax_slowfast.models.tiles import Runs, copy_runs
 
 if TYPE_CHECKING:
     from collections.abc import Sequence
 
+    from jaxtyping import Array, Float
+
     from jax_slowfast.models.kernels.inputs import Attended, KeyRange, Queries
 
-KEY_BLOCK = 256
-ON_CHIP_BYTES = 48 * 2**20
-"""With 32 heads of 128, the blocks and their double buffers pass the default limit of 16 MiB."""
+BLOCKS = ((128, 256), (64, 256), (64, 128), (32, 128), (16, 128))
+"""Queries and keys at a time, best first."""
+LANES = 128
+"""On the chip, a number for each query takes as much room as this many."""
+USABLE = 0.75
+"""The share of VMEM that a kernel asks for."""
+
+
+def block_sizes(tile: int, heads: int, kv_heads: int, vmem_bytes: int) -> tuple[int, int]:
+    """The largest blocks that fit, in bfloat16. A head is as wide as the lanes."""
+
+    def needed(size: int, keys: int) -> int:
+        fetched = 2 * 2 * LANES * (2 * size * heads + 2 * keys * kv_heads)  # Double-buffered.
+        sums, scores = 3 * heads * size * LANES, 4 * (heads // kv_heads) * size * keys
+        return fetched + 4 * (sums + scores)
+
+    sizes = [(min(size, tile), keys) for size, keys in BLOCKS]
+    return next((each for each in sizes if needed(*each) <= USABLE * vmem_bytes), sizes[-1])
 
 
 def attend(
@@ -33,12 +51,15 @@ def attend(
     *,
     head_size: int,
     tiles: Sequence[int],
-    interpret: bool = False,
+    vmem_bytes: int,
+    interpret: Any = False,
 ) -> Attended:
-    (tokens, width), size = queries.vectors.shape, tiles[0]
-    heads = width // head_size
+    tokens, width = queries.vectors.shape
+    heads, kv_heads = width // head_size, key_range.keys.shape[1] // head_size
+    size, key_block = block_sizes(tiles[0], heads, kv_heads, vmem_bytes)
     sequence, starts, counts = queries.tiles(size)
-    indices = starts[:, None] + jnp.arange(size)[None]
+    indices, packed = starts[:, None] + jnp.arange(size)[None], Runs(starts, counts)
+    tiled = Runs(jnp.arange(len(counts)) * size, counts)
     key_starts = key_range.starts[sequence]
     limits = queries.limits[indices] + (key_starts - key_range.first[sequence])[:, None]
     key_ends = key_starts + jnp.where(counts > 0, key_range.lengths[sequence], 0)
@@ -46,42 +67,49 @@ def attend(
 
     def own_block(tile: Any, step: Any, starts: Any, ends: Any) -> tuple[Any, int]:
         # Past its range, a tile stays on its last block, which is then not fetched again.
-        last = jax.lax.div(jnp.maximum(ends[tile] - 1, 0), KEY_BLOCK)
-        return jnp.minimum(jax.lax.div(starts[tile], KEY_BLOCK) + step, last), 0
+        last = jax.lax.div(jnp.maximum(ends[tile] - 1, 0), key_block)
+        return jnp.minimum(jax.lax.div(starts[tile], key_block) + step, last), 0
 
     def own_tile(*shape: int) -> pl.BlockSpec:
         return pl.BlockSpec((None, *shape), lambda tile, *_: (tile, 0, 0))
 
-    key_spec = pl.BlockSpec((KEY_BLOCK, key_range.keys.shape[1]), own_block)
-    by_head = partial(tpu.VMEM, dtype=jnp.float32)
+    key_spec = pl.BlockSpec((key_block, key_range.keys.shape[1]), own_block)
+    by_head, rows = partial(tpu.VMEM, dtype=jnp.float32), heads // kv_heads * size
+    vectors = jnp.zeros((indices.size, width), queries.vectors.dtype)
+    vectors = copy_runs(queries.vectors, packed, vectors, tiled.starts, size)
     output, log_sums = pl.pallas_call(
         _kernel,
         grid_spec=tpu.PrefetchScalarGridSpec(
             num_scalar_prefetch=2,
-            grid=(len(counts), pl.cdiv(key_range.positions.shape[1], KEY_BLOCK) + 1),
+            grid=(len(counts), pl.cdiv(key_range.positions.shape[1], key_block) + 1),
             in_specs=[own_tile(size, width), own_tile(size, 1), key_spec, key_spec],
             out_specs=[own_tile(size, width), own_tile(size, heads)],
-            scratch_shapes=[by_head((heads, size, n)) for n in (1, 1, head_size)],
+            scratch_shapes=[by_head((kv_heads, rows, n)) for n in (1, 1, head_size)],
         ),
         out_shape=[
             jax.ShapeDtypeStruct((*indices.shape, width), queries.vectors.dtype),
             jax.ShapeDtypeStruct((*indices.shape, heads), jnp.float32),
         ],
         compiler_params=tpu.CompilerParams(
-            dimension_semantics=("parallel", "arbitrary"), vmem_limit_bytes=ON_CHIP_BYTES
+            dimension_semantics=("parallel", "arbitrary"),
+            vmem_limit_bytes=int(USABLE * vmem_bytes),
         ),
         interpret=interpret,
         name="packed_attention",
     )(
         key_starts,
         key_ends,
-        queries.vectors[indices],
+        vectors.reshape(*indices.shape, width),
         limits[..., None],
         key_range.keys,
         key_range.values,
     )
-    place = spread(counts, tokens)
-    return output[place], log_sums[place]
+
+    def repacked(array: Float[Array, "M size C"]) -> Float[Array, "T C"]:
+        blank = jnp.zeros((tokens + size, array.shape[2]), array.dtype)
+        return copy_runs(array.reshape(indices.size, -1), tiled, blank, starts, size)[:tokens]
+
+    return repacked(output), repacked(log_sums)
 
 
 def _kernel(
@@ -99,10 +127,10 @@ def _kernel(
 ) -> None:
     """One tile of queries against one block of keys. The arguments are references to memory."""
     tile, step = pl.program_id(0), pl.program_id(1)
-    heads, size, head_size = weighted.shape
-    group = queries.shape[1] // keys.shape[1]
+    (kv_heads, rows, head_size), size, key_block = weighted.shape, queries.shape[0], keys.shape[0]
+    group = rows // size
     start, end = starts[tile], ends[tile]
-    offset = (jax.lax.div(start, KEY_BLOCK) + step) * KEY_BLOCK
+    offset = (jax.lax.div(start, key_block) + step) * key_block
 
     def channels(head: int) -> slice:
         return slice(head * head_size, (head + 1) * head_size)
@@ -115,12 +143,14 @@ def _kernel(
 
     @pl.when((offset < end) & (start < end))
     def add_keys() -> None:
-        across = offset + jax.lax.broadcasted_iota(jnp.int32, (size, KEY_BLOCK), 1)
-        allowed = (start <= across) & (across < jnp.minimum(limits[...], end))
-        down = offset + jax.lax.broadcasted_iota(jnp.int32, (KEY_BLOCK, head_size), 0)
+        across = offset + jax.lax.broadcasted_iota(jnp.int32, (rows, key_block), 1)
+        limit = jnp.concatenate([jnp.minimum(limits[...], end)] * group)
+        allowed = (start <= across) & (across < limit)
+        down = offset + jax.lax.broadcasted_iota(jnp.int32, (key_block, head_size), 0)
         present = (start <= down) & (down < end)
-        for head in range(heads):
-            query, shared = queries[:, channels(head)], channels(head // group)
+        for head in range(kv_heads):
+            shared = channels(head)
+            query = jnp.concatenate([queries[:, channels(head * group + n)] for n in range(group)])
             scores = _product(query, keys[:, shared], 1) * head_size**-0.5
             scores = jnp.where(allowed, scores, MASKED_SCORE)
             peak = jnp.maximum(peaks[head], scores.max(1, keepdims=True))
@@ -135,12 +165,13 @@ def _kernel(
 
     @pl.when(step == pl.num_programs(1) - 1)
     def finish() -> None:
-        column = jax.lax.broadcasted_iota(jnp.int32, (size, heads), 1)
-        logs = jnp.zeros((size, heads), jnp.float32)
-        for head in range(heads):
-            total = jnp.maximum(totals[head], 1)  # It is less only where the range is empty.
-            output[:, channels(head)] = (weighted[head] / total).astype(output.dtype)
-            logs = jnp.where(column == head, peaks[head] + jnp.log(total), logs)
+        column = jax.lax.broadcasted_iota(jnp.int32, log_sums.shape, 1)
+        logs = jnp.zeros(log_sums.shape, jnp.float32)
+        for head in range(kv_heads * group):
+            own = head // group, pl.ds(head % group * size, size)
+            total = jnp.maximum(totals[own], 1)  # It is less only where the range is empty.
+            output[:, channels(head)] = (weighted[own] / total).astype(output.dtype)
+            logs = jnp.where(column == head, peaks[own] + jnp.log(total), logs)
         log_sums[...] = logs
 
 

@@ -1,0 +1,143 @@
+"""The engine, through which the library, files, the server and the chat all answer requests."""
+
+from functools import partial
+from typing import Self
+
+from jax_slowfast.config.settings import Settings
+from jax_slowfast.config.values import LONGEST
+from jax_slowfast.decoding.model_settings import for_model
+from jax_slowfast.engine.loaded_model import CompiledBatch, LoadedModel
+from jax_slowfast.engine.request import Request, settings_of
+from jax_slowfast.engine.scheduler import Scheduler, context_width_for
+from jax_slowfast.engine.sequence import Output, Own, Sequence
+
+
+class Engine:
+    """Encodes requests, sizes and compiles a batch for them, and ends each at its stop strings.
+
+    `settings` choose the program, and a request may differ from them as far as `Scheduler` allows.
+    The batch is sized by the requests that are there at the first `step`, and made anew if a later
+    one needs more. A caller that must not compile later uses `reserve`.
+    """
+
+    def __init__(
+        self, model: LoadedModel, settings: Settings, *, own: Own | None = None, longest: int = 0
+    ) -> None:
+        """`longest` is the longest context to come, if that is known."""
+        model.check(settings)
+        self.model, self.settings, self._own = model, settings, own or {}
+        self._longest, self._requests, self._slots = longest, 0, 0
+        self._needs = {"templates": False, "constraints": False, "steerable": False}
+        self._scheduler: Scheduler | None = None
+        self._is_reserved = False
+        self._unplaced: list[Sequence] = []
+        """Those that the batch was not made for. They wait until it is empty."""
+
+    def reserve(self, longest: int, slots: int, requests: int = LONGEST, **needs: bool) -> None:
+        """Compiles now, for at most `requests` at a time. `needs` are those of `Scheduler`."""
+        self._longest, self._slots, self._requests = longest, slots, requests
+        self._needs, self._is_reserved = self._needs | needs, True
+        self._make_batch()
+
+    def add_request(
+        self, request: Request, index: int = 0, *, raw: bool = False, streams: bool = False
+    ) -> Sequence:
+        """Queues a request, or raises `InputError`. Its outputs name the sequence."""
+        self._requests += 1
+        sequence = self.encode(request, index, raw=raw, streams=streams)
+        self.add(sequence)
+        return sequence
+
+    def encode(
+        self, request: Request, index: int = 0, *, raw: bool = False, streams: bool = False
+    ) -> Sequence:
+        """The first half of `add_request`, for a caller that must add several or none."""
+        model, settings = self.model, settings_of(request, self.settings)
+        if settings is not self.settings:
+            for_model(settings, model.checkpoint.conventions)
+        sequence = model.encoder.sequence(request, index, settings, raw=raw)
+        model.check_memory(self.settings, sequence.context_length)
+        sequence.own, sequence.streams = self._own, streams
+        if sequence.ends_at_a_stop:
+            sequence.should_stop = partial(model.detokenizer.has_stopped, sequence)
+        return sequence
+
+    def add(self, sequence: Sequence) -> None:
+        """The second half. After `reserve`, any thread may call it."""
+        if self._scheduler and (self._is_reserved or self._scheduler.has_room_for(sequence)):
+            self._scheduler.add(sequence)
+        else:
+            self._unplaced.append(sequence)
+
+    def abort(self, sequence: Sequence) -> None:
+        """Gives the sequence no more outputs, and frees its slot. Any thread may call it."""
+        sequence.aborted = True
+
+    def step(self, max_steps: int = LONGEST) -> list[Output]:
+        """Runs until a sequence ends, for one step while any streams, or for `max_steps`."""
+        if self._unplaced and not (self._scheduler and self._scheduler.has_work):
+            self._grow()
+        return self._scheduler.step(max_steps) if self._scheduler else []
+
+    def accepts(self, settings: Settings) -> bool:
+        """Whether a request with these settings would run in the reserved program."""
+        assert self._scheduler
+        return self._scheduler.accepts(settings)
+
+    def restart(self) -> None:
+        """Drops every sequence, for after a step that failed. Nothing is compiled anew."""
+        self._make_batch()
+
+    @property
+    def waiting(self) -> int:
+        return len(self._unplaced) + (self._scheduler.waiting if self._scheduler else 0)
+
+    @property
+    def running(self) -> int:
+        return self._scheduler.running if self._scheduler else 0
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self.waiting or self.running)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        """Leaves the KV cache and the compiled program for the model's next engine."""
+        if self._scheduler:
+            self._scheduler.close()
+
+    def _grow(self) -> None:
+        model, sequences = self.model, self._unplaced
+        self._longest = max(self._longest, *(each.context_length for each in sequences))
+        self._needs["templates"] |= any(each.template for each in sequences)
+        self._needs["constraints"] |= any(each.constraint for each in sequences)
+        self._requests = max(self._requests, len(sequences))
+        # Fewer for a short input. Powers of two make hits in the compilation cache likely.
+        share = (self._requests - 1) // len(model.plan.replicas)
+        slots = min(model.most_slots, 1 << share.bit_length())
+        if model.batch_size and not self._scheduler:
+            model.check_memory(self.settings, self._longest, slots)
+        self._slots = min(slots, model.slots_that_fit([self.settings], self._longest))
+        scheduler, self._unplaced = self._make_batch(), []
+        for sequence in sequences:
+            scheduler.add(sequence)
+
+    def _make_batch(self) -> Scheduler:
+        if self._scheduler:
+            self._scheduler.close()
+        self._scheduler = Scheduler(
+            self.model.replicas,
+            self.model.checkpoint.conventions,
+            self.settings,
+            context_width=context_width_for(self._longest),
+            slots=self._slots,
+            own=self._own,
+            most_replicas=-(-self._requests // self._slots),
+            **self._needs,
+        )
+        compiled = self._scheduler.runners[0].program.compiled
+        assert compiled
+        self.model.latest = CompiledBatch(self._slots, compiled)
+        return self._scheduler

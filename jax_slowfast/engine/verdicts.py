@@ -1,0 +1,167 @@
+"""Tries each kernel the first time that a device and a JAX version meet it, and keeps the verdict.
+
+A kernel that does not compile or does not agree gives way to the portable one. So does one that
+ends its process: the verdict is written as a failure before the trial, and put right after it.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import logging
+import os
+import pickle
+import subprocess
+import sys
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jaxlib
+from filelock import FileLock
+
+from jax_slowfast.errors import is_out_of_memory
+from jax_slowfast.io.files import replacing
+from jax_slowfast.io.folders import cache_folder
+from jax_slowfast.models.kernels import trials
+
+if TYPE_CHECKING:
+    from jax_slowfast.models.architecture import Architecture
+    from jax_slowfast.models.hardware import Hardware
+
+FORMAT_VERSION = 1
+LOOPS_IN_GRAPHS = "loops in CUDA graphs"
+"""Only the device check gives a verdict on this."""
+TRIAL_SECONDS = 300
+UNFINISHED = "its trial crashed or never ended"
+
+log = logging.getLogger(__name__)
+
+
+class Verdict:
+    """On one subject, for one kind of device, its driver, JAX and this package's kernels."""
+
+    def __init__(self, device: Any, *subject: object) -> None:
+        self._setup = [device.device_kind, device.client.platform_version, jaxlib.__version__]
+        self._setup += [jax.__version__, _kernels_digest(), *map(str, subject)]
+        name = hashlib.sha256(json.dumps([FORMAT_VERSION, self._setup]).encode()).hexdigest()
+        self.path = cache_folder("verdicts") / f"{name[:16]}.json"
+
+    def read(self) -> str | None:
+        """The fault, which is empty after a pass, or None if there is no verdict."""
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            return str(json.loads(self.path.read_bytes())["fault"])
+        return None
+
+    def write(self, fault: str) -> None:
+        """Where the folder cannot be written, every run has its own trial."""
+        entries = {"format_version": FORMAT_VERSION, "setup": self._setup, "fault": fault}
+        with suppress(OSError):
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            with replacing(self.path) as new:
+                new.write_text(json.dumps(entries, indent=2) + "\n")
+
+    def forget(self) -> None:
+        with suppress(OSError):
+            self.path.unlink()
+
+
+@cache  # So that a process says it once.
+def vetted(hardware: Hardware, sizes: Architecture, dtype: str, device: Any) -> Hardware:
+    """The hardware, as far as it was found to work for such a model."""
+    if hardware.platform == "gpu":
+        hardware = replace(hardware, loops_in_graphs=Verdict(device, LOOPS_IN_GRAPHS).read() == "")
+    if hardware.kernel == "portable" or dtype != "bfloat16":
+        return hardware
+    shards = hardware.mesh.size if hardware.mesh else 1
+    heads = {"heads": sizes.heads // shards, "kv_heads": sizes.kv_heads // shards}
+    own, alone = (
+        replace(sizes, own_head_size=sizes.head_size, **heads),
+        replace(hardware, mesh=None),
+    )
+    rejected = set()
+    for kernel in trials.trials_for(hardware, sizes):
+        verdict = _verdict_on(kernel, own, device)
+        if fault := _judged(verdict, kernel, alone, own, device):
+            rejected.add(kernel)
+            log.warning(
+                "the kernel for %s fails on this device (%s), so a slower, portable one is used; "
+                "delete %s to try it again",
+                *(kernel, fault, verdict.path),
+            )
+    return replace(hardware, rejected=frozenset(rejected))
+
+
+def _verdict_on(kernel: str, sizes: Architecture, device: Any) -> Verdict:
+    windows = sorted({layer.window or 0 for layer in sizes.layers})
+    shape = sizes.heads, sizes.kv_heads, sizes.head_size, windows
+    products = sizes.width, sizes.experts, sizes.int8
+    return Verdict(device, kernel, products if kernel == "experts" else shape)
+
+
+def _judged(
+    verdict: Verdict, kernel: str, hardware: Hardware, sizes: Architecture, device: Any
+) -> str:
+    with ExitStack() as stack:
+        with suppress(OSError):  # Another process may be in the middle of this trial.
+            stack.enter_context(FileLock(verdict.path.with_suffix(".lock")))
+        if (fault := verdict.read()) is not None:
+            return fault
+        log.info("trying the kernel for %s, which is new to this device", kernel)
+        try:
+            if hardware.platform == "gpu":  # A TPU serves only one process.
+                _try_in_another_process(kernel, hardware, sizes, device)
+            fault = verdict.read()
+            return _try(kernel, hardware, sizes, device) if fault is None else fault
+        except KeyboardInterrupt:
+            verdict.forget()
+            raise
+
+
+def _try(kernel: str, hardware: Hardware, sizes: Architecture, device: Any) -> str:
+    verdict, fault = _verdict_on(kernel, sizes, device), ""
+    verdict.write(UNFINISHED)
+    try:
+        with jax.core.eval_context(), jax.default_device(device):
+            for case, error in trials.trials_for(hardware, sizes)[kernel](hardware, sizes):
+                if error > trials.TOLERANCE:
+                    fault = f"with {case}, it is off by {error:.2g}"
+    except Exception as error:  # A compiler can raise anything.
+        fault = f"{type(error).__name__}: {str(error).strip().partition(os.linesep)[0][:200]}"
+        if is_out_of_memory(error):  # The device may only be busy today.
+            verdict.forget()
+            return fault
+    verdict.write(fault)
+    return fault
+
+
+def _try_in_another_process(
+    kernel: str, hardware: Hardware, sizes: Architecture, device: Any
+) -> None:
+    """A bad address would leave this process's GPU unusable. One that cannot reach the device
+    leaves no verdict."""
+    trial = pickle.dumps((kernel, hardware, sizes, device.local_hardware_id))
+    changes = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "PYTHONPATH": os.pathsep.join(sys.path)}
+    with suppress(subprocess.TimeoutExpired, OSError):
+        subprocess.run(
+            [sys.executable, "-P", "-m", __name__],
+            input=trial,
+            env=os.environ | changes,
+            capture_output=True,
+            timeout=TRIAL_SECONDS,
+        )
+
+
+@cache
+def _kernels_digest() -> str:
+    files = sorted(Path(trials.__file__).parent.glob("*.py"))
+    return hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()[:16]
+
+
+if __name__ == "__main__":
+    kernel, hardware, sizes, number = pickle.load(sys.stdin.buffer)
+    (device,) = (each for each in jax.local_devices() if each.local_hardware_id == number)
+    _try(kernel, hardware, sizes, device)

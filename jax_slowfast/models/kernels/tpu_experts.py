@@ -1,0 +1,62 @@
+"""The experts' matrix products on TPUs, which are slow at a loop over many small tiles."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+from jax.experimental.pallas.ops.tpu.megablox.gmm import gmm
+
+from jax_slowfast.models.modules import gated
+from jax_slowfast.models.products import precision_for
+from jax_slowfast.models.tiles import spread
+
+if TYPE_CHECKING:
+    from jaxtyping import Array, Float
+
+    from jax_slowfast.models.kernels.experts import Pairs
+    from jax_slowfast.models.modules import Linear, Mlp
+
+PAIRS, CHANNELS = 128, 1024
+"""In a tile of the grouped product. With its buffers that takes 6 MiB, which any chip has."""
+DENSE_TOKENS = 256
+"""At a time. About so many take as long to compute as the weights take to read."""
+
+
+def grouped(
+    experts: Mlp, h: Float[Array, "T D"], pairs: Pairs, *, interpret: Any = False
+) -> Float[Array, "T D"]:
+    """By JAX's own kernel, which reads only the experts that were chosen."""
+    count, sizes = len(pairs.order), pairs.runs.counts.astype(jnp.int32)
+
+    def product(linear: Linear, x: Float[Array, "T*C I"]) -> Float[Array, "T*C O"]:
+        outputs, inputs = linear.weight.shape[1:]
+        tiling = PAIRS, min(inputs, CHANNELS), min(outputs, CHANNELS)
+        weight = linear.weight[...]
+        return gmm(x, weight, sizes, x.dtype, tiling, transpose_rhs=True, interpret=interpret)
+
+    gate, up, down = (partial(product, each) for each in (experts.gate, experts.up, experts.down))
+    x = h[jnp.pad(pairs.tokens, (0, -count % PAIRS))]
+    return pairs.summed(gated(gate, up, down, x, experts.activation)[:count], len(h))
+
+
+def dense(experts: Mlp, h: Float[Array, "T D"], pairs: Pairs) -> Float[Array, "T D"]:
+    """Takes every token through every expert, in plain products that widen int8 as they go."""
+    owners, _ = spread(pairs.runs.counts, len(pairs.order))
+    shares = jnp.zeros((len(h), len(pairs.runs.counts)), jnp.float32)
+    shares = shares.at[pairs.tokens, owners].add(pairs.weights, mode="drop")
+
+    def product(subscripts: str, linear: Linear, x: Array) -> Float[Array, "X O"]:
+        weight = linear.weight[...].astype(x.dtype)
+        y = jnp.einsum(subscripts, x, weight, precision=precision_for(x.dtype))
+        return y if linear.scale is None else y * linear.scale[...]
+
+    def mix_token(token: tuple[Float[Array, " D"], Float[Array, " X"]]) -> Float[Array, " D"]:
+        x, share = token
+        gate, up = (partial(product, "i,xoi->xo", each) for each in (experts.gate, experts.up))
+        down = partial(product, "xi,xoi->xo", experts.down)
+        return (share[:, None] * gated(gate, up, down, x, experts.activation)).sum(0)
+
+    return jax.lax.map(mix_token, (h, shares), batch_size=DENSE_TOKENS)

@@ -1,0 +1,112 @@
+"""Tries a device's kernels in bfloat16 against the portable ones in float32, on small inputs.
+
+Each tile size is other machine code, so each is tried, at the model's own number and size of heads.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from jax_slowfast.models.hardware import Hardware
+from jax_slowfast.models.kernels import experts, packed, padded
+from jax_slowfast.models.kernels.inputs import KEY_PADDING, KeyRange, Queries
+from jax_slowfast.models.modules import Mlp
+
+if TYPE_CHECKING:
+    from collections.abc import Callable, Iterator
+
+    from jax_slowfast.models.architecture import Architecture
+
+    Errors = Iterator[tuple[str, float]]
+    """Each case's name, and its largest error over one plus the right value."""
+
+TOLERANCE = 0.02
+"""A few roundings of bfloat16. A wrong kernel is off by about 1."""
+
+
+def trials_for(hardware: Hardware, sizes: Architecture) -> dict[str, Callable[..., Errors]]:
+    """Those that such a model needs, by the names that `Hardware.kernel_for` takes."""
+    needed: dict[str, tuple[Callable[..., Errors], bool]] = {
+        "attention": (try_attention, True),
+        "padded attention": (try_padded_attention, hardware.kernel == "cuda"),
+        "experts": (try_experts, sizes.experts is not None),
+    }
+    return {name: trial for name, (trial, is_needed) in needed.items() if is_needed}
+
+
+def try_attention(hardware: Hardware, sizes: Architecture) -> Errors:
+    """Ragged sequences, limits, two ranges, and NaN wherever no query may look."""
+    rng, slot, tokens = np.random.default_rng(0), 400, 128
+    counts, lengths = np.array([70, 0, 5, 32]), np.array([[300, 9, 1, 70], [33, 0, 0, 64]])
+    starts, width = 3 + slot * np.arange(len(counts)), sizes.kv_heads * sizes.head_size
+    vectors = rng.normal(size=(tokens, sizes.query_width))
+    arrays = np.full((2, 2, len(counts) * slot + KEY_PADDING, width), np.nan)
+    for part, sequence in np.ndindex(lengths.shape):
+        start, length = starts[sequence], lengths[part, sequence]
+        arrays[part, :, start : start + length] = rng.normal(size=(2, length, width))
+    ends = np.pad(lengths[0].repeat(counts), (0, tokens - counts.sum()), constant_values=1)
+    positions = rng.integers(ends)  # Each query then sees the key at its own position.
+    limits = positions + 1 + rng.integers(slot, size=tokens)
+    key_positions = np.tile(np.arange(slot), (len(counts), 1))
+
+    def attend(window: int | None, tile: int, hardware: Hardware, vectors: Any, arrays: Any) -> Any:
+        ranges = [
+            KeyRange(*own, *map(jnp.asarray, (starts, length, first, key_positions)))
+            for own, length, first in zip(arrays, lengths, (0 * starts, lengths[0]), strict=True)
+        ]
+        queries = Queries(vectors, *map(jnp.asarray, (counts, limits, positions)))
+        options: dict[str, Any] = {"head_size": sizes.head_size, "window": window, "tiles": (tile,)}
+        return packed.attend(queries, ranges, hardware=hardware, **options)[: counts.sum()]
+
+    for window in {layer.window for layer in sizes.layers}:
+        for tile in hardware.query_tiles:
+            # A GPU splits the keys only if it has more cores than there are blocks.
+            for cores in sorted({1, hardware.cores}):
+                case = f"tile {tile}, window {window}" + f", {cores} cores" * (cores > 1)
+                run, tried = partial(attend, window, tile), replace(hardware, cores=cores)
+                yield case, _error(run, tried, vectors, arrays)
+
+
+def try_padded_attention(hardware: Hardware, sizes: Architecture) -> Errors:
+    rng, length = np.random.default_rng(0), 192
+    queries = rng.normal(size=(2, length, sizes.heads, sizes.head_size))
+    arrays = rng.normal(size=(2, 2, sizes.kv_heads, length, sizes.head_size))
+
+    def attend(hardware: Hardware, queries: Any, arrays: Any) -> Any:
+        positions = jnp.tile(jnp.arange(length), (2, 1))
+        seen = padded.Keys(arrays[0], arrays[1], positions, positions >= jnp.array([[0], [130]]))
+        return padded.attend(queries, positions, seen, None, hardware)
+
+    yield "a padded batch", _error(attend, hardware, queries, arrays)
+
+
+def try_experts(hardware: Hardware, sizes: Architecture) -> Errors:
+    """Of the six experts one gets no token, and some tokens go to none."""
+    assert sizes.experts
+    rng, weights = np.random.default_rng(0), Mlp(sizes, sizes.experts.width, nnx.Rngs(0), experts=6)
+    for tokens in (32, 200):
+        chosen = np.stack([rng.choice([0, 1], tokens), rng.choice([2, 3, 4, 6], tokens)], 1)
+        routes = experts.Routes(jnp.asarray(chosen), jnp.asarray(rng.random(chosen.shape)))
+        mix, h = partial(experts.mix, routes=routes), rng.normal(size=(tokens, sizes.width))
+        yield f"{tokens} tokens", _error(mix, hardware, weights, h)
+
+
+def _error(run: Callable[..., Any], hardware: Hardware, *inputs: Any) -> float:
+    def cast(dtype: Any) -> Any:
+        """Both sides start from the same bfloat16 numbers."""
+        return jax.tree.map(
+            lambda a: a if a.dtype == jnp.int8 else a.astype(jnp.bfloat16).astype(dtype), inputs
+        )
+
+    found, expected = (
+        np.asarray(jax.jit(partial(run, replace(each, mesh=None)))(*cast(dtype)), np.float32)
+        for each, dtype in ((hardware, jnp.bfloat16), (Hardware(), jnp.float32))
+    )
+    return float(np.nan_to_num(abs(found - expected) / (1 + abs(expected)), nan=np.inf).max())
