@@ -5,7 +5,8 @@ for a cloud's metadata server:
 
     unshare -rn python scripts/check_fit.py 4090
 
-With --targets it prints what a step costs on a 4090, and fails if a count passes its limit.
+With --targets it estimates an answer's time on a GPU, and counts what a step costs there. It fails
+if a figure passes its limit.
 With --estimate it compiles nothing and needs no extra: it prints what the product plans for.
 """
 
@@ -21,6 +22,7 @@ from full_size import CACHES, CAUSAL, MOST_SEQUENCES, FullSize
 from shapes import SHAPES
 from step_costs import measure_targets
 
+from jax_slowfast.config.presets import presets
 from jax_slowfast.engine.memory import GIB, bytes_on_a_device
 from jax_slowfast.engine.replicas import peak_bytes
 from jax_slowfast.io.tables import Row, print_table
@@ -64,6 +66,8 @@ def main() -> int:
     add = parser.add_argument
     add("target", choices=TARGETS)
     add("--targets", action="store_true", help="print a step's costs, and not the memory")
+    add("--configs", nargs="+", default=list(presets()), help="whose answers --targets estimates")
+    add("--compile", nargs="*", help="which --targets compiles whole (default: the same)")
     add("--shapes", nargs="+", choices=SHAPES, default=["llada-8b", "dream-7b"])
     add("--caches", nargs="+", choices=CACHES, default=list(CACHES))
     add("--quantize", choices=["int8"])
@@ -71,14 +75,16 @@ def main() -> int:
     add("--quick", action="store_true", help="have the TPU's compiler spend less effort on speed")
     add("--estimate", action="store_true", help="print the plan alone, and compile nothing")
     arguments = parser.parse_args()
-    if arguments.targets and arguments.target != "4090":
-        parser.error("--targets is for the 4090")
+    if arguments.targets and not TARGETS[arguments.target].card:
+        parser.error("--targets is for a GPU")
 
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", TARGETS[arguments.target].chips)
     if arguments.quick:
         jax.config.update("jax_exec_time_optimization_effort", -1.0)
-    shown, rows = itertools.tee(measure_targets() if arguments.targets else memory_table(arguments))
+    compiled = arguments.configs if arguments.compile is None else arguments.compile
+    targets = measure_targets(arguments.target, arguments.configs, compiled)
+    shown, rows = itertools.tee(targets if arguments.targets else memory_table(arguments))
     print_table(shown)
     return int(any(row["check"] not in ("ok", "slow") for row in rows))
 

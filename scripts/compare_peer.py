@@ -2,6 +2,7 @@
 
 python scripts/grow.py grown
 python scripts/compare_peer.py grown schedule  # a real model's mix of narrow and wide steps
+python scripts/compare_peer.py grown answer    # one whole answer, beside llama.cpp too
 python scripts/compare_peer.py grown same      # the published methods, doing what the peer does
 python scripts/compare_peer.py grown gains     # from the peer's plain sampler to `fast`
 """
@@ -11,6 +12,8 @@ from __future__ import annotations
 import argparse
 import os
 import tempfile
+import timeit
+from collections import defaultdict
 from functools import partial
 from pathlib import Path
 from statistics import fmean
@@ -18,7 +21,7 @@ from typing import TYPE_CHECKING, Any
 
 from peer.model import Model
 from peer.samplers import Generation
-from schedule import time_schedule
+from schedule import THREE_A_STEP, time_schedule
 
 from jax_slowfast.benchmark.rounds import interleaved
 from jax_slowfast.checkpoint.reader import Checkpoint
@@ -39,6 +42,9 @@ if TYPE_CHECKING:
     Answers = dict[int, list[int]]
     """Tokens by the problem's number."""
     Solver = Callable[[Settings, Sequence[int]], Answers]
+
+PEER_PRESETS = [name for name in presets() if name != "fast"]
+"""The peer has no entropy bound or rolling cache."""
 
 
 class Benchmark:
@@ -152,29 +158,31 @@ def gains(benchmark: Benchmark, rounds: int, plain_problems: int) -> Iterator[An
         }
 
 
-def with_llama_cpp(benchmark: Benchmark, program: Path, rounds: int, steps: int) -> Iterator[Any]:
+def whole_answers(benchmark: Benchmark, program: Path, rounds: int) -> Iterator[Any]:
+    """llama.cpp has only the plain sampler, and is given as many steps as the default takes."""
     from peer import llama_cpp
 
-    settings = load_settings("baseline").override({"early_stop": False, "steps": steps})
-    ours, theirs = TimedRun(benchmark, benchmark.alone, settings, rounds, rounds), []
+    checkpoint, prompt = benchmark.checkpoint, benchmark.prompts[0]
+    default, text = checkpoint.default_settings, checkpoint.tokenizer.decode(prompt)
+    paced = default.override({**THREE_A_STEP, "early_stop": False})
     with tempfile.TemporaryDirectory() as scratch:
-        llama_cpp.write_gguf(
-            benchmark.checkpoint, benchmark.text.network, file := Path(scratch, "m.gguf")
-        )
-
-        def run(number: int) -> None:
-            prompt = benchmark.prompts[number]
-            positions, threads = len(prompt) + settings.gen_length, os.cpu_count() or 1
-            text = benchmark.checkpoint.tokenizer.decode(prompt)
-            theirs.append(llama_cpp.step_seconds(program, file, text, positions, steps, threads))
-
-        runs: dict[str, Callable[[int], None]] = {"theirs": run, "ours": ours}
-        own = [seconds / steps for seconds in interleaved(runs, rounds)["ours"]]
-    yield {
-        "llama.cpp, s a step": with_spread(theirs),
-        "ours, s a step": with_spread(own),
-        "speed-up": ratios(theirs, own),
-    }
+        llama_cpp.write_gguf(checkpoint, benchmark.text.network, file := Path(scratch, "m.gguf"))
+        files = {"float32": file, "Q4_K_M": llama_cpp.quantized(program, file, "Q4_K_M")}
+        for name, settings in {"the default": default, "at three tokens a step": paced}.items():
+            result = benchmark.text.generate(Request(prompt_ids=prompt), settings)
+            sizes = len(prompt) + settings.gen_length, result.steps, os.cpu_count() or 1
+            seconds: dict[str, list[float]] = defaultdict(list)
+            for _ in range(rounds):
+                for who, solver in {"ours": benchmark.alone, "PyTorch": benchmark.peer}.items():
+                    seconds[who] += timeit.repeat(
+                        partial(solver, settings, [0]), repeat=1, number=1
+                    )
+                for kind, file in files.items():
+                    taken = llama_cpp.answer_seconds(program, file, text, *sizes)
+                    seconds[f"llama.cpp, {kind}"].append(taken)
+            for who, own in seconds.items():
+                figures = {"seconds": with_spread(own), "over ours": ratios(own, seconds["ours"])}
+                yield {"answer": f"{name}, {result.steps} steps", "program": who, **figures}
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -183,15 +191,10 @@ def main(argv: Sequence[str] | None = None) -> None:
     )
     add = parser.add_argument
     add("model", help="the demo, or a grown one")
-    add("comparison", choices=["schedule", "same", "gains", "llama.cpp"])
+    add("comparison", choices=["schedule", "same", "gains", "answer"])
     add("--rounds", type=int, default=5)
-    add(
-        "--presets",
-        nargs="+",
-        default=[name for name in presets() if name != "fast"],
-        help="for same",
-    )
-    add("--steps", type=int, default=256, help="of the plain sampler, for same and llama.cpp")
+    add("--presets", nargs="+", choices=PEER_PRESETS, default=PEER_PRESETS, help="for same")
+    add("--steps", type=int, default=256, help="of the plain sampler, for same")
     add("--problems", type=int, default=200, help="for gains")
     add("--plain-problems", type=int, default=1, help="of those, how many the plain sampler gets")
     add("--program", type=Path, default="llama-diffusion-cli", help="llama.cpp's")
@@ -208,7 +211,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         case "gains":
             print_table(gains(benchmark, rounds, arguments.plain_problems))
         case _:
-            print_table(with_llama_cpp(benchmark, arguments.program, rounds, arguments.steps))
+            print_table(whole_answers(benchmark, arguments.program, rounds))
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 from hlo import Module, is_blank
 
+from jax_slowfast.config.presets import load_settings
 from jax_slowfast.config.settings import Settings
 from jax_slowfast.decoding.recipe import Recipe
 from jax_slowfast.engine.memory import GIB, MemoryPlan, bytes_on_a_device
@@ -18,6 +19,7 @@ from jax_slowfast.models.interface import Conventions
 MOST_SEQUENCES = 256
 LONG = Settings(gen_length=1024)
 CACHES = {
+    "default": load_settings("default").override({"gen_length": LONG.gen_length}),
     "none": LONG,
     "dllm": LONG.override({"cache": "dllm"}),
     "prefix": LONG.override({"cache": "prefix", "block_length": 32}),
@@ -42,11 +44,16 @@ class FullSize:
     """By default the batch is the largest that the product would run."""
 
     def __init__(
-        self, plan: MemoryPlan, settings: Settings, slots: int | None, context_width: int = 1536
+        self,
+        plan: MemoryPlan,
+        settings: Settings,
+        slots: int | None,
+        context_width: int = 1536,
+        most_slots: int = MOST_SEQUENCES,
     ) -> None:
         recipe = Recipe.build(settings, conventions_for(plan.architecture))
         self.plan, self.positions = plan, context_width + settings.gen_length
-        self.slots = slots or max(1, min(MOST_SEQUENCES, plan.largest_batch(recipe, context_width)))
+        self.slots = slots or max(1, min(most_slots, plan.largest_batch(recipe, context_width)))
         self.planned_bytes = plan.bytes_needed(recipe, context_width, self.slots)
         self.recipe, self.context_width = recipe, context_width
         self.program = Program(plan.models[0], recipe, BatchShape(self.slots, context_width))

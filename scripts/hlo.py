@@ -1,4 +1,4 @@
-"""Reads a compiled program's text: its loops, and the memory that each kernel touches."""
+"""Reads a compiled program's text: its loops, and each kernel's memory and arithmetic."""
 
 from __future__ import annotations
 
@@ -49,11 +49,20 @@ class Instruction(NamedTuple):
         return re.findall(r"%([^\s,}]+)", found[1]) if found else []
 
     @property
-    def depends_on_data(self) -> bool:
-        """Whether the host must read a value back before it can go on."""
-        return self.kind == "conditional" or (
-            self.kind == "while" and "known_trip_count" not in self.attributes
-        )
+    def scope(self) -> str:
+        """The named scopes and the operation that it came from, with / between them."""
+        found = re.search(r'op_name="([^"]*)"', self.attributes)
+        return found[1] if found else ""
+
+    @property
+    def is_product(self) -> bool:
+        return self.kind == "dot" or 'custom_call_target="__cublas' in self.attributes
+
+    @property
+    def known_trips(self) -> int | None:
+        """Of a loop. Without them, the host reads its condition back before each."""
+        found = re.search(r'"known_trip_count":{"n":"(\d+)"', self.attributes)
+        return int(found[1]) if found else None
 
 
 Computation = dict[str, Instruction]
@@ -72,26 +81,36 @@ class Module:
     def body(self, loop: Instruction) -> Computation:
         return self.computations[loop.callees("body")[0]]
 
-    def loops(self, computation: Computation) -> list[Instruction]:
-        return [each for each in computation.values() if each.kind == "while"]
+    def branches(self, switch: Instruction) -> list[Computation]:
+        roles = "branch_computations", "false_computation", "true_computation"
+        return [self.computations[name] for role in roles for name in switch.callees(role)]
 
     def unfused(self) -> list[Computation]:
         every = [each for own in self.computations.values() for each in own.values()]
         fused = {name for each in every if each.kind == "fusion" for name in each.callees("calls")}
         return [each for name, each in self.computations.items() if name not in fused]
 
-    def traffic(self, computation: Computation) -> Iterator[Array]:
-        """What the computation's own kernels read and write, without its loops and branches."""
-        for kernel in computation.values():
-            if kernel.kind == "fusion":
-                inner = self.computations[kernel.callees("calls")[0]]
-                for name, share in _shares_read(inner).items():
-                    if inner[name].kind == "parameter":
-                        yield from (array.part(share) for array in inner[name].arrays)
-                yield from _written(inner, list(inner.values())[-1])
-            elif kernel.kind not in {*FREE, "while", "conditional"}:
-                for each in [*map(computation.__getitem__, kernel.operands), kernel]:
-                    yield from each.arrays
+    def traffic(self, computation: Computation, kernel: Instruction) -> Iterator[Array]:
+        """What one of the computation's kernels reads and writes."""
+        if kernel.kind == "fusion":
+            inner = self.computations[kernel.callees("calls")[0]]
+            for name, share in _shares_read(inner).items():
+                if inner[name].kind == "parameter":
+                    yield from (array.part(share) for array in inner[name].arrays)
+            yield from _written(inner, list(inner.values())[-1])
+        else:
+            yield from (array for name in kernel.operands for array in computation[name].arrays)
+            yield from kernel.arrays[: 1 if kernel.is_product else None]  # Not cuBLAS's workspace.
+
+    def operations(self, computation: Computation, kernel: Instruction) -> float:
+        """Of its matrix products. Those of M × K and K × N have sizes that multiply to (MKN)²."""
+        if kernel.kind == "fusion":
+            inner = self.computations[kernel.callees("calls")[0]]
+            return sum(self.operations(inner, each) for each in inner.values())
+        if not kernel.is_product:
+            return 0
+        sizes = (computation[name].size for name in kernel.operands[:2])
+        return 2 * math.sqrt(math.prod(sizes) * math.prod(kernel.arrays[0].shape))
 
 
 def is_blank(computation: Computation, name: str) -> bool:

@@ -26,6 +26,7 @@ from jax_slowfast.benchmark.rounds import interleaved
 from jax_slowfast.cli.runtime import prepare_jax
 from jax_slowfast.config.settings import Settings
 from jax_slowfast.engine.generator import Generator
+from jax_slowfast.engine.replicas import Replicas
 from jax_slowfast.engine.scheduler import Scheduler, context_width_for
 from jax_slowfast.engine.sequence import Sequence
 from jax_slowfast.io.tables import print_table, with_spread
@@ -62,13 +63,14 @@ def race(
         # No prompt starts as a recent one does, or the causal ways would skip its prefill.
         for token in islice(firsts, batch):
             scheduler.add(Sequence(0, [token] * prompt_length, settings))
-        list(scheduler.drain())
+        while scheduler.has_work:
+            scheduler.step()
 
     def runs_of(stack: ExitStack, causality: Causality | None, *all_: Settings) -> list[partial]:
         conventions = replace(generator.checkpoint.conventions, causality=causality)
-        width, engine = context_width_for(prompt_length), generator.engine
+        width, replicas = context_width_for(prompt_length), Replicas(generator.model)
         scheduler = stack.enter_context(
-            Scheduler(engine, conventions, all_[0], context_width=width, slots=batch, replicas=1)
+            Scheduler(replicas, conventions, all_[0], context_width=width, slots=batch)
         )
         answer(scheduler, all_[-1], 0)
         return [partial(answer, scheduler, settings) for settings in all_]

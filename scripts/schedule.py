@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import time
 from statistics import median
 from typing import TYPE_CHECKING, Any
 
 from jax_slowfast.benchmark.floor import Pass, Rates
 from jax_slowfast.benchmark.rounds import interleaved
 from jax_slowfast.config.settings import Settings
-from jax_slowfast.engine.scheduler import Scheduler, context_width_for
-from jax_slowfast.engine.sequence import Sequence
+from jax_slowfast.engine.engine import Engine
+from jax_slowfast.engine.request import Customised, Request
 from jax_slowfast.io.tables import ratios, with_spread
 
 if TYPE_CHECKING:
@@ -27,21 +26,27 @@ SCHEDULE = Settings(
     sampler="fixed", steps=STEPS, block_length=BLOCK, cache="dual", early_stop=False
 )
 """About as many narrow and wide steps as LLaDA takes on GSM8K."""
+THREE_A_STEP = {"slow_tokens": 3, "fast_tokens": 3, "slow_threshold": "none", "high_confidence": 1}
+"""Gives SlowFast that pace on any weights."""
 TARGETS = {
     "batch 1 over PyTorch": ("at least 1.5", "at least 2"),
     f"batch {BATCH} over PyTorch": ("at least 1.8", "at least 6"),
     "a 1024-token pass over its floor": ("at most 1.15", "at most 1.3"),
-    "a 32-token pass over its floor": ("at most 1.5", "at most 1.5"),
+    "a 32-token pass over its floor": ("at most 1.5", "at most 1.3"),
 }
 
 
 def time_schedule(
-    generator: Generator, prompts: list[list[int]], rounds: int, peer: Model | None
+    generator: Generator,
+    prompts: list[list[int]],
+    rounds: int,
+    peer: Model | None,
+    *,
+    compares: bool = True,
 ) -> Iterator[Row]:
-    def scheduler(longest: int, slots: int) -> Scheduler:
-        arguments = generator.engine, generator.checkpoint.conventions, SCHEDULE
-        width = context_width_for(longest)
-        return Scheduler(*arguments, context_width=width, slots=slots, replicas=1)
+    def reserved(longest: int, slots: int) -> Engine:
+        (engine := Engine(generator, SCHEDULE)).reserve(longest, slots, requests=slots)
+        return engine
 
     def run_peer(prompt: list[int]) -> list[int]:
         from peer.samplers import Generation
@@ -50,18 +55,19 @@ def time_schedule(
         conventions = generator.checkpoint.conventions
         return Generation(peer, conventions, prompt, SCHEDULE.in_force(conventions.rules)).run()
 
-    with scheduler(LONG_PROMPT, 1) as alone:
-        yield from race(alone, prompts[:1], rounds, run_peer if peer else None)
+    with reserved(LONG_PROMPT, 1) as alone:
+        yield from race(alone, prompts[:1], rounds, run_peer if peer else None, compares)
         yield from over_floors(alone, generator.model, rounds)
-    with scheduler(max(map(len, prompts[:BATCH])), BATCH) as batched:
-        yield from race(batched, prompts[:BATCH], rounds, run_peer if peer else None)
+    with reserved(max(map(len, prompts[:BATCH])), BATCH) as batched:
+        yield from race(batched, prompts[:BATCH], rounds, run_peer if peer else None, compares)
 
 
 def race(
-    scheduler: Scheduler,
+    engine: Engine,
     prompts: list[list[int]],
     rounds: int,
     peer: Callable[[list[int]], list[int]] | None,
+    compares: bool,
 ) -> Iterator[Row]:
     """Ours answers all the prompts in each round, and the peer one of them."""
     found: dict[Any, list[int]] = {}
@@ -69,8 +75,9 @@ def race(
 
     def ours(_: int, steps: int = STEPS) -> None:
         for number, prompt in enumerate(prompts):
-            scheduler.add(Sequence(number, prompt, SCHEDULE.override({"steps": steps})))
-        found.update((o.sequence.id, o.state.response.tolist()) for o in scheduler.drain())
+            engine.add_request(Customised(prompt_ids=prompt, changes={"steps": steps}), number)
+        while engine.has_work:
+            found.update((each.sequence.id, each.state.response.tolist()) for each in engine.step())
 
     def theirs(number: int) -> None:
         if peer:
@@ -83,22 +90,21 @@ def race(
     yield row(f"{name}, seconds an answer", with_spread(own))
     if peer:
         yield row(f"{name} over PyTorch", ratios(seconds["theirs"], own))
+    if peer and compares:
         same = sum(found[number] == tokens for number, tokens in expected.items())
-        yield row(f"{name}, answers with PyTorch's tokens", f"{same} of {len(expected)}")
+        count = f"{same} of {len(expected)}" + ": FAILED" * (same < len(expected))
+        yield row(f"{name}, answers with PyTorch's tokens", count)
 
 
-def over_floors(scheduler: Scheduler, model: Any, rounds: int) -> Iterator[Row]:
+def over_floors(engine: Engine, model: Any, rounds: int) -> Iterator[Row]:
     """A block's first step, which recomputes the whole canvas, and then its others."""
-    length, blocks = LONG_PROMPT + SCHEDULE.gen_length, SCHEDULE.gen_length // BLOCK
-    steps = {length: 1, BLOCK: STEPS // blocks - 1}
-    rates, seconds = Rates.measure(model), {tokens: list[float]() for tokens in steps}
+    length = LONG_PROMPT + SCHEDULE.gen_length
+    rates, seconds = Rates.measure(model), {tokens: list[float]() for tokens in (length, BLOCK)}
     for _ in range(rounds):
-        scheduler.add(Sequence(0, [1] * LONG_PROMPT, SCHEDULE))
-        for _ in range(blocks):
-            for tokens, count in steps.items():
-                began = time.perf_counter()
-                scheduler.step(count)
-                seconds[tokens].append((time.perf_counter() - began) / count)
+        engine.add_request(Request(prompt_ids=[1] * LONG_PROMPT), streams=True)
+        while engine.has_work:
+            for _, state, taken in engine.step():
+                seconds[int(state.recomputed[state.steps - 1])].append(taken)
         rates = rates.best(Rates.measure(model))
     for tokens, times in seconds.items():
         operations = Pass(tokens, length, BLOCK).operations(model.architecture)

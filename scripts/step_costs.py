@@ -1,34 +1,26 @@
-"""What the replicas costs on an RTX 4090, counted and not timed, against its limits."""
+"""What the engine costs on a GPU, counted or estimated and never timed, against its limits."""
 
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
 
-import jax
 import numpy as np
-from absent_devices import TARGETS
-from flax import nnx
+from absent_devices import TARGETS, Target
+from answer_time import Estimator
 from full_size import CAUSAL, FullSize
-from hlo import FREE, Array, Computation, Instruction, Program
+from hlo import FREE
+from real_schedule import Pass, Step, at_a_real_pace, steps_of
 from schedule import BLOCK, SCHEDULE
 from shapes import SHAPES
 
 from jax_slowfast.config.presets import load_settings
-from jax_slowfast.config.settings import Settings
-from jax_slowfast.engine.memory import total_bytes
-from jax_slowfast.engine.replicas import Replicas
-from jax_slowfast.engine.scheduler import Scheduler, context_width_for
-from jax_slowfast.engine.sequence import Sequence
+from jax_slowfast.decoding.passes import pass_shapes
+from jax_slowfast.engine.scheduler import context_width_for
 from jax_slowfast.io.tables import Row
-from jax_slowfast.models.architecture import Architecture, LayerSpec
-from jax_slowfast.models.hardware import GPU
-from jax_slowfast.models.interface import Conventions
-from jax_slowfast.models.transformer import Transformer
 
 SHORTEST, LONGEST = 10, 2000
-BATCHES = [("llada-8b", 1, 2560), ("llada-8b", 8, 1280), ("dream-7b", 32, 2560)]
+PROMPTS, BATCHES = (100, 1000), (1, 8)
 
 
 def row(measure: str, found: float, limit: float | None, miss: str = "MISSED") -> Row:
@@ -40,108 +32,100 @@ def row(measure: str, found: float, limit: float | None, miss: str = "MISSED") -
     }
 
 
-def measure_targets() -> Iterator[Row]:
-    yield from compile_time()
-    for shape, slots, positions in BATCHES:
-        plan = TARGETS["4090"].plan(SHAPES[shape])
-        loop = FullSize(plan, SCHEDULE, slots, positions - SCHEDULE.gen_length)
-        for measure, found, limit in cached_step(loop):
-            yield row(f"{shape}, {slots} × {positions}: {measure}", found, limit)
-    yield from experts()
+def measure_targets(card: str, configs: Sequence[str], compiled: Sequence[str]) -> Iterator[Row]:
+    target = TARGETS[card]
+    for config in configs:
+        yield from answers(target, config)
+    for config in compiled:
+        yield from whole_file(target, config)
+    for shape, slots in (("llada-8b", 1), ("llada-8b", 8), ("dream-7b", 1), ("dream-7b", 32)):
+        yield from cached_step(target, shape, slots)
+    yield from experts(target)
     for slots in (1, 32):
-        yield row(f"padding at batch {slots}, %", 100 * padding(SCHEDULE, slots), 15)
+        yield row(f"padding at batch {slots}, %", 100 * padding(target, slots), 15)
 
 
-def compile_time() -> Iterator[Row]:
+def answers(target: Target, config: str) -> Iterator[Row]:
+    """One program serves both lengths of prompt, as it would in a file."""
+    settings, waits = at_a_real_pace(load_settings(config)), 0.0
+    for slots in BATCHES:
+        width = context_width_for(max(PROMPTS))
+        estimator = Estimator(target, SHAPES["llada-8b"], settings, slots, width)
+        for prompt in PROMPTS:
+            answer = estimator.answer([prompt] * slots)
+            name = f"`{config}`, {slots} × {prompt}: estimate over the floor"
+            name += f" ({answer.steps} steps, {answer.seconds:.2f} s)"
+            yield row(name, answer.seconds / answer.floor_seconds, 1.3)
+            waits = max(waits, answer.waits)
+    yield row(f"`{config}`: waits on the host in a step of up to 512 tokens", waits, 8)
+
+
+def whole_file(target: Target, config: str) -> Iterator[Row]:
     """One program serves all of a file's prompts. A time is only printed, as it varies."""
-    plan, began = TARGETS["4090"].plan(SHAPES["llada-8b"]), sum(os.times()[:4])
-    loop = FullSize(plan, load_settings("slowfast-cache"), None, context_width_for(LONGEST))
-    name = f"llada-8b, `slowfast-cache`, {loop.slots} × {loop.positions}"
+    plan, began = target.plan(SHAPES["llada-8b"]), sum(os.times()[:4])
+    loop = FullSize(plan, load_settings(config), None, context_width_for(LONGEST), most_slots=32)
+    name = f"`{config}`, {loop.slots} × {loop.positions}"
     assert loop.compiled
-    yield row(f"{name}: CPU seconds to compile", sum(os.times()[:4]) - began, 120, "slow")
+    yield row(f"{name}: CPU seconds to compile", sum(os.times()[:4]) - began, 150, "slow")
     yield row(f"{name}: copies and other faults of memory", len(loop.faults()), 0)
 
 
-def narrow_step(
-    program: Program, tokens: int
-) -> tuple[Computation, Computation, list[Instruction]]:
-    """The loop's body, its untiled pass, and all in them that makes the GPU wait for the host."""
-    ((outer, narrow),) = (
-        (outer, body)
-        for outer in program.loops(program.computations["entry"])
-        for body in map(program.body, program.loops(program.body(outer)))
-        if any(f"pass_of_{tokens}/" in each.attributes for each in body.values())
+def cached_step(target: Target, shape: str, slots: int) -> Iterator[Row]:
+    """A step of `dual` in which each sequence recomputes a block, with 1280 positions in view."""
+    estimator = Estimator(target, SHAPES[shape], SCHEDULE, slots, 1024)
+    name, tokens, blocks = (
+        f"{shape}, {slots} × {BLOCK} tokens",
+        slots * BLOCK,
+        np.full(slots, BLOCK),
     )
-    step = program.body(outer)
-    # A loop inside the narrow pass would count here, and so fail, whatever it read.
-    return (
-        step,
-        narrow,
-        [each for each in [outer, *step.values(), *narrow.values()] if each.depends_on_data],
+    index = next(n for n, each in enumerate(estimator.shapes) if each.recomputed >= tokens)
+    step = Step([Pass(index, blocks, blocks, np.full(slots, estimator.loop.positions))], tokens)
+    (cost,), least = estimator.costs(step), estimator.floor(step).bytes
+    moved = cost.weight_bytes + cost.cache_bytes
+    yield row(f"{name}: bytes moved, over weights and KV in view", moved / least, 1.1)
+    yield row(f"{name}: the same with activations", cost.bytes / least, None)
+    yield row(
+        f"{name}: reads of the weights", round(cost.weight_bytes / estimator.weight_bytes, 2), 1
     )
+    yield row(f"{name}: waits on the host", cost.waits, 8)
+    yield row(f"{name}: copies and other faults of memory", len(estimator.loop.faults()), 0)
+    grid, sizes = estimator.grid(index), estimator.sizes
+    tiles = math.ceil(BLOCK / grid.tile)
+    idle = estimator.card.cores - sizes.kv_heads * slots * tiles * grid.splits
+    yield row(f"{name}: multiprocessors that attention leaves idle", max(0, idle), 0)
+    yield row(f"{name}: reads of each key head", tiles, 1)
 
 
-def experts() -> Iterator[Row]:
+def experts(target: Target) -> Iterator[Row]:
     """Only our kernel may be given a stack of experts: any other would read or copy them all."""
     sizes = replace(SHAPES["llada2-mini"], int8=True)
     sizes, name = replace(sizes, layers=sizes.layers[1:2]), "a layer of llada2-mini in int8"
-    loop = FullSize(TARGETS["4090"].plan(sizes), CAUSAL["exact"], 2)
+    loop = FullSize(target.plan(sizes), CAUSAL["exact"], 2)
     stack = loop.plan.models[0].layers[0].mixture.experts.gate.weight.size
+    kernels = [(own, each) for own in loop.module.unfused() for each in own.values()]
     readers = [
         each
-        for computation in loop.program.unfused()
-        for each in computation.values()
+        for computation, each in kernels
         if each.kind not in {*FREE, "while", "conditional", "call"}
         if any(computation[operand].size == stack for operand in each.operands)
     ]
     others = [each for each in readers if "expert_product" not in each.attributes]
     yield row(f"{name}: other kernels given all experts", len(others) if readers else math.inf, 0)
-    yield row(
-        f"{name}: data-dependent loops and branches",
-        len(narrow_step(loop.program, 4 * BLOCK)[2]),
-        4,
+    waits = sum(
+        each.kind in ("while", "conditional") and not each.known_trips
+        for _, each in kernels
+        if "/layer/" in each.scope
     )
+    yield row(f"{name}: data-dependent loops and branches", waits, 0)
     yield row(f"{name}: copies and other faults of memory", len(loop.faults()), 0)
 
 
-def cached_step(loop: FullSize) -> Iterator[tuple[str, float, float | None]]:
-    """A step in which each sequence recomputes one block, with its whole canvas in view."""
-    program, model, tokens = loop.program, loop.plan.models[0], loop.slots * BLOCK
-    step, narrow, waits = narrow_step(program, tokens)
-    traffic = [*program.traffic(step), *program.traffic(narrow)]
-
-    def is_activation(array: Array) -> bool:
-        sizes = model.architecture
-        return tokens in array.shape and math.prod(array.shape) <= tokens * sizes.vocab_size
-
-    # Of the embedding, a step reads only its own tokens' rows.
-    matrices = [a for a in jax.tree.leaves([model.layers, model.head]) if a.ndim == 2]
-    weights = total_bytes(matrices)
-    assert loop.runner.cache
-    in_view = sum(
-        loop.slots * loop.positions * a.shape[1] * a.dtype.itemsize
-        for a in jax.tree.leaves(loop.runner.cache.layers)
-    )
-    moved = sum(array.bytes for array in traffic if not is_activation(array))
-    yield "bytes moved, over weights and KV in view", moved / (weights + in_view), 1.1
-    yield "the same with activations", sum(a.bytes for a in traffic) / (weights + in_view), None
-    sizes = {a.size for a in matrices}
-    read = sum(a.bytes for a in traffic if math.prod(a.shape) in sizes and not is_activation(a))
-    yield "reads of the weights", round(read / weights, 2), 1
-    yield "data-dependent loops and branches", len(waits), 4
-    yield "copies and other faults of memory", len(loop.faults()), 0
-
-
-def padding(settings: Settings, slots: int, prompts: int = 256) -> float:
-    """Its share of the tokens, as the scheduler runs a tiny model in a GPU's pass shapes."""
-    sizes: dict[str, Any] = {"vocab_size": 8, "width": 4, "mlp_width": 4, "heads": 1, "kv_heads": 1}
-    architecture = Architecture(**sizes, layers=(LayerSpec(1e4),), norm_eps=1e-5)
-    replicas = Replicas(Transformer(architecture, nnx.Rngs(0), replace(GPU, kernel="portable")))
-    width = context_width_for(LONGEST)
-    with Scheduler(
-        replicas, Conventions(mask_id=0), settings, context_width=width, slots=slots
-    ) as s:
-        for length in np.random.default_rng(0).integers(SHORTEST, LONGEST + 1, prompts):
-            s.add(Sequence(0, [1] * length, settings))
-        recomputed = sum(int(output.state.recomputed.sum()) for output in s.drain())
-    return engine.usage.padding / (engine.usage.padding + recomputed)
+def padding(target: Target, slots: int, prompts: int = 64) -> float:
+    """Its share of the tokens, over prompts of all lengths under `dual`."""
+    loop = FullSize(target.plan(SHAPES["llada-8b"]), SCHEDULE, slots, context_width_for(LONGEST))
+    shapes = pass_shapes(loop.plan.hardware, loop.recipe, slots, loop.positions)
+    lengths = np.random.default_rng(0).integers(SHORTEST, LONGEST + 1, (prompts // slots, slots))
+    steps = (step for batch in lengths for step in steps_of(loop.recipe, shapes, batch.tolist()))
+    passes = [each for step in steps for each in step.passes]
+    real = sum(each.recomputed.sum() for each in passes)
+    return 1 - real / sum(shapes[each.shape].recomputed for each in passes)

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,7 @@ from jax_slowfast.models.architecture import Architecture
 from jax_slowfast.models.products import precision_for
 from jax_slowfast.models.transformer import Transformer
 
-TRIES = 5
+TRIES, QUEUED_CALLS = 5, 20
 
 
 class Pass(NamedTuple):
@@ -56,7 +56,7 @@ class Rates:
         random = jax.jit(
             partial(jax.random.normal, jax.random.key(0, impl="rbg"), dtype=dtype), static_argnums=0
         )
-        product = jax.jit(partial(jnp.matmul, precision=precision_for(dtype)))
+        product = partial(jnp.matmul, precision=precision_for(dtype))
         with jax.default_device(device):
             squares = (random((size, size)) for size in sizes)
             operations = max(2 * len(x) ** 3 / _least_seconds(product, x, x) for x in squares)
@@ -64,7 +64,7 @@ class Rates:
             large = jnp.ones((4 * sizes[-1], 8192), dtype)
             seconds = min(
                 _least_seconds(product, large, large[0]),
-                _least_seconds(jax.jit(partial(jnp.sum, axis=1)), large),
+                _least_seconds(partial(jnp.sum, axis=1), large),
             )
         return cls(operations * len(devices), large.nbytes / seconds * len(devices))
 
@@ -86,10 +86,23 @@ class Rates:
         }
 
 
-def _least_seconds(function: Callable[..., jax.Array], *arguments: Any) -> float:
-    times = []
+def wait_seconds() -> float:
+    """The cost of a loop's condition that depends on the data, which a GPU's host must read."""
+
+    def count(limit: jax.Array) -> jax.Array:
+        return jax.lax.while_loop(lambda n: n * n < limit, lambda n: n + 1, jnp.int32(0))
+
+    return _least_seconds(count, jnp.int32(1000**2)) / 1000
+
+
+def _least_seconds(function: Callable[..., jax.Array], *arguments: jax.Array) -> float:
+    """An accelerator's calls are queued many at a time, or the host's delay would count too."""
+    compiled, times = jax.jit(function), []
+    calls = 1 if next(iter(arguments[0].devices())).platform == "cpu" else QUEUED_CALLS
     for _ in range(TRIES + 1):
         began = time.perf_counter()
-        function(*arguments).block_until_ready()
-        times.append(time.perf_counter() - began)
+        for _ in range(calls):
+            last = compiled(*arguments)
+        last.block_until_ready()
+        times.append((time.perf_counter() - began) / calls)
     return min(times)

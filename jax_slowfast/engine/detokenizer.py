@@ -4,7 +4,6 @@ import math
 from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import takewhile
 
 import jax
 import numpy as np
@@ -94,18 +93,19 @@ class Detokenizer:
         settled, stops = self._settled(state, step + 1), self._stops(sequence)
         predicted, phase = jax.tree.map(lambda ring: ring[step % len(ring)], state.record)
         length = len(state.response)  # The last block may reach past it.
-        scores, end = predicted.scores[:length], min(int(phase.end), length)
+        looked_at, end = (
+            np.flatnonzero(predicted.scores[:length] > -np.inf),
+            min(int(phase.end), length),
+        )
+        pairs = zip(*(each[looked_at].tolist() for each in predicted[:2]), strict=True)
         known = ~state.masked & (state.unmask_step <= step)
         edited = state.revision.changed & known if state.revision else False
         return Frame(
             step=step,
             text=result.text if result else stops.text(settled, partial=True),
-            token_ids=[int(a) if b else None for a, b in zip(state.response, known, strict=True)],
+            token_ids=np.where(known, state.response, None).tolist(),
             committed=np.flatnonzero((state.unmask_step == step) | edited).tolist(),
-            predictions={
-                position: (int(predicted.tokens[position]), float(predicted.confidence[position]))
-                for position in np.flatnonzero(scores > -np.inf).tolist()
-            },
+            predictions=dict(zip(looked_at.tolist(), pairs, strict=True)),
             fast=bool(phase.fast),
             span=(min(int(phase.start), end), end),
             horizon=min(int(phase.horizon), length) or None,
@@ -138,6 +138,6 @@ class Detokenizer:
     def _settled(self, state: State, steps: int) -> list[int]:
         """The tokens that were final after `steps` steps, up to the first end token."""
         final = ~state.open & (state.final_step < steps)
-        pairs = zip(state.response.tolist(), final.tolist(), strict=True)
-        kept = takewhile(lambda pair: pair[1] and pair[0] not in self.tokenizer.end_ids, pairs)
-        return [token for token, _ in kept]
+        for end in self.tokenizer.end_ids:
+            final &= state.response != end
+        return state.response[: np.append(final, False).argmin()].tolist()

@@ -110,7 +110,7 @@ class MemoryPlan:
         shapes = pass_shapes(model.hardware, recipe, sequences, length)
         tile = max(each.token_tiles[0] if each.token_tiles else each.recomputed for each in shapes)
         candidates = head_tile(model.hardware, recipe, slots * recipe.canvases)
-        # Counted in float32 numbers, of which each stage keeps a few copies.
+        # Counted in numbers, of which each stage keeps a few copies.
         widest = max(sizes.width, sizes.query_width)
         layer = 4 * shapes[-1].tokens * widest + tile * (6 * widest + 3 * sizes.mlp_width // shards)
         if experts := sizes.experts:
@@ -120,7 +120,9 @@ class MemoryPlan:
         copies = 12 if self.platform == "cpu" else 4  # A CPU does not fuse the draws.
         logits = copies * recipe.slots_per_sequence * candidates * sizes.vocab_size // shards
         state = sequences * (32 * length + 64 * recipe.gen_length)
-        temporaries = 4 * (max(layer + scores, logits) + state)
+        # An accelerator fuses whatever a layer does in float32.
+        layer *= 4 if self.platform == "cpu" else item
+        temporaries = max(layer + 4 * scores, 4 * logits) + 4 * state
         if (self.platform, self.dtype) == ("cpu", "bfloat16"):
             # To look tokens up, a CPU makes a float32 copy of the embedding.
             temporaries += 4 * sizes.vocab_size * sizes.width // shards

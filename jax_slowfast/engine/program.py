@@ -188,7 +188,8 @@ the host once, where a loop for each size of pass would make it wait at each."""
 def compiler_options(model: MaskPredictor) -> dict[str, Any]:
     if not (isinstance(model, Transformer) and model.hardware.platform == "gpu"):
         return {}
-    graphs = {"xla_gpu_enable_command_buffer": "+WHILE,+CONDITIONAL"}
+    graphs = ["FUSION", "CUBLAS", "CUBLASLT", "CUDNN", "CUSTOM_CALL"]
+    graphs += ["WHILE", "CONDITIONAL"] if model.hardware.loops_in_graphs else []
     return {
         IN_PLACE_SWITCH: True,
         # Above 80% of a GPU's memory, XLA would rematerialise matmuls to save a few megabytes.
@@ -196,7 +197,9 @@ def compiler_options(model: MaskPredictor) -> dict[str, Any]:
         # XLA would tune dozens of kernels for each size of pass. Only int8 needs them, to widen
         # its weights inside the product.
         "xla_gpu_enable_triton_gemm": model.architecture.int8,
-        **(graphs if model.hardware.loops_in_graphs else {}),
+        # To merge the products for queries, keys and values, it would copy their weights.
+        "xla_gpu_dot_merger_threshold_mb": 0,
+        "xla_gpu_enable_command_buffer": ",".join(graphs),
     }
 
 

@@ -160,7 +160,7 @@ class Runner:
         assert sequence
         if batch.running[slot] and not (sequence.streams or sequence.should_stop):
             return None
-        state = jax.tree.map(lambda array: array[slot].copy(), batch)
+        state = jax.tree.map(lambda array: array[slot], batch)
         if state.canvas.gen_length != sequence.settings.gen_length:
             state = state.cut(sequence.settings.gen_length)
         if state.running and sequence.should_stop and sequence.should_stop(state):

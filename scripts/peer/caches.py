@@ -31,6 +31,7 @@ class Passes:
     def __call__(
         self,
         tokens: Int[Tensor, " S"],
+        positions: Int[Tensor, " S"],
         wanted: Int[Tensor, " C"],
         step: int,
         block: range,
@@ -38,12 +39,14 @@ class Passes:
     ) -> Float[Tensor, "C V"]:
         """The logits of the wanted rows. `tokens` ends where the view does."""
         model, options, seen = self.model, self.options, len(tokens)
+        self.positions = positions
         match options["cache"]:
             case "none":
                 return model.logits(self._plain(tokens)[wanted])
             case "dllm":
                 start = self.prompt_length if step % options["prompt_interval"] else 0
-                if step % options["response_interval"] == 0:
+                moved = opens_block and "suffix_window" in options
+                if moved or step % options["response_interval"] == 0:
                     self._renew(tokens, slice(start, seen))
                 elif options["refresh_ratio"]:
                     self._renew(tokens, slice(start, seen), verify=True)
@@ -58,7 +61,7 @@ class Passes:
         return model.logits(model.embedding[tokens[wanted]] + self.drift[wanted])
 
     def _plain(self, tokens: Int[Tensor, " S"]) -> Float[Tensor, "S D"]:
-        x, turn = self.model.embedding[tokens], self.model.turn(slice(len(tokens)))
+        x, turn = self.model.embedding[tokens], self.model.turn(self.positions)
         for block in self.model.blocks:
             h = block.normed(x)
             keys, values = block.heads(block.key, h, turn), block.heads(block.value, h)
@@ -76,7 +79,7 @@ class Passes:
             fresh = picked + rows.start if isinstance(picked, Tensor) else rows
             values[:, rows] = new_values
             if len(h := h[picked]):
-                turn = self.model.turn(fresh)
+                turn = self.model.turn(self.positions[fresh])
                 keys[:, fresh] = block.heads(block.key, h, turn)
                 delta = block.delta(x[picked], block.heads(block.query, h, turn), keys, values)
                 if self.deltas is not None:

@@ -69,15 +69,23 @@ def write_gguf(checkpoint: Checkpoint, model: Transformer, path: Path) -> None:
     writer.close()
 
 
-def step_seconds(
+def quantized(program: Path, model: Path, kind: str) -> Path:
+    """By `llama-quantize`, which lies beside the diffusion program."""
+    tool, copy = program.with_name("llama-quantize"), model.with_stem(kind)
+    subprocess.run([tool, model, copy, kind], capture_output=True, check=True)
+    return copy
+
+
+def answer_seconds(
     program: Path, model: Path, prompt: str, positions: int, steps: int, threads: int
 ) -> float:
-    """The mean time of a step after the first. `positions` counts the prompt's too."""
+    """Of so many steps, without loading. `positions` counts the prompt's too."""
+    # A step's end shows as the next one's start, and the first warms up. So two more are taken.
     flags = {"-m": model, "-p": prompt, "-ub": positions, "-t": threads, "--temp": 0}
-    flags |= {"--diffusion-steps": steps, "--diffusion-block-length": positions}
+    flags |= {"--diffusion-steps": steps + 2, "--diffusion-block-length": positions}
     words = [str(word) for pair in flags.items() for word in pair]
     log = subprocess.run([program, *words], capture_output=True, text=True, check=True).stderr
     # By the log's own clock, since the program may exit before it has printed its total.
     stamps = re.findall(r"(\d+)\.(\d\d)\.(\d{3})\.\d{3} I\s+diffusion step", log)
     _, first, *later = (60 * int(m) + int(s) + int(ms) / 1000 for m, s, ms in stamps)
-    return (later[-1] - first) / len(later)
+    return (later[-1] - first) / len(later) * steps

@@ -89,8 +89,8 @@ class Model:
         self.cos = angles.cos().repeat(1, 2).to(self.embedding.device, dtype)
         self.sin = torch.cat([-angles.sin(), angles.sin()], 1).to(self.embedding.device, dtype)
 
-    def turn(self, rows: slice | Int[Tensor, " W"]) -> Turn:
-        return self.cos[rows], self.sin[rows]
+    def turn(self, positions: Int[Tensor, " W"]) -> Turn:
+        return self.cos[positions], self.sin[positions]
 
     def logits(self, x: Float[Tensor, "W D"]) -> Float[Tensor, "W V"]:
         return functional.linear(rms_norm(x, self.final_norm, self.sizes), self.head).float()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import statistics
+from contextlib import suppress
 from itertools import count
 from typing import TYPE_CHECKING, Any
 
@@ -22,8 +23,12 @@ if TYPE_CHECKING:
     from peer.model import Model
 
 
+class _AnswerEnded(Exception):
+    """Leaves a sampler from the middle of its block."""
+
+
 class Generation:
-    """`options` are a `Settings`' values in force. Like the original code, it never stops early."""
+    """`options` are a `Settings`' values in force."""
 
     def __init__(
         self,
@@ -35,8 +40,8 @@ class Generation:
         if options["temperature"] or options.get("confidence") == "random":
             raise ValueError("the peer draws nothing")
         ours_alone = options["sampler"] == "entropy" or options["cache"] == "rolling"
-        if ours_alone or {"suffix_window", "speculate"} & options.keys():
-            raise ValueError("the peer has only the methods of the recorded traces")
+        if ours_alone or "speculate" in options:
+            raise ValueError("the peer has no entropy bound, rolling cache or speculation")
         self.conventions, self.options = conventions, options
         self.length, self.offset = options["gen_length"], len(prompt)
         self.passes = [Passes(model, len(prompt), options)]
@@ -53,7 +58,10 @@ class Generation:
         sampler = {"slowfast": self._slowfast, "threshold": self._threshold, "fixed": self._fixed}
         for lo in range(0, self.length, size):
             self.block = range(lo, min(lo + size, self.length))
-            sampler[self.options["sampler"]]()
+            with suppress(_AnswerEnded):
+                sampler[self.options["sampler"]]()
+            if self._has_ended():
+                break
         return self.tokens[self.offset :].tolist()
 
     def _threshold(self) -> None:
@@ -104,6 +112,13 @@ class Generation:
             end = last[-1] if stable and options["rules"] != "paper" else end
         return end
 
+    def _has_ended(self) -> bool:
+        if not self.options["early_stop"]:
+            return False
+        settled = self._masked(self.length).min(initial=self.length)
+        known = self.tokens[self.offset : self.offset + settled].tolist()
+        return any(token in self.conventions.end_ids for token in known)
+
     def _masked(self, end: int) -> Int[np.ndarray, " C"]:
         return np.flatnonzero(self.unmask_step[:end] < 0)
 
@@ -120,15 +135,23 @@ class Generation:
         self.tokens[rows[taken]] = predictions[taken]
         self.unmask_step[places[chosen]] = self.steps
         self.steps += 1
+        if self._has_ended():
+            raise _AnswerEnded
         return places, scores
 
     def _predict(
         self, rows: Int[Tensor, " C"], view: int
     ) -> tuple[Int[Tensor, " C"], Float[np.ndarray, " C"]]:
-        mask_id, tokens = self.conventions.mask_id, self.tokens[: self.offset + view]
+        longest = min(
+            self.block.stop + self.options.get("suffix_window", math.inf) + 1, self.length
+        )
+        mask_id, tokens = self.conventions.mask_id, self.tokens[: self.offset + min(view, longest)]
+        positions = torch.arange(len(tokens), device=tokens.device)
+        if view >= longest:  # The mask that follows the suffix window stands for the last one.
+            positions[-1] = self.offset + self.length - 1
         block = range(self.offset + self.block.start, self.offset + self.block.stop)
         opens_block = len(self._masked(self.block.stop)) == len(block)
-        where = rows - int(self.conventions.shifted), self.steps, block, opens_block
+        where = positions, rows - int(self.conventions.shifted), self.steps, block, opens_block
         logits = self.passes[0](tokens, *where)
         if scale := self.options["cfg_scale"]:
             blind = tokens.clone()

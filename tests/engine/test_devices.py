@@ -72,19 +72,29 @@ def test_traces_match_with_the_layers_stacked_as_on_a_tpu(monkeypatch, mesh, cas
     ("shape", "cache", "target", "int8"),
     thinned(
         [
+            ("llada-8b", "default", "v4", False),
             ("llada-8b", "dllm", "v6e", True),
             ("llada-8b", "none", "v6e", False),
             ("dream-7b", "drafts", "v5e-4", False),
             ("llada2-mini", "exact", "v5e-4", True),
+            ("llada2-mini", "exact", "v5p", False),
         ],
-        3,
+        6,
+        pytest.mark.slow,
     ),
 )
 def test_the_full_size_loop_lowers_for_a_tpu(shape, cache, target, int8):
     """This goes as far as the program and kernels that a TPU's compiler is given."""
     plan = TARGETS[target].plan(dataclasses.replace(SHAPES[shape], int8=int8), compiles=False)
-    traced = FullSize(plan, (CACHES | CAUSAL)[cache], 2).program.trace()
-    assert "tpu_custom_call" in traced.lower(lowering_platforms=("tpu",)).as_text()
+    program = FullSize(plan, (CACHES | CAUSAL)[cache], 2).program
+    text = program.trace().lower(lowering_platforms=("tpu",)).as_text()
+    assert "tpu_custom_call" in text
+    assert ("@gmm" in text) == (shape == "llada2-mini" and not int8)
+    if program.cache:  # Only the keys that V-verify picks are scattered.
+        keys = "x".join(map(str, program.cache.layers[0].keys.shape))
+        assert bool(re.search(rf"}}\) : \(tensor<{keys}xbf16>, tensor<\d+x1xi32>", text)) == (
+            cache == "dllm"
+        )
 
 
 @pytest.mark.parametrize(
@@ -117,10 +127,10 @@ def test_a_cpu_holds_no_widened_copy_of_the_layers_or_the_head(dtype, int8, cach
 @pytest.mark.parametrize(
     ("shape", "int8", "least"),
     [
-        ("llada-8b", False, [172, 3, 3]),
-        ("llada-8b", True, [256, 7, 8]),
-        ("dream-7b", False, [215, 15, 32]),
-        ("dream-7b", True, [256, 32, 66]),
+        ("llada-8b", False, [256, 3, 4]),
+        ("llada-8b", True, [256, 7, 9]),
+        ("dream-7b", False, [256, 18, 33]),
+        ("dream-7b", True, [256, 36, 74]),
     ],
 )
 def test_a_4090_has_room_for_the_released_batches(shape, int8, least):

@@ -13,6 +13,7 @@ from jax_slowfast.checkpoint.reader import Checkpoint
 from jax_slowfast.config.settings import Settings
 from jax_slowfast.engine import generator as generating
 from jax_slowfast.engine import scheduler
+from jax_slowfast.engine.engine import Engine
 from jax_slowfast.engine.generator import Generator
 from jax_slowfast.engine.replicas import Replicas
 from jax_slowfast.engine.request import Request
@@ -146,6 +147,24 @@ def test_a_longer_prompt_late_in_an_iterator_gets_a_wider_program(monkeypatch, c
     assert len(compiled) == 2 and not results[2].error
     for result in results[:2] + results[3:]:
         assert result.token_ids == CASES[0]["token_ids"][: result.tokens]
+
+
+def test_an_engine_takes_requests_at_any_time_and_grows_for_them():
+    trace, found = CASES[2], {}
+    ids, short = trace["token_ids"], Request(prompt_ids=trace["prompt_ids"])
+    with Engine(generator("llada-tiny"), SETTINGS) as engine:
+        kept, dropped = engine.add_request(short), engine.add_request(short)
+        assert engine.step(max_steps=1) == [] and engine.running == 2
+        engine.abort(dropped)
+        longer = engine.add_request(Request("w1 " * 300))
+        stopped = engine.add_request(dataclasses.replace(short, stop=words(ids[3:5])))
+        with pytest.raises(InputError, match="449 tokens"):
+            engine.add_request(Request("w1 " * 449))
+        while engine.has_work:
+            found |= {o.sequence: engine.model.detokenizer.result(o) for o in engine.step()}
+    assert found.keys() == {kept, longer, stopped} and not found[longer].error
+    assert found[kept].token_ids == ids[: found[kept].tokens]
+    assert (found[stopped].finish_reason, found[stopped].token_ids) == ("stop", ids[:5])
 
 
 def test_a_slow_compile_gets_a_notice(monkeypatch, capsys):

@@ -1,5 +1,9 @@
 """Sequences that arrive, stream and leave at any time, each with its own numbers."""
 
+import gc
+import weakref
+from collections import OrderedDict
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,6 +11,7 @@ import pytest
 from support import SCRIPT, TRACES, assert_matches, finish, random_script, sample, tiny
 
 from jax_slowfast.config.settings import Settings
+from jax_slowfast.engine import program
 from jax_slowfast.engine.replicas import Replicas
 from jax_slowfast.engine.scheduler import Scheduler, context_width_for
 from jax_slowfast.engine.sequence import Sequence
@@ -28,20 +33,19 @@ def sequence(number, **options):
     return Sequence(number, CASES[number]["prompt_ids"], SETTINGS, **options)
 
 
-def test_a_late_arrival_joins_at_the_next_step_and_all_stream(scheduler):
+def test_a_late_arrival_joins_after_the_step_that_is_queued_and_all_stream(scheduler):
     first, second = sequence(0, streams=True), sequence(1, streams=True)
     scheduler.add(first)
     outputs = [output for _ in range(3) for output in scheduler.step()]
     scheduler.add(second)
-    assert [(each.sequence, each.state.steps) for each in scheduler.step()] == [
-        (first, 4),
-        (second, 1),
-    ]
+    outputs += scheduler.step() + scheduler.step()
+    found = [(each.sequence, each.state.steps) for each in outputs[3:]]
+    assert found == [(first, 4), (first, 5), (second, 1)]
     while scheduler.has_work:
         outputs += scheduler.step()
     for each, trace in zip((first, second), CASES, strict=False):
         states = [output.state for output in outputs if output.sequence is each]
-        assert len(states) == trace["steps"] - 1
+        assert [state.steps for state in states] == [*range(1, trace["steps"] + 1)]
         assert_matches(states[-1], trace)
 
 
@@ -50,8 +54,8 @@ def test_an_abort_frees_the_slot_and_leaves_the_others_alone(scheduler):
     for each in (running, kept, waiting, last):
         scheduler.add(each)
     assert scheduler.step(max_steps=2) == [] and scheduler.waiting == 2
-    scheduler.abort(running)
-    scheduler.abort(waiting)
+    running.aborted = waiting.aborted = True
+    assert scheduler.step() == []  # The call that was queued.
     assert [(each.sequence, each.state.steps) for each in scheduler.step()] == [(last, 1)]
     states = {}
     while scheduler.has_work:
@@ -60,6 +64,51 @@ def test_an_abort_frees_the_slot_and_leaves_the_others_alone(scheduler):
     assert_matches(states[kept], CASES[1])
     assert_matches(states[last], CASES[2])
     assert scheduler.step() == []
+
+
+@pytest.mark.parametrize("streams", [False, True])
+def test_the_device_has_work_while_the_caller_handles_an_output(scheduler, streams):
+    for number in range(3):
+        scheduler.add(sequence(number, streams=streams))
+    (runner,) = scheduler.runners
+    while scheduler.has_work:
+        scheduler.step()
+        assert runner.calls or not scheduler.has_work
+
+
+def test_a_streamed_step_is_queued_before_the_last_is_read(scheduler, monkeypatch):
+    (runner,), queued = scheduler.runners, []
+    collect = runner.collect
+    monkeypatch.setattr(runner, "collect", lambda u: queued.append(len(runner.calls)) or collect(u))
+    scheduler.add(sequence(0, streams=True))
+    while scheduler.has_work:
+        scheduler.step()
+    assert queued == [2] * CASES[0]["steps"]
+
+
+def test_the_kv_cache_is_freed_before_another_program_compiles():
+    (model, conventions), held = tiny("llada-tiny"), []
+    replicas = Replicas(model)
+    sample(replicas, conventions, [[1]], **CASES[0]["options"])
+    reference = weakref.ref(replicas[0].spare_cache[0])
+
+    def trace():
+        held.append(reference() is not None)
+        return jax.jit(jnp.negative).trace(1.0)
+
+    replicas.compile("another", {replicas[0]: trace})
+    assert held == [False]
+
+
+def test_the_programs_that_were_least_recently_used_are_let_go(monkeypatch):
+    monkeypatch.setattr(program, "KEPT_PROGRAMS", 1)
+    monkeypatch.setattr(program, "_programs", OrderedDict())
+    client, counts = jax.devices()[0].client, []
+    for length in (2, 3, 3, 4):
+        sample(random_script(0), SCRIPT, [[2]], sampler="threshold", gen_length=length)
+        gc.collect()
+        counts.append(len(client.live_executables()))
+    assert len(set(counts)) == 1
 
 
 def test_each_sequence_has_its_own_numbers_and_nothing_compiles(scheduler, caplog):
@@ -84,7 +133,7 @@ def test_each_sequence_has_its_own_numbers_and_nothing_compiles(scheduler, caplo
 @pytest.mark.parametrize(
     ("prompt", "changes", "cause"),
     [
-        ([1] * 65, {}, "65 tokens do not fit"),
+        ([1] * 65, {}, "not made for such a prompt"),
         ([1], {"gen_length": 500}, "gen_length 500 is above"),
         ([1], {"sampler": "fixed"}, "another program"),
         ([1], {"cfg_scale": 1}, "another program"),
@@ -112,7 +161,7 @@ def test_a_stop_test_that_raises_costs_the_others_nothing(scheduler):
     scheduler.add(faulty)
     with pytest.raises(ZeroDivisionError):
         scheduler.step()
-    scheduler.abort(faulty)
+    faulty.aborted = True
     assert [output.sequence for output in scheduler.step()] == [brief]
 
 

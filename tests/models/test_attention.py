@@ -151,3 +151,28 @@ def test_the_kernel_follows_the_device(platform, capability, kernel):
         platform=platform, compute_capability=capability, core_count=9, device_kind=""
     )
     assert Hardware.of_device(device).kernel == kernel
+
+
+@pytest.mark.parametrize(
+    ("kind", "chip"),
+    [
+        ("TPU v3", "v3"),
+        ("TPU v4", "v4"),
+        ("TPU v5 lite", "v5e"),
+        ("TPU v5", "v5p"),
+        ("TPU v6 lite", "v6e"),
+    ],
+)
+def test_a_tpu_s_blocks_follow_its_vmem(kind, chip):
+    hardware = Hardware.of_device(SimpleNamespace(platform="tpu", device_kind=kind))
+    known = pltpu.get_tpu_info_for_chip(pltpu.ChipVersion(chip), 1)
+    assert hardware.vmem_bytes == known.vmem_capacity_bytes
+    blocks = tpu.block_sizes(128, 32, 32, hardware.vmem_bytes)
+    assert blocks == ((64, 128) if chip in ("v3", "v4") else (128, 256))
+
+
+@pytest.mark.parametrize(("heads", "kv_heads"), [(32, 32), (28, 4), (32, 8), (16, 4)])
+def test_a_narrow_pass_fills_a_gpu_and_reads_each_key_head_once(heads, kv_heads):
+    grid = cuda.Grid.of(32, heads, kv_heads, tile=32, cores=132)
+    assert grid.tile >= 32 and kv_heads * grid.splits >= 132
+    assert cuda.Grid.of(4096, heads, kv_heads, tile=64, cores=132).splits == 1

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
+from jax.experimental.pallas import tpu as pltpu
 from safetensors.numpy import load_file, save_file
 from support import A2D_SIZES, REFERENCE, load_model, publish, sample, save_adapter, tiny, weights
 
@@ -17,7 +18,7 @@ from jax_slowfast.checkpoint.reader import Checkpoint
 from jax_slowfast.checkpoint.writer import convert
 from jax_slowfast.models.architecture import Architecture
 from jax_slowfast.models.hardware import Hardware
-from jax_slowfast.models.kernels import cuda_experts
+from jax_slowfast.models.kernels import cuda_experts, tpu_experts
 from jax_slowfast.models.kernels.experts import Pairs, Routes, mix
 from jax_slowfast.models.modules import Mlp
 
@@ -56,6 +57,20 @@ def test_each_kernel_gives_the_weighted_sum_of_the_chosen_experts(int8):
     )
     on_a_gpu = jax.jit(partial(cuda_experts.mix, rows=16, interpret=True))
     np.testing.assert_allclose(on_a_gpu(experts, h, Pairs.of(routes, 6)), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "int8"), [("grouped", False), ("dense", False), ("dense", True)]
+)
+def test_so_do_a_tpu_s(kernel, int8, monkeypatch):
+    monkeypatch.setattr(tpu_experts, "DENSE_TOKENS", 64)
+    experts, h, routes = example(int8)
+    strict = pltpu.InterpretParams(uninitialized_memory="nan", out_of_bounds_reads="raise")
+    run = (
+        partial(tpu_experts.grouped, interpret=strict) if kernel == "grouped" else tpu_experts.dense
+    )
+    found = jax.jit(run)(experts, h, Pairs.of(routes, 6))
+    np.testing.assert_allclose(found, jax.jit(every_expert)(experts, h, routes), atol=1e-5)
 
 
 def test_an_expert_that_nobody_chose_is_never_read():

@@ -1,8 +1,9 @@
 """The PyTorch program that the speed is measured against does the same work."""
 
 import pytest
-from support import TRACES, tiny
+from support import TRACES, sample, tiny
 
+from jax_slowfast.config.presets import load_settings
 from jax_slowfast.config.settings import Settings
 
 pytestmark = pytest.mark.external
@@ -14,15 +15,32 @@ def test_the_peer_matches_the_traces(trace):
     from peer.samplers import Generation
 
     model, conventions = tiny(trace["model"])
-    options = Settings(**trace["options"]).in_force(conventions.rules)
+    options = Settings(**trace["options"], early_stop=False).in_force(conventions.rules)
     generation = Generation(Model(model, 512), conventions, trace["prompt_ids"], options)
     assert generation.run() == trace["token_ids"]
     assert generation.unmask_step.tolist() == trace["unmask_step"]
     assert generation.steps == trace["steps"]
 
 
+@pytest.mark.parametrize("preset", ["default", "balanced"])
+def test_the_peer_follows_a_suffix_window_and_stops_early(preset):
+    from peer.model import Model
+    from peer.samplers import Generation
+
+    (model, conventions), prompts = tiny("llada-tiny"), [each["prompt_ids"] for each in TRACES[:6]]
+    settings = load_settings(preset).override({"gen_length": 60, "block_length": 16})
+    states = sample(model, conventions, prompts, **vars(settings))
+    assert any(state.masked.any() for state in states)
+    for prompt, state in zip(prompts, states, strict=True):
+        generation = Generation(Model(model, 512), conventions, prompt, settings.in_force("llada"))
+        assert generation.run() == state.response.tolist()
+
+
 def test_the_comparison_runs(capsys):
     import compare_peer
 
-    compare_peer.main(["demo", "same", "--presets", "fast-dllm", "--rounds", "2"])
-    assert "| fast-dllm | 2 of 2 | " in capsys.readouterr().out
+    names = ["balanced", "default", "fast-dllm"]
+    assert set(names) <= set(compare_peer.PEER_PRESETS)
+    compare_peer.main(["demo", "same", "--presets", *names, "--rounds", "2"])
+    table = capsys.readouterr().out
+    assert all(f"| {name} | 2 of 2 | " in table for name in names)

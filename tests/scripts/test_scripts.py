@@ -15,15 +15,37 @@ def test_the_device_check_runs_on_a_cpu_beside_pytorch(tmp_path, monkeypatch):
     monkeypatch.delenv("XLA_FLAGS")  # This runs for longer than it compiles.
     monkeypatch.delenv("JAX_NUM_CPU_DEVICES")
     report = tmp_path / "report.md"
-    flags = ["--traces", "llada-00", "--presets", "fast-dllm", "--problems", "1", "--rounds", "1"]
-    flags += ["--race"]  # With no lengths it is skipped, as it compiles eight more programs.
-    subprocess.run(
-        [sys.executable, SCRIPTS / "check_device.py", *flags, "--output", report], check=True
+    flags = ["--traces", "1", "--rounds", "1", "--slack", "5", "--output", report]
+    subprocess.run([sys.executable, SCRIPTS / "check_device.py", *flags], check=True)
+    for line in (
+        "runs that differ, of 3 | 0 |",
+        "| answers that differ from PyTorch's | 0 |",
+        "| a 32-token pass over its floor | ",
+        "| batch 8 over PyTorch | ",
+        "| default | streamed | ",
+        "Every stage passed",
+    ):
+        assert line in report.read_text()
+
+
+def test_a_stage_that_aborts_hangs_or_disagrees_fails_alone(tmp_path):
+    from check_device import Stage, main
+
+    (program := tmp_path / "stages.py").write_text(
+        "import os, sys, time\n"
+        "print('begun', sys.argv[1])\n"
+        "if sys.argv[1] == 'aborts': print('last words', file=sys.stderr); os.abort()\n"
+        "if sys.argv[1] == 'hangs': time.sleep(600)\n"
+        "if sys.argv[1] == 'disagrees': print('| FAILED |')\n"
     )
-    assert "| batch 8, answers with PyTorch's tokens | 1 of 1 |" in report.read_text()
-    assert "| traces that differ, of 3 | 0 |" in report.read_text()
-    assert "| a 32-token pass over its floor | " in report.read_text()
-    assert "| fast-dllm | " in report.read_text()
+    limits = {"aborts": 60, "hangs": 3, "disagrees": 60, "passes": 60}
+    stages = [Stage(name, name, limit, program=program) for name, limit in limits.items()]
+    report = tmp_path / "report.md"
+    assert main(["--output", str(report)], stages) == 1
+    text = report.read_text()
+    assert all(f"begun {name}" in text for name in ("aborts", "disagrees", "passes"))
+    assert "status -6" in text and "last words" in text and "stopped after 3 s" in text
+    assert text.endswith("**FAILED: aborts, hangs, disagrees.**\n\n")
 
 
 def test_diffusion_breaks_even_where_the_line_through_its_times_meets_the_baselines():

@@ -31,6 +31,10 @@ def gated_step(self, *arguments):
             wait(runner.calls)
             runner._cache = []  # As when the program fails, to which it was donated.
         raise RuntimeError("the device was lost")
+    if not self.running:  # A call that was queued for sequences that have gone takes no ticket.
+        for runner in self.runners:
+            while runner.calls:
+                runner.collect(self._usage)
     return step(self, *arguments)
 
 

@@ -26,7 +26,7 @@ def final_text(stream):
     return last["choices"][0]["delta"]["content"]
 
 
-def test_a_request_joins_at_the_next_step_and_takes_the_slot_of_one_that_left(server):
+def test_a_request_joins_after_the_queued_step_and_takes_the_slot_of_one_that_left(server):
     left = server.metric("requests_total", status="499")
     with ExitStack() as staying, ExitStack() as leaving:
         with server.held():
@@ -35,12 +35,14 @@ def test_a_request_joins_at_the_next_step_and_takes_the_slot_of_one_that_left(se
             after_one_step = canvas(first)
             second = opened(server, staying)
             server.step()
+            server.step()
             assert canvas(second) == after_one_step != canvas(first)
 
             third = opened(server, staying)
             assert [server.metric("sequences", state=s) for s in ("running", "waiting")] == [2, 1]
             leaving.close()
             until(lambda: server.metric("requests_total", status="499") == left + 1)
+            server.step()
             server.step()
             assert canvas(third) == after_one_step
         assert final_text(second) == final_text(third)

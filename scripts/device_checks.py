@@ -1,0 +1,129 @@
+"""The device check's stages that ask whether results are right."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import replace
+from importlib.util import find_spec
+from itertools import groupby
+from operator import itemgetter
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import jax
+import numpy as np
+from grow import grow, sizes_of
+from shapes import SHAPES
+
+from jax_slowfast.checkpoint.reader import Checkpoint
+from jax_slowfast.config.settings import Settings
+from jax_slowfast.demo.problems import unseen_chats
+from jax_slowfast.engine.generator import Generator
+from jax_slowfast.engine.request import Request
+from jax_slowfast.engine.text_model import TextModel, load
+from jax_slowfast.jobs.tally import Tally
+from jax_slowfast.models.architecture import Experts, LayerSpec
+from jax_slowfast.models.hardware import Hardware
+from jax_slowfast.models.kernels.trials import TOLERANCE, trials_for
+
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+
+    from jax_slowfast.io.tables import Row
+
+REFERENCE = Path(__file__).parents[1] / "tests" / "reference"
+_SMALL = replace(SHAPES["3m"], experts=Experts(count=16, chosen=4, width=128))
+KERNEL_SHAPES = {
+    "LLaDA": SHAPES["llada-8b"],
+    "Dream": SHAPES["dream-7b"],
+    "a window, and experts": replace(_SMALL, layers=(LayerSpec(1e4, window=64),)),
+    "experts in int8": replace(_SMALL, int8=True, own_head_size=32, kv_heads=1),
+}
+
+
+def check(name: str, found: float, limit: float) -> Row:
+    result = "ok" if found <= limit else "FAILED"
+    return {"check": name, "found": f"{found:.2g}", "at most": f"{limit:.2g}", "result": result}
+
+
+def compare_kernels() -> Iterator[Row]:
+    hardware = Hardware.of_device(jax.local_devices()[0])
+    for name, sizes in KERNEL_SHAPES.items():
+        for kernel, trial in trials_for(hardware, sizes).items():
+            for case, error in trial(hardware, sizes):
+                yield check(f"{name}: {kernel}, {case}", error, TOLERANCE)
+
+
+def compare_logits() -> Iterator[Row]:
+    """Against those that the original code gave in float32."""
+    limits = [
+        ("float32", None, "max", 1e-4),
+        ("bfloat16", None, "mean", 0.125),
+        ("float32", "int8", "mean", 0.05),
+    ]
+    for name in ("llada-tiny", "dream-tiny"):
+        reference = np.load(REFERENCE / f"{name}-logits.npz")
+        for dtype, quantize, measure, limit in limits:
+            model = load(REFERENCE / name, dtype=dtype, quantize=quantize, mesh="data=1").network
+            logits = jax.jit(type(model).__call__)(model, reference["token_ids"])
+            error = getattr(abs(np.asarray(logits, np.float32) - reference["logits"]), measure)()
+            yield check(f"{name} in {quantize or dtype}: {measure} logit error", error, limit)
+
+
+def replay_traces(count: int) -> Iterator[Row]:
+    """Kinds of run from all over the two files. In float32, they use no kernel of ours."""
+    lines = [
+        REFERENCE.joinpath(name).read_text() for name in ("traces.jsonl", "block-traces.jsonl")
+    ]
+    traces = [trace for trace in map(json.loads, "".join(lines).splitlines()) if "steps" in trace]
+    cases = [list(group) for _, group in groupby(traces, itemgetter("model", "options"))]
+    for case in cases[:: max(1, len(cases) // count)][:count]:
+        checkpoint = Checkpoint(str(REFERENCE / case[0]["model"]))
+        results = Generator(checkpoint, dtype="float32", mesh="data=1", batch_size=2).generate_many(
+            [Request(prompt_ids=trace["prompt_ids"]) for trace in case],
+            Settings(**case[0]["options"], early_stop=checkpoint.family.causality is not None),
+        )
+        fields = ("token_ids", "unmask_step", "steps")
+        differing = sum(
+            any(getattr(result, field) != case[result.index][field] for field in fields)
+            for result in results
+        )
+        yield check(f"{case[0]['id']} and its kind: runs that differ, of {len(case)}", differing, 0)
+
+
+def compare_answers(scratch: Path) -> Iterator[Row]:
+    """The default settings in bfloat16, on the demo with heads of 128 that share keys in pairs."""
+    sizes = replace(SHAPES["3m"], width=1024, heads=8, kv_heads=4)
+    checkpoint = grow(scratch / "grown", sizes_of(sizes))
+    requests = [Request(messages=chat) for chat, _ in unseen_chats(8, shots=2)]
+    settings, texts = checkpoint.default_settings, []
+    for portable in (False, True):
+        generator = Generator(checkpoint, dtype="bfloat16", mesh="data=1", batch_size=4)
+        hardware = generator.plan.hardware
+        if portable:
+            generator.plan = replace(generator.plan, hardware=replace(hardware, kernel="portable"))
+        else:
+            yield check("kernels that failed their trial", len(hardware.rejected), 0)
+        texts.append([each.text for each in Tally(generator).answer(requests, settings)])
+    yield check(f"answers that differ, of {len(requests)}", sum(map(str.__ne__, *texts)), 0)
+
+    generator = Generator(checkpoint, dtype="float32", mesh="data=1")
+    if peer := peer_for(generator):
+        from peer.samplers import Generation
+
+        options, conventions = settings.in_force("llada"), checkpoint.conventions
+        prompts = map(generator.encoder.prompt, requests)
+        answers = (Generation(peer, conventions, prompt, options).run() for prompt in prompts)
+        theirs = map(TextModel(generator).decode, answers)
+        yield check("answers that differ from PyTorch's", sum(map(str.__ne__, texts[0], theirs)), 0)
+
+
+def peer_for(generator: Generator) -> Any:
+    """The PyTorch model on the same weights, or None if no PyTorch can reach the device."""
+    if not find_spec("torch") or generator.plan.platform == "tpu":
+        return None
+    import torch
+    from peer.model import Model
+
+    reaches = generator.plan.platform == "cpu" or torch.cuda.is_available()
+    return Model(generator.model, generator.context_length) if reaches else None

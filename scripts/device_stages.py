@@ -1,0 +1,181 @@
+"""Runs one stage of `check_device.py`, and prints its tables. The stages that time are here."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+from statistics import median
+from typing import TYPE_CHECKING, Any
+
+import device_checks
+import jax
+from absent_devices import TARGETS
+from random_weights import RandomCheckpoint
+from schedule import SCHEDULE, THREE_A_STEP, time_schedule
+from shapes import SHAPES
+from time_streaming import PROMPT, time_streaming
+
+from jax_slowfast.benchmark.floor import Pass, Rates, wait_seconds
+from jax_slowfast.cli.runtime import prepare_jax
+from jax_slowfast.config.settings import Settings
+from jax_slowfast.engine.engine import Engine
+from jax_slowfast.engine.environment import environment
+from jax_slowfast.engine.generator import Generator
+from jax_slowfast.engine.memory import GIB, GPU_SHARE
+from jax_slowfast.engine.request import Request
+from jax_slowfast.engine.verdicts import LOOPS_IN_GRAPHS, Verdict
+from jax_slowfast.io.tables import print_table
+from jax_slowfast.jobs.tally import Tally
+
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+
+    from jax_slowfast.io.tables import Row
+
+PASS_TOKENS = (32, 145, 256, 1024)
+UNCACHED = Settings(sampler="fixed", gen_length=16, early_stop=False)
+"""Each of its passes takes the whole canvas, so the prompt sets their size."""
+
+
+class Stages:
+    """A method for each stage. The model is LLaDA-8B's shape or, on a CPU, a small one."""
+
+    def __init__(self, arguments: argparse.Namespace, scratch: Path) -> None:
+        self._arguments, self._scratch = arguments, scratch
+        self._device = jax.local_devices()[0]
+        self._sizes = SHAPES["3m" if self._device.platform == "cpu" else "llada-8b"]
+
+    def rates(self) -> Iterator[Row]:
+        driver = " ".join(self._device.client.platform_version.split())
+        print(
+            f"`{json.dumps(environment() | {'devices': jax.device_count(), 'driver': driver})}`\n"
+        )
+        rates = Rates.measure(self._generator(layers=1).model)
+        yield {
+            "TFLOP/s": rates.operations_per_second / 1e12,
+            "GB/s": rates.bytes_per_second / 1e9,
+            "µs for a wait on the host": 1e6 * wait_seconds(),
+        }
+
+    def kernels(self) -> Iterator[Row]:
+        return device_checks.compare_kernels()
+
+    def logits(self) -> Iterator[Row]:
+        return device_checks.compare_logits()
+
+    def traces(self) -> Iterator[Row]:
+        return device_checks.replay_traces(self._arguments.traces)
+
+    def answers(self) -> Iterator[Row]:
+        return device_checks.compare_answers(self._scratch)
+
+    def passes(self) -> Iterator[Row]:
+        return iter(self._time_passes(loops_in_graphs=False)[0])
+
+    def int8(self) -> Iterator[Row]:
+        return iter(self._time_passes("int8", loops_in_graphs=False)[0])
+
+    def graphs(self) -> Iterator[Row]:
+        """If they give the same tokens sooner, the product uses them on this device from now on."""
+        if self._device.platform != "gpu":
+            print("Only a GPU has them.")
+            return
+        (verdict := Verdict(self._device, LOOPS_IN_GRAPHS)).forget()
+        (before, expected), (after, found) = (
+            self._time_passes(loops_in_graphs=each) for each in (False, True)
+        )
+        yield from after
+        seconds = [sum(row["ms"] for row in rows) for rows in (before, after)]
+        fault = "they were no faster" if seconds[1] >= seconds[0] else ""
+        verdict.write(fault := "FAILED, with other tokens" if found != expected else fault)
+        print(f"\nThey stay off: {fault}." if fault else "\nThey are now on for this device.")
+
+    def streaming(self) -> Iterator[Row]:
+        generator = self._generator()
+        default = generator.checkpoint.default_settings.override(THREE_A_STEP)
+        for name, settings in {"default": default, "dual": SCHEDULE}.items():
+            rows = time_streaming(generator, settings, self._arguments.rounds, pattern=False)
+            yield from ({"settings": name, **row} for row in rows)
+
+    def peer(self) -> Iterator[Row]:
+        generator = self._generator()
+        peer, prompts = device_checks.peer_for(generator), [[n] * 330 for n in range(10, 18)]
+        # Random weights are all near ties, so the answers stage compares the tokens.
+        yield from time_schedule(generator, prompts, self._arguments.rounds, peer, compares=False)
+        brief = SCHEDULE.override({"steps": 16})
+        with Engine(generator, brief) as engine, jax.profiler.trace(self._arguments.profile):
+            engine.reserve(768, slots=1, requests=1)
+            engine.add_request(Request(prompt_ids=PROMPT))
+            engine.step()
+
+    def memory(self) -> Iterator[Row]:
+        """Each has the largest batch that fits, and the second compiles after the first ran."""
+        generator = self._generator()
+        requests = [Request(prompt_ids=[10] * 1500)] * 8
+        for cache in ("dual", "rolling"):
+            Tally(generator).answer(requests, SCHEDULE.override({"cache": cache, "steps": 8}))
+            assert generator.latest
+            peak = (self._device.memory_stats() or {}).get("peak_bytes_in_use")
+            figures = {"GiB allowed": generator.plan.capacity / GIB, "peak": peak and peak / GIB}
+            yield {"cache": cache, "batch": generator.latest.slots, **figures}
+
+    def _generator(self, quantize: str | None = None, layers: int | None = None) -> Generator:
+        folder = Path(tempfile.mkdtemp(dir=self._scratch), "model")
+        sizes = replace(self._sizes, layers=self._sizes.layers[:layers])
+        return Generator(RandomCheckpoint(folder, sizes, quantize))
+
+    def _time_passes(
+        self, quantize: str | None = None, **changes: Any
+    ) -> tuple[list[Row], list[list[int]]]:
+        """With the tokens that they gave. The steps follow one another on the device."""
+        generator, rows, tokens = self._generator(quantize, layers=4), [], []
+        generator.plan = replace(
+            generator.plan, hardware=replace(generator.plan.hardware, **changes)
+        )
+        rates, steps = Rates.measure(generator.model), UNCACHED.gen_length
+        with Engine(generator, UNCACHED) as engine:
+            engine.reserve(max(PASS_TOKENS) - steps, slots=1, requests=1)
+            for count in PASS_TOKENS:
+                seconds = []
+                for _ in range(self._arguments.rounds + 1):
+                    engine.add_request(Request(prompt_ids=[10] * (count - steps)))
+                    (output,) = engine.step()
+                    seconds.append(output.seconds / steps)
+                tokens.append(output.state.response.tolist())
+                work = Pass(count, count, steps // 2).operations(generator.plan.architecture)
+                taken, floor = (
+                    median(seconds[1:]),
+                    max(rates.floors(generator.model, work).values()),
+                )
+                rows.append({"tokens": count, "ms": 1000 * taken, "over its floor": taken / floor})
+        return rows, tokens
+
+
+def keep_to_a_4090() -> None:
+    """Gives JAX as much of a larger GPU as it would get of that card. It must not have started."""
+    ask = "import jax; print(jax.local_devices(backend='gpu')[0].memory_stats()['bytes_limit'])"
+    limit = subprocess.run([sys.executable, "-c", ask], capture_output=True, text=True).stdout
+    if limit.strip().isdigit():
+        share = GPU_SHARE * min(1, TARGETS["4090"].gib * GIB / int(limit))
+        os.environ.pop("XLA_PYTHON_CLIENT_MEM_FRACTION", None)
+        os.environ["XLA_CLIENT_MEM_FRACTION"] = str(share)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("stage")
+    parser.add_argument("--rounds", type=int)
+    parser.add_argument("--traces", type=int)
+    parser.add_argument("--profile")
+    flags = parser.parse_args()
+    prepare_jax()
+    if flags.stage == "memory":
+        keep_to_a_4090()
+    with tempfile.TemporaryDirectory() as folder:
+        print_table(getattr(Stages(flags, Path(folder)), flags.stage)())
