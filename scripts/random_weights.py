@@ -25,7 +25,7 @@ class RandomCheckpoint(Checkpoint):
     def __init__(self, folder: Path, sizes: Architecture, quantize: str | None = None) -> None:
         demo = Checkpoint("demo")
         shutil.copytree(demo.source.folder, folder, ignore=shutil.ignore_patterns("*.safetensors"))
-        (folder / "config.json").write_text(json.dumps(demo.config.entries | sizes_of(sizes)))
+        (folder / "config.json").write_text(json.dumps({**demo.config.entries, **sizes_of(sizes)}))
         super().__init__(str(folder), quantize=quantize)
 
     def load(self, shapes: Sequence[Transformer]) -> list[Transformer]:

@@ -72,8 +72,8 @@ if __name__ == "__main__":
     rounds = parser.parse_args().rounds
     prepare_jax()
     small, vocab_size = SHAPES["3m"], Checkpoint("demo").description.architecture.vocab_size
-    sizes = {"width": 64, "mlp_width": 128, "heads": 1, "kv_heads": 1, "vocab_size": vocab_size}
-    deep = replace(small, layers=small.layers[:1] * 32, **sizes)
+    narrow = replace(small, width=64, mlp_width=128, heads=1, kv_heads=1, vocab_size=vocab_size)
+    deep = replace(narrow, layers=small.layers[:1] * 32)
     with tempfile.TemporaryDirectory() as scratch:
         generator = Generator(RandomCheckpoint(Path(scratch, "deep"), deep))
         print_table(time_streaming(generator, SCHEDULE, rounds, pattern=True))

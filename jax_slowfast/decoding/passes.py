@@ -116,8 +116,9 @@ def _ladder(ridge: int, top: int, typical: int) -> list[int]:
     span = max(1, top / ridge)
     rungs = min(MOST_RUNGS, math.ceil(math.log(span, RUNG)))
     sizes = [round_up(round(top / span ** (n / rungs)), 16) for n in range(1, rungs + 1)]
-    if typical >= ridge and sizes:
-        sizes.remove(min(sizes, key=lambda size: abs(size - typical)))
+    if typical >= ridge:  # It takes the place of the nearest, unless that is the top.
+        nearest = min([top, *sizes], key=lambda size: abs(size - typical))
+        sizes = [size for size in sizes if size != nearest]
     return sorted({typical if typical < ridge else NARROW_TOKENS, typical, *sizes, top})
 
 

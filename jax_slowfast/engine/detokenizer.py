@@ -103,7 +103,7 @@ class Detokenizer:
         return Frame(
             step=step,
             text=result.text if result else stops.text(settled, partial=True),
-            token_ids=np.where(known, state.response, None).tolist(),
+            token_ids=np.where(known, state.response, np.array(None)).tolist(),
             committed=np.flatnonzero((state.unmask_step == step) | edited).tolist(),
             predictions=dict(zip(looked_at.tolist(), pairs, strict=True)),
             fast=bool(phase.fast),

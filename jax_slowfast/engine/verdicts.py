@@ -77,11 +77,9 @@ def vetted(hardware: Hardware, sizes: Architecture, dtype: str, device: Any) -> 
     if hardware.kernel == "portable" or dtype != "bfloat16":
         return hardware
     shards = hardware.mesh.size if hardware.mesh else 1
-    heads = {"heads": sizes.heads // shards, "kv_heads": sizes.kv_heads // shards}
-    own, alone = (
-        replace(sizes, own_head_size=sizes.head_size, **heads),
-        replace(hardware, mesh=None),
-    )
+    heads, kv_heads = sizes.heads // shards, sizes.kv_heads // shards
+    own = replace(sizes, heads=heads, kv_heads=kv_heads, own_head_size=sizes.head_size)
+    alone = replace(hardware, mesh=None)
     rejected = set()
     for kernel in trials.trials_for(hardware, sizes):
         verdict = _verdict_on(kernel, own, device)

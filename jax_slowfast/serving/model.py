@@ -95,7 +95,7 @@ class ServedModel:
         engine, sequences = self.engines[preset], []
         for index, request in enumerate(requests):
             for sample in range(query.n):
-                each = Customised(**vars(request) | {"sample": sample, "changes": vars(settings)})
+                each = Customised(**vars(replace(request, sample=sample)), changes=vars(settings))
                 sequences.append(engine.encode(each, index, streams=query.stream))
         return sequences
 

@@ -88,7 +88,7 @@ def test_running_out_of_memory_gets_advice(monkeypatch, capsys, error):
 def test_rows_and_stats():
     rows = [{"prompt_ids": trace["prompt_ids"], "note": [1], "text": "mine"} for trace in CASES]
     write_rows("in.jsonl", [{**rows[0], "id": "first"}, *rows[1:]])
-    assert run("--no-early-stop", "--stats", "stats.json") == 0
+    assert run("--sampler", "slowfast", "--no-early-stop", "--stats", "stats.json") == 0
     results = parse_rows(Path("out.jsonl").read_text())
     assert [row["id"] for row in results] == ["first", 1, 2]
     for row, trace in zip(results, CASES, strict=True):
@@ -266,7 +266,7 @@ def test_a_dash_is_standard_output_and_stats_replace_stats(capsys):
 def test_results_of_format_version_1_still_resume():
     stored = (REFERENCE / "results-v1.jsonl").read_text()
     Path("out.jsonl").write_text(stored)
-    assert run("--resume", "--stats", "stats.json") == 0
+    assert run("--resume", "--sampler", "slowfast", "--stats", "stats.json") == 0
     assert Path("out.jsonl").read_text().startswith(stored)
     assert json.loads(Path("stats.json").read_text())["resumed_rows"] == 2
 

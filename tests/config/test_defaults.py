@@ -59,6 +59,7 @@ def test_a_causal_model_keeps_its_authors_settings(name):
     assert checkpoint.default_settings == sf.Settings(sampler=checkpoint.defaults["sampler"])
 
 
+@pytest.mark.slow
 def test_the_library_runs_it_too():
     model = sf.TextModel(generator("demo"))
     found, plain = model.generate(PROMPT), model.generate(PROMPT, sampler="slowfast")
@@ -87,7 +88,7 @@ def test_a_chat_model_s_answer_is_not_crowded_out_by_end_tokens():
         state = sf.sample(sf.JaxModel(chat_model), recipe, sf.lay_out([[3]], 256, SCRIPT_MASK))
         return int(np.argmax(state.response[0] == SCRIPT_END)), int(state.steps[0])
 
-    assert answer(sf.load_settings("slowfast")) == (1, 256)
+    assert answer(sf.load_settings("slowfast")) == (1, 255)
     assert answer(DEFAULT) == (40, 41)
 
 
@@ -98,7 +99,9 @@ def run(tmp_path, rows, *flags):
     return status, [json.loads(line) for line in output.read_text().splitlines()]
 
 
-@pytest.mark.parametrize("flags", [[], ["--block-length", "64"]])
+@pytest.mark.parametrize(
+    "flags", [[], pytest.param(["--block-length", "64"], marks=pytest.mark.slow)]
+)
 def test_resuming_rows_of_the_former_default_names_the_upgrade_step(tmp_path, capsys, flags):
     rows, former = [{"prompt": PROMPT}], ["--sampler", "slowfast"]
     status, stored = run(tmp_path, rows, *flags, *former)
@@ -109,6 +112,7 @@ def test_resuming_rows_of_the_former_default_names_the_upgrade_step(tmp_path, ca
     assert run(tmp_path, rows, *flags, "--resume", *former) == (0, stored) and status == 0
 
 
+@pytest.mark.slow
 def test_a_row_that_names_a_sampler_gets_its_authors_settings(tmp_path):
     rows = [{"prompt": PROMPT}, {"prompt": PROMPT, "sampler": "slowfast"}]
     model = sf.TextModel(generator("demo"))

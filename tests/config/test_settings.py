@@ -99,9 +99,10 @@ def test_the_presets():
         "fast-dllm",
         "fast",
         "balanced",
+        "default",
         "slowfast-prompt-cache",
     }
-    assert len({load_settings(name) for name in presets()}) == 8
+    assert len({load_settings(name) for name in presets()}) == 9
 
 
 def test_the_settings_in_force_are_a_config_file(tmp_path):

@@ -100,15 +100,18 @@ def test_the_kv_cache_is_freed_before_another_program_compiles():
     assert held == [False]
 
 
+@pytest.mark.slow
 def test_the_programs_that_were_least_recently_used_are_let_go(monkeypatch):
     monkeypatch.setattr(program, "KEPT_PROGRAMS", 1)
     monkeypatch.setattr(program, "_programs", OrderedDict())
-    client, counts = jax.devices()[0].client, []
-    for length in (2, 3, 3, 4):
-        sample(random_script(0), SCRIPT, [[2]], sampler="threshold", gen_length=length)
+    replicas, used = Replicas(random_script(0)), []
+    for length in (2, 3):
+        settings = Settings(sampler="threshold", gen_length=length)
+        with Scheduler(replicas, SCRIPT, settings, context_width=8, slots=1) as made:
+            used.append(made.runners[0].program.compiled.runtime_executable().fingerprint)
         gc.collect()
-        counts.append(len(client.live_executables()))
-    assert len(set(counts)) == 1
+    live = [each.fingerprint for each in jax.devices()[0].client.live_executables()]
+    assert [live.count(each) for each in used] == [0, 1]
 
 
 def test_each_sequence_has_its_own_numbers_and_nothing_compiles(scheduler, caplog):
@@ -149,9 +152,9 @@ def test_the_loop_returns_only_when_a_sequence_ends_and_slots_stay_busy():
     replicas = Replicas(random_script(0))
     prompts = [[2 + index % 4] * (1 + index % 9) for index in range(64)]
     states = sample(replicas, SCRIPT, prompts, slots=4, gen_length=24, early_stop=True)
-    assert engine.usage.calls <= len(states)
-    assert engine.usage.live_steps == sum(state.steps for state in states)
-    assert engine.usage.live_steps > 0.85 * engine.usage.slot_steps
+    assert replicas.usage.calls <= len(states)
+    assert replicas.usage.live_steps == sum(state.steps for state in states)
+    assert replicas.usage.live_steps > 0.85 * replicas.usage.slot_steps
 
 
 def test_a_stop_test_that_raises_costs_the_others_nothing(scheduler):

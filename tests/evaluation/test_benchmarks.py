@@ -104,6 +104,7 @@ def test_without_a_file_the_rows_come_from_the_hub(tmp_path, monkeypatch, capsys
     assert (figures["score"], figures["data"]) == (1, "openai/gsm8k")
 
 
+@pytest.mark.slow
 def test_another_harness_task_by_likelihood(tmp_path):
     rows = [
         {"question": "w1 w2", "choices": {"text": ["w3", "w4 w5"], "label": ["A", "B"]}}

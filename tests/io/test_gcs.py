@@ -12,6 +12,7 @@ from jax_slowfast.errors import InputError
 from jax_slowfast.io import gcs
 
 RUN = ["--gen-length", "64", "--batch-size", "2", "--mesh", "data=1", "--model", "gs://b/model"]
+RUN += ["--sampler", "slowfast"]
 RUN += ["--input", "gs://b/in.jsonl", "--output", "gs://b/out.jsonl", "--stats", "gs://b/s.json"]
 
 

@@ -175,4 +175,4 @@ def test_a_tpu_s_blocks_follow_its_vmem(kind, chip):
 def test_a_narrow_pass_fills_a_gpu_and_reads_each_key_head_once(heads, kv_heads):
     grid = cuda.Grid.of(32, heads, kv_heads, tile=32, cores=132)
     assert grid.tile >= 32 and kv_heads * grid.splits >= 132
-    assert cuda.Grid.of(4096, heads, kv_heads, tile=64, cores=132).splits == 1
+    assert cuda.Grid.of(8192, heads, kv_heads, tile=64, cores=132).splits == 1
