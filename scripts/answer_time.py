@@ -36,8 +36,6 @@ if TYPE_CHECKING:
     from jax_slowfast.models.architecture import Architecture
 
 WAIT_SECONDS = 20e-6
-COMPILED_LAYERS = 2
-"""The layers are alike, so a few are compiled, and their kernels are counted for all."""
 
 
 @dataclass(frozen=True)
@@ -72,16 +70,10 @@ class Answer(NamedTuple):
 
 
 class Estimator:
-    def __init__(
-        self, target: Target, sizes: Architecture, settings: Settings, slots: int, width: int
-    ) -> None:
+    def __init__(self, target: Target, sizes: Architecture, loop: FullSize) -> None:
         assert target.card
-        self.card, self.sizes = target.card, sizes
-        plan = target.plan(replace(sizes, layers=sizes.layers[:COMPILED_LAYERS]))
-        self.loop, self._repeats = (
-            FullSize(plan, settings, slots, width),
-            len(sizes.layers) / COMPILED_LAYERS,
-        )
+        self.card, self.sizes, self.loop, plan = target.card, sizes, loop, loop.plan
+        self._repeats, slots = len(sizes.layers) / len(plan.architecture.layers), loop.slots
         self.shapes = pass_shapes(plan.hardware, self.loop.recipe, slots, self.loop.positions)
         self._model = model = plan.models[0]
         self.weight_bytes = total_bytes(model.layers) * self._repeats + total_bytes(model.head)
@@ -89,6 +81,14 @@ class Estimator:
         cache = self.loop.program.cache
         kept = model, cache and [(layer.keys, layer.values) for layer in cache.layers]
         self._kept = [{a.shape for a in jax.tree.leaves(each) if a.ndim == 2} for each in kept]
+
+    @classmethod
+    def from_few_layers(
+        cls, target: Target, sizes: Architecture, settings: Settings, slots: int, width: int
+    ) -> Estimator:
+        """The layers are alike, so two are compiled, and their kernels are counted for all."""
+        plan = target.plan(replace(sizes, layers=sizes.layers[:2]))
+        return cls(target, sizes, FullSize(plan, settings, slots, width))
 
     def answer(self, prompts: Sequence[int]) -> Answer:
         steps = list(steps_of(self.loop.recipe, self.shapes, prompts))

@@ -66,7 +66,7 @@ def main() -> int:
     add = parser.add_argument
     add("target", choices=TARGETS)
     add("--targets", action="store_true", help="print a step's costs, and not the memory")
-    add("--configs", nargs="+", default=list(presets()), help="whose answers --targets estimates")
+    add("--configs", nargs="*", default=list(presets()), help="whose answers --targets estimates")
     add("--compile", nargs="*", help="which --targets compiles whole (default: the same)")
     add("--shapes", nargs="+", choices=SHAPES, default=["llada-8b", "dream-7b"])
     add("--caches", nargs="+", choices=CACHES, default=list(CACHES))

@@ -125,7 +125,7 @@ def main() -> None:
     add("configs", nargs="*", default=list(presets()))
     add("--model", default="answerdotai/ModernBERT-base")
     add("--passages", type=int, default=100)
-    add("--skip", type=int, default=0, help="passages; the presets were chosen on 100 to 163")
+    add("--skip", type=int, default=0, help="passages; the presets were chosen on 100 to 199")
     add("--hole", type=int, default=16, help="in tokens")
     arguments = parser.parse_args()
     prepare_jax()

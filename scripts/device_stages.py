@@ -11,7 +11,7 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 from statistics import median
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import device_checks
 import jax
@@ -27,7 +27,7 @@ from jax_slowfast.config.settings import Settings
 from jax_slowfast.engine.engine import Engine
 from jax_slowfast.engine.environment import environment
 from jax_slowfast.engine.generator import Generator
-from jax_slowfast.engine.memory import GIB, GPU_SHARE
+from jax_slowfast.engine.memory import GIB, GPU_SHARE, MemoryPlan
 from jax_slowfast.engine.request import Request
 from jax_slowfast.engine.verdicts import LOOPS_IN_GRAPHS, Verdict
 from jax_slowfast.io.tables import print_table
@@ -36,6 +36,7 @@ from jax_slowfast.jobs.tally import Tally
 if TYPE_CHECKING:
     from collections.abc import Iterator
 
+    from jax_slowfast.checkpoint.reader import Checkpoint
     from jax_slowfast.io.tables import Row
 
 PASS_TOKENS = (32, 145, 256, 1024)
@@ -49,6 +50,7 @@ class Stages:
     def __init__(self, arguments: argparse.Namespace, scratch: Path) -> None:
         self._arguments, self._scratch = arguments, scratch
         self._device = jax.local_devices()[0]
+        self._on_trial: Verdict | None = None
         self._sizes = SHAPES["3m" if self._device.platform == "cpu" else "llada-8b"]
 
     def rates(self) -> Iterator[Row]:
@@ -56,7 +58,11 @@ class Stages:
         print(
             f"`{json.dumps(environment() | {'devices': jax.device_count(), 'driver': driver})}`\n"
         )
-        rates = Rates.measure(self._generator(layers=1).model)
+        checkpoint = self._checkpoint(layers=1)  # With no generator, which would try the kernels.
+        (model,) = checkpoint.load(
+            MemoryPlan.choose(checkpoint.description.architecture).models[:1]
+        )
+        rates = Rates.measure(model)
         yield {
             "TFLOP/s": rates.operations_per_second / 1e12,
             "GB/s": rates.bytes_per_second / 1e9,
@@ -92,7 +98,10 @@ class Stages:
         )
         yield from after
         seconds = [sum(row["ms"] for row in rows) for rows in (before, after)]
-        fault = "they were no faster" if seconds[1] >= seconds[0] else ""
+        fault = "they were no faster" if seconds[1] > 0.98 * seconds[0] else ""
+        expected, found = (
+            self._cached_answers(each) + own for each, own in ((False, expected), (True, found))
+        )
         verdict.write(fault := "FAILED, with other tokens" if found != expected else fault)
         print(f"\nThey stay off: {fault}." if fault else "\nThey are now on for this device.")
 
@@ -125,18 +134,47 @@ class Stages:
             figures = {"GiB allowed": generator.plan.capacity / GIB, "peak": peak and peak / GIB}
             yield {"cache": cache, "batch": generator.latest.slots, **figures}
 
-    def _generator(self, quantize: str | None = None, layers: int | None = None) -> Generator:
+    def passed(self) -> None:
+        if self._on_trial:
+            self._on_trial.write("")
+
+    def _checkpoint(self, quantize: str | None = None, layers: int | None = None) -> Checkpoint:
         folder = Path(tempfile.mkdtemp(dir=self._scratch), "model")
-        sizes = replace(self._sizes, layers=self._sizes.layers[:layers])
-        return Generator(RandomCheckpoint(folder, sizes, quantize))
+        return RandomCheckpoint(
+            folder, replace(self._sizes, layers=self._sizes.layers[:layers]), quantize
+        )
+
+    def _generator(self) -> Generator:
+        """At full size. If it has loops in graphs, they stay on only once the stage has passed."""
+        generator = Generator(self._checkpoint())
+        if generator.plan.hardware.loops_in_graphs:
+            self._on_trial = Verdict(self._device, LOOPS_IN_GRAPHS)
+            self._on_trial.forget()
+        return generator
+
+    def _four_layers(self, quantize: str | None = None, *, loops_in_graphs: bool) -> Generator:
+        generator = Generator(self._checkpoint(quantize, layers=4), batch_size=2)
+        hardware = replace(generator.plan.hardware, loops_in_graphs=loops_in_graphs)
+        generator.plan = replace(generator.plan, hardware=hardware)
+        return generator
+
+    def _cached_answers(self, loops_in_graphs: bool) -> list[list[int]]:
+        """Under the default settings, in slots that are refilled, with a return every two steps."""
+        generator = self._four_layers(loops_in_graphs=loops_in_graphs)
+        settings = generator.checkpoint.default_settings.override(
+            THREE_A_STEP | {"gen_length": 128}
+        )
+        requests = [Request(prompt_ids=PROMPT[:n], stop="never written") for n in (9, 60, 33)]
+        return [each.token_ids for each in Tally(generator).answer(requests, settings)]
 
     def _time_passes(
-        self, quantize: str | None = None, **changes: Any
+        self, quantize: str | None = None, *, loops_in_graphs: bool
     ) -> tuple[list[Row], list[list[int]]]:
         """With the tokens that they gave. The steps follow one another on the device."""
-        generator, rows, tokens = self._generator(quantize, layers=4), [], []
-        generator.plan = replace(
-            generator.plan, hardware=replace(generator.plan.hardware, **changes)
+        generator, rows, tokens = (
+            self._four_layers(quantize, loops_in_graphs=loops_in_graphs),
+            [],
+            [],
         )
         rates, steps = Rates.measure(generator.model), UNCACHED.gen_length
         with Engine(generator, UNCACHED) as engine:
@@ -178,4 +216,5 @@ if __name__ == "__main__":
     if flags.stage == "memory":
         keep_to_a_4090()
     with tempfile.TemporaryDirectory() as folder:
-        print_table(getattr(Stages(flags, Path(folder)), flags.stage)())
+        print_table(getattr(stages := Stages(flags, Path(folder)), flags.stage)())
+        stages.passed()

@@ -50,7 +50,7 @@ def answers(target: Target, config: str) -> Iterator[Row]:
     settings, waits = at_a_real_pace(load_settings(config)), 0.0
     for slots in BATCHES:
         width = context_width_for(max(PROMPTS))
-        estimator = Estimator(target, SHAPES["llada-8b"], settings, slots, width)
+        estimator = Estimator.from_few_layers(target, SHAPES["llada-8b"], settings, slots, width)
         for prompt in PROMPTS:
             answer = estimator.answer([prompt] * slots)
             name = f"`{config}`, {slots} × {prompt}: estimate over the floor"
@@ -63,16 +63,21 @@ def answers(target: Target, config: str) -> Iterator[Row]:
 def whole_file(target: Target, config: str) -> Iterator[Row]:
     """One program serves all of a file's prompts. A time is only printed, as it varies."""
     plan, began = target.plan(SHAPES["llada-8b"]), sum(os.times()[:4])
-    loop = FullSize(plan, load_settings(config), None, context_width_for(LONGEST), most_slots=32)
+    settings = at_a_real_pace(load_settings(config))
+    loop = FullSize(plan, settings, None, context_width_for(LONGEST), most_slots=32)
     name = f"`{config}`, {loop.slots} × {loop.positions}"
     assert loop.compiled
     yield row(f"{name}: CPU seconds to compile", sum(os.times()[:4]) - began, 150, "slow")
     yield row(f"{name}: copies and other faults of memory", len(loop.faults()), 0)
+    prompts = np.random.default_rng(0).integers(SHORTEST, LONGEST + 1, loop.slots).tolist()
+    answer = Estimator(target, plan.architecture, loop).answer(prompts)
+    name += ": estimate over the floor, from all layers and for prompts of any length"
+    yield row(name, answer.seconds / answer.floor_seconds, 1.3)
 
 
 def cached_step(target: Target, shape: str, slots: int) -> Iterator[Row]:
     """A step of `dual` in which each sequence recomputes a block, with 1280 positions in view."""
-    estimator = Estimator(target, SHAPES[shape], SCHEDULE, slots, 1024)
+    estimator = Estimator.from_few_layers(target, SHAPES[shape], SCHEDULE, slots, 1024)
     name, tokens, blocks = (
         f"{shape}, {slots} × {BLOCK} tokens",
         slots * BLOCK,

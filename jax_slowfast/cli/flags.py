@@ -20,6 +20,11 @@ from jax_slowfast.models.families import DEFAULT_SAMPLERS, VARIANTS
 
 Read = TypeVar("Read")
 
+WHICH_DEFAULTS = (
+    "With neither --config nor --sampler, a bidirectional model runs the preset named default, and "
+    "flags go on top of it. The defaults below hold once either is given."
+)
+
 
 def parse(build_parser: Callable[[], Parser], argv: Sequence[str] | None) -> argparse.Namespace:
     """Imports the plugins first, since their settings are flags too."""
@@ -108,7 +113,10 @@ def add_settings_flags(
     parser: argparse.ArgumentParser, *, configs: Literal["none", "one", "many"] = "one"
 ) -> None:
     """One flag for each field of `Settings`, grouped by the sampler or cache that it belongs to."""
-    groups: dict[Any, Any] = {None: parser.add_argument_group("sampling")}
+    about = (
+        WHICH_DEFAULTS if "--config" in parser._option_string_actions or configs != "none" else None
+    )
+    groups: dict[Any, Any] = {None: parser.add_argument_group("sampling", about)}
     groups[None].add_argument(
         "--plugin",
         action="append",

@@ -11,9 +11,12 @@ from jax_slowfast.config.settings import Settings
 from jax_slowfast.errors import InputError
 
 PRESET = "default"
+_OF_THE_CACHE = "prompt_interval", "response_interval", "refresh_ratio"
 GIVES_WAY = {
     "rules": ("high_confidence", "slow_threshold"),
-    "speculate": ("cache", "prompt_interval", "response_interval", "refresh_ratio"),
+    "cache": _OF_THE_CACHE,
+    "refresh_ratio": ("response_interval",),
+    "speculate": ("cache", *_OF_THE_CACHE),
 }
 """The parts of the preset that would undo a setting, or that it cannot go with."""
 
@@ -49,13 +52,14 @@ def giving_way(changes: Mapping[str, Any]) -> dict[str, None]:
 def before_the_preset(settings: Settings) -> Iterator[Settings]:
     """What the flags that give these settings may have given while the default was plain SlowFast.
 
-    Any of the preset's values may have been a flag too, so each choice of them is unset in turn.
+    A few of the preset's values may have been flags too, so each choice of them is kept in turn.
+    With half of them or more, it is likelier that the preset itself ran under another flag.
     """
     shared = [name for name, value in _entries().items() if getattr(settings, name) == value]
-    for count in range(len(shared), 0, -1) if settings.sampler == "slowfast" else ():
-        for names in combinations(shared, count):
+    for count in range(len(_entries()) // 2) if settings.sampler == "slowfast" else ():
+        for kept in combinations(shared, count):
             with suppress(InputError):
-                yield settings.override(dict.fromkeys(names))
+                yield settings.override({name: None for name in shared if name not in kept})
 
 
 @cache

@@ -117,6 +117,8 @@ class Scheduler:
         device is left with work to do while the caller handles the outputs.
         """
         for runner in self.runners:
+            with self._usage.compiling():
+                runner.allocate()
             self._keep_busy(runner, max_steps)
             self._run_ahead(runner, max_steps)
         if not (busy := {runner.calls[0]: runner for runner in self.runners if runner.calls}):
@@ -157,8 +159,6 @@ class Scheduler:
             if not sequence.aborted:
                 runner.admit(sequence, recipe)
         if any(runner.sequences):
-            with self._usage.compiling():
-                runner.allocate()
             runner.launch(min(max_steps, _steps_until_check(runner)))
 
     def _run_ahead(self, runner: Runner, max_steps: int) -> None:

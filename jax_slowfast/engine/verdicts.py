@@ -1,7 +1,6 @@
 """Tries each kernel the first time that a device and a JAX version meet it, and keeps the verdict.
 
-A kernel that does not compile or does not agree gives way to the portable one. So does one that
-ends its process: the verdict is written as a failure before the trial, and put right after it.
+A kernel that does not compile, does not agree or ends its process gives way to the portable one.
 """
 
 from __future__ import annotations
@@ -11,6 +10,7 @@ import json
 import logging
 import os
 import pickle
+import re
 import subprocess
 import sys
 from contextlib import ExitStack, suppress
@@ -37,12 +37,15 @@ LOOPS_IN_GRAPHS = "loops in CUDA graphs"
 """Only the device check gives a verdict on this."""
 TRIAL_SECONDS = 300
 UNFINISHED = "its trial crashed or never ended"
+BUSY = "the device had no memory free for its trial"
+REPLY = "fault: "
+"""Starts the lines by which a trial's process tells how far it got."""
 
 log = logging.getLogger(__name__)
 
 
 class Verdict:
-    """On one subject, for one kind of device, its driver, JAX and this package's kernels."""
+    """On one subject, for one kind of device, its runtime, JAX and this package's kernels."""
 
     def __init__(self, device: Any, *subject: object) -> None:
         self._setup = [device.device_kind, device.client.platform_version, jaxlib.__version__]
@@ -85,11 +88,9 @@ def vetted(hardware: Hardware, sizes: Architecture, dtype: str, device: Any) -> 
         verdict = _verdict_on(kernel, own, device)
         if fault := _judged(verdict, kernel, alone, own, device):
             rejected.add(kernel)
-            log.warning(
-                "the kernel for %s fails on this device (%s), so a slower, portable one is used; "
-                "delete %s to try it again",
-                *(kernel, fault, verdict.path),
-            )
+            advice = f"; delete {verdict.path} to try it again" * verdict.path.exists()
+            message = "the kernel for %s fails on this device (%s), so a slower one is used%s"
+            log.warning(message, kernel, fault, advice)
     return replace(hardware, rejected=frozenset(rejected))
 
 
@@ -109,48 +110,55 @@ def _judged(
         if (fault := verdict.read()) is not None:
             return fault
         log.info("trying the kernel for %s, which is new to this device", kernel)
-        try:
-            if hardware.platform == "gpu":  # A TPU serves only one process.
-                _try_in_another_process(kernel, hardware, sizes, device)
-            fault = verdict.read()
-            return _try(kernel, hardware, sizes, device) if fault is None else fault
-        except KeyboardInterrupt:
+        if hardware.platform == "gpu":  # A TPU serves only one process.
+            fault = _try_in_another_process(kernel, hardware, sizes, device)
+        if fault is None:
+            verdict.write(UNFINISHED)  # For the next run to find, if the trial ends this one.
+            try:
+                fault = _try(kernel, hardware, sizes, device)
+            except KeyboardInterrupt:
+                verdict.forget()
+                raise
+        if fault == BUSY:
             verdict.forget()
-            raise
+        else:
+            verdict.write(fault)
+        return fault
 
 
 def _try(kernel: str, hardware: Hardware, sizes: Architecture, device: Any) -> str:
-    verdict, fault = _verdict_on(kernel, sizes, device), ""
-    verdict.write(UNFINISHED)
     try:
         with jax.core.eval_context(), jax.default_device(device):
             for case, error in trials.trials_for(hardware, sizes)[kernel](hardware, sizes):
                 if error > trials.TOLERANCE:
-                    fault = f"with {case}, it is off by {error:.2g}"
+                    return f"with {case}, it is off by {error:.2g}"
     except Exception as error:  # A compiler can raise anything.
-        fault = f"{type(error).__name__}: {str(error).strip().partition(os.linesep)[0][:200]}"
-        if is_out_of_memory(error):  # The device may only be busy today.
-            verdict.forget()
-            return fault
-    verdict.write(fault)
-    return fault
+        # XLA has one status for a full device and for a kernel that is too large for the chip.
+        if is_out_of_memory(error) and not re.search("(?i)shared memory|vmem", str(error)):
+            return BUSY
+        return f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
+    return ""
 
 
 def _try_in_another_process(
     kernel: str, hardware: Hardware, sizes: Architecture, device: Any
-) -> None:
-    """A bad address would leave this process's GPU unusable. One that cannot reach the device
-    leaves no verdict."""
+) -> str | None:
+    """A bad address would leave this process's GPU unusable. None if no other can reach it."""
     trial = pickle.dumps((kernel, hardware, sizes, device.local_hardware_id))
     changes = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "PYTHONPATH": os.pathsep.join(sys.path)}
-    with suppress(subprocess.TimeoutExpired, OSError):
-        subprocess.run(
-            [sys.executable, "-P", "-m", __name__],
+    command = [sys.executable, "-P", "-u", "-m", __name__]
+    try:
+        said: bytes | None = subprocess.run(
+            command,
             input=trial,
             env=os.environ | changes,
             capture_output=True,
             timeout=TRIAL_SECONDS,
-        )
+        ).stdout
+    except subprocess.TimeoutExpired as error:
+        said = error.stdout
+    replies = re.findall(rf"(?m)^{REPLY}(.*)$", (said or b"").decode(errors="replace"))
+    return replies[-1].strip() if replies else None
 
 
 @cache
@@ -162,4 +170,5 @@ def _kernels_digest() -> str:
 if __name__ == "__main__":
     kernel, hardware, sizes, number = pickle.load(sys.stdin.buffer)
     (device,) = (each for each in jax.local_devices() if each.local_hardware_id == number)
-    _try(kernel, hardware, sizes, device)
+    print(REPLY + UNFINISHED)
+    print(REPLY + _try(kernel, hardware, sizes, device))

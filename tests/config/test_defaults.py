@@ -10,7 +10,7 @@ from support import REFERENCE, SCRIPT, SCRIPT_END, SCRIPT_MASK, generator
 import jax_slowfast as sf
 from jax_slowfast import generate
 from jax_slowfast.checkpoint.reader import Checkpoint
-from jax_slowfast.config.defaults import chosen_settings
+from jax_slowfast.config.defaults import before_the_preset, chosen_settings
 from jax_slowfast.evaluation.configs import Prompting, read_candidates
 from jax_slowfast.serving.presets import served_settings
 
@@ -25,6 +25,7 @@ NO_CACHE = {"cache": "none"}
         (None, {}, DEFAULT),
         (None, {"gen_length": 40}, DEFAULT.override({"gen_length": 40})),
         (None, {"cache": "dual"}, DEFAULT.override({"cache": "dual"})),
+        (None, {"cache": "dllm"}, DEFAULT.override(NO_CACHE).override({"cache": "dllm"})),
         (None, {"speculate": 2}, DEFAULT.override(NO_CACHE | {"speculate": 2})),
         (None, {"sampler": "slowfast"}, sf.Settings()),
         (None, {"sampler": "fixed", "steps": 8}, sf.Settings(sampler="fixed", steps=8)),
@@ -110,6 +111,12 @@ def test_resuming_rows_of_the_former_default_names_the_upgrade_step(tmp_path, ca
     assert run(tmp_path, rows, *flags, "--resume", "--seed", "1") == (2, stored)
     assert "--sampler" not in capsys.readouterr().err
     assert run(tmp_path, rows, *flags, "--resume", *former) == (0, stored) and status == 0
+
+
+@pytest.mark.parametrize("flag", [NO_CACHE, {"suffix_window": "none"}, {"high_confidence": None}])
+def test_the_default_under_another_flag_is_not_taken_for_the_former_one(flag):
+    assert DEFAULT.override(flag) not in before_the_preset(DEFAULT)
+    assert sf.Settings() in before_the_preset(DEFAULT)
 
 
 @pytest.mark.slow

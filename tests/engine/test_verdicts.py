@@ -63,6 +63,17 @@ def test_one_that_does_not_compile_or_agree_gives_way(monkeypatch, caplog, kerne
     assert in_a_new_process() == hardware
 
 
+@pytest.mark.parametrize(("what", "remembered"), [("Out of memory", False), ("vmem", True)])
+def test_a_busy_device_is_not_held_against_a_kernel(monkeypatch, what, remembered):
+    def exhaust(*_):
+        raise RuntimeError(f"RESOURCE_EXHAUSTED: {what}")
+
+    monkeypatch.setattr(trials, "try_attention", exhaust)
+    assert in_a_new_process().rejected
+    monkeypatch.setattr(trials, "try_attention", lambda *_: [])
+    assert bool(in_a_new_process().rejected) == remembered
+
+
 def test_another_jax_gets_another_trial(monkeypatch):
     assert in_a_new_process().rejected
     monkeypatch.setattr(jax, "__version__", "9.9")
@@ -91,6 +102,7 @@ def test_on_a_gpu_a_crash_costs_only_the_trial_s_own_process(folder, monkeypatch
         "cuda.attend = lambda *_, **__: os.abort()\n"
     )
     monkeypatch.syspath_prepend(folder)
+    (folder / "verdicts").write_text("")  # So it cannot be told through a file.
     assert in_a_new_process(replace(HARDWARE, platform="gpu")).rejected == {"attention"}
     assert verdicts.UNFINISHED in caplog.text
 
