@@ -207,7 +207,12 @@ class _LayerPass(struct.PyTreeNode):
         """Recomputes all values, and picks the tokens to recompute. The rest add a cached delta."""
         cache, hidden, packed, shape = buffers.cache, buffers.hidden, self.packed, self.shape
         assert cache is not None and cache.deltas is not None
-        deltas, count, places = cache.deltas, packed.counts.sum(), self.layout.delta_addresses
+        count, places = packed.counts.sum(), self.layout.delta_addresses
+        values, deltas = cache.values, cache.deltas
+        if self.layer.hardware.platform == "gpu":
+            # In a switch, XLA copies an array that a branch reads before it has written to it.
+            nowhere = NOWHERE + count + jnp.arange(2)  # For one row, it would read the old one.
+            values, deltas = (write(a, nowhere, jnp.zeros_like(a[:2])) for a in (values, deltas))
 
         def recompute_values(tile: Tile, carry: tuple[Array, Array]) -> tuple[Array, Array]:
             values, moved = carry
@@ -219,7 +224,7 @@ class _LayerPass(struct.PyTreeNode):
             return self._write(values, addresses, new), write(moved, tile.read(places), movement)
 
         moved = jnp.full(len(deltas) // self.layer.depth, -jnp.inf)
-        values, moved = shape.cover(count, shape.tokens, recompute_values, (cache.values, moved))
+        values, moved = shape.cover(count, shape.tokens, recompute_values, (values, moved))
         picked = v_verify.most_moved(moved.reshape(len(picks), -1), picks).ravel()
         chosen = packed.real & ((packed.offsets < 0) | picked[places])
 
@@ -228,7 +233,9 @@ class _LayerPass(struct.PyTreeNode):
             return tile.write(hidden, jnp.where(tile.read(chosen)[:, None], x, x + delta))
 
         hidden = shape.cover(count, shape.tokens, add_deltas, hidden, cheap=True)
-        return buffers._replace(hidden=hidden, cache=cache._replace(values=values)), chosen
+        return buffers._replace(
+            hidden=hidden, cache=cache._replace(values=values, deltas=deltas)
+        ), chosen
 
     def _project(self, buffers: Buffers, subset: Subset, parts: set[str]) -> Buffers:
         """Computes some of the queries, keys and values."""

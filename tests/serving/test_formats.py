@@ -88,7 +88,7 @@ def test_others_are_answered_while_an_automaton_is_built(server):
 def test_a_preset_that_speculates_is_served_and_refuses_a_regex():
     settings = sf.Settings(sampler="threshold", speculate=1, gen_length=8)
     model = ServedModel(generator("demo"), {"drafts": settings}, {}, max_prompt_tokens=64)
-    assert not model.schedulers["drafts"].constraints
+    assert not model.engines["drafts"]._scheduler.constraints
     query = read_query(json.dumps({"messages": user(), "regex": "a"}).encode(), chat=True)
     with pytest.raises(sf.InputError, match="speculate cannot go with regex"):
         model.sequences(query, "drafts")
