@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     """Each case's name, and its largest error over one plus the right value."""
 
 TOLERANCE = 0.02
-"""A few roundings of bfloat16. A wrong kernel is off by about 1."""
+"""A few roundings of bfloat16. A wrong kernel is off by ten times as much, or more."""
 
 
 def trials_for(hardware: Hardware, sizes: Architecture) -> dict[str, Callable[..., Errors]]:
@@ -93,7 +93,8 @@ def try_experts(hardware: Hardware, sizes: Architecture) -> Errors:
     rng, weights = np.random.default_rng(0), Mlp(sizes, sizes.experts.width, nnx.Rngs(0), experts=6)
     for tokens in (32, 200):
         chosen = np.stack([rng.choice([0, 1], tokens), rng.choice([2, 3, 4, 6], tokens)], 1)
-        routes = experts.Routes(jnp.asarray(chosen), jnp.asarray(rng.random(chosen.shape)))
+        shares = rng.random(chosen.shape) / 4  # About as large as a router's.
+        routes = experts.Routes(jnp.asarray(chosen), jnp.asarray(shares))
         mix, h = partial(experts.mix, routes=routes), rng.normal(size=(tokens, sizes.width))
         yield f"{tokens} tokens", _error(mix, hardware, weights, h)
 
