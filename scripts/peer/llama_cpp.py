@@ -51,7 +51,10 @@ def write_gguf(checkpoint: Checkpoint, model: Transformer, path: Path) -> None:
     writer.add_chat_template("{{ messages[0].content }}")  # It is given the rendered chat.
 
     assert model.head is not None
-    tensors = {"token_embd": model.embedding[...], "output": model.head.weight[...]}
+    # A grown head rules tokens out by weights that overflow a quantised block's float16 scale.
+    # Clipping them may change a token, but not a step's time.
+    head = model.head.weight[...].clip(-(2**15), 2**15)
+    tensors = {"token_embd": model.embedding[...], "output": head}
     tensors["output_norm"] = model.final_norm.weight[...]
     for index, layer in enumerate(model.layers):
         for ours, theirs in LAYER_NAMES.items():
