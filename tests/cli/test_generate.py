@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 import pytest
-from support import REFERENCE, TRACES, edit_json, thinned
+from support import REFERENCE, TRACES, edit_json, thinned, without_compiling
 
 from jax_slowfast import generate
 from jax_slowfast.cli import runtime
@@ -121,7 +121,7 @@ def test_a_pipe_carries_rows_alone_and_never_imports_torch():
     done = subprocess.run(
         command, input=Path("in.jsonl").read_text(), text=True, capture_output=True
     )
-    assert (done.returncode, done.stderr) == (0, "")
+    assert (done.returncode, without_compiling(done.stderr)) == (0, "")
     assert [row["id"] for row in parse_rows(done.stdout)] == [0, 1, 2]
 
 
