@@ -1,46 +1,58 @@
 """Fast sampling of masked diffusion language models in JAX."""
 
-import importlib as _importlib
-import pathlib as _pathlib
-import sys as _sys
-import typing as _typing
-from importlib.machinery import PathFinder as _PathFinder
-
-# These register their names and settings, which `Settings` is made from. They do not load JAX.
-from jax_slowfast import caches, samplers  # noqa: F401
+from jax_slowfast import caches, samplers  # noqa: F401 (they register the built-in rules)
+from jax_slowfast.config.presets import load_settings
+from jax_slowfast.config.registry import register, setting
+from jax_slowfast.config.settings import Settings
+from jax_slowfast.config.values import Values
+from jax_slowfast.decoding.canvas import Canvas, lay_out
+from jax_slowfast.decoding.head.steering import LogitsProcessor
+from jax_slowfast.decoding.loop import init, init_store, run, sample, step
+from jax_slowfast.decoding.recipe import Recipe
+from jax_slowfast.decoding.state import State
+from jax_slowfast.engine.request import Frame, Request, Result
+from jax_slowfast.engine.text_model import TextModel, load
+from jax_slowfast.errors import InputError
+from jax_slowfast.models.functions import HostModel, JaxModel
+from jax_slowfast.models.interface import Conventions
+from jax_slowfast.samplers.base import Block, Distribution, Sampler, confident, surest
+from jax_slowfast.samplers.revising import RevisingSampler
+from jax_slowfast.training.losses import diffusion_loss, elbo, token_log_probs
 
 __version__ = "0.3.0"
 
-
-class _CheckoutFinder:
-    """`convert` and `configs` install inside this package, but a checkout keeps them beside it."""
-
-    def find_spec(self, name: str, *_: _typing.Any) -> _typing.Any:
-        if name in ("jax_slowfast.convert", "jax_slowfast.configs"):
-            return _PathFinder.find_spec(name, [str(_pathlib.Path(__file__).parents[1])])
-        return None
-
-
-if not (_pathlib.Path(__file__).parent / "configs").is_dir():
-    _sys.meta_path.append(_CheckoutFinder())
-
-# The names are in `api`, and are looked up late so that a command's --help need not wait for JAX.
-if _typing.TYPE_CHECKING:
-    from jax_slowfast.api import *  # noqa: F403
-else:
-
-    def __getattr__(name: str) -> _typing.Any:
-        # The import system asks for submodules and dunder names too.
-        if name == "__all__" or not (name.startswith("_") or _is_submodule(name)):
-            api = _importlib.import_module("jax_slowfast.api")
-            if name in (*api.__all__, "__all__"):
-                return getattr(api, name)
-        raise AttributeError(f"module 'jax_slowfast' has no attribute {name!r}")
-
-    def __dir__() -> list[str]:
-        return [*__getattr__("__all__"), "__version__"]
-
-    def _is_submodule(name: str) -> bool:
-        from importlib.util import find_spec
-
-        return find_spec(f"jax_slowfast.{name}") is not None
+__all__ = [
+    "Block",
+    "Canvas",
+    "Conventions",
+    "Distribution",
+    "Frame",
+    "HostModel",
+    "InputError",
+    "JaxModel",
+    "LogitsProcessor",
+    "Recipe",
+    "Request",
+    "Result",
+    "RevisingSampler",
+    "Sampler",
+    "Settings",
+    "State",
+    "TextModel",
+    "Values",
+    "confident",
+    "diffusion_loss",
+    "elbo",
+    "init",
+    "init_store",
+    "lay_out",
+    "load",
+    "load_settings",
+    "register",
+    "run",
+    "sample",
+    "setting",
+    "step",
+    "surest",
+    "token_log_probs",
+]

@@ -1,33 +1,9 @@
-"""A pytree base class and lazy `jax`, `jnp` and `np`, for samplers and cache rules.
-
-Their files also declare their settings, and `--help` lists those without waiting for JAX.
-"""
+"""The base class of everything that is passed into compiled code."""
 
 import dataclasses
-import threading
-from importlib import import_module
-from typing import TYPE_CHECKING, Any, ClassVar, Self, dataclass_transform
+from typing import Any, Self, dataclass_transform
 
-__all__ = ["PyTree", "jax", "jnp", "np", "static"]
-
-
-class _LazyModule:
-    def __init__(self, name: str) -> None:
-        self._name = name
-
-    def __getattr__(self, attribute: str) -> Any:
-        return getattr(import_module(self._name), attribute)
-
-
-if TYPE_CHECKING:
-    import jax
-    import jax.numpy as jnp
-    import numpy as np
-else:
-    jax, jnp, np = map(_LazyModule, ("jax", "jax.numpy", "numpy"))
-
-_registered: set[type] = set()
-_registering = threading.Lock()
+import jax
 
 
 def static(default: Any = dataclasses.MISSING, *, kw_only: bool = False) -> Any:
@@ -37,50 +13,26 @@ def static(default: Any = dataclasses.MISSING, *, kw_only: bool = False) -> Any:
 
 @dataclass_transform(field_specifiers=(static,))
 class PyTree:
-    """A frozen dataclass and pytree, like `flax.struct.PyTreeNode`. `struct.field` works here too.
+    """A frozen dataclass and pytree.
 
-    JAX learns of a subclass when its first instance is made.
+    Under `flax.struct.PyTreeNode`, two classes with the same fields have equal tree structures, so
+    one cache rule could be given the compiled program of another.
     """
 
-    _flax_dataclass: ClassVar[bool]
+    def __init_subclass__(cls) -> None:
+        fields = dataclasses.fields(dataclasses.dataclass(frozen=True)(cls))  # type: ignore[arg-type]
+        traced = [field.name for field in fields if field.metadata.get("pytree_node", True)]
+        fixed = [field.name for field in fields if field.name not in traced]
+        keys = [*map(jax.tree_util.GetAttrKey, traced)]
 
-    def __init_subclass__(cls, **options: Any) -> None:
-        super().__init_subclass__()
-        dataclasses.dataclass(cls, **{"frozen": True, **options})
-        cls._flax_dataclass = True  # So that `@struct.dataclass` on a subclass does nothing.
+        def flatten(tree: Self) -> Any:
+            children = [(key, getattr(tree, key.name)) for key in keys]
+            return children, tuple(getattr(tree, name) for name in fixed)
 
-    def __new__(cls, *_: Any, **__: Any) -> Self:
-        with _registering:
-            if cls not in _registered:
-                _register(cls)
-                _registered.add(cls)
-        return super().__new__(cls)
+        def unflatten(constants: Any, children: Any) -> Self:
+            return cls(**dict(zip([*fixed, *traced], [*constants, *children], strict=True)))
+
+        jax.tree_util.register_pytree_with_keys(cls, flatten, unflatten)
 
     def replace(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)  # type: ignore[type-var]
-
-
-def _register(cls: Any) -> None:
-    """Avoids `register_dataclass`, under which jit confuses classes that have the same fields."""
-    from flax import serialization as states
-
-    fields = dataclasses.fields(cls)
-    traced = [each.name for each in fields if each.metadata.get("pytree_node", True)]
-    fixed = [each.name for each in fields if each.name not in traced]
-
-    def numbers(tree: Any) -> dict[str, Any]:
-        return {name: getattr(tree, name) for name in traced}
-
-    def flatten(tree: Any) -> Any:
-        children = [(jax.tree_util.GetAttrKey(name), each) for name, each in numbers(tree).items()]
-        return children, tuple(getattr(tree, name) for name in fixed)
-
-    def unflatten(constants: Any, children: Any) -> Any:
-        return cls(**dict(zip([*fixed, *traced], [*constants, *children], strict=True)))
-
-    jax.tree_util.register_pytree_with_keys(cls, flatten, unflatten)
-    states.register_serialization_state(
-        cls,
-        lambda tree: states.to_state_dict(numbers(tree)),
-        lambda tree, state: tree.replace(**states.from_state_dict(numbers(tree), state)),
-    )

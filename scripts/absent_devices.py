@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 from jax.experimental import topologies
 
-from jax_slowfast.engine.memory import GIB, GPU_SHARE, MemoryPlan
+from jax_slowfast.engine.devices.memory import GIB, GPU_SHARE, MemoryPlan
 from jax_slowfast.models.architecture import Architecture
 from jax_slowfast.models.hardware import GPU, Hardware
 

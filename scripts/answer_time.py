@@ -20,9 +20,9 @@ from hlo import FREE
 from real_schedule import steps_of
 
 from jax_slowfast.benchmark import floor
-from jax_slowfast.decoding.head import head_tile
-from jax_slowfast.decoding.passes import pass_shapes
-from jax_slowfast.engine.memory import total_bytes
+from jax_slowfast.decoding.forward.passes import pass_shapes
+from jax_slowfast.decoding.head.predict import head_tile
+from jax_slowfast.engine.devices.memory import total_bytes
 from jax_slowfast.models.kernels.cuda import Grid
 
 if TYPE_CHECKING:

@@ -23,8 +23,8 @@ from shapes import SHAPES
 from step_costs import measure_targets
 
 from jax_slowfast.config.presets import presets
-from jax_slowfast.engine.memory import GIB, bytes_on_a_device
-from jax_slowfast.engine.replicas import peak_bytes
+from jax_slowfast.engine.devices.memory import GIB, bytes_on_a_device
+from jax_slowfast.engine.devices.replicas import peak_bytes
 from jax_slowfast.io.tables import Row, print_table
 
 

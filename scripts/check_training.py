@@ -16,8 +16,8 @@ from flax import nnx
 from shapes import SHAPES
 
 import jax_slowfast as sf
-from jax_slowfast.engine.memory import GIB, MemoryPlan, total_bytes
-from jax_slowfast.engine.replicas import peak_bytes
+from jax_slowfast.engine.devices.memory import GIB, MemoryPlan, total_bytes
+from jax_slowfast.engine.devices.replicas import peak_bytes
 from jax_slowfast.io.tables import Row, print_table
 from jax_slowfast.models.sharding import sharded
 

@@ -9,9 +9,9 @@ from hlo import Module, is_blank
 from jax_slowfast.config.presets import load_settings
 from jax_slowfast.config.settings import Settings
 from jax_slowfast.decoding.recipe import Recipe
-from jax_slowfast.engine.memory import GIB, MemoryPlan, bytes_on_a_device
-from jax_slowfast.engine.program import BatchShape, Program
-from jax_slowfast.engine.replicas import peak_bytes
+from jax_slowfast.engine.batch.program import BatchShape, Program
+from jax_slowfast.engine.devices.memory import GIB, MemoryPlan, bytes_on_a_device
+from jax_slowfast.engine.devices.replicas import peak_bytes
 from jax_slowfast.models.architecture import Architecture
 from jax_slowfast.models.causality import Causality
 from jax_slowfast.models.interface import Conventions

@@ -25,9 +25,9 @@ from shapes import SHAPES
 from jax_slowfast.benchmark.rounds import interleaved
 from jax_slowfast.cli.runtime import prepare_jax
 from jax_slowfast.config.settings import Settings
+from jax_slowfast.engine.batch.scheduler import Scheduler, context_width_for
+from jax_slowfast.engine.devices.replicas import Replicas
 from jax_slowfast.engine.generator import Generator
-from jax_slowfast.engine.replicas import Replicas
-from jax_slowfast.engine.scheduler import Scheduler, context_width_for
 from jax_slowfast.engine.sequence import Sequence
 from jax_slowfast.io.tables import print_table, with_spread
 from jax_slowfast.models.causality import Causality

@@ -11,13 +11,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_slowfast.decoding import head, loop
+from jax_slowfast.decoding import loop
 from jax_slowfast.decoding.canvas import lay_out
 from jax_slowfast.decoding.commit import choose_targets, commit
-from jax_slowfast.decoding.passes import next_pass
+from jax_slowfast.decoding.forward.passes import next_pass
+from jax_slowfast.decoding.head import predict as head
 from jax_slowfast.decoding.plan import plan_pass
 from jax_slowfast.decoding.state import State, choose
-from jax_slowfast.engine.scheduler import context_width_for
+from jax_slowfast.engine.batch.scheduler import context_width_for
 from jax_slowfast.models.functions import JaxModel
 
 if TYPE_CHECKING:
@@ -26,7 +27,7 @@ if TYPE_CHECKING:
     from jaxtyping import Array, Float, Int
 
     from jax_slowfast.config.settings import Settings
-    from jax_slowfast.decoding.passes import PassShape
+    from jax_slowfast.decoding.forward.passes import PassShape
     from jax_slowfast.decoding.plan import Plan
     from jax_slowfast.decoding.recipe import Recipe
 

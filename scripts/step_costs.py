@@ -15,8 +15,8 @@ from schedule import BLOCK, SCHEDULE
 from shapes import SHAPES
 
 from jax_slowfast.config.presets import load_settings
-from jax_slowfast.decoding.passes import pass_shapes
-from jax_slowfast.engine.scheduler import context_width_for
+from jax_slowfast.decoding.forward.passes import pass_shapes
+from jax_slowfast.engine.batch.scheduler import context_width_for
 from jax_slowfast.io.tables import Row
 
 SHORTEST, LONGEST = 10, 2000

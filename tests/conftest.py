@@ -75,7 +75,7 @@ def bucket(tmp_path_factory, monkeypatch):
 @pytest.fixture(autouse=True)
 def no_notice_of_compiling(monkeypatch):
     """Whether it comes depends on the clock."""
-    monkeypatch.setattr("jax_slowfast.engine.replicas.QUIET_SECONDS", None)
+    monkeypatch.setattr("jax_slowfast.engine.devices.replicas.QUIET_SECONDS", None)
 
 
 @pytest.fixture

@@ -18,10 +18,10 @@ from jax_slowfast.checkpoint.reader import Checkpoint
 from jax_slowfast.checkpoint.stacks import unstacked
 from jax_slowfast.checkpoint.tensors import parameters
 from jax_slowfast.config.settings import Settings
+from jax_slowfast.engine.batch.scheduler import Scheduler, context_width_for
+from jax_slowfast.engine.devices.memory import MemoryPlan
+from jax_slowfast.engine.devices.replicas import Replicas
 from jax_slowfast.engine.generator import Generator
-from jax_slowfast.engine.memory import MemoryPlan
-from jax_slowfast.engine.replicas import Replicas
-from jax_slowfast.engine.scheduler import Scheduler, context_width_for
 from jax_slowfast.engine.sequence import Sequence
 from jax_slowfast.models.causality import Causality
 from jax_slowfast.models.families.a2d import QWEN3

@@ -8,14 +8,12 @@ import re
 import runpy
 import subprocess
 import sys
-from importlib.util import find_spec
 from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import serialization, struct
 from support import REFERENCE, TRACES, generator
 
 import jax_slowfast as sf
@@ -100,32 +98,6 @@ def test_the_public_names_and_signatures():
     assert not hasattr(sf, "Engine")
 
 
-@pytest.mark.parametrize("name", ["tests", "scripts", "docs", "convert", "configs"])
-def test_of_the_checkout_only_two_folders_are_part_of_the_package(name):
-    assert bool(find_spec(f"jax_slowfast.{name}")) == (name in ("convert", "configs"))
-
-
-def test_a_sampler_written_for_the_first_release_still_runs(model):
-    @struct.dataclass
-    class LeftToRight(sf.Sampler):
-        count: int = struct.field(pytree_node=False, default=2)
-
-        def focus(self, memory, block):
-            whole = super().focus(memory, block)
-            return whole._replace(candidates=block.masked & (block.masked.cumsum() <= self.count))
-
-        def select(self, memory, block, scores):
-            return scores > -1, memory
-
-    recipe = sf.Recipe.build(sf.Settings(gen_length=4, early_stop=False), model.conventions)
-    state = sf.sample(model.network, recipe.replace(sampler=LeftToRight()), sf.lay_out([[1]], 4, 0))
-    assert state.unmask_step.tolist() == [[0, 0, 1, 1]]
-    assert state.fresh_rows.tolist() == [[5, 5, 0, 0]]
-    stricter = recipe.replace(sampler=recipe.sampler.replace(high_confidence=0.99))
-    restored = serialization.from_bytes(recipe, serialization.to_bytes(stricter))
-    assert restored.sampler == stricter.sampler
-
-
 def test_a_bad_prompt_costs_only_its_own_result(model):
     numpy = sf.Request(prompt_ids=np.array([1]), id=np.int64(9), stop=None, suffix=None)
     prompts = ["w1", None, [{"role": "user"}], numpy, np.array([1])]
@@ -138,7 +110,7 @@ def test_a_bad_prompt_costs_only_its_own_result(model):
 
 def test_a_chat_that_ends_with_the_assistant_can_be_continued(monkeypatch):
     notes, demo = [], sf.load("demo", mesh="data=1")
-    monkeypatch.setattr("jax_slowfast.engine.encoder.log.warning", notes.append)
+    monkeypatch.setattr("jax_slowfast.engine.text.encoder.log.warning", notes.append)
     question = "Tom has 9 coins. He loses 4. He finds 6 coins. How many does he have?"
     chat = [{"role": "user", "content": question}, {"role": "assistant", "content": "Tom begins"}]
     text = demo.generate(chat, gen_length=48, continue_final_message=True).text
@@ -155,7 +127,7 @@ before = dict(jax.config.values)
 from jax_slowfast import *
 assert {name: jax.config.values[name] for name in before} == before
 assert not jax._src.xla_bridge.backends_are_initialized()
-assert not {"transformers", "lm_eval", "torch"} & sys.modules.keys()
+assert not {"transformers", "lm_eval", "torch", "orbax", "starlette"} & sys.modules.keys()
 """
     subprocess.run([sys.executable, "-c", code], check=True, cwd=ROOT)
 

@@ -16,8 +16,8 @@ from jax_slowfast.caches.dllm import DllmCache
 from jax_slowfast.config.settings import Settings
 from jax_slowfast.decoding.model_settings import in_force
 from jax_slowfast.decoding.recipe import build_recipe
+from jax_slowfast.engine.devices.replicas import peak_bytes
 from jax_slowfast.engine.generator import Generator
-from jax_slowfast.engine.replicas import peak_bytes
 from jax_slowfast.engine.request import Frame, Request, Result
 from jax_slowfast.jobs.tally import WORK, Tally
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jax_slowfast.engine.memory import total_bytes
+from jax_slowfast.engine.devices.memory import total_bytes
 from jax_slowfast.models.architecture import Architecture
 from jax_slowfast.models.products import precision_for
 from jax_slowfast.models.transformer import Transformer

@@ -8,16 +8,14 @@ Like a sampler, it is written for one sequence, and positions count from the res
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
+
+from jax.typing import ArrayLike
+from jaxtyping import Array, Int
 
 from jax_slowfast.config.registry import CACHES, Configurable
 from jax_slowfast.pytrees import PyTree
-
-if TYPE_CHECKING:
-    from jax.typing import ArrayLike
-    from jaxtyping import Array, Int
-
-    from jax_slowfast.samplers.base import Block
+from jax_slowfast.samplers.base import Block
 
 
 class Recompute(NamedTuple):

@@ -2,22 +2,21 @@
 
 The prompt's features change slowly, so it is recomputed only every K_p steps, and the response
 every K_r. In between, V-verify computes the response's value vectors in each layer, and recomputes
-the share ρ whose values moved most. `decoding/v_verify.py` makes that choice.
+the share ρ whose values moved most. `decoding/forward/v_verify.py` makes that choice.
 """
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Self
+from typing import Self
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Int
 
 from jax_slowfast.caches.base import CacheRule, Recompute
 from jax_slowfast.config.registry import Context, register, setting
 from jax_slowfast.config.values import COUNT, FRACTION
-from jax_slowfast.pytrees import jnp, np
-
-if TYPE_CHECKING:
-    from jaxtyping import Array, Int
-
-    from jax_slowfast.samplers.base import Block
+from jax_slowfast.samplers.base import Block
 
 
 @register("dllm")

@@ -2,15 +2,11 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from jaxtyping import Array, Int
 
 from jax_slowfast.caches.base import CacheRule, Recompute
 from jax_slowfast.config.registry import register
-
-if TYPE_CHECKING:
-    from jaxtyping import Array, Int
-
-    from jax_slowfast.samplers.base import Block
+from jax_slowfast.samplers.base import Block
 
 
 @register("none")

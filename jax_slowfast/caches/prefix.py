@@ -6,16 +6,12 @@ A block's first step recomputes everything, and its other steps only the block a
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+import jax.numpy as jnp
+from jaxtyping import Array, Int
 
 from jax_slowfast.caches.base import CacheRule, Recompute
 from jax_slowfast.config.registry import register
-from jax_slowfast.pytrees import jnp
-
-if TYPE_CHECKING:
-    from jaxtyping import Array, Int
-
-    from jax_slowfast.samplers.base import Block
+from jax_slowfast.samplers.base import Block
 
 
 @register("prefix")

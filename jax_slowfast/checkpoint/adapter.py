@@ -4,25 +4,19 @@ from __future__ import annotations
 
 import hashlib
 import json
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
+from jaxtyping import Float
 
 from jax_slowfast.checkpoint.lora import LoraConfig
 from jax_slowfast.checkpoint.published import read_shapes, read_tensor
-from jax_slowfast.checkpoint.source import ADAPTER_CONFIG
+from jax_slowfast.checkpoint.source import ADAPTER_CONFIG, Source
 from jax_slowfast.checkpoint.stacks import is_stack, published_shapes, unstacked
-from jax_slowfast.checkpoint.tensors import some
+from jax_slowfast.checkpoint.tensors import Shape, Tensors, some
 from jax_slowfast.errors import InputError
-
-if TYPE_CHECKING:
-    from collections.abc import Mapping
-
-    from jaxtyping import Float
-
-    from jax_slowfast.checkpoint.source import Source
-    from jax_slowfast.checkpoint.tensors import Shape, Tensors
-    from jax_slowfast.models.families.base import Family
+from jax_slowfast.models.families.base import Family
 
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 PREFIX = "base_model.model."

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,13 +19,9 @@ from jax_slowfast.checkpoint.tensors import (
     some,
 )
 from jax_slowfast.errors import InputError
+from jax_slowfast.models.architecture import Architecture
 from jax_slowfast.models.products import precision_for
 from jax_slowfast.models.transformer import Transformer
-
-if TYPE_CHECKING:
-    from collections.abc import Mapping
-
-    from jax_slowfast.models.architecture import Architecture
 
 
 class NetworkTensors:

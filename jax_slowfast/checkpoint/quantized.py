@@ -2,17 +2,13 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from collections.abc import Collection
 
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Float, Int8
 
 from jax_slowfast.checkpoint.tensors import SCALE, Shape, Tensors
-
-if TYPE_CHECKING:
-    from collections.abc import Collection
-
-    from jaxtyping import Float, Int8
 
 
 def quantize(

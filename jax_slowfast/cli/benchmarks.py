@@ -5,22 +5,18 @@ from __future__ import annotations
 import argparse
 import logging
 from collections import defaultdict
+from collections.abc import Sequence
 from importlib.util import find_spec
-from typing import TYPE_CHECKING
+from pathlib import Path
 
 from jax_slowfast.config.values import Values
+from jax_slowfast.engine.generator import Generator
 from jax_slowfast.errors import InputError, suggestion
 from jax_slowfast.evaluation import sandbox
 from jax_slowfast.evaluation.benchmarks import BENCHMARKS
+from jax_slowfast.evaluation.configs import Prompting
+from jax_slowfast.evaluation.prompt_set import PromptSet
 from jax_slowfast.io.text import expanded
-
-if TYPE_CHECKING:
-    from collections.abc import Sequence
-    from pathlib import Path
-
-    from jax_slowfast.engine.generator import Generator
-    from jax_slowfast.evaluation.configs import Prompting
-    from jax_slowfast.evaluation.prompt_set import PromptSet
 
 
 def add_benchmark_flags(group: argparse._ArgumentGroup, *, required: bool) -> None:

@@ -10,16 +10,13 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+from jax_slowfast.checkpoint.tokenizer import Tokenizer
 from jax_slowfast.cli import flags, shell
 from jax_slowfast.cli.launch import OpenModel, launch
 from jax_slowfast.errors import InputError
 from jax_slowfast.io.terminal import notice, print_utf8, printable
-
-if TYPE_CHECKING:
-    from jax_slowfast.checkpoint.tokenizer import Tokenizer
-    from jax_slowfast.serving.conversation import Conversation
+from jax_slowfast.serving.conversation import Conversation
 
 KEYS = "Ctrl-C stops an answer, /clear starts anew, and /exit or Ctrl-D ends the chat"
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from jax_slowfast.cli import flags, shell
 from jax_slowfast.cli.launch import OpenModel, launch
@@ -17,12 +17,10 @@ from jax_slowfast.errors import InputError
 from jax_slowfast.io.files import OutputFile
 from jax_slowfast.io.terminal import notice, print_utf8, printable
 from jax_slowfast.jobs.inputs import InputRow, setting_for
+from jax_slowfast.jobs.job import Job
 from jax_slowfast.jobs.outputs import ResultFile, Sink, StandardOutput
 from jax_slowfast.jobs.samples import Samples
-
-if TYPE_CHECKING:
-    from jax_slowfast.jobs.job import Job
-    from jax_slowfast.viz.terminal import LiveCanvas
+from jax_slowfast.viz.terminal import LiveCanvas
 
 SAMPLE_QUESTION = (
     "Mia has 7 apples. First she buys 5 more. Then she gives away 3. "

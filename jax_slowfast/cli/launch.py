@@ -7,15 +7,13 @@ import tempfile
 from collections.abc import Callable
 from functools import cache, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 from jax_slowfast.cli.shell import INTERRUPTED, NOTHING_RAN
+from jax_slowfast.engine.devices.hosts import Hosts
+from jax_slowfast.engine.generator import Generator
 from jax_slowfast.errors import InputError
 from jax_slowfast.io.terminal import notice
-
-if TYPE_CHECKING:
-    from jax_slowfast.engine.generator import Generator
-    from jax_slowfast.engine.hosts import Hosts
 
 DEMO_NOTICE = (
     "note: the demo model is a toy that only does small word problems; "
@@ -48,7 +46,7 @@ def launch(arguments: argparse.Namespace, command: Command) -> int:
         return run()
 
     from jax_slowfast.cli.runtime import prepare_jax
-    from jax_slowfast.engine.hosts import Hosts, follow
+    from jax_slowfast.engine.devices.hosts import Hosts, follow
 
     prepare_jax()
     hosts = Hosts(arguments.coordinator, arguments.hosts, arguments.host_index)
@@ -83,8 +81,8 @@ def _open_model(
 ) -> Generator:
     from jax_slowfast.checkpoint.reader import Checkpoint
     from jax_slowfast.cli.runtime import note_idle_accelerator, prepare_jax
+    from jax_slowfast.engine.devices.hosts import Leader
     from jax_slowfast.engine.generator import Generator
-    from jax_slowfast.engine.hosts import Leader
 
     prepare_jax()
     note_idle_accelerator()

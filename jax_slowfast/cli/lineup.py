@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
+import argparse
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from jax_slowfast.cli import flags
+from jax_slowfast.cli.launch import OpenModel
 from jax_slowfast.config.defaults import default_settings
 from jax_slowfast.config.settings import Settings
+from jax_slowfast.engine.generator import Generator
 from jax_slowfast.errors import InputError
-from jax_slowfast.evaluation.configs import as_baseline, model_labels, read_candidates
-
-if TYPE_CHECKING:
-    import argparse
-    from collections.abc import Sequence
-
-    from jax_slowfast.cli.launch import OpenModel
-    from jax_slowfast.engine.generator import Generator
-    from jax_slowfast.evaluation.configs import Candidate, Prompting
+from jax_slowfast.evaluation.configs import (
+    Candidate,
+    Prompting,
+    as_baseline,
+    model_labels,
+    read_candidates,
+)
 
 
 class Entry(NamedTuple):

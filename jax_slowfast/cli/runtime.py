@@ -6,8 +6,8 @@ from pathlib import Path
 
 import jax
 
-from jax_slowfast.engine.memory import GPU_SHARE
-from jax_slowfast.engine.program_cache import replace_damaged_programs
+from jax_slowfast.engine.devices.memory import GPU_SHARE
+from jax_slowfast.engine.devices.program_cache import replace_damaged_programs
 from jax_slowfast.io.folders import cache_folder
 from jax_slowfast.io.terminal import notice
 

@@ -9,16 +9,13 @@ from collections.abc import Sequence
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from jax_slowfast.cli import flags, shell
 from jax_slowfast.cli.launch import OpenModel, launch
 from jax_slowfast.config.presets import ConfigName, presets
 from jax_slowfast.config.values import COUNT, Values
 from jax_slowfast.errors import InputError
-
-if TYPE_CHECKING:
-    from jax_slowfast.serving.model import ServedModel
+from jax_slowfast.serving.model import ServedModel
 
 KEY_VARIABLE = "SLOWFAST_API_KEY"
 

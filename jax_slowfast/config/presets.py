@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import deepcopy
 from functools import cached_property
-from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +12,12 @@ from jax_slowfast.errors import InputError, suggestion
 from jax_slowfast.io.text import expanded, read_json_object
 
 FORMAT_VERSION = 1
+FOLDER = next(up / "configs" for up in Path(__file__).parents[1:3] if (up / "configs").is_dir())
+"""Inside an installed package, and beside it in a clone."""
 
 
 def presets(subfolder: str = "") -> dict[str, Path]:
-    folder = Path(str(files("jax_slowfast.configs")), subfolder)
+    folder = FOLDER / subfolder
     return {Path(subfolder, path.stem).as_posix(): path for path in sorted(folder.glob("*.json"))}
 
 

@@ -2,23 +2,20 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import struct
+from jax.typing import ArrayLike
+from jaxtyping import Array, Bool, Int
 
 from jax_slowfast.errors import InputError
-
-if TYPE_CHECKING:
-    from collections.abc import Sequence
-
-    from jax.typing import ArrayLike
-    from jaxtyping import Array, Bool, Int
+from jax_slowfast.pytrees import PyTree, static
 
 
-class Canvas(struct.PyTreeNode):
+class Canvas(PyTree):
     """Sequences laid out as `padding, suffix, prompt, response`.
 
     A model orders tokens by `positions`, not by column, so the suffix is stored with the prompt.
@@ -31,7 +28,7 @@ class Canvas(struct.PyTreeNode):
     real: Bool[Array, "B S"]
     """False on padding, which cannot be told by its id, and past the end of a shorter response."""
     is_prompt: Bool[Array, "B S"]
-    gen_length: int = struct.field(pytree_node=False)
+    gen_length: int = static()
     given: Bool[Array, "B S"] | None = None
     """The response's tokens that `keep` put there. Sampling starts the others as masks."""
 

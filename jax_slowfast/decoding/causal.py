@@ -11,19 +11,14 @@ drafts were right.
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 import jax.numpy as jnp
+from jaxtyping import Array, Bool, Int
 
+from jax_slowfast.decoding.canvas import Canvas
 from jax_slowfast.decoding.plan import Plan
+from jax_slowfast.decoding.recipe import Recipe
 from jax_slowfast.decoding.state import Frontier, Predictions, State
 from jax_slowfast.samplers.base import Block, Targets
-
-if TYPE_CHECKING:
-    from jaxtyping import Array, Bool, Int
-
-    from jax_slowfast.decoding.canvas import Canvas
-    from jax_slowfast.decoding.recipe import Recipe
 
 
 def to_whole_blocks(recipe: Recipe, canvas: Canvas) -> Canvas:

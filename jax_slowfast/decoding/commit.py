@@ -3,23 +3,20 @@
 from __future__ import annotations
 
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
+from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from jax_slowfast.decoding import causal, constraints
+from jax_slowfast.decoding.canvas import Canvas
+from jax_slowfast.decoding.recipe import Recipe
 from jax_slowfast.decoding.revision import Changes, revised, spare_steps, with_changes
 from jax_slowfast.decoding.state import Predictions, Revision, State, Status
 from jax_slowfast.samplers.base import Block, Targets, flags_and
 from jax_slowfast.samplers.revising import RevisingSampler
-
-if TYPE_CHECKING:
-    from jax.typing import ArrayLike
-    from jaxtyping import Array, Bool, Float, Int, UInt32
-
-    from jax_slowfast.decoding.canvas import Canvas
-    from jax_slowfast.decoding.recipe import Recipe
 
 
 def begin(recipe: Recipe, canvas: Canvas, key: UInt32[Array, " 2"]) -> State:
@@ -58,7 +55,7 @@ def begin(recipe: Recipe, canvas: Canvas, key: UInt32[Array, " 2"]) -> State:
 def choose_targets(recipe: Recipe, sequence: State) -> tuple[Block, Targets]:
     """The block that the next step works in, and what the step needs to see and predict."""
     block = _block(recipe, sequence)
-    view, candidates = recipe.sampler.focus(sequence.memory, block)
+    view, candidates = recipe.sampler.targets(sequence.memory, block)
     if isinstance(recipe.sampler, RevisingSampler):
         hurried = spare_steps(recipe.sampler, sequence) < 1  # Then it must have masks to commit.
         view = jnp.where(hurried, len(block.masked), view)

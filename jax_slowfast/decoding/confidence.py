@@ -2,16 +2,12 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 import jax
 import jax.numpy as jnp
+from jaxtyping import Array, Float, PRNGKeyArray
 
-if TYPE_CHECKING:
-    from jaxtyping import Array, Float, PRNGKeyArray
-
-    from jax_slowfast.decoding.recipe import Recipe
-    from jax_slowfast.samplers.base import Distribution
+from jax_slowfast.decoding.recipe import Recipe
+from jax_slowfast.samplers.base import Distribution
 
 
 def score(recipe: Recipe, distribution: Distribution, key: PRNGKeyArray) -> Float[Array, ""]:

@@ -2,7 +2,7 @@
 
 Tokens are committed out of order, so no position can be judged until all before it are known.
 The sampler therefore runs freely, and after each pass the host's automaton reads the run of final
-tokens from the left (`engine/constraints.py`). An answer that matches anyway is never touched.
+tokens from the left (`engine/text/grammar.py`). An answer that matches anyway is never touched.
 
 At the first token that leaves no way to a match, the sequence is *rewound*: that token and all
 after it become masks again. From then on it is *led*. Each step commits the first open position,
@@ -12,18 +12,15 @@ So the run that is known to be valid grows in every step, and the loop ends.
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Bool, Float, Int, UInt32
 
+from jax_slowfast.decoding.recipe import Recipe
 from jax_slowfast.decoding.state import Lead, Revision, State, Status
 from jax_slowfast.samplers.base import Targets
-
-if TYPE_CHECKING:
-    from jaxtyping import Array, Bool, Float, Int, UInt32
-
-    from jax_slowfast.decoding.recipe import Recipe
 
 WORD = 32
 """Tokens in each word of a bit mask over the vocabulary."""

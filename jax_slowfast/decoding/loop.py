@@ -16,26 +16,24 @@ Every sequence is at its own step, but all shapes are fixed. So the loop is one 
 from __future__ import annotations
 
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jaxtyping import Array, Bool, Int, PRNGKeyArray
 
-from jax_slowfast.decoding import causal, head, speculation
+from jax_slowfast.decoding import causal, speculation
+from jax_slowfast.decoding.canvas import Canvas
 from jax_slowfast.decoding.commit import begin, choose_targets, commit
-from jax_slowfast.decoding.forward import forward
-from jax_slowfast.decoding.kv_cache import KVCache, cache_shapes, zeros
+from jax_slowfast.decoding.forward.features import forward
+from jax_slowfast.decoding.forward.kv_cache import KVCache, cache_shapes, zeros
+from jax_slowfast.decoding.head.predict import predict
 from jax_slowfast.decoding.plan import plan_pass
+from jax_slowfast.decoding.recipe import Recipe
 from jax_slowfast.decoding.state import State, choose
 from jax_slowfast.errors import InputError
+from jax_slowfast.models.interface import MaskPredictor
 from jax_slowfast.models.transformer import Transformer
-
-if TYPE_CHECKING:
-    from jaxtyping import Array, Bool, Int, PRNGKeyArray
-
-    from jax_slowfast.decoding.canvas import Canvas
-    from jax_slowfast.decoding.recipe import Recipe
-    from jax_slowfast.models.interface import MaskPredictor
 
 NO_SUFFIX = "a suffix is refused: a causal model cannot see text that follows its answer"
 NO_PROMPT = "the prompt is empty, and this model predicts from the token before"
@@ -87,7 +85,7 @@ def step(
     )
     features, store, padding = forward(model, recipe, plan, store)
     targets = targets._replace(candidates=targets.candidates & batch.running[:, None])
-    predictions = head.predict(model, batch_recipe, batch, features, targets.candidates)
+    predictions = predict(model, batch_recipe, batch, features, targets.candidates)
 
     if recipe.drafts:
         after = speculation.verify(recipe, state, batch, targets, predictions, plan.recomputed)

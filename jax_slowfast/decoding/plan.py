@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jaxtyping import Array, Bool, Int
 
-if TYPE_CHECKING:
-    from jaxtyping import Array, Bool, Int
-
-    from jax_slowfast.decoding.canvas import Canvas
-    from jax_slowfast.decoding.recipe import Recipe
-    from jax_slowfast.decoding.state import State
-    from jax_slowfast.samplers.base import Block
+from jax_slowfast.decoding.canvas import Canvas
+from jax_slowfast.decoding.recipe import Recipe
+from jax_slowfast.decoding.state import State
+from jax_slowfast.samplers.base import Block
 
 
 class Plan(NamedTuple):

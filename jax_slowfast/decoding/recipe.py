@@ -2,39 +2,34 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, TypeVar
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import struct
+from jaxtyping import Array, Float, Int, UInt32
 
+from jax_slowfast.caches.base import CacheRule
 from jax_slowfast.config.registry import CACHES, PROCESSORS, SAMPLERS
-from jax_slowfast.config.settings import NO_DRAFTS, context_of, refuse_n
+from jax_slowfast.config.settings import NO_DRAFTS, Settings, context_of, refuse_n
 from jax_slowfast.config.values import LONGEST, Values
-from jax_slowfast.decoding.logits import Predictor
+from jax_slowfast.decoding.canvas import Canvas
+from jax_slowfast.decoding.head.logits import Predictor
+from jax_slowfast.decoding.head.steering import TokenBias, token_bias
 from jax_slowfast.decoding.model_settings import for_model
-from jax_slowfast.decoding.steering import TokenBias, token_bias
 from jax_slowfast.errors import InputError
 from jax_slowfast.models.causality import Causality
+from jax_slowfast.models.interface import Conventions
+from jax_slowfast.pytrees import PyTree, static
 from jax_slowfast.samplers.autoregressive import SelfSpeculative
+from jax_slowfast.samplers.base import Block, Sampler
 from jax_slowfast.samplers.revising import RevisingSampler
-
-if TYPE_CHECKING:
-    from collections.abc import Callable
-
-    from jaxtyping import Array, Float, Int, UInt32
-
-    from jax_slowfast.caches.base import CacheRule
-    from jax_slowfast.config.settings import Settings
-    from jax_slowfast.decoding.canvas import Canvas
-    from jax_slowfast.models.interface import Conventions
-    from jax_slowfast.samplers.base import Block, Sampler
 
 Output = TypeVar("Output")
 
 
-class Recipe(struct.PyTreeNode):
+class Recipe(PyTree):
     """How to sample. Its numbers are traced, except for those that fix a shape."""
 
     sampler: Sampler
@@ -44,27 +39,27 @@ class Recipe(struct.PyTreeNode):
     early_stop: bool
     seed: UInt32[np.ndarray, " 2"]
     """A Threefry key's data, for draws that are given no key."""
-    end_ids: tuple[int, ...] = struct.field(pytree_node=False)
-    gen_length: int = struct.field(pytree_node=False)
+    end_ids: tuple[int, ...] = static()
+    gen_length: int = static()
     """With the overhang."""
-    block_length: int = struct.field(pytree_node=False)
-    shifted: bool = struct.field(pytree_node=False)
-    suffix_window: int | None = struct.field(pytree_node=False, default=None)
-    drafts: int = struct.field(pytree_node=False, default=0)
-    confidence: str | None = struct.field(pytree_node=False, default=None)
+    block_length: int = static()
+    shifted: bool = static()
+    suffix_window: int | None = static(None)
+    drafts: int = static(0)
+    confidence: str | None = static(None)
     defer_repeats: bool = False
     bias: TokenBias | None = None
     min_length: int | None = None
     processor: Callable[..., Float[Array, " V"]] | None = None
     """A `LogitsProcessor`, or any pytree that is called as one."""
-    causality: Causality | None = struct.field(pytree_node=False, default=None)
-    overhang: int = struct.field(pytree_node=False, default=0)
+    causality: Causality | None = static(None)
+    overhang: int = static(0)
     """Room after the response, for a last block that is filled whole."""
-    constraint_words: int = struct.field(pytree_node=False, default=0)
+    constraint_words: int = static(0)
     """The size of a bit mask over the vocabulary, or 0 if no sequence has a regex or a schema."""
-    per_sequence: bool = struct.field(pytree_node=False, default=False)
+    per_sequence: bool = static(False)
     """Whether each number has a leading axis, with an entry for each sequence of the batch."""
-    switches: bool = struct.field(pytree_node=False, default=False)
+    switches: bool = static(False)
     """Whether the program is compiled with an option under which `lax.switch` copies nothing."""
 
     @property

@@ -6,19 +6,15 @@ leaves one for each mask. Otherwise it is an ordinary step, which only commits m
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
 
-from jax_slowfast.samplers.base import flags_and
-
-if TYPE_CHECKING:
-    from jaxtyping import Array, Bool, Float, Int
-
-    from jax_slowfast.decoding.state import State
-    from jax_slowfast.samplers.base import Block
-    from jax_slowfast.samplers.revising import RevisingSampler
+from jax_slowfast.decoding.state import State
+from jax_slowfast.samplers.base import Block, flags_and
+from jax_slowfast.samplers.revising import RevisingSampler
 
 
 class Changes(NamedTuple):

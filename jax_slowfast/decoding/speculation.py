@@ -9,19 +9,16 @@ a draft never decides a token.
 from __future__ import annotations
 
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jaxtyping import Array, Bool, Int
 
 from jax_slowfast.decoding.commit import choose_targets, commit
+from jax_slowfast.decoding.recipe import Recipe
 from jax_slowfast.decoding.state import Predictions, State, Status
-
-if TYPE_CHECKING:
-    from jaxtyping import Array, Bool, Int
-
-    from jax_slowfast.decoding.recipe import Recipe
-    from jax_slowfast.samplers.base import Targets
+from jax_slowfast.samplers.base import Targets
 
 
 class Computed(NamedTuple):

@@ -4,17 +4,15 @@ from __future__ import annotations
 
 from enum import IntEnum
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
-from flax import struct
+from jaxtyping import Array, Bool, Float, Int, UInt32
 
-if TYPE_CHECKING:
-    from jaxtyping import Array, Bool, Float, Int, UInt32
-
-    from jax_slowfast.decoding.canvas import Canvas
-    from jax_slowfast.samplers.base import Phase
+from jax_slowfast.decoding.canvas import Canvas
+from jax_slowfast.pytrees import PyTree
+from jax_slowfast.samplers.base import Phase
 
 Tree = TypeVar("Tree")
 
@@ -26,7 +24,7 @@ class Status(IntEnum):
     NON_FINITE = 3
 
 
-class State(struct.PyTreeNode):
+class State(PyTree):
     """A batch of sequences, each at its own step and in its own phase."""
 
     canvas: Canvas
@@ -76,11 +74,6 @@ class State(struct.PyTreeNode):
     def open(self) -> Bool[Array, "B G"]:
         """The positions that may yet change."""
         return (self.final_step < 0) & self.canvas.to_write
-
-    @property
-    def fresh_rows(self) -> Int[Array, "B G"]:
-        """The old name of `recomputed`."""
-        return self.recomputed
 
     @property
     def running(self) -> Bool[Array, " B"]:

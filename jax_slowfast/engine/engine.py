@@ -6,9 +6,9 @@ from typing import Self
 from jax_slowfast.config.settings import Settings
 from jax_slowfast.config.values import LONGEST
 from jax_slowfast.decoding.model_settings import for_model
+from jax_slowfast.engine.batch.scheduler import Scheduler, context_width_for
 from jax_slowfast.engine.loaded_model import CompiledBatch, LoadedModel
 from jax_slowfast.engine.request import Request, settings_of
-from jax_slowfast.engine.scheduler import Scheduler, context_width_for
 from jax_slowfast.engine.sequence import Output, Own, Sequence
 
 

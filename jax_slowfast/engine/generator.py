@@ -7,7 +7,7 @@ from itertools import islice
 from jax_slowfast.config.settings import Settings
 from jax_slowfast.decoding.model_settings import for_model
 from jax_slowfast.engine.engine import Engine
-from jax_slowfast.engine.estimates import Estimate
+from jax_slowfast.engine.likelihood.estimate import Estimate
 from jax_slowfast.engine.loaded_model import LoadedModel
 from jax_slowfast.engine.request import Continuation, Frame, Likelihood, Request, Result
 from jax_slowfast.engine.sequence import Own, random_key

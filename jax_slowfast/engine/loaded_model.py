@@ -17,18 +17,18 @@ from jax_slowfast.config.settings import Settings, refuse_n
 from jax_slowfast.config.values import COUNT
 from jax_slowfast.decoding.model_settings import for_model
 from jax_slowfast.decoding.recipe import build_recipe
-from jax_slowfast.engine.constraints import Constraint
-from jax_slowfast.engine.detokenizer import Detokenizer
-from jax_slowfast.engine.encoder import Encoder
-from jax_slowfast.engine.environment import environment
-from jax_slowfast.engine.memory import MemoryPlan
-from jax_slowfast.engine.program_cache import avoid_cached_programs_off_chip_0
+from jax_slowfast.engine.batch.scheduler import context_width_for
+from jax_slowfast.engine.devices.environment import environment
+from jax_slowfast.engine.devices.memory import MemoryPlan
+from jax_slowfast.engine.devices.program_cache import avoid_cached_programs_off_chip_0
+from jax_slowfast.engine.devices.replicas import Replicas
+from jax_slowfast.engine.devices.verdicts import vetted
+from jax_slowfast.engine.likelihood.scorer import Scorer
 from jax_slowfast.engine.rehearsal import rehearse
-from jax_slowfast.engine.replicas import Replicas
-from jax_slowfast.engine.scheduler import context_width_for
-from jax_slowfast.engine.scorer import Scorer
+from jax_slowfast.engine.text.detokenizer import Detokenizer
+from jax_slowfast.engine.text.encoder import Encoder
+from jax_slowfast.engine.text.grammar import Constraint
 from jax_slowfast.engine.usage import Usage
-from jax_slowfast.engine.verdicts import vetted
 from jax_slowfast.models.transformer import Transformer
 
 

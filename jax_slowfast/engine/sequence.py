@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 from jax_slowfast.config.settings import Settings
 from jax_slowfast.decoding.loop import NO_PROMPT, NO_SUFFIX
 from jax_slowfast.decoding.state import State
-from jax_slowfast.engine.constraints import Constraint
-from jax_slowfast.engine.template import Template
+from jax_slowfast.engine.text.grammar import Constraint
+from jax_slowfast.engine.text.template import Template
 from jax_slowfast.errors import InputError
 from jax_slowfast.models.interface import Conventions
 

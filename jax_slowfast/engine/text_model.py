@@ -17,7 +17,7 @@ from jax_slowfast.config.defaults import beneath, chosen_settings
 from jax_slowfast.config.registry import SAMPLERS
 from jax_slowfast.config.settings import OPTIONS, Settings
 from jax_slowfast.config.values import plain
-from jax_slowfast.decoding.steering import LogitsProcessor
+from jax_slowfast.decoding.head.steering import LogitsProcessor
 from jax_slowfast.engine.generator import Generator
 from jax_slowfast.engine.request import Frame, Request, Result, field_for, samples_of
 from jax_slowfast.engine.sequence import Own

@@ -3,20 +3,17 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from jax_slowfast.config.settings import shortened
+from jax_slowfast.checkpoint.tokenizer import Tokenizer
+from jax_slowfast.config.settings import Settings, shortened
 from jax_slowfast.config.values import LONGEST
 from jax_slowfast.engine.request import Continuation, Request
 
 if TYPE_CHECKING:
-    from collections.abc import Iterable, Mapping
-
     from lm_eval.api.instance import Instance
-
-    from jax_slowfast.checkpoint.tokenizer import Tokenizer
-    from jax_slowfast.config.settings import Settings
 
 DRAWS = 128
 NO_ROLLING = (

@@ -5,8 +5,8 @@ from collections import Counter
 from dataclasses import asdict
 from pathlib import PurePath
 
-from jax_slowfast.engine.encoder import TOO_LONG
 from jax_slowfast.engine.generator import Generator
+from jax_slowfast.engine.text.encoder import TOO_LONG
 from jax_slowfast.evaluation.attempts import majority_vote, pass_at_k
 from jax_slowfast.evaluation.configs import Candidate
 from jax_slowfast.evaluation.prompt_set import PromptSet

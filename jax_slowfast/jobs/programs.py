@@ -7,8 +7,8 @@ from dataclasses import dataclass, field, replace
 from jax_slowfast.config.settings import Settings
 from jax_slowfast.decoding.model_settings import for_model
 from jax_slowfast.decoding.recipe import build_recipe
+from jax_slowfast.engine.batch.program import signature
 from jax_slowfast.engine.generator import Generator
-from jax_slowfast.engine.program import signature
 from jax_slowfast.engine.request import Request, settings_of
 from jax_slowfast.errors import InputError
 

@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
+from jaxtyping import Array, Bool, Float, Int
 
 from jax_slowfast.errors import InputError
 from jax_slowfast.pytrees import PyTree, static
-
-if TYPE_CHECKING:
-    from collections.abc import Callable
-
-    from jax.typing import ArrayLike
-    from jaxtyping import Array, Bool, Float, Int
 
 
 class _InReadingOrder(PyTree):

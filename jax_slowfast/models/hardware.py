@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import jax.numpy as jnp
 from jax.sharding import AbstractMesh, Mesh
+from jax.typing import DTypeLike
 
-if TYPE_CHECKING:
-    from jax.typing import DTypeLike
-
-    from jax_slowfast.models.architecture import Architecture
+from jax_slowfast.models.architecture import Architecture
 
 VMEM_MIB = {"TPU v5 lite": 128, "TPU v5": 64, "TPU v6 lite": 128, "TPU7x": 64}
 VMEM_MIB |= {"TPU v5e": 128, "TPU v5p": 64, "TPU v6e": 128}

@@ -7,15 +7,13 @@ cache, D width, H query heads, K key heads, E head size, V vocabulary.
 
 from __future__ import annotations
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
+
+from jaxtyping import Array, Bool, Float, Int
 
 from jax_slowfast.models.causality import Causality
-
-if TYPE_CHECKING:
-    from collections.abc import Callable, Mapping
-
-    from jaxtyping import Array, Bool, Float, Int
 
 
 class MaskPredictor(Protocol):

@@ -2,21 +2,16 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jaxtyping import Array, Bool, Float
 
+from jax_slowfast.models.architecture import Architecture
+from jax_slowfast.models.hardware import Hardware
 from jax_slowfast.models.kernels.experts import Routes, mix
 from jax_slowfast.models.modules import Linear, Mlp
 from jax_slowfast.models.products import precision_for
-
-if TYPE_CHECKING:
-    from jaxtyping import Array, Bool, Float
-
-    from jax_slowfast.models.architecture import Architecture
-    from jax_slowfast.models.hardware import Hardware
 
 
 class Mixture(nnx.Module):

@@ -2,14 +2,10 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 import jax
 import jax.numpy as jnp
-
-if TYPE_CHECKING:
-    from jax.typing import DTypeLike
-    from jaxtyping import Array, Float, Real
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Real
 
 WIDENED_ROWS = 512
 """The most rows of an int8 weight that a CPU holds as floats."""

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.typing import ArrayLike, DTypeLike
+from jaxtyping import Array, Bool, Float, Int
 
+from jax_slowfast.models.architecture import Architecture, LayerSpec
 from jax_slowfast.models.hardware import Hardware
 from jax_slowfast.models.kernels.padded import Keys, attend
 from jax_slowfast.models.mixture import Mixture
@@ -16,14 +20,6 @@ from jax_slowfast.models.modules import ACTIVATIONS, Linear, Norm, gated
 from jax_slowfast.models.products import project
 from jax_slowfast.models.rope import Rotation
 from jax_slowfast.models.tiles import Tile, for_tiles, indices_of, round_up
-
-if TYPE_CHECKING:
-    from collections.abc import Callable
-
-    from jax.typing import ArrayLike, DTypeLike
-    from jaxtyping import Array, Bool, Float, Int
-
-    from jax_slowfast.models.architecture import Architecture, LayerSpec
 
 Carry = TypeVar("Carry")
 

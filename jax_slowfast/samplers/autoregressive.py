@@ -6,13 +6,12 @@ Both samplers take each token that a causal pass predicts, so neither has anythi
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
+
+from jaxtyping import Array, Bool, Float
 
 from jax_slowfast.config.registry import register
 from jax_slowfast.samplers.base import Block, Sampler
-
-if TYPE_CHECKING:
-    from jaxtyping import Array, Bool, Float
 
 
 @register("autoregressive")

@@ -7,18 +7,18 @@ the batch. Positions count from the response's start.
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from collections.abc import Callable
+from typing import Any, ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, UInt32
 
 from jax_slowfast.config.registry import SAMPLERS, Configurable
 from jax_slowfast.errors import InputError
-from jax_slowfast.pytrees import PyTree, jax, jnp, static
+from jax_slowfast.pytrees import PyTree, static
 from jax_slowfast.samplers.ranking import ranks
-
-if TYPE_CHECKING:
-    from collections.abc import Callable
-
-    from jax.typing import ArrayLike
-    from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, UInt32
 
 UNSET: Any = None
 """The default of fields that the loop always sets before a sampler sees them."""
@@ -131,10 +131,6 @@ class Sampler(PyTree, SamplerSettings):
     def targets(self, memory: Any, block: Block) -> Targets:
         """By default, the block's masked positions, with the whole response in view."""
         return Targets(jnp.int32(len(block.masked)), block.masked)
-
-    def focus(self, memory: Any, block: Block) -> Targets:
-        """The old name of `targets`. The loop calls this, so a subclass may define either."""
-        return self.targets(memory, block)
 
     def score(self, distribution: Distribution, key: PRNGKeyArray) -> Float[Array, ""]:
         """What `select` ranks one candidate by. Higher is better."""

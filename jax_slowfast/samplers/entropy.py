@@ -6,16 +6,16 @@ largest. Under another measure of confidence, −ln(confidence) takes the entrop
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, ClassVar, Self
+from typing import ClassVar, Self
+
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from jax_slowfast.config.registry import Context, register, setting
 from jax_slowfast.config.values import NON_NEGATIVE
-from jax_slowfast.pytrees import jnp, static
+from jax_slowfast.pytrees import static
 from jax_slowfast.samplers.base import Block, Distribution, Sampler
 from jax_slowfast.samplers.ranking import ranks
-
-if TYPE_CHECKING:
-    from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 
 @register("entropy")

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Self
+from typing import Self
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from jax_slowfast.config.registry import Context, register, setting
 from jax_slowfast.config.values import COUNT, one_of
-from jax_slowfast.pytrees import jnp, np, static
+from jax_slowfast.pytrees import static
 from jax_slowfast.samplers.base import Block, Distribution, Sampler, SamplerSettings, surest
-
-if TYPE_CHECKING:
-    from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 STEPS = "steps over all blocks (default: one a position)"
 

@@ -2,12 +2,8 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
-from jax_slowfast.pytrees import jnp
-
-if TYPE_CHECKING:
-    from jaxtyping import Array, Float, Int
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
 
 
 def ranks(scores: Float[Array, "*B N"]) -> Int[Array, "*B N"]:

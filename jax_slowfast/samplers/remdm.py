@@ -12,18 +12,20 @@ confidence, which is random, that is the paper's distribution.
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, ClassVar, NamedTuple, Self
+from typing import ClassVar, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
 
 from jax_slowfast.config.registry import Context, register, setting
 from jax_slowfast.config.values import COUNT, FRACTION, one_of
 from jax_slowfast.errors import InputError
-from jax_slowfast.pytrees import jax, jnp, np, static
+from jax_slowfast.pytrees import static
 from jax_slowfast.samplers.base import Block, SamplerSettings, surest
 from jax_slowfast.samplers.fixed import STEPS
 from jax_slowfast.samplers.revising import RevisingSampler, room_for
-
-if TYPE_CHECKING:
-    from jaxtyping import Array, Bool, Float, Int
 
 LOOP_STARTS, LOOP_ENDS, LOOP_SHARE = 45, 95, 0.9
 """In percent of the steps, which is t_on = 0.55 and t_off = 0.05; and α(t_on)."""

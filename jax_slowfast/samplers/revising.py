@@ -6,14 +6,14 @@ that leaves it full and does not ask to stay. `decoding/revision.py` bounds the 
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
-from jax_slowfast.pytrees import jnp, static
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+from jaxtyping import Array, Bool, Float
+
+from jax_slowfast.pytrees import static
 from jax_slowfast.samplers.base import Block, Sampler, Targets
-
-if TYPE_CHECKING:
-    from jax.typing import ArrayLike
-    from jaxtyping import Array, Bool, Float
 
 
 class RevisingSampler(Sampler):

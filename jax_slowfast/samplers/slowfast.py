@@ -14,15 +14,16 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, ClassVar, NamedTuple, Self
+from typing import ClassVar, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
 
 from jax_slowfast.config.registry import Context, register, setting
 from jax_slowfast.config.values import COUNT, FRACTION, NON_NEGATIVE, Values, one_of
-from jax_slowfast.pytrees import jax, jnp, static
+from jax_slowfast.pytrees import static
 from jax_slowfast.samplers.base import Block, Phase, Sampler, SamplerSettings, Targets, confident
-
-if TYPE_CHECKING:
-    from jaxtyping import Array, Bool, Float, Int
 
 DEFAULTS_BY_RULES: dict[str, dict[str, float | str]] = {
     "paper": {

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, ClassVar, Self
+from typing import ClassVar, Self
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from jax_slowfast.config.registry import Context, register, setting
 from jax_slowfast.config.values import FRACTION, Values
 from jax_slowfast.errors import InputError
-from jax_slowfast.pytrees import jnp, np
 from jax_slowfast.samplers.base import Block, Distribution, Sampler, SamplerSettings, confident
 from jax_slowfast.samplers.revising import RevisingSampler, room_for
-
-if TYPE_CHECKING:
-    from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 EDIT_STEPS = 16
 

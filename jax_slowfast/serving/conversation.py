@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import count
 
 from jax_slowfast.config.settings import Settings
-from jax_slowfast.engine.encoder import TOO_LONG
 from jax_slowfast.engine.engine import Engine
 from jax_slowfast.engine.generator import Generator
 from jax_slowfast.engine.request import Frame, Request
+from jax_slowfast.engine.text.encoder import TOO_LONG
 from jax_slowfast.errors import InputError
 from jax_slowfast.serving.presets import DEFAULT, prompt_limit, sized
 

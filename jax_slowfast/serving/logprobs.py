@@ -3,23 +3,20 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
-from jax_slowfast.decoding.likelihood import MaskedBatch, log_probs
-from jax_slowfast.engine.detokenizer import NON_FINITE
-from jax_slowfast.engine.replicas import peak_bytes
+from jax_slowfast.checkpoint.tokenizer import Tokenizer
+from jax_slowfast.engine.devices.replicas import peak_bytes
+from jax_slowfast.engine.generator import Generator
+from jax_slowfast.engine.likelihood.masking import MaskedBatch, log_probs
+from jax_slowfast.engine.request import Result
+from jax_slowfast.engine.text.detokenizer import NON_FINITE
 from jax_slowfast.serving.errors import ApiError
-
-if TYPE_CHECKING:
-    from collections.abc import Sequence
-
-    from jax_slowfast.checkpoint.tokenizer import Tokenizer
-    from jax_slowfast.engine.generator import Generator
-    from jax_slowfast.engine.request import Result
 
 SHORT_PROMPT = 256
 """Prompts up to this length have a program of their own, since a pass costs its whole width."""

@@ -9,13 +9,13 @@ from pathlib import PurePath
 from typing import Any
 
 from jax_slowfast.config.settings import Settings, shortened
-from jax_slowfast.engine.constraints import Constraint, vocabulary
-from jax_slowfast.engine.encoder import TOO_LONG
+from jax_slowfast.engine.batch.scheduler import context_width_for
 from jax_slowfast.engine.engine import Engine
 from jax_slowfast.engine.generator import Generator
 from jax_slowfast.engine.request import Customised, Request
-from jax_slowfast.engine.scheduler import context_width_for
 from jax_slowfast.engine.sequence import Sequence
+from jax_slowfast.engine.text.encoder import TOO_LONG
+from jax_slowfast.engine.text.grammar import Constraint, vocabulary
 from jax_slowfast.errors import InputError
 from jax_slowfast.models.causality import Causality
 from jax_slowfast.serving.errors import ApiError

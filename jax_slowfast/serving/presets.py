@@ -7,16 +7,14 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from jax_slowfast.config.defaults import chosen_settings
 from jax_slowfast.config.presets import apply_config
 from jax_slowfast.config.settings import Settings
 from jax_slowfast.config.values import COUNT
+from jax_slowfast.engine.generator import Generator
 from jax_slowfast.errors import InputError
-
-if TYPE_CHECKING:
-    from jax_slowfast.engine.generator import Generator
 
 DEFAULT, EXTRAS = "default", ("balanced", "fast")
 ROOMY_PROMPTS, TIGHT_PROMPTS = (2048, 1024), (1024, 512, 256, 64)

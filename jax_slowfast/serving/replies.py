@@ -6,9 +6,9 @@ from collections.abc import Sequence as Items
 from itertools import accumulate
 from typing import Any
 
-from jax_slowfast.engine.detokenizer import Detokenizer
 from jax_slowfast.engine.request import Result
 from jax_slowfast.engine.sequence import Output, Sequence
+from jax_slowfast.engine.text.detokenizer import Detokenizer
 from jax_slowfast.serving.errors import ApiError
 from jax_slowfast.serving.logprobs import Token, answer_tokens
 from jax_slowfast.serving.query import Query

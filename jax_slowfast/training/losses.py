@@ -9,24 +9,20 @@ each layer again, and so keeps only the layers' inputs.
 from __future__ import annotations
 
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from jax_slowfast.decoding.canvas import checked_tokens
-from jax_slowfast.decoding.likelihood import LEAST_RATE
+from jax_slowfast.decoding.canvas import Canvas, checked_tokens
+from jax_slowfast.engine.likelihood.masking import LEAST_RATE
 from jax_slowfast.errors import InputError
+from jax_slowfast.models.interface import Conventions, MaskPredictor
 from jax_slowfast.models.transformer import Transformer
 from jax_slowfast.samplers.base import surest
-
-if TYPE_CHECKING:
-    from jax.typing import ArrayLike
-    from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
-
-    from jax_slowfast.decoding.canvas import Canvas
-    from jax_slowfast.models.interface import Conventions, MaskPredictor
 
 
 def diffusion_loss(

@@ -26,12 +26,13 @@ from jax_slowfast.caches.dual import DualCache
 from jax_slowfast.caches.none import NoCache
 from jax_slowfast.caches.prefix import PrefixCache
 from jax_slowfast.config.settings import Settings
-from jax_slowfast.decoding import loop, passes
+from jax_slowfast.decoding import loop
 from jax_slowfast.decoding.canvas import lay_out
+from jax_slowfast.decoding.forward import passes
+from jax_slowfast.decoding.forward.v_verify import movement
 from jax_slowfast.decoding.recipe import Recipe
 from jax_slowfast.decoding.state import Status
-from jax_slowfast.decoding.v_verify import movement
-from jax_slowfast.engine.replicas import Replicas
+from jax_slowfast.engine.devices.replicas import Replicas
 from jax_slowfast.errors import InputError
 from jax_slowfast.models.architecture import Architecture, LayerSpec
 from jax_slowfast.models.hardware import GPU, TPU

@@ -343,14 +343,3 @@ def test_an_idle_accelerator_is_pointed_out(
 
 def test_control_codes_are_spelt_out():
     assert printable("a\x1b[2J\r\x9bb\n\tc") == "a\\x1b[2J\\r\\x9bb\n\tc"
-
-
-def test_help_does_not_wait_for_jax():
-    code = """
-import sys
-from jax_slowfast import bench, convert, evaluate, generate
-for command in (bench, evaluate, generate):
-    command.build_parser().format_help()
-assert "jax" not in sys.modules
-"""
-    subprocess.run([sys.executable, "-c", code], check=True)

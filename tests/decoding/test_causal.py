@@ -21,11 +21,11 @@ from support import (
 )
 
 import jax_slowfast as sf
-from jax_slowfast.engine.detokenizer import Detokenizer
-from jax_slowfast.engine.replicas import Replicas
+from jax_slowfast.engine.batch.scheduler import Scheduler
+from jax_slowfast.engine.devices.replicas import Replicas
 from jax_slowfast.engine.request import Continuation
-from jax_slowfast.engine.scheduler import Scheduler
 from jax_slowfast.engine.sequence import Output, Sequence
+from jax_slowfast.engine.text.detokenizer import Detokenizer
 from jax_slowfast.models.causality import Causality
 from jax_slowfast.models.hardware import GPU, Hardware
 

@@ -11,8 +11,8 @@ from support import SCRIPT, TRACES, tiny
 
 import jax_slowfast as sf
 from jax_slowfast.config.presets import presets
-from jax_slowfast.decoding import passes
-from jax_slowfast.decoding.kv_cache import NOWHERE, write_heads, write_heads_in_runs
+from jax_slowfast.decoding.forward import passes
+from jax_slowfast.decoding.forward.kv_cache import NOWHERE, write_heads, write_heads_in_runs
 from jax_slowfast.decoding.plan import Plan
 from jax_slowfast.models.hardware import GPU, TPU
 

@@ -5,8 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jax_slowfast.decoding.filters import cutoffs
-from jax_slowfast.decoding.logits import Predictor
+from jax_slowfast.decoding.head.filters import cutoffs
+from jax_slowfast.decoding.head.logits import Predictor
 
 PLAIN = np.array([0.5, 0.05, 0.2, 0.15, 0.1])  # Token 0 is the mask.
 DRAWS = 20_000

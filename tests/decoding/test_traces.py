@@ -17,7 +17,7 @@ from support import (
 )
 
 from jax_slowfast.config.settings import Settings
-from jax_slowfast.engine.replicas import Replicas
+from jax_slowfast.engine.devices.replicas import Replicas
 
 CASES = {name: list(rows) for name, rows in groupby(TRACES, lambda row: row["id"][:-2])}
 

@@ -28,10 +28,10 @@ from jax_slowfast.checkpoint.tensors import parameters
 from jax_slowfast.cli import runtime
 from jax_slowfast.config.settings import Settings
 from jax_slowfast.decoding.recipe import Recipe
-from jax_slowfast.engine import memory as planning
+from jax_slowfast.engine.batch.program import BatchShape, Program
+from jax_slowfast.engine.devices import memory as planning
+from jax_slowfast.engine.devices.memory import GIB, MemoryPlan
 from jax_slowfast.engine.generator import Generator
-from jax_slowfast.engine.memory import GIB, MemoryPlan
-from jax_slowfast.engine.program import BatchShape, Program
 from jax_slowfast.engine.request import Request
 from jax_slowfast.errors import InputError
 from jax_slowfast.models.hardware import Hardware

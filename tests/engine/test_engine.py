@@ -12,10 +12,10 @@ from jax_slowfast import TextModel, generate
 from jax_slowfast.checkpoint.reader import Checkpoint
 from jax_slowfast.config.settings import Settings
 from jax_slowfast.engine import generator as generating
-from jax_slowfast.engine import scheduler
+from jax_slowfast.engine.batch import scheduler
+from jax_slowfast.engine.devices.replicas import Replicas
 from jax_slowfast.engine.engine import Engine
 from jax_slowfast.engine.generator import Generator
-from jax_slowfast.engine.replicas import Replicas
 from jax_slowfast.engine.request import Request
 from jax_slowfast.engine.usage import Usage
 from jax_slowfast.errors import InputError
@@ -168,7 +168,7 @@ def test_an_engine_takes_requests_at_any_time_and_grows_for_them():
 
 
 def test_a_slow_compile_gets_a_notice(monkeypatch, capsys):
-    monkeypatch.setattr("jax_slowfast.engine.replicas.QUIET_SECONDS", 0)
+    monkeypatch.setattr("jax_slowfast.engine.devices.replicas.QUIET_SECONDS", 0)
     flags = ["--prompt", "w1", "--gen-length", "7", "--sampler", "entropy"]
     assert generate.main(["--model", str(REFERENCE / "llada-tiny"), *flags]) == 0
     assert "note: compiling the sampling loop for 1 × 71 positions" in capsys.readouterr().err

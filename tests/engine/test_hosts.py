@@ -13,14 +13,14 @@ from evaluating import ROWS, TINY, read_rows, results, write_rows
 from support import REFERENCE, without_compiling
 
 from jax_slowfast import generate
-from jax_slowfast.engine.hosts import Hosts
+from jax_slowfast.engine.devices.hosts import Hosts
 from jax_slowfast.engine.usage import SharedUsage, Usage
 from jax_slowfast.errors import InputError
 
 FLAGS = ["--model", str(REFERENCE / "llada-tiny"), "--gen-length", "64", "--batch-size", "2"]
 FLAGS += ["--temperature", "1", "--input", "in.txt", "--output", "out.jsonl"]
 IMPATIENT = """
-from jax_slowfast.engine import hosts
+from jax_slowfast.engine.devices import hosts
 hosts.SILENCE_SECONDS = 10
 from jax_slowfast.__main__ import main
 main()

@@ -7,9 +7,9 @@ from support import finish, on_devices, sample, thinned, tiny
 
 from jax_slowfast.config.settings import Settings
 from jax_slowfast.decoding.state import Status
-from jax_slowfast.engine.prefixes import Prefixes
-from jax_slowfast.engine.replicas import Replicas
-from jax_slowfast.engine.scheduler import Scheduler
+from jax_slowfast.engine.batch.prefixes import Prefixes
+from jax_slowfast.engine.batch.scheduler import Scheduler
+from jax_slowfast.engine.devices.replicas import Replicas
 from jax_slowfast.engine.sequence import Sequence
 from jax_slowfast.models.causality import Causality
 from jax_slowfast.models.hardware import Hardware

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 import pytest
 
-from jax_slowfast.engine import program_cache
+from jax_slowfast.engine.devices import program_cache
 
 COMPILE = """
 from jax_slowfast.cli.runtime import jax, prepare_jax

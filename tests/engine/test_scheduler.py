@@ -11,9 +11,9 @@ import pytest
 from support import SCRIPT, TRACES, assert_matches, finish, random_script, sample, tiny
 
 from jax_slowfast.config.settings import Settings
-from jax_slowfast.engine import program
-from jax_slowfast.engine.replicas import Replicas
-from jax_slowfast.engine.scheduler import Scheduler, context_width_for
+from jax_slowfast.engine.batch import program
+from jax_slowfast.engine.batch.scheduler import Scheduler, context_width_for
+from jax_slowfast.engine.devices.replicas import Replicas
 from jax_slowfast.engine.sequence import Sequence
 from jax_slowfast.errors import InputError
 from jax_slowfast.samplers.base import Sampler

@@ -4,9 +4,9 @@ import pytest
 from support import generator
 
 from jax_slowfast.checkpoint.reader import Checkpoint
-from jax_slowfast.engine.encoder import Encoder
 from jax_slowfast.engine.request import Continuation
-from jax_slowfast.engine.stops import Stops
+from jax_slowfast.engine.text.encoder import Encoder
+from jax_slowfast.engine.text.stops import Stops
 from jax_slowfast.errors import InputError
 
 SPECIAL = "<|mdm_mask|>"

@@ -10,8 +10,8 @@ import jax
 import pytest
 from shapes import SHAPES
 
-from jax_slowfast.engine import verdicts
-from jax_slowfast.engine.program import compiler_options
+from jax_slowfast.engine.batch.program import compiler_options
+from jax_slowfast.engine.devices import verdicts
 from jax_slowfast.models.architecture import Experts
 from jax_slowfast.models.hardware import GPU, Hardware
 from jax_slowfast.models.kernels import cuda, cuda_experts, packed, trials

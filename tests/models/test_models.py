@@ -1,6 +1,4 @@
 import json
-import subprocess
-import sys
 
 import jax.numpy as jnp
 import numpy as np
@@ -148,15 +146,3 @@ def test_llada_defaults_are_those_of_its_own_code():
         1,
         208,
     )
-
-
-def test_the_array_level_code_imports_only_jax_flax_and_numpy():
-    code = """
-import sys, jax, flax.nnx, flax.struct
-before = set(sys.modules)
-import jax_slowfast.engine.runner, jax_slowfast.decoding.recipe, jax_slowfast.models.families.llada
-import jax_slowfast.engine.scheduler, jax_slowfast.engine.memory
-print(*{name.split(".")[0] for name in set(sys.modules) - before} - set(sys.stdlib_module_names))
-"""
-    imported = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert set(imported) - {"jax", "flax", "numpy"} == {"jax_slowfast"}

@@ -3,7 +3,7 @@ import json
 import pytest
 from served import KEY, MARKED_UP, SETTINGS, serving
 
-from jax_slowfast.engine.encoder import GREEDY
+from jax_slowfast.engine.text.encoder import GREEDY
 
 
 @pytest.fixture(autouse=True)

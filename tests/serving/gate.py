@@ -11,8 +11,8 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-from jax_slowfast.engine.constraints import Constraint
-from jax_slowfast.engine.scheduler import Scheduler
+from jax_slowfast.engine.batch.scheduler import Scheduler
+from jax_slowfast.engine.text.grammar import Constraint
 
 step, constraint_of = Scheduler.step, Constraint.of
 

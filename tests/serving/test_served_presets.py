@@ -5,7 +5,7 @@ from support import generator
 
 import jax_slowfast as sf
 from jax_slowfast.checkpoint.reader import Checkpoint
-from jax_slowfast.engine import memory
+from jax_slowfast.engine.devices import memory
 from jax_slowfast.engine.generator import Generator
 from jax_slowfast.serving import presets
 

@@ -9,22 +9,17 @@ heads that share the key head are rows of one product, so the block reads its ke
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton
+from jaxtyping import Array, Int
 
-from jax_slowfast.models.kernels.inputs import MASKED_SCORE, merged
-
-if TYPE_CHECKING:
-    from collections.abc import Sequence
-
-    from jaxtyping import Array, Int
-
-    from jax_slowfast.models.kernels.inputs import Attended, KeyRange, Queries
+from jax_slowfast.models.kernels.inputs import MASKED_SCORE, Attended, KeyRange, Queries, merged
 
 FEWEST_ROWS, MOST_ROWS = 16, 256
 """Of a product: the least that tensor cores take, and the most whose sums fit in registers."""

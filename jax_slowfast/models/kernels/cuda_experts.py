@@ -7,21 +7,17 @@ tiles would make the GPU wait for the host after every one.
 from __future__ import annotations
 
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton
+from jaxtyping import Array, Float, Int
 
-from jax_slowfast.models.modules import gated
+from jax_slowfast.models.kernels.experts import Pairs
+from jax_slowfast.models.modules import Linear, Mlp, gated
 from jax_slowfast.models.tiles import cut_into_tiles
-
-if TYPE_CHECKING:
-    from jaxtyping import Array, Float, Int
-
-    from jax_slowfast.models.kernels.experts import Pairs
-    from jax_slowfast.models.modules import Linear, Mlp
 
 CHANNELS = 64
 """Of the input and of the output, at a time."""

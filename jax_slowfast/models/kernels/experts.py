@@ -7,23 +7,18 @@ X counts the experts, and C those that a token chooses.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
 
-from jax_slowfast.models.modules import gated
+from jax_slowfast.models.hardware import Hardware
+from jax_slowfast.models.modules import Linear, Mlp, gated
 from jax_slowfast.models.products import precision_for
 from jax_slowfast.models.tiles import Runs, cut_into_tiles, round_up
-
-if TYPE_CHECKING:
-    from collections.abc import Callable
-
-    from jaxtyping import Array, Float, Int
-
-    from jax_slowfast.models.hardware import Hardware
-    from jax_slowfast.models.modules import Linear, Mlp
 
 FEWEST_ROWS = 16
 

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import jax
+from jaxtyping import Array, Float, Int
 
 from jax_slowfast.models.tiles import Runs, Tiles, cut_into_tiles
 
-if TYPE_CHECKING:
-    from jaxtyping import Array, Float, Int
-
-    Attended = tuple[Float[Array, "T H*E"], Float[Array, "T H"]]
-    """Each query's output, and the logarithm of its softmax's denominator."""
+Attended = tuple[Float[Array, "T H*E"], Float[Array, "T H"]]
+"""Each query's output, and the logarithm of its softmax's denominator."""
 
 MASKED_SCORE = -1e30
 """The score of a key that a query may not see. It is finite, so that seeing none gives no NaN."""

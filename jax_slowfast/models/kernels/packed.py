@@ -6,22 +6,17 @@ sequence's keys a tile at a time, so the work follows the true lengths.
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jaxtyping import Array, Float
 
+from jax_slowfast.models.hardware import Hardware
 from jax_slowfast.models.kernels import portable
-from jax_slowfast.models.kernels.inputs import KeyRange, Queries, merged
-
-if TYPE_CHECKING:
-    from collections.abc import Callable, Sequence
-
-    from jaxtyping import Array, Float
-
-    from jax_slowfast.models.hardware import Hardware
-    from jax_slowfast.models.kernels.inputs import Attended
+from jax_slowfast.models.kernels.inputs import Attended, KeyRange, Queries, merged
 
 
 @jax.named_scope("attention")

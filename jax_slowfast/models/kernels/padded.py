@@ -7,17 +7,14 @@ differentiate. These can be differentiated, and neither holds all the scores at 
 from __future__ import annotations
 
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
 
+from jax_slowfast.models.hardware import Hardware
 from jax_slowfast.models.products import precision_for
-
-if TYPE_CHECKING:
-    from jaxtyping import Array, Bool, Float, Int
-
-    from jax_slowfast.models.hardware import Hardware
 
 QUERY_CHUNK = 256
 """The most queries whose scores the portable kernel holds."""

@@ -2,22 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
 
-from jax_slowfast.models.kernels.inputs import MASKED_SCORE, KeyRange
+from jax_slowfast.models.kernels.inputs import MASKED_SCORE, Attended, KeyRange, Queries
 from jax_slowfast.models.products import precision_for
 from jax_slowfast.models.tiles import Tile, for_tiles, indices_of, round_up
-
-if TYPE_CHECKING:
-    from collections.abc import Sequence
-
-    from jaxtyping import Array, Bool, Float, Int
-
-    from jax_slowfast.models.kernels.inputs import Attended, Queries
 
 KEY_TILE = 128
 WIDE_QUERIES, WIDE_KEY_TILE = 256, 512

@@ -7,23 +7,18 @@ heads that share a key head are rows of one product.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu
+from jaxtyping import Array, Float
 
-from jax_slowfast.models.kernels.inputs import MASKED_SCORE
+from jax_slowfast.models.kernels.inputs import MASKED_SCORE, Attended, KeyRange, Queries
 from jax_slowfast.models.tiles import Runs, copy_runs
-
-if TYPE_CHECKING:
-    from collections.abc import Sequence
-
-    from jaxtyping import Array, Float
-
-    from jax_slowfast.models.kernels.inputs import Attended, KeyRange, Queries
 
 BLOCKS = ((128, 256), (64, 256), (64, 128), (32, 128), (16, 128))
 """Queries and keys at a time, best first."""

@@ -3,21 +3,17 @@
 from __future__ import annotations
 
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.experimental.pallas.ops.tpu.megablox.gmm import gmm
+from jaxtyping import Array, Float
 
-from jax_slowfast.models.modules import gated
+from jax_slowfast.models.kernels.experts import Pairs
+from jax_slowfast.models.modules import Linear, Mlp, gated
 from jax_slowfast.models.products import precision_for
 from jax_slowfast.models.tiles import spread
-
-if TYPE_CHECKING:
-    from jaxtyping import Array, Float
-
-    from jax_slowfast.models.kernels.experts import Pairs
-    from jax_slowfast.models.modules import Linear, Mlp
 
 PAIRS, CHANNELS = 128, 1024
 """In a tile of the grouped product. With its buffers that takes 6 MiB, which any chip has."""

@@ -5,27 +5,24 @@ Each tile size is other machine code, so each is tried, at the model's own numbe
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from jax_slowfast.models.architecture import Architecture
 from jax_slowfast.models.hardware import Hardware
 from jax_slowfast.models.kernels import experts, packed, padded
 from jax_slowfast.models.kernels.inputs import KEY_PADDING, KeyRange, Queries
 from jax_slowfast.models.modules import Mlp
 
-if TYPE_CHECKING:
-    from collections.abc import Callable, Iterator
-
-    from jax_slowfast.models.architecture import Architecture
-
-    Errors = Iterator[tuple[str, float]]
-    """Each case's name, and its largest error over one plus the right value."""
+Errors = Iterator[tuple[str, float]]
+"""Each case's name, and its largest error over one plus the right value."""
 
 TOLERANCE = 0.02
 """A few roundings of bfloat16. A wrong kernel is off by ten times as much, or more."""

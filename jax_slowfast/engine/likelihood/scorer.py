@@ -3,21 +3,18 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from functools import partial
 from itertools import cycle
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import numpy as np
 
-from jax_slowfast.decoding.likelihood import LogProbs, log_probs
-
-if TYPE_CHECKING:
-    from collections.abc import Iterable, Iterator
-
-    from jax_slowfast.engine.estimates import Estimate, Mask
-    from jax_slowfast.engine.replicas import Replica, Replicas
-    from jax_slowfast.engine.request import Likelihood
+from jax_slowfast.engine.devices.replicas import Replica, Replicas
+from jax_slowfast.engine.likelihood.estimate import Estimate, Mask
+from jax_slowfast.engine.likelihood.masking import LogProbs, log_probs
+from jax_slowfast.engine.request import Likelihood
 
 BATCH_TOKENS = 2048
 """About how many positions one pass holds."""

@@ -2,14 +2,10 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
 
 from jax_slowfast.samplers.ranking import ranks
-
-if TYPE_CHECKING:
-    from jaxtyping import Array, Bool, Float, Int
 
 UNCHANGED = 0.9999
 """A cosine from here up counts as 1, so that rounding noise does not pick the positions."""

@@ -9,31 +9,26 @@ from __future__ import annotations
 import math
 import threading
 from collections import OrderedDict
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Hashable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Bool, Int, UInt32
 
 from jax_slowfast.decoding import loop
 from jax_slowfast.decoding.canvas import Canvas, lay_out
 from jax_slowfast.decoding.commit import begin, follow
 from jax_slowfast.decoding.constraints import Verdict
-from jax_slowfast.decoding.kv_cache import copy_prefixes
+from jax_slowfast.decoding.forward.kv_cache import KVCache, copy_prefixes
+from jax_slowfast.decoding.recipe import Recipe
 from jax_slowfast.decoding.state import State, Status, choose
-from jax_slowfast.engine.prefixes import Shared
+from jax_slowfast.engine.batch.prefixes import Shared
+from jax_slowfast.engine.devices.replicas import Replica
+from jax_slowfast.models.interface import MaskPredictor
 from jax_slowfast.models.sharding import mesh_of, shape_of, sharded
 from jax_slowfast.models.transformer import Transformer
-
-if TYPE_CHECKING:
-    from collections.abc import Hashable
-
-    from jaxtyping import Array, Bool, Int, UInt32
-
-    from jax_slowfast.decoding.kv_cache import KVCache
-    from jax_slowfast.decoding.recipe import Recipe
-    from jax_slowfast.engine.replicas import Replica
-    from jax_slowfast.models.interface import MaskPredictor
 
 KEPT_PROGRAMS = 32
 """On a CPU each holds hundreds of memory maps, of which Linux allows a process 65,530."""

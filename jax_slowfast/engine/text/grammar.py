@@ -13,18 +13,17 @@ from itertools import takewhile
 from typing import TYPE_CHECKING
 
 import numpy as np
+from jaxtyping import Bool, UInt32
 
+from jax_slowfast.checkpoint.tokenizer import Tokenizer
+from jax_slowfast.config.settings import Settings
 from jax_slowfast.decoding.constraints import Verdict
 from jax_slowfast.decoding.state import State, Status
-from jax_slowfast.engine.stops import Stops
+from jax_slowfast.engine.text.stops import Stops
 from jax_slowfast.errors import InputError
 
 if TYPE_CHECKING:
-    from jaxtyping import Bool, UInt32
     from llguidance import LLMatcher, LLTokenizer
-
-    from jax_slowfast.checkpoint.tokenizer import Tokenizer
-    from jax_slowfast.config.settings import Settings
 
 # White space is bounded, since a model that is kept from its own words may write nothing else.
 AROUND_JSON, WITHIN_JSON = r"[ \n]{1,2}", r"[ \t]|\n[ \t]{0,24}"

@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
+from jaxtyping import Array, Bool, Int
 
-from jax_slowfast.decoding.kv_cache import NOWHERE
+from jax_slowfast.decoding.forward.kv_cache import NOWHERE
+from jax_slowfast.decoding.plan import Plan
 from jax_slowfast.models.tiles import spread
-
-if TYPE_CHECKING:
-    from jaxtyping import Array, Bool, Int
-
-    from jax_slowfast.decoding.plan import Plan
 
 
 class Packed(NamedTuple):

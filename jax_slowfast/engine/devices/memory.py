@@ -16,9 +16,9 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jax_slowfast.config.values import LONGEST
-from jax_slowfast.decoding.head import head_tile
-from jax_slowfast.decoding.kv_cache import cache_shapes
-from jax_slowfast.decoding.passes import pass_shapes
+from jax_slowfast.decoding.forward.kv_cache import cache_shapes
+from jax_slowfast.decoding.forward.passes import pass_shapes
+from jax_slowfast.decoding.head.predict import head_tile
 from jax_slowfast.decoding.recipe import Recipe
 from jax_slowfast.errors import InputError
 from jax_slowfast.models.architecture import Architecture

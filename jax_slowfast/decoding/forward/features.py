@@ -2,29 +2,25 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
 
-from jax_slowfast.decoding.kv_cache import KVCache, LayerCache, write
-from jax_slowfast.decoding.layers import run_layers
-from jax_slowfast.decoding.packing import pack
-from jax_slowfast.decoding.passes import PassShape, in_passes, pass_shapes
+from jax_slowfast.decoding.forward.kv_cache import KVCache, LayerCache, write
+from jax_slowfast.decoding.forward.layers import run_layers
+from jax_slowfast.decoding.forward.packing import pack
+from jax_slowfast.decoding.forward.passes import PassShape, in_passes, pass_shapes
 from jax_slowfast.decoding.plan import Plan, with_guidance
+from jax_slowfast.decoding.recipe import Recipe
+from jax_slowfast.models.interface import MaskPredictor
 from jax_slowfast.models.tiles import Tile, for_tiles, indices_of
 from jax_slowfast.models.transformer import Transformer
 
-if TYPE_CHECKING:
-    from collections.abc import Callable
-
-    from jaxtyping import Array, Bool, Float, Int
-
-    from jax_slowfast.decoding.recipe import Recipe
-    from jax_slowfast.models.interface import MaskPredictor
-
-    Features = Callable[[Int[Array, " W"], Int[Array, " W"]], Float[Array, "W D"]]
-    """The features that predict some response positions, by their sequences and positions."""
+Features = Callable[[Int[Array, " W"], Int[Array, " W"]], Float[Array, "W D"]]
+"""The features that predict some response positions, by their sequences and positions."""
 
 
 class Forward(NamedTuple):

@@ -6,16 +6,12 @@ bisection jumps between values that occur, so bfloat16 logits need far fewer swe
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Bool, Float, Int
 
-if TYPE_CHECKING:
-    from jaxtyping import Array, Bool, Float, Int
-
-    Bracket = tuple[Float[Array, " W"], Float[Array, " W"]]
+Bracket = tuple[Float[Array, " W"], Float[Array, " W"]]
 
 SHORTLIST, GROUP = 64, 64
 

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 
 from jax_slowfast.checkpoint.reader import Checkpoint
 from jax_slowfast.config.settings import Settings, measure_of, shortened
-from jax_slowfast.engine.constraints import Constraint
 from jax_slowfast.engine.request import Continuation, Request
 from jax_slowfast.engine.sequence import Sequence
-from jax_slowfast.engine.template import Template
+from jax_slowfast.engine.text.grammar import Constraint
+from jax_slowfast.engine.text.template import Template
 from jax_slowfast.errors import InputError
 
 TOO_LONG = "the prompt is too long"

@@ -8,21 +8,18 @@ reads a position that its own sequence has not written or, for a shared prefix, 
 from __future__ import annotations
 
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax.experimental.layout import Layout, with_layout_constraint
+from jax.typing import ArrayLike
+from jaxtyping import Array, Float, Int
 
+from jax_slowfast.decoding.recipe import Recipe
 from jax_slowfast.models.kernels.inputs import KEY_PADDING
 from jax_slowfast.models.tiles import Runs, Tile, copy_runs, cut_into_tiles, indices_of
-
-if TYPE_CHECKING:
-    from jax.typing import ArrayLike
-    from jaxtyping import Array, Float, Int
-
-    from jax_slowfast.decoding.recipe import Recipe
-    from jax_slowfast.models.transformer import Transformer
+from jax_slowfast.models.transformer import Transformer
 
 Tree = TypeVar("Tree")
 _shape: Any = jax.ShapeDtypeStruct

@@ -2,31 +2,27 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 import jax
 import jax.numpy as jnp
-from flax import struct
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from jax_slowfast.decoding.filters import cutoffs
+from jax_slowfast.decoding.head.filters import cutoffs
+from jax_slowfast.pytrees import PyTree, static
 from jax_slowfast.samplers.base import Distribution
 
-if TYPE_CHECKING:
-    from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-
-class Predictor(struct.PyTreeNode):
+class Predictor(PyTree):
     """Takes the likeliest token or, with a temperature, draws one.
 
     Its numbers may differ for each position. A greedy batch skips the draws.
     """
 
-    mask_id: int = struct.field(pytree_node=False)
+    mask_id: int = static()
     temperature: float = 0.0
     top_k: int = 0
     """0 keeps every token."""
     top_p: float = 1.0
-    tempered_confidence: bool = struct.field(pytree_node=False, default=False)
+    tempered_confidence: bool = static(False)
 
     def __call__(
         self, logits: Float[Array, "W V"], keys: PRNGKeyArray, real: Bool[Array, " W"]

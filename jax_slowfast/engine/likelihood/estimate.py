@@ -2,24 +2,19 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
 
 import numpy as np
+from jaxtyping import Bool, Int
 
-from jax_slowfast.decoding.likelihood import LogProbs, MaskedBatch, draw_counts, draw_rates
-from jax_slowfast.engine.detokenizer import NON_FINITE
+from jax_slowfast.engine.batch.scheduler import context_width_for
+from jax_slowfast.engine.likelihood.masking import LogProbs, MaskedBatch, draw_counts, draw_rates
 from jax_slowfast.engine.request import Likelihood
-from jax_slowfast.engine.scheduler import context_width_for
+from jax_slowfast.engine.text.detokenizer import NON_FINITE
 from jax_slowfast.models.causality import Causality
+from jax_slowfast.models.interface import Conventions
 
-if TYPE_CHECKING:
-    from collections.abc import Sequence
-
-    from jaxtyping import Bool, Int
-
-    from jax_slowfast.models.interface import Conventions
-
-    Mask = Bool[np.ndarray, " L"]
+Mask = Bool[np.ndarray, " L"]
 
 
 class Estimate:

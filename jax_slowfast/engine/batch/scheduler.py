@@ -7,11 +7,11 @@ from typing import Self
 from jax_slowfast.config.settings import Settings
 from jax_slowfast.config.values import LONGEST
 from jax_slowfast.decoding.constraints import WORD
+from jax_slowfast.decoding.head.steering import with_room_to_steer
 from jax_slowfast.decoding.recipe import Recipe, build_recipe
-from jax_slowfast.decoding.steering import with_room_to_steer
-from jax_slowfast.engine.program import BatchShape, signature
-from jax_slowfast.engine.replicas import Replicas
-from jax_slowfast.engine.runner import Runner
+from jax_slowfast.engine.batch.program import BatchShape, signature
+from jax_slowfast.engine.batch.runner import Runner
+from jax_slowfast.engine.devices.replicas import Replicas
 from jax_slowfast.engine.sequence import Output, Own, Sequence
 from jax_slowfast.errors import InputError
 from jax_slowfast.models.interface import Conventions

@@ -5,17 +5,18 @@ from __future__ import annotations
 import time
 from collections import deque
 from concurrent.futures import Future
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Bool, Int
 
 from jax_slowfast.decoding.canvas import lay_out
+from jax_slowfast.decoding.recipe import Recipe
 from jax_slowfast.decoding.state import State, Status
-from jax_slowfast.engine.constraints import Referee
-from jax_slowfast.engine.prefixes import Prefixes
-from jax_slowfast.engine.program import (
+from jax_slowfast.engine.batch.prefixes import Prefixes
+from jax_slowfast.engine.batch.program import (
     Arrivals,
     BatchShape,
     Report,
@@ -24,14 +25,10 @@ from jax_slowfast.engine.program import (
     program_for,
     stacked,
 )
+from jax_slowfast.engine.devices.replicas import Replica
 from jax_slowfast.engine.sequence import Output, Sequence, random_key
-
-if TYPE_CHECKING:
-    from jaxtyping import Array, Bool, Int
-
-    from jax_slowfast.decoding.recipe import Recipe
-    from jax_slowfast.engine.replicas import Replica
-    from jax_slowfast.engine.usage import Usage
+from jax_slowfast.engine.text.grammar import Referee
+from jax_slowfast.engine.usage import Usage
 
 
 class Runner:

@@ -17,7 +17,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jaxlib
@@ -26,11 +26,9 @@ from filelock import FileLock
 from jax_slowfast.errors import is_out_of_memory
 from jax_slowfast.io.files import replacing
 from jax_slowfast.io.folders import cache_folder
+from jax_slowfast.models.architecture import Architecture
+from jax_slowfast.models.hardware import Hardware
 from jax_slowfast.models.kernels import trials
-
-if TYPE_CHECKING:
-    from jax_slowfast.models.architecture import Architecture
-    from jax_slowfast.models.hardware import Hardware
 
 FORMAT_VERSION = 1
 LOOPS_IN_GRAPHS = "loops in CUDA graphs"

@@ -11,14 +11,15 @@ whose output the head may read.
 from __future__ import annotations
 
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from flax import struct
+from jax.typing import ArrayLike
+from jaxtyping import Array, Bool, Float, Int, Shaped
 
-from jax_slowfast.decoding import v_verify
-from jax_slowfast.decoding.kv_cache import (
+from jax_slowfast.decoding.forward import v_verify
+from jax_slowfast.decoding.forward.kv_cache import (
     NOWHERE,
     LayerCache,
     layer_shapes,
@@ -27,20 +28,16 @@ from jax_slowfast.decoding.kv_cache import (
     write_heads_in_runs,
     zeros,
 )
+from jax_slowfast.decoding.forward.packing import Packed
+from jax_slowfast.decoding.forward.passes import PassShape
+from jax_slowfast.decoding.plan import Plan
+from jax_slowfast.decoding.recipe import Recipe
 from jax_slowfast.models.kernels.inputs import KeyRange, Queries
 from jax_slowfast.models.kernels.packed import attend
+from jax_slowfast.models.rope import Rotation
 from jax_slowfast.models.tiles import Tile, indices_of
-
-if TYPE_CHECKING:
-    from jax.typing import ArrayLike
-    from jaxtyping import Array, Bool, Float, Int, Shaped
-
-    from jax_slowfast.decoding.packing import Packed
-    from jax_slowfast.decoding.passes import PassShape
-    from jax_slowfast.decoding.plan import Plan
-    from jax_slowfast.decoding.recipe import Recipe
-    from jax_slowfast.models.rope import Rotation
-    from jax_slowfast.models.transformer import Layer, Transformer
+from jax_slowfast.models.transformer import Layer, Transformer
+from jax_slowfast.pytrees import PyTree, static
 
 
 class Buffers(NamedTuple):
@@ -173,7 +170,7 @@ class _Layout(NamedTuple):
         )
 
 
-class _LayerPass(struct.PyTreeNode):
+class _LayerPass(PyTree):
     """One layer's stages."""
 
     layer: Layer
@@ -182,7 +179,7 @@ class _LayerPass(struct.PyTreeNode):
     packed: Packed
     layout: _Layout
     rotation: Rotation
-    shape: PassShape = struct.field(pytree_node=False)
+    shape: PassShape = static()
 
     @jax.jit  # So that Python traces one layer and not all of them.
     @jax.named_scope("layer")

@@ -8,22 +8,18 @@ sizes, and the tokens go through the smallest that holds them.
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+from jaxtyping import Array, Bool, Int
 
+from jax_slowfast.decoding.plan import Plan
+from jax_slowfast.decoding.recipe import Recipe
+from jax_slowfast.models.hardware import Hardware
 from jax_slowfast.models.tiles import Tile, for_tiles, round_up
-
-if TYPE_CHECKING:
-    from collections.abc import Callable, Sequence
-
-    from jaxtyping import Array, Bool, Int
-
-    from jax_slowfast.decoding.plan import Plan
-    from jax_slowfast.decoding.recipe import Recipe
-    from jax_slowfast.models.hardware import Hardware
 
 Carry = TypeVar("Carry")
 

@@ -6,18 +6,16 @@ none: one pass gives the exact value.
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Bool, Float, Int
 
-if TYPE_CHECKING:
-    from jaxtyping import Array, Bool, Float, Int
+from jax_slowfast.models.interface import MaskPredictor
 
-    from jax_slowfast.models.interface import MaskPredictor
-
-    Draws = tuple[Bool[np.ndarray, "N L"], Float[np.ndarray, " N"]]
+Draws = tuple[Bool[np.ndarray, "N L"], Float[np.ndarray, " N"]]
 
 LEAST_RATE = 1e-3  # Dream's ε
 

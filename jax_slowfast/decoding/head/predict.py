@@ -2,27 +2,22 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 import jax
 import jax.numpy as jnp
+from jaxtyping import Array, Bool, Int, PRNGKeyArray
 
 from jax_slowfast.decoding.confidence import score
 from jax_slowfast.decoding.constraints import restricted
-from jax_slowfast.decoding.passes import NARROW_TOKENS
+from jax_slowfast.decoding.forward.features import Features
+from jax_slowfast.decoding.forward.passes import NARROW_TOKENS
+from jax_slowfast.decoding.head.steering import steer
+from jax_slowfast.decoding.recipe import Recipe
 from jax_slowfast.decoding.state import Predictions, State
-from jax_slowfast.decoding.steering import steer
 from jax_slowfast.models.hardware import Hardware
+from jax_slowfast.models.interface import MaskPredictor
 from jax_slowfast.models.tiles import Tile, for_tiles, indices_of, round_up
 from jax_slowfast.models.transformer import Transformer
 from jax_slowfast.samplers.base import key_at
-
-if TYPE_CHECKING:
-    from jaxtyping import Array, Bool, Int, PRNGKeyArray
-
-    from jax_slowfast.decoding.forward import Features
-    from jax_slowfast.decoding.recipe import Recipe
-    from jax_slowfast.models.interface import MaskPredictor
 
 
 def head_tile(hardware: Hardware, recipe: Recipe, sequences: int) -> int:

@@ -12,7 +12,7 @@ from jax_slowfast.checkpoint.tokenizer import Tokenizer
 from jax_slowfast.decoding.state import State, Status
 from jax_slowfast.engine.request import FinishReason, Frame, Hole, Result
 from jax_slowfast.engine.sequence import Output, Sequence
-from jax_slowfast.engine.stops import Stops
+from jax_slowfast.engine.text.stops import Stops
 
 NON_FINITE = "the model's logits were not finite: check its weights, or try float32"
 ALL_RULED_OUT = "; or else a ban or a processor has left no token to choose"

@@ -7,16 +7,13 @@ own, and computes only the rest.
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
+from jaxtyping import Int
 
 from jax_slowfast.models.causality import Causality
-
-if TYPE_CHECKING:
-    from collections.abc import Mapping, Sequence
-
-    from jaxtyping import Int
 
 WORTH_A_WAIT = 16
 """A sequence waits a pass for another's prefill if that saves it this many tokens, and a quarter

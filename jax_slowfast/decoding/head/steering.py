@@ -7,18 +7,17 @@ from typing import TYPE_CHECKING, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Float, Int
 
 from jax_slowfast.config.registry import PROCESSORS, Configurable
+from jax_slowfast.config.settings import Settings
+from jax_slowfast.decoding.canvas import Canvas
 from jax_slowfast.errors import InputError
+from jax_slowfast.models.interface import Conventions
 from jax_slowfast.pytrees import PyTree
 
 if TYPE_CHECKING:
-    from jaxtyping import Array, Float, Int
-
-    from jax_slowfast.config.settings import Settings
-    from jax_slowfast.decoding.canvas import Canvas
     from jax_slowfast.decoding.recipe import Recipe
-    from jax_slowfast.models.interface import Conventions
 
 FEWEST_BIASES = 16
 """The table grows by doubling from here, so that most changes to it do not recompile."""

@@ -1,0 +1,1 @@
+"""The forward pass: from a plan to the features that predict each position."""

@@ -1,0 +1,1 @@
+"""The head: from features to tokens and their confidences."""

@@ -1,0 +1,1 @@
+"""Continuous batching: the scheduler, and the compiled program that it calls."""

@@ -1,0 +1,1 @@
+"""A model on its devices and hosts: memory, replicas, kernels and compiled programs."""

@@ -1,0 +1,1 @@
+"""How likely a continuation is, given its prompt."""
