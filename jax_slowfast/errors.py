@@ -1,4 +1,4 @@
-"""The error for mistakes that a user can put right."""
+"""The errors for mistakes that a user can put right."""
 
 import difflib
 from collections.abc import Iterable
@@ -16,6 +16,10 @@ OTHER_NAMES = {
 
 class InputError(ValueError):
     """A bad setting, file, request or checkpoint. The message names the cause."""
+
+
+class Unsupported(InputError):
+    """A setting that would make sense on another kind of model, and not on this one."""
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:

@@ -6,7 +6,7 @@ from typing import Any, Self, dataclass_transform
 import jax
 
 
-def static(default: Any = dataclasses.MISSING, *, kw_only: bool = False) -> Any:
+def static(*, default: Any = dataclasses.MISSING, kw_only: bool = False) -> Any:
     """A field that is not traced, so that changing it recompiles."""
     return dataclasses.field(default=default, kw_only=kw_only, metadata={"pytree_node": False})
 
@@ -25,11 +25,11 @@ class PyTree:
         fixed = [field.name for field in fields if field.name not in traced]
         keys = [*map(jax.tree_util.GetAttrKey, traced)]
 
-        def flatten(tree: Self) -> Any:
+        def flatten(tree: Any) -> Any:
             children = [(key, getattr(tree, key.name)) for key in keys]
             return children, tuple(getattr(tree, name) for name in fixed)
 
-        def unflatten(constants: Any, children: Any) -> Self:
+        def unflatten(constants: Any, children: Any) -> Any:
             return cls(**dict(zip([*fixed, *traced], [*constants, *children], strict=True)))
 
         jax.tree_util.register_pytree_with_keys(cls, flatten, unflatten)

@@ -19,6 +19,7 @@ from jax_slowfast.checkpoint.reader import Checkpoint
 from jax_slowfast.cli.runtime import prepare_jax
 from jax_slowfast.config.presets import load_settings
 from jax_slowfast.config.settings import Settings
+from jax_slowfast.decoding.resolve import resolve
 from jax_slowfast.demo.problems import Chat, final_number, unseen_chats
 from jax_slowfast.engine.generator import Generator
 from jax_slowfast.engine.request import Request
@@ -63,7 +64,10 @@ class Study:
         settings = self._tune(self.chats[seed :: self.arguments.seeds], seed, scratch)
         evaluator, run = self._evaluator(self.unseen, Run(), seed), Run()
         list(evaluator.rounds(run, settings, range(len(self.unseen)), math.inf))
-        values, shown = settings.in_force("llada"), (*STATIC, "threshold", "entropy_bound")
+        values, shown = (
+            resolve(settings, self.generator.checkpoint.conventions).in_force(),
+            (*STATIC, "threshold", "entropy_bound"),
+        )
         return {
             "seed": seed,
             "settings": " ".join(str(values[name]) for name in shown if name in values),
@@ -77,7 +81,9 @@ class Study:
         journal = Journal(OutputFile(str(scratch / "search.json"), scratch), {}, plain)
         evaluator = self._evaluator(chats, plain, seed)
         limits = self.arguments.max_loss, time.monotonic(), 60 * self.arguments.time_limit
-        search = Search(evaluator, Space(self.held), journal, *limits)
+        search = Search(
+            evaluator, Space(self.held, self.generator.checkpoint.conventions), journal, *limits
+        )
         return Report(search, search.run(self.arguments.trials)).settings
 
     def _evaluator(self, chats: Sequence[Chat], plain: Run, seed: int) -> Evaluator:

@@ -27,6 +27,7 @@ from jax_slowfast.benchmark.rounds import interleaved
 from jax_slowfast.checkpoint.reader import Checkpoint
 from jax_slowfast.cli.runtime import prepare_jax
 from jax_slowfast.config.presets import load_settings, presets
+from jax_slowfast.decoding.resolve import resolve
 from jax_slowfast.demo.problems import MOST_SHOTS, final_number, unseen_chats
 from jax_slowfast.engine.generator import Generator
 from jax_slowfast.engine.request import Request
@@ -60,7 +61,7 @@ class Benchmark:
 
     def peer(self, settings: Settings, problems: Sequence[int]) -> Answers:
         conventions = self.text.conventions
-        options = settings.in_force(conventions.rules)
+        options = resolve(settings, conventions).in_force()
         return {
             n: Generation(self.peer_model, conventions, self.prompts[n], options).run()
             for n in problems
@@ -163,7 +164,7 @@ def whole_answers(benchmark: Benchmark, program: Path, rounds: int) -> Iterator[
     from peer import llama_cpp
 
     checkpoint, prompt = benchmark.checkpoint, benchmark.prompts[0]
-    default, text = checkpoint.default_settings, checkpoint.tokenizer.decode(prompt)
+    default, text = Settings(), checkpoint.tokenizer.decode(prompt)
     paced = default.override({**THREE_A_STEP, "early_stop": False})
     with tempfile.TemporaryDirectory() as scratch:
         llama_cpp.write_gguf(checkpoint, benchmark.text.network, file := Path(scratch, "m.gguf"))

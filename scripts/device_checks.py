@@ -16,7 +16,9 @@ from grow import grow, sizes_of
 from shapes import SHAPES
 
 from jax_slowfast.checkpoint.reader import Checkpoint
+from jax_slowfast.config.presets import as_config
 from jax_slowfast.config.settings import Settings
+from jax_slowfast.decoding.resolve import resolve
 from jax_slowfast.demo.problems import unseen_chats
 from jax_slowfast.engine.generator import Generator
 from jax_slowfast.engine.request import Request
@@ -81,7 +83,7 @@ def replay_traces(count: int) -> Iterator[Row]:
         checkpoint = Checkpoint(str(REFERENCE / case[0]["model"]))
         results = Generator(checkpoint, dtype="float32", mesh="data=1", batch_size=2).generate_many(
             [Request(prompt_ids=trace["prompt_ids"]) for trace in case],
-            Settings(**case[0]["options"], early_stop=checkpoint.family.causality is not None),
+            as_config(Settings(**case[0]["options"], early_stop=bool(checkpoint.family.causality))),
         )
         fields = ("token_ids", "unmask_step", "steps")
         differing = sum(
@@ -96,7 +98,7 @@ def compare_answers(scratch: Path) -> Iterator[Row]:
     sizes = replace(SHAPES["3m"], width=1024, heads=8, kv_heads=4)
     checkpoint = grow(scratch / "grown", sizes_of(sizes))
     requests = [Request(messages=chat) for chat, _ in unseen_chats(8, shots=2)]
-    settings, texts = checkpoint.default_settings, []
+    settings, texts = Settings(), []
     for portable in (False, True):
         generator = Generator(checkpoint, dtype="bfloat16", mesh="data=1", batch_size=4)
         hardware = generator.plan.hardware
@@ -111,7 +113,10 @@ def compare_answers(scratch: Path) -> Iterator[Row]:
     if peer := peer_for(generator):
         from peer.samplers import Generation
 
-        options, conventions = settings.in_force("llada"), checkpoint.conventions
+        options, conventions = (
+            resolve(settings, checkpoint.conventions).in_force(),
+            checkpoint.conventions,
+        )
         prompts = map(generator.encoder.prompt, requests)
         answers = (Generation(peer, conventions, prompt, options).run() for prompt in prompts)
         theirs = map(TextModel(generator).decode, answers)

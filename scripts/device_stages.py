@@ -107,7 +107,7 @@ class Stages:
 
     def streaming(self) -> Iterator[Row]:
         generator = self._generator()
-        default = generator.checkpoint.default_settings.override(THREE_A_STEP)
+        default = Settings(**THREE_A_STEP)
         for name, settings in {"default": default, "dual": SCHEDULE}.items():
             rows = time_streaming(generator, settings, self._arguments.rounds, pattern=False)
             yield from ({"settings": name, **row} for row in rows)
@@ -161,9 +161,7 @@ class Stages:
     def _cached_answers(self, loops_in_graphs: bool) -> list[list[int]]:
         """Under the default settings, in slots that are refilled, with a return every two steps."""
         generator = self._four_layers(loops_in_graphs=loops_in_graphs)
-        settings = generator.checkpoint.default_settings.override(
-            THREE_A_STEP | {"gen_length": 128}
-        )
+        settings = Settings().override(THREE_A_STEP | {"gen_length": 128})
         requests = [Request(prompt_ids=PROMPT[:n], stop="never written") for n in (9, 60, 33)]
         return [each.token_ids for each in Tally(generator).answer(requests, settings)]
 

@@ -25,6 +25,7 @@ from shapes import SHAPES
 from jax_slowfast.benchmark.rounds import interleaved
 from jax_slowfast.cli.runtime import prepare_jax
 from jax_slowfast.config.settings import Settings
+from jax_slowfast.decoding.resolve import Resolved, resolve
 from jax_slowfast.engine.batch.scheduler import Scheduler, context_width_for
 from jax_slowfast.engine.devices.replicas import Replicas
 from jax_slowfast.engine.generator import Generator
@@ -59,7 +60,7 @@ def race(
     firsts = cycle(range(1, 4 * batch))
     common, steps = Settings(gen_length=length, early_stop=False), [length // n for n in RATES]
 
-    def answer(scheduler: Scheduler, settings: Settings, _round: int) -> None:
+    def answer(scheduler: Scheduler, settings: Resolved, _round: int) -> None:
         # No prompt starts as a recent one does, or the causal ways would skip its prefill.
         for token in islice(firsts, batch):
             scheduler.add(Sequence(0, [token] * prompt_length, settings))
@@ -69,14 +70,17 @@ def race(
     def runs_of(stack: ExitStack, causality: Causality | None, *all_: Settings) -> list[partial]:
         conventions = replace(generator.checkpoint.conventions, causality=causality)
         width, replicas = context_width_for(prompt_length), Replicas(generator.model)
+        ways = [resolve(settings, conventions) for settings in all_]
         scheduler = stack.enter_context(
-            Scheduler(replicas, conventions, all_[0], context_width=width, slots=batch)
+            Scheduler(replicas, ways[0], context_width=width, slots=batch)
         )
-        answer(scheduler, all_[-1], 0)
-        return [partial(answer, scheduler, settings) for settings in all_]
+        answer(scheduler, ways[-1], 0)
+        return [partial(answer, scheduler, settings) for settings in ways]
 
     with ExitStack() as stack:
-        (baseline,) = runs_of(stack, Causality.TOKENS, replace(common, sampler="autoregressive"))
+        (baseline,) = runs_of(
+            stack, Causality.TOKENS, common.override({"sampler": "autoregressive"})
+        )
         for name, (causality, options) in WAYS.items():
             fixed = common.override({"sampler": "fixed", "block_length": BLOCK, **options})
             with ExitStack() as own:

@@ -13,10 +13,9 @@ import numpy as np
 
 from jax_slowfast.decoding import loop
 from jax_slowfast.decoding.canvas import lay_out
-from jax_slowfast.decoding.commit import choose_targets, commit
+from jax_slowfast.decoding.commit import choose_targets, commit, plan_pass
 from jax_slowfast.decoding.forward.passes import next_pass
 from jax_slowfast.decoding.head import predict as head
-from jax_slowfast.decoding.plan import plan_pass
 from jax_slowfast.decoding.state import State, choose
 from jax_slowfast.engine.batch.scheduler import context_width_for
 from jax_slowfast.models.functions import JaxModel
@@ -28,7 +27,7 @@ if TYPE_CHECKING:
 
     from jax_slowfast.config.settings import Settings
     from jax_slowfast.decoding.forward.passes import PassShape
-    from jax_slowfast.decoding.plan import Plan
+    from jax_slowfast.decoding.forward.plan import Plan
     from jax_slowfast.decoding.recipe import Recipe
 
 TOKENS_A_STEP, VOCABULARY, WORD = 3, 64, 2
@@ -79,7 +78,7 @@ def steps_of(recipe: Recipe, shapes: Sequence[PassShape], prompts: Sequence[int]
 def _step(recipe: Recipe, state: State) -> tuple[State, Plan, Int[Array, ""]]:
     """`loop.step`, with the script in the forward pass's place."""
     blocks, targets = recipe.vmap(choose_targets)(state)
-    plan = recipe.vmap(plan_pass)(state, blocks, targets.view)
+    plan = recipe.vmap(plan_pass)(state, blocks, targets)
     candidates = targets.candidates & state.running[:, None]
     key = jax.random.fold_in(jax.random.key(0), state.steps.sum())
     sure = TOKENS_A_STEP + jax.random.randint(key, (len(candidates), 1), -1, 2)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from jax_slowfast.benchmark.floor import Pass, Rates
 from jax_slowfast.benchmark.rounds import interleaved
 from jax_slowfast.config.settings import Settings
+from jax_slowfast.decoding.resolve import resolve
 from jax_slowfast.engine.engine import Engine
 from jax_slowfast.engine.request import Customised, Request
 from jax_slowfast.io.tables import ratios, with_spread
@@ -53,7 +54,9 @@ def time_schedule(
 
         assert peer
         conventions = generator.checkpoint.conventions
-        return Generation(peer, conventions, prompt, SCHEDULE.in_force(conventions.rules)).run()
+        return Generation(
+            peer, conventions, prompt, resolve(SCHEDULE, conventions).in_force()
+        ).run()
 
     with reserved(LONG_PROMPT, 1) as alone:
         yield from race(alone, prompts[:1], rounds, run_peer if peer else None, compares)

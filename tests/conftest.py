@@ -4,6 +4,7 @@ import shutil
 import sys
 from importlib.metadata import version
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -13,6 +14,8 @@ os.environ["JAX_NUM_CPU_DEVICES"] = "4"
 os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0" + (
     " --xla_cpu_use_fusion_emitters=false" if version("jaxlib").startswith("0.10.") else ""
 )
+os.environ["JAX_NUMPY_DTYPE_PROMOTION"] = "strict"
+os.environ["JAX_NUMPY_RANK_PROMOTION"] = "raise"
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.5"
 os.environ["OPENBLAS_NUM_THREADS"] = "1"
 os.environ["TRANSFORMERS_VERBOSITY"] = "error"
@@ -37,7 +40,8 @@ def program_cache(tmp_path_factory, worker_id):
     import jax
 
     base = tmp_path_factory.getbasetemp()
-    folder = str((base if worker_id == "master" else base.parent) / "programs")
+    own = (base if worker_id == "master" else base.parent) / "programs"
+    folder = os.environ.get("SLOWFAST_TEST_PROGRAMS", str(own))
     os.environ["JAX_COMPILATION_CACHE_DIR"] = folder
     jax.config.update("jax_compilation_cache_dir", folder)
 
@@ -67,8 +71,8 @@ def bucket(tmp_path_factory, monkeypatch):
         def _strip_protocol(cls, path):
             return path.removeprefix("gs://")
 
-    mock = Bucket(str(root), fsspec.filesystem("file", auto_mkdir=True))
-    monkeypatch.setattr(backend.fsspec_backend, "_get_filesystem", lambda name: mock)
+    local = Bucket(str(root), fsspec.filesystem("file", auto_mkdir=True))
+    monkeypatch.setattr(backend.fsspec_backend, "_get_filesystem", lambda name: local)
     return root
 
 
@@ -81,19 +85,14 @@ def no_notice_of_compiling(monkeypatch):
 @pytest.fixture
 def registries(monkeypatch):
     """Forgets what a test registers."""
-    from jax_slowfast.config import registry, settings
+    from jax_slowfast.config import registry
 
-    before = dict(settings.OPTIONS)
-    with monkeypatch.context() as patch:
-        patch.setattr(sys, "path", list(sys.path))
-        for each in registry.REGISTRIES:
-            patch.setattr(each, "classes", dict(each.classes))
-            patch.setattr(each, "digests", {})
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    for rules in registry.REGISTRIES:
+        monkeypatch.setattr(rules, "classes", dict(rules.classes))
+        monkeypatch.setattr(rules, "digests", {})
+    with mock.patch.dict(registry.OPTIONS):
         yield
-    for name in settings.OPTIONS.keys() - before:
-        delattr(settings.Settings, name)
-        del settings.OPTIONS[name]
-    settings._declare_registered_settings()
 
 
 @pytest.fixture(scope="session")

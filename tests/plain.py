@@ -10,6 +10,7 @@ import numpy as np
 from scipy.special import erf, softmax
 
 from jax_slowfast.checkpoint.tensors import parameters
+from jax_slowfast.decoding.resolve import resolve
 
 
 class Network:
@@ -262,7 +263,7 @@ class Run:
 
 def generate(make_network, conventions, prompt, settings, suffix=(), draws=None):
     """A record in the form of a trace. `draws` gives a step's uniform number for each position."""
-    options = settings.in_force(conventions.rules)
+    options = resolve(settings, conventions).in_force()
     run = Run(make_network, conventions, prompt, suffix, options, draws)
     for lo in range(0, run.G, options["block_length"]):
         getattr(run, options["sampler"])(lo, min(lo + options["block_length"], run.G))

@@ -17,7 +17,8 @@ from safetensors.numpy import save_file
 from jax_slowfast.checkpoint.reader import Checkpoint
 from jax_slowfast.checkpoint.stacks import unstacked
 from jax_slowfast.checkpoint.tensors import parameters
-from jax_slowfast.config.settings import Settings
+from jax_slowfast.config.settings import settings_from
+from jax_slowfast.decoding.resolve import resolve
 from jax_slowfast.engine.batch.scheduler import Scheduler, context_width_for
 from jax_slowfast.engine.devices.memory import MemoryPlan
 from jax_slowfast.engine.devices.replicas import Replicas
@@ -86,9 +87,18 @@ def load_model(checkpoint, dtype=None, mesh="data=1"):
     return Generator(checkpoint, dtype=dtype, mesh=mesh).model
 
 
+def exactly(**options):
+    """Settings as a config gives them, with no preset beneath."""
+    return settings_from(options, from_config=True)
+
+
+def resolved(conventions=None, **options):
+    return resolve(exactly(**options), conventions or SCRIPT)
+
+
 def sample(model, conventions, prompts, *, suffixes=None, slots=2, ids=None, **options):
     """Each prompt's last state. `model` may be a list of models, or `Replicas`."""
-    settings = Settings(**{"early_stop": False, **options})
+    settings = resolved(conventions, **{"early_stop": False, **options})
     sequences = [
         Sequence(ids[n] if ids else n, prompt, settings, suffixes[n] if suffixes else [])
         for n, prompt in enumerate(prompts)
@@ -96,7 +106,7 @@ def sample(model, conventions, prompts, *, suffixes=None, slots=2, ids=None, **o
     if not isinstance(replicas := model, Replicas):
         replicas = Replicas(*model) if isinstance(model, list) else Replicas(model)
     width = context_width_for(max(each.context_length for each in sequences))
-    with Scheduler(replicas, conventions, settings, context_width=width, slots=slots) as scheduler:
+    with Scheduler(replicas, settings, context_width=width, slots=slots) as scheduler:
         return finish(scheduler, sequences)
 
 

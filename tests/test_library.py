@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import REFERENCE, TRACES, generator
+from support import REFERENCE, TRACES, exactly, generator
 
 import jax_slowfast as sf
 
@@ -47,7 +47,7 @@ SIGNATURES = {
     "Settings.override": "(self, changes)",
     "Conventions": "(*, mask_id, end_ids=(), shifted=False, rules='llada', "
     "tempered_confidence=False, causality=None, strict_threshold=False, defaults=<factory>, "
-    "vocab_size=None, tokens_for=None)",
+    "vocab_size=None, tokens_for=None, preset=<factory>)",
     "lay_out": "(prompts, gen_length, mask_id, *, suffixes=None, context_width=None)",
     "Recipe.build": "(settings, conventions)",
     "sample": "(model, recipe, canvas, key=None)",
@@ -94,7 +94,8 @@ def test_the_public_names_and_signatures():
         assert str(inspect.Signature(bare)) == expected
     for name, attributes in ATTRIBUTES.items():
         owner = getattr(sf, name)
-        assert set(attributes.split()) <= {*dir(owner), *getattr(owner, "__annotations__", ())}
+        known = {*dir(owner), *getattr(owner, "__annotations__", ())}
+        assert all(each in known or hasattr(owner(), each) for each in attributes.split())
     assert not hasattr(sf, "Engine")
 
 
@@ -235,7 +236,7 @@ def test_a_plain_function_gives_the_traces(name, kind):
             return np.asarray(call(padded, np.arange(160) < len(row)))[: len(row)]
 
         network = sf.HostModel(logits, 200)
-    settings = sf.Settings(**first["options"], early_stop=False)
+    settings = exactly(**first["options"], early_stop=False)
     prompts = [trace["prompt_ids"] for trace in traces]
     canvas = sf.lay_out(prompts, settings.gen_length, own.conventions.mask_id)
     state = sf.sample(network, sf.Recipe.build(settings, own.conventions), canvas)

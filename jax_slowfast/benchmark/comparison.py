@@ -14,8 +14,8 @@ from jax_slowfast.benchmark.floor import Pass, Rates
 from jax_slowfast.benchmark.rounds import interleaved
 from jax_slowfast.caches.dllm import DllmCache
 from jax_slowfast.config.settings import Settings
-from jax_slowfast.decoding.model_settings import in_force
 from jax_slowfast.decoding.recipe import build_recipe
+from jax_slowfast.decoding.resolve import resolve
 from jax_slowfast.engine.devices.replicas import peak_bytes
 from jax_slowfast.engine.generator import Generator
 from jax_slowfast.engine.request import Frame, Request, Result
@@ -34,7 +34,7 @@ def compare(
     profile: str | None,
 ) -> dict[str, Any]:
     for settings in configs.values():
-        generator.check(settings)
+        generator.resolve(settings)
 
     def answer(settings: Settings, _round: int = 0) -> tuple[Tally, list[Result]]:
         return (tally := Tally(generator)), tally.answer(requests, settings, raw=raw)
@@ -92,7 +92,7 @@ def _warm_up_figures(tally: Tally, results: Sequence[Result], settings: Settings
         "dtype": tally.generator.dtype,
         "peak_bytes": peak_bytes(batch.program),
         "batch_size": batch.slots,
-        "settings": in_force(settings, checkpoint.conventions),
+        "settings": resolve(settings, checkpoint.conventions).in_force(),
     }
 
 
@@ -100,8 +100,9 @@ def _steps(
     generator: Generator, settings: Settings, request: Request, raw: bool
 ) -> Iterator[tuple[Frame, int]]:
     """One prompt's steps at batch 1, each with its floating-point operations."""
-    context = generator.encoder.sequence(request, 0, settings, raw=raw).context_length
-    recipe = build_recipe(settings, generator.checkpoint.conventions)
+    resolved = generator.resolve(settings)
+    context = generator.encoder.sequence(request, 0, resolved, raw=raw).context_length
+    recipe = build_recipe(resolved)
     rule, copies = recipe.cache, recipe.slots_per_sequence
     for frame in generator.stream(request, settings, raw=raw):
         assert isinstance(frame, Frame)

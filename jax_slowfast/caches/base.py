@@ -17,6 +17,9 @@ from jax_slowfast.config.registry import CACHES, Configurable
 from jax_slowfast.pytrees import PyTree
 from jax_slowfast.samplers.base import Block
 
+EXACT = "exact"
+"""The cache of every block-causal or autoregressive model, and of no other."""
+
 
 class Recompute(NamedTuple):
     """What a step recomputes: the context or not, and the response positions [lo, hi).

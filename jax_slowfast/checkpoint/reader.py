@@ -24,8 +24,7 @@ from jax_slowfast.checkpoint.tokenizer import (
     Tokenizer,
     read_template,
 )
-from jax_slowfast.config.defaults import default_settings
-from jax_slowfast.config.settings import Settings
+from jax_slowfast.config.presets import load_settings
 from jax_slowfast.errors import InputError
 from jax_slowfast.io.text import read_json_object
 from jax_slowfast.models.causality import Causality
@@ -178,12 +177,7 @@ class Checkpoint:
         check_shapes(tensors.shapes, {name: each.shape for name, each in self.placements.items()})
         return tensors
 
-    @property
-    def default_settings(self) -> Settings:
-        """What runs where no config or sampler is named."""
-        return default_settings(self.defaults.get("sampler"))
-
-    @property
+    @cached_property
     def conventions(self) -> Conventions:
         return Conventions(
             mask_id=self.tokenizer.mask_id,
@@ -194,6 +188,7 @@ class Checkpoint:
             causality=self.family.causality,
             strict_threshold=self.family.strict_threshold,
             defaults=self.defaults,
+            preset={} if "sampler" in self.defaults else load_settings("default").given,
             vocab_size=self.description.architecture.vocab_size,
             tokens_for=self.tokenizer.tokens_for,
         )

@@ -3,7 +3,6 @@
 import argparse
 import json
 from collections.abc import Sequence
-from functools import partial
 from itertools import islice
 from pathlib import Path
 
@@ -11,7 +10,7 @@ from jax_slowfast.benchmark.report import report
 from jax_slowfast.cli import flags, shell
 from jax_slowfast.cli.launch import OpenModel, launch
 from jax_slowfast.cli.lineup import Lineup
-from jax_slowfast.config.presets import apply_config
+from jax_slowfast.config.presets import load_settings
 from jax_slowfast.config.values import Values
 from jax_slowfast.demo.problems import MOST_SHOTS, unseen_chats
 from jax_slowfast.engine.request import Request
@@ -55,7 +54,7 @@ def _start(argv: Sequence[str] | None) -> int:
 
 def _bench(arguments: argparse.Namespace, scratch: Path, open_model: OpenModel) -> int:
     for name in arguments.config or ():  # This refuses what only evaluate reads.
-        flags.before_the_model(partial(apply_config, name), arguments)
+        load_settings(name)
     lineup = Lineup(arguments, "bench", Prompting(), DEFAULT_CONFIGS)
     output = OutputFile(arguments.output, scratch) if arguments.output else None
     if output:

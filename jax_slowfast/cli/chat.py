@@ -14,6 +14,7 @@ from pathlib import Path
 from jax_slowfast.checkpoint.tokenizer import Tokenizer
 from jax_slowfast.cli import flags, shell
 from jax_slowfast.cli.launch import OpenModel, launch
+from jax_slowfast.config.settings import Settings
 from jax_slowfast.errors import InputError
 from jax_slowfast.io.terminal import notice, print_utf8, printable
 from jax_slowfast.serving.conversation import Conversation
@@ -42,15 +43,13 @@ def _start(argv: Sequence[str] | None) -> int:
     if arguments.batch_size not in (None, 1):
         raise InputError("--batch-size would have no effect: a chat is one sequence")
     arguments.batch_size = 1
-    flags.before_the_model(partial(flags.settings_from, arguments), arguments)
-    return launch(arguments, _chat)
+    return launch(arguments, partial(_chat, flags.settings_from(arguments)))
 
 
-def _chat(arguments: argparse.Namespace, _: Path, open_model: OpenModel) -> int:
+def _chat(settings: Settings, arguments: argparse.Namespace, _: Path, open_model: OpenModel) -> int:
     from jax_slowfast.serving.conversation import Conversation
 
     generator = open_model()
-    settings = flags.settings_from(arguments, generator.checkpoint.default_settings)
     conversation = Conversation(
         generator,
         settings,

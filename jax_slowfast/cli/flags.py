@@ -3,22 +3,20 @@
 import argparse
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 from jax_slowfast.cli.shell import Parser
-from jax_slowfast.config.defaults import chosen_settings, default_settings
 from jax_slowfast.config.plugins import load_plugin
-from jax_slowfast.config.presets import ConfigName, presets
-from jax_slowfast.config.registry import Names
-from jax_slowfast.config.settings import OPTIONS, Settings
+from jax_slowfast.config.presets import ConfigName, chosen_settings, presets
+from jax_slowfast.config.registry import OPTIONS, Names
+from jax_slowfast.config.settings import Settings
 from jax_slowfast.config.values import Values
+from jax_slowfast.decoding.resolve import Resolved
 from jax_slowfast.errors import InputError
 from jax_slowfast.io.files import readable
 from jax_slowfast.io.text import expanded, read_json_object
 from jax_slowfast.jobs.inputs import InputFile
-from jax_slowfast.models.families import DEFAULT_SAMPLERS, VARIANTS
-
-Read = TypeVar("Read")
+from jax_slowfast.models.families import VARIANTS
 
 WHICH_DEFAULTS = (
     "With neither --config nor --sampler, a bidirectional model runs the preset named default, and "
@@ -169,21 +167,8 @@ def given_settings(arguments: argparse.Namespace) -> dict[str, Any]:
     return {name: value for name in OPTIONS if (value := vars(arguments).get(name)) is not None}
 
 
-def settings_from(arguments: argparse.Namespace, default: Settings) -> Settings:
-    return chosen_settings(default, arguments.config, given_settings(arguments))
-
-
-def before_the_model(read: Callable[[Settings], Read], arguments: argparse.Namespace) -> Read:
-    """Reads settings on any model's defaults that they suit, so that a mistake shows at once."""
-    errors = []
-    for sampler in (
-        [None] if arguments.model == "demo" and not arguments.versus else DEFAULT_SAMPLERS
-    ):
-        try:
-            return read(default_settings(sampler))
-        except InputError as error:
-            errors.append(error)
-    raise errors[0]
+def settings_from(arguments: argparse.Namespace) -> Settings:
+    return chosen_settings(arguments.config, given_settings(arguments))
 
 
 def check_prompt_field(arguments: argparse.Namespace) -> None:
@@ -195,11 +180,10 @@ def input_file(
     arguments: argparse.Namespace,
     scratch: Path,
     stops: Sequence[str] | None = None,
-    settings: Settings | None = None,
+    settings: Resolved | None = None,
 ) -> InputFile:
     """With `settings`, each row's own go on top of them."""
     name = "standard input" if arguments.input == "-" else arguments.input
-    given, path = given_settings(arguments), readable(arguments.input, scratch)
-    is_default = settings and not (arguments.config or "sampler" in given)
-    implied = OPTIONS.keys() - given.keys() if is_default else set()
-    return InputFile(path, name, arguments.prompt_field, stops, settings, frozenset(implied))
+    return InputFile(
+        readable(arguments.input, scratch), name, arguments.prompt_field, stops, settings
+    )

@@ -12,6 +12,7 @@ from typing import Any
 from jax_slowfast.cli import flags, shell
 from jax_slowfast.cli.launch import OpenModel, launch
 from jax_slowfast.config.settings import Settings
+from jax_slowfast.decoding.resolve import Resolved, resolve
 from jax_slowfast.engine.request import Frame, Request, settings_of
 from jax_slowfast.errors import InputError
 from jax_slowfast.io.files import OutputFile
@@ -64,7 +65,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _start(argv: Sequence[str] | None) -> int:
     arguments = flags.parse(build_parser, argv)
-    settings = flags.before_the_model(partial(flags.settings_from, arguments), arguments)
+    settings = flags.settings_from(arguments)
     if arguments.output == "-" and _gives_rows(arguments, settings):
         arguments.output = None
     for stop in (stop for stop in arguments.stop if "\\n" in stop):
@@ -83,9 +84,10 @@ def _generate(
     settings: Settings, arguments: argparse.Namespace, scratch: Path, open_model: OpenModel
 ) -> int:
     output, stats, trace = _outputs(arguments, scratch)
-    if arguments.row_settings and arguments.model != "demo":  # Rows go on top of its defaults.
-        settings = flags.settings_from(arguments, open_model().checkpoint.default_settings)
-    rows = Samples(_rows(arguments, settings, scratch), settings)
+    beneath = (
+        resolve(settings, open_model().checkpoint.conventions) if arguments.row_settings else None
+    )
+    rows = Samples(_rows(arguments, beneath, scratch), settings)
     alone = not _gives_rows(arguments, settings)
     total = _check_rows(rows, arguments)
 
@@ -93,7 +95,6 @@ def _generate(
 
     generator = open_model()
     checkpoint, live = generator.checkpoint, None
-    settings = flags.settings_from(arguments, checkpoint.default_settings)
     watchers: list[Callable[[Frame], None]] = []
     frames: list[Frame] = []
     if trace:
@@ -150,20 +151,18 @@ def _gives_rows(arguments: argparse.Namespace, settings: Settings) -> bool:
 
 
 def _write_trace(file: OutputFile, frames: Sequence[Frame], job: "Job") -> None:
-    from jax_slowfast.decoding.model_settings import in_force
     from jax_slowfast.viz.page import render
 
     if not (frames and (result := frames[-1].result)) or result.error:
         notice(f"note: {file.name} is not written, since there was no answer to watch")
         return
     request = next(row.request for row in job.rows if row.request.id == result.id)
-    checkpoint, own = job.generator.checkpoint, settings_of(request, job.settings)
+    checkpoint = job.generator.checkpoint
+    settings = resolve(settings_of(request, job.settings), checkpoint.conventions)
     prompt = job.generator.encoder.prompt(
-        request, raw=job.raw, continues=own.continue_final_message
+        request, raw=job.raw, continues=settings.continue_final_message
     )
-    file.write(
-        render(frames, prompt, request.suffix, checkpoint, in_force(own, checkpoint.conventions))
-    )
+    file.write(render(frames, prompt, request.suffix, checkpoint, settings.in_force()))
 
 
 def _outputs(arguments: argparse.Namespace, scratch: Path) -> list[OutputFile | None]:
@@ -210,10 +209,11 @@ def _check_rows(rows: Iterable[InputRow], arguments: argparse.Namespace) -> int:
     return total
 
 
-def _rows(arguments: argparse.Namespace, settings: Settings, scratch: Path) -> Iterable[InputRow]:
+def _rows(
+    arguments: argparse.Namespace, beneath: Resolved | None, scratch: Path
+) -> Iterable[InputRow]:
     if arguments.input is not None:
-        base = settings if arguments.row_settings else None
-        return flags.input_file(arguments, scratch, arguments.stop, base)
+        return flags.input_file(arguments, scratch, arguments.stop, beneath)
     if arguments.prompt is None and arguments.model != "demo":
         raise InputError("give --prompt or --input")
     prompt = SAMPLE_QUESTION if arguments.prompt is None else arguments.prompt

@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 from jax_slowfast.cli import flags
 from jax_slowfast.cli.launch import OpenModel
-from jax_slowfast.config.defaults import default_settings
 from jax_slowfast.config.settings import Settings
 from jax_slowfast.engine.generator import Generator
 from jax_slowfast.errors import InputError
@@ -19,6 +18,7 @@ from jax_slowfast.evaluation.configs import (
     as_baseline,
     model_labels,
     read_candidates,
+    read_config,
 )
 
 
@@ -44,7 +44,10 @@ class Lineup:
         """With no --config, a bidirectional model runs `defaults`, and a causal one its own."""
         self._arguments, self._task, self._prompting = arguments, task, prompting
         self._defaults = defaults
-        flags.before_the_model(self._read, arguments)
+        self._given = flags.given_settings(arguments)
+        Settings(**self._given)
+        for config in arguments.config or ():
+            read_config(config, task)
 
     def entries(self, open_model: OpenModel) -> list[Entry]:
         names = [self._arguments.model, *dict.fromkeys(self._arguments.versus)]
@@ -60,7 +63,7 @@ class Lineup:
             )
             try:
                 for each in own.candidates:
-                    generator.check(replace(each.settings, n=None))
+                    generator.resolve(each.settings.override({"n": None}))
             except InputError as error:
                 raise InputError(f"{generator.checkpoint.name}: {error}") from None
             labelled = [
@@ -71,10 +74,7 @@ class Lineup:
         return entries
 
     def _entry(self, generator: Generator) -> Entry:
-        return Entry(generator, *self._read(generator.checkpoint.default_settings))
-
-    def _read(self, base: Settings) -> tuple[Prompting, list[Candidate]]:
-        causal = base != default_settings(None)
-        configs = self._arguments.config or ([None] if causal else self._defaults)
-        given = flags.given_settings(self._arguments)
-        return read_candidates(configs, self._task, given, self._prompting, base)
+        conventions = generator.checkpoint.conventions
+        configs = self._arguments.config or ([None] if conventions.causality else self._defaults)
+        read = read_candidates(configs, self._task, self._given, self._prompting, conventions)
+        return Entry(generator, *read)

@@ -10,7 +10,6 @@ from typing import NamedTuple
 from jax_slowfast.cli import flags, shell
 from jax_slowfast.cli.benchmarks import Benchmarks, add_benchmark_flags, need_eval_extra
 from jax_slowfast.cli.launch import OpenModel, launch
-from jax_slowfast.config.settings import plugin_digests
 from jax_slowfast.config.values import Values
 from jax_slowfast.engine.request import stored_fields
 from jax_slowfast.errors import InputError
@@ -75,7 +74,6 @@ def _start(argv: Sequence[str] | None) -> int:
 
 
 def _tune(began: float, arguments: argparse.Namespace, scratch: Path, open_model: OpenModel) -> int:
-    from jax_slowfast.engine.rehearsal import rehearse
     from jax_slowfast.jobs.fingerprints import digest, model_digest
     from jax_slowfast.tuning.evaluator import Evaluator
     from jax_slowfast.tuning.journal import Journal
@@ -84,31 +82,25 @@ def _tune(began: float, arguments: argparse.Namespace, scratch: Path, open_model
     from jax_slowfast.tuning.search import Search
     from jax_slowfast.tuning.space import Space
 
-    space, outputs = Space(flags.given_settings(arguments)), _outputs(arguments, scratch)
+    outputs, generator = _outputs(arguments, scratch), open_model()
+    space = Space(flags.given_settings(arguments), generator.checkpoint.conventions)
+    for settings in (space.fixed.said, space.plain):
+        generator.resolve(settings)
     objective: Objective
     if arguments.tasks:
         benchmarks = Benchmarks(arguments)
         prompting = Prompting(None, arguments.shots, arguments.bos, arguments.raw)
-        generator = open_model()
         prompt_sets = [
             benchmarks.prompt_set(name, prompting, generator, scratch) for name in benchmarks.names
         ]
         objective = TaskScore(prompt_sets, space.plain)
     else:
         rows = flags.input_file(arguments, scratch)
-        objective, generator = Agreement(row.request for row in rows), open_model()
-    checkpoint = generator.checkpoint
-    if not checkpoint.family.has_mask:
-        raise InputError("tune has nothing to search: this model's only sampler is autoregressive")
-    if checkpoint.family.causality:
-        space = Space(flags.given_settings(arguments), checkpoint.defaults["block_length"])
-        generator.check(space.fixed)
-    generator.check(space.plain)
-    rehearse(space.fixed, checkpoint.conventions, generator.plan.architecture)
+        objective = Agreement(row.request for row in rows)
 
     raw = bool(arguments.tasks or arguments.raw)
     asked = [[stored_fields(request) for request in row] for row in objective.requests]
-    code = plugin_digests(space.fixed)
+    code = [*space.fixed.plugins.values()]
     fingerprint = {
         "model or dtype": model_digest(generator),
         "input or --limit": digest([asked, raw, min(arguments.limit, len(asked))]),

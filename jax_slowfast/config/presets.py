@@ -1,13 +1,13 @@
 """Config files, and the presets that ship as such files."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from copy import deepcopy
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from jax_slowfast.config.settings import Settings
+from jax_slowfast.config.settings import Settings, settings_from
 from jax_slowfast.errors import InputError, suggestion
 from jax_slowfast.io.text import expanded, read_json_object
 
@@ -57,12 +57,21 @@ def open_config(name: str) -> Iterator[dict[str, Any]]:
 
 
 def load_settings(name: str) -> Settings:
-    """The settings of a config that holds fields of `Settings`."""
+    """The settings of a preset or a config file."""
     return apply_config(name, Settings())
+
+
+def chosen_settings(config: str | None, changes: Mapping[str, Any]) -> Settings:
+    """Flags or keywords, on top of a config if one is named."""
+    return (load_settings(config) if config else Settings()).override(changes)
 
 
 def apply_config(name: str, base: Settings) -> Settings:
     with open_config(name) as entries:
         if "benchmarks" in entries:
             raise InputError("it holds settings for each benchmark, which only evaluate reads")
-        return base.override(entries)
+        return as_config(base).override(entries)
+
+
+def as_config(settings: Settings) -> Settings:
+    return settings_from(settings.given, from_config=True)

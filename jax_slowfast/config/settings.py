@@ -1,24 +1,20 @@
 """The sampling settings, which the library, the flags and config files share.
 
 Those that apply everywhere are declared here. Each sampler, cache rule and logits processor
-declares its own, in its own file, and they become fields of `Settings` as it is registered.
+declares its own, in its own file. `decoding/resolve.py` says what they come to on a model.
 """
 
-import dataclasses
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from jax_slowfast.config.registry import (
     CACHES,
+    OPTIONS,
     PROCESSORS,
     REGISTRIES,
     SAMPLERS,
-    Configurable,
-    Context,
     Names,
-    Option,
-    Registry,
     declared,
     setting,
 )
@@ -31,26 +27,24 @@ from jax_slowfast.config.values import (
     Pattern,
     Schema,
     Texts,
+    TopK,
     Values,
     one_of,
 )
 from jax_slowfast.errors import InputError, suggestion
 
 MOST_DRAFTS, MOST_SAMPLES = 16, 4096
-EXACT = "exact"
-"""The cache of every block-causal or autoregressive model, and of no other."""
 CONSTRAINTS = "regex", "json_schema"
-NO_DRAFTS = "a draft takes committed tokens to be final, and this sampler revises them"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
-    """How to generate. None means the default, and a setting that would be ignored is refused."""
+class CommonSettings:
+    """The settings that belong to no one sampler, cache rule or processor."""
 
     sampler: str = setting(
-        "slowfast",
+        None,
         Names(registry=SAMPLERS),
-        "which positions a step commits; a causal model has its own default",
+        "which positions a step commits (default: slowfast, or a causal model's own)",
     )
     gen_length: int = setting(256, COUNT, "positions in the response")
     block_length: int | None = setting(
@@ -61,6 +55,7 @@ class Settings:
         Values(int, 0, LONGEST, ("none",)),
         "masks after the block that stay in view, plus the last position (default: none, all do)",
         off="none",
+        needs="block_length",
     )
     confidence: str | None = setting(
         None,
@@ -80,7 +75,11 @@ class Settings:
         "where a chat ends with the assistant's message, go on with it and open no new turn",
         off=False,
     )
-    cache: str = setting("none", Names(registry=CACHES), "which positions a step recomputes")
+    cache: str = setting(
+        None,
+        Names(registry=CACHES),
+        "which positions a step recomputes (default: none, or exact for a causal model)",
+    )
     speculate: int | None = setting(
         None,
         Values(int, 0, MOST_DRAFTS),
@@ -89,8 +88,12 @@ class Settings:
     )
     cfg_scale: float = setting(0.0, NON_NEGATIVE, "strength of classifier-free guidance")
     temperature: float = setting(0.0, NON_NEGATIVE, "0 takes the likeliest token")
-    top_k: int | None = setting(None, COUNT, "draw among the k likeliest tokens")
-    top_p: float | None = setting(None, FRACTION, "draw among the likeliest tokens that sum to p")
+    top_k: int | None = setting(
+        None, TopK(int, 1, LONGEST), "draw among the k likeliest tokens", needs="temperature"
+    )
+    top_p: float | None = setting(
+        None, FRACTION, "draw among the likeliest tokens that sum to p", needs="temperature"
+    )
     seed: int = setting(0, Values(int, 0, 2**64 - 1), "with a prompt's id, fixes its draws")
     early_stop: bool = setting(True, Values(bool), "stop once the answer is complete")
     n: int | None = setting(None, Values(int, 1, MOST_SAMPLES), "answers for each prompt")
@@ -109,178 +112,88 @@ class Settings:
         None, Names(registry=PROCESSORS), "a logits processor that --plugin registers"
     )
 
-    if TYPE_CHECKING:  # A type checker cannot see the registered fields.
 
-        def __init__(self, **settings: Any) -> None: ...
-        def __getattr__(self, name: str) -> Any: ...
+OPTIONS.update((name, option) for name, (_, option) in declared(CommonSettings).items())
 
-    def __post_init__(self) -> None:
-        for name, option in OPTIONS.items():
-            value = getattr(self, name)
-            if value is None or (value := option.values.check(name, value)) == option.off:
-                object.__setattr__(self, name, None if option.kind else option.default)
-                continue
-            object.__setattr__(self, name, value)
-            if reason := _why_ignored(name, vars(self)):
-                raise InputError(f"{name} would have no effect: {reason}")
-        if (self.min_length or 0) > self.gen_length:
-            raise InputError(f"min_length {self.min_length} is above gen_length {self.gen_length}")
-        if self.speculate and SAMPLERS.classes[self.sampler].revises:
-            raise InputError(f"speculate cannot go with sampler {self.sampler}: {NO_DRAFTS}")
-        if self.regex and self.json_schema:
-            raise InputError("give regex or json_schema, and not both")
-        if self.speculate and self.constraint:
-            raise InputError(f"speculate cannot go with {self.constraint}, which checks each step")
-        if self.speculate and self.temperature:
-            raise InputError("speculate is for greedy sampling: it cannot go with a temperature")
-        if self.speculate and not CACHES.classes[self.cache].allows_drafts:
-            others = caches_that_allow_drafts()
-            raise InputError(
-                f"speculate cannot go with cache {self.cache}, where each step changes what the "
-                f"next one reads: use cache {', '.join(others[:-1])} or {others[-1]}"
-            )
 
-    @property
-    def constraint(self) -> str | None:
-        """The name of the setting that the answer must keep to, if any."""
-        return next((name for name in CONSTRAINTS if getattr(self, name)), None)
+@dataclass(frozen=True, init=False, eq=False, repr=False)
+class Settings:
+    """What the user said about how to generate. The model's defaults fill in the rest.
+
+    Each value is checked here. Whether they go together depends on the model, and is checked when
+    they are used. A setting can be read as an attribute, which is None where it is off or where a
+    model or a rule decides it.
+    """
+
+    given: Mapping[str, Any]
+    from_config: bool
+    """A config is complete: the model's default preset does not lie beneath it."""
+
+    def __init__(self, **settings: Any) -> None:
+        # These come first, since a missing plugin explains its unknown settings.
+        kinds, given = [registry.kind for registry in REGISTRIES], {}
+        for name in sorted(settings, key=lambda name: name not in kinds):
+            if name not in OPTIONS:
+                raise InputError(f"unknown setting {name!r}{suggestion(name, OPTIONS)}")
+            if settings[name] is not None:
+                given[name] = OPTIONS[name].values.check(name, settings[name])
+        given = {name: value for name, value in given.items() if value is not None}
+        vars(self).update(given=given, from_config=False)
 
     def override(self, changes: Mapping[str, Any]) -> "Settings":
-        """These settings with `changes` applied. Old ones that no longer apply are dropped."""
-        for kind in changes.keys() & {each.kind for each in REGISTRIES}:
-            if changes[kind] is not None:  # First, since a missing plugin explains the rest.
-                OPTIONS[kind].values.check(kind, changes[kind])
-        for name in changes.keys() - OPTIONS.keys():
-            raise InputError(f"unknown setting {name!r}{suggestion(name, OPTIONS)}")
-        merged = {**vars(self), **changes}
-        kept = {name: value for name, value in merged.items() if not _why_ignored(name, merged)}
-        if merged["sampler"] != self.sampler:  # These were chosen for the old sampler.
-            kept = {k: v for k, v in kept.items() if OPTIONS[k].kind != "sampler"}
-            del kept["confidence"]
-        if any(changes.get(name) for name in CONSTRAINTS):  # One takes the other's place.
-            kept = {k: v for k, v in kept.items() if k not in CONSTRAINTS}
-        return Settings(**{**kept, **changes})
+        """These settings with `changes`, where None unsets one. Those made idle are dropped."""
+        merged = {**self.given, **changes}
+        has_new_sampler = merged.get("sampler") != self.given.get("sampler", merged.get("sampler"))
 
-    def in_force(self, family_rules: str) -> dict[str, Any]:
-        """Every setting that has an effect, with the defaults filled in, as a config holds them."""
-        context = context_of(self, family_rules, self.gen_length)
-        # Stored fingerprints name these three when they are unset, and no others.
-        always = ("top_k", "top_p", "block_length")
-        common = {
-            name: value
-            for name, value in vars(self).items()
-            if value is not None or name in always
-            if not (OPTIONS[name].kind or _why_ignored(name, vars(self)) or name == "confidence")
-        }
-        sampler, *others = (each.configure(vars(self), context) for each in _in_use(self))
-        # They also name the default measure under the fixed sampler alone.
-        default = SAMPLERS.classes[self.sampler].default_confidence
-        named = self.sampler == "fixed" or context.confidence != default
-        return {
-            **common,
-            **_values_of(sampler),
-            **({"confidence": context.confidence} if named else {}),
-            **{name: value for each in others for name, value in _values_of(each).items()},
-            "block_length": context.block_length,
-        }
+        def stays(name: str) -> bool:
+            option = OPTIONS[name]
+            if has_new_sampler and (option.kind == "sampler" or name == "confidence"):
+                return False  # It was chosen for the old one.
+            if name in CONSTRAINTS:  # One takes the other's place.
+                return not any(map(changes.get, CONSTRAINTS))
+            return (option.kind or option.needs) not in changes or option.applies(merged)
+
+        kept = {name: value for name, value in self.given.items() if stays(name)}
+        return settings_from({**kept, **changes}, from_config=self.from_config)
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in OPTIONS:
+            raise AttributeError(f"there is no setting {name!r}")
+        return OPTIONS[name].or_default(self.given.get(name))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Settings) and self._identity() == other._identity()
+
+    def __hash__(self) -> int:
+        return hash(self._identity())
+
+    def __repr__(self) -> str:
+        return f"Settings({', '.join(f'{name}={value!r}' for name, value in self.given.items())})"
+
+    def _identity(self) -> Hashable:
+        """A sampler or processor that is an object may hold arrays, and so equals only itself."""
+        return self.from_config, frozenset(
+            (name, value if isinstance(value, str | int | float | tuple) else id(value))
+            for name, value in self.given.items()
+        )
 
 
-OPTIONS: dict[str, Option] = {}
-_COMMON = {name: option for name, (_, option) in declared(Settings).items()}
-
-
-def _declare_registered_settings() -> None:
-    """Makes `Settings` anew in place, so that those who imported it see the new fields."""
-    options = dict(_COMMON)
-    for registry in REGISTRIES:
-        for name, option in registry.options().items():
-            if name in options or (hasattr(Settings, name) and name not in OPTIONS):
-                raise InputError(f"the name {name} is taken: {option.owners[-1]} needs another")
-            options[name] = option
-    # A setting that its class has dropped stays, with no owner, since older instances hold it.
-    options |= {
-        k: dataclasses.replace(v, owners=()) for k, v in OPTIONS.items() if k not in options
-    }
-    fields = [
-        (name, Any, dataclasses.field(default=None if option.kind else option.default))
-        for name, option in options.items()
-    ]
-    hook = {"__post_init__": Settings.__post_init__}
-    made = dataclasses.make_dataclass("Settings", fields, namespace=hook, frozen=True, kw_only=True)
-    for name in ("__init__", "__eq__", "__hash__", "__repr__", "__dataclass_fields__", *options):
-        setattr(Settings, name, getattr(made, name))
-    OPTIONS.clear()
-    OPTIONS.update(options)
-
-
-_declare_registered_settings()
-Registry.on_change.append(_declare_registered_settings)
+def settings_from(given: Mapping[str, Any], from_config: bool) -> Settings:
+    """The inverse of `vars(settings)`."""
+    settings = Settings(**given)
+    vars(settings)["from_config"] = from_config
+    return settings
 
 
 def shortened(settings: Settings, gen_length: int) -> Settings:
     """For a response that has no more than `gen_length` positions."""
-    length = min(gen_length, settings.gen_length)
-    least = settings.min_length and min(settings.min_length, length)
-    return dataclasses.replace(settings, gen_length=length, min_length=least)
+    if gen_length >= settings.gen_length:
+        return settings
+    least = settings.min_length and min(settings.min_length, gen_length)
+    return settings.override({"gen_length": gen_length, "min_length": least})
 
 
-def refuse_n(settings: Settings) -> None:
-    """For the callers that give one answer to each request."""
-    if (settings.n or 1) > 1:
-        raise InputError("n is for the commands generate and evaluate, and for generate_many")
-
-
-def plugins_in(settings: Settings) -> dict[str, str]:
-    """The user's rules that these settings run, such as "sampler mine", with their digests."""
-    chosen = ((each, getattr(settings, each.kind)) for each in REGISTRIES)
-    return {
-        f"{each.kind} {name}": each.digests[name] for each, name in chosen if name in each.digests
-    }
-
-
-def plugin_digests(settings: Settings) -> list[str]:
-    """Of the user's code that these settings run, for a fingerprint to cover."""
-    return list(plugins_in(settings).values())
-
-
-def measure_of(settings: Settings) -> str:
-    """The measure of confidence that was asked for, or else the sampler's default."""
-    return settings.confidence or SAMPLERS.classes[settings.sampler].default_confidence
-
-
-def context_of(settings: Settings, family_rules: str, canvas_length: int) -> Context:
-    block_causal = settings.cache == EXACT
-    block_length = settings.block_length or settings.gen_length
-    return Context(
-        gen_length=settings.gen_length,
-        block_length=block_length if block_causal else min(block_length, settings.gen_length),
-        block_causal=block_causal,
-        has_suffix_window=settings.suffix_window is not None,
-        confidence=measure_of(settings),
-        family_rules=family_rules,
-        canvas_length=canvas_length,
-    )
-
-
-def caches_that_allow_drafts() -> list[str]:
-    return [name for name, rule in CACHES.classes.items() if rule.allows_drafts and name != EXACT]
-
-
-def _in_use(settings: Settings) -> list[Registry]:
-    return [each for each in REGISTRIES if getattr(settings, each.kind)]
-
-
-def _values_of(rule: Configurable) -> dict[str, Any]:
-    values = {name: getattr(rule, field) for name, (field, _) in declared(rule).items()}
-    return {name: value for name, value in values.items() if value is not None}
-
-
-def _why_ignored(name: str, values: Mapping[str, Any]) -> str | None:
-    if name in ("top_k", "top_p") and not values["temperature"]:
-        return "it needs a temperature above 0"
-    if name == "suffix_window" and values["block_length"] is None:
-        return "it starts where a block ends, and so needs a block_length"
-    if not (option := OPTIONS[name]).applies(values):
-        kind, owners = str(option.kind), " or ".join(option.owners)
-        return f"it belongs to {kind} {owners}, and the {kind} is {values[kind] or 'not set'}"
-    return None
+def without_idle_filters(changes: Mapping[str, Any], settings: Settings) -> dict[str, Any]:
+    """Clients send `top_k` and `top_p` whatever the temperature, which is no mistake of theirs."""
+    draws = changes.get("temperature", settings.temperature)
+    return {k: v for k, v in changes.items() if draws or OPTIONS[k].needs != "temperature"}

@@ -2,10 +2,12 @@
 
 import json
 import math
-import numbers
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from functools import cache
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import Field, TypeAdapter, ValidationError
 
 from jax_slowfast.errors import InputError
 from jax_slowfast.io.text import parse_json
@@ -62,16 +64,30 @@ class Values:
 
     def check(self, name: str, value: Any) -> Any:
         """The value as its plain Python type, so that 1 and 1.0 share a compiled program."""
-        if isinstance(value := plain(value), str):
-            valid = value in self.words
-        elif self.kind is None or self.kind is bool or isinstance(value, bool):
-            valid = type(value) is self.kind
-        else:
-            number: Any = numbers.Integral if self.kind is int else numbers.Real
-            valid = isinstance(value, number) and self.least <= value <= min(self.most, 1e30)
-        if not valid:
-            raise InputError(f"{name} must be {self}, not {value!r}")
-        return value if isinstance(value, str) or self.kind is None else self.kind(value)
+        try:
+            return _validator(self).validate_python(plain(value), strict=True)
+        except ValidationError:
+            raise InputError(f"{name} must be {self}, not {plain(value)!r}") from None
+
+
+@cache
+def _validator(values: Values) -> TypeAdapter[Any]:
+    words: Any = Literal.__getitem__(values.words) if values.words else None
+    if values.kind is None or values.kind is bool:
+        return TypeAdapter(values.kind or words)
+    most = min(values.most, 10**30)  # So that every number is finite in float32.
+    least = max(values.least, -(10**30))
+    if values.kind is int:
+        least, most = math.ceil(least), math.floor(most)
+    number: Any = Annotated[values.kind, Field(ge=least, le=most)]
+    return TypeAdapter(number | words if words else number)
+
+
+class TopK(Values):
+    def check(self, name: str, value: Any) -> int | None:
+        """Other libraries and servers turn it off with 0 or -1."""
+        is_off = type(value := plain(value)) in (int, float) and value in (0, -1)
+        return None if is_off else super().check(name, value)
 
 
 class Texts(Values):

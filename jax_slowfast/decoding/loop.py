@@ -2,11 +2,11 @@
 
 A response starts as masks, and each step fills some of them in:
 
-1. The sampler names the positions to predict (`commit.choose_targets`).
-2. The cache rule names the positions to recompute (`plan`). Step 0, the prefill, takes them all.
-   For a causal model, they follow from its mask (`causal`).
+1. The sampler names the positions to predict (`choose_targets`).
+2. The decoder plans the pass (`plan_pass`): by the cache rule under bidirectional attention, and
+   from its mask for a causal model. Step 0, the prefill, computes every position.
 3. One forward pass computes those for the whole batch, against the KV cache (`forward`).
-4. The head predicts a token and its confidence for each candidate position (`head`).
+4. The head predicts a token and its confidence for each candidate position (`predict`).
 5. The sampler picks the predictions to keep, and they are written to the canvas (`commit`).
 
 Every sequence is at its own step, but all shapes are fixed. So the loop is one compiled
@@ -22,21 +22,17 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int, PRNGKeyArray
 
-from jax_slowfast.decoding import causal, speculation
+from jax_slowfast.decoding import speculation
 from jax_slowfast.decoding.canvas import Canvas
-from jax_slowfast.decoding.commit import begin, choose_targets, commit
+from jax_slowfast.decoding.commit import begin, choose_targets, plan_pass
 from jax_slowfast.decoding.forward.features import forward
 from jax_slowfast.decoding.forward.kv_cache import KVCache, cache_shapes, zeros
 from jax_slowfast.decoding.head.predict import predict
-from jax_slowfast.decoding.plan import plan_pass
 from jax_slowfast.decoding.recipe import Recipe
 from jax_slowfast.decoding.state import State, choose
 from jax_slowfast.errors import InputError
 from jax_slowfast.models.interface import MaskPredictor
 from jax_slowfast.models.transformer import Transformer
-
-NO_SUFFIX = "a suffix is refused: a causal model cannot see text that follows its answer"
-NO_PROMPT = "the prompt is empty, and this model predicts from the token before"
 
 
 def init(recipe: Recipe, canvas: Canvas, key: PRNGKeyArray | None = None) -> State:
@@ -44,11 +40,10 @@ def init(recipe: Recipe, canvas: Canvas, key: PRNGKeyArray | None = None) -> Sta
     _refuse_explicit_axes(canvas)
     if canvas.gen_length != (asked := recipe.gen_length - recipe.overhang):
         raise InputError(f"the canvas has gen_length {canvas.gen_length}, and the settings {asked}")
-    if recipe.causality and not isinstance(canvas.real, jax.core.Tracer):
-        if (canvas.is_prompt.sum(1) < canvas.context_length).any():
-            raise InputError(NO_SUFFIX)
-        if recipe.causal_by_token and not canvas.context_length.all():
-            raise InputError(NO_PROMPT)
+    if not isinstance(canvas.real, jax.core.Tracer):
+        prompts = canvas.is_prompt.sum(1)
+        has_suffix = bool((prompts < canvas.context_length).any())
+        recipe.decoder.check_context(has_prompt=bool(prompts.all()), has_suffix=has_suffix)
     canvas = canvas.widened(recipe.overhang)
     if key is None:
         key = jax.random.wrap_key_data(jnp.asarray(recipe.seed), impl="threefry2x32")
@@ -60,7 +55,7 @@ def init_store(model: MaskPredictor, recipe: Recipe, canvas: Canvas) -> KVCache 
     if not recipe.cache.uses_kv_cache:
         return None
     if not isinstance(model, Transformer):
-        raise InputError("a cache needs a model with layers, such as a Transformer")
+        raise InputError('a cache needs a model with layers: for this one, set cache="none"')
     length = canvas.context_width + recipe.gen_length
     return zeros(cache_shapes(model, recipe, len(canvas.tokens), length))
 
@@ -75,22 +70,15 @@ def step(
     _refuse_explicit_axes(model)
     if recipe.cache.uses_kv_cache != (store is not None):
         raise InputError("store must be the KV cache for this recipe: make it with init_store")
-    # Under speculation, each draft goes through the pass as a sequence of its own.
-    batch, batch_recipe = (
-        speculation.with_drafts(recipe, state) if recipe.drafts else (state, recipe)
-    )
+    batch, batch_recipe = speculation.with_drafts(recipe, state)
     blocks, targets = batch_recipe.vmap(choose_targets)(batch)
-    plan = batch_recipe.vmap(causal.plan_pass if recipe.causality else plan_pass)(
-        batch, blocks, targets.view
-    )
+    plan = batch_recipe.vmap(plan_pass)(batch, blocks, targets)
     features, store, padding = forward(model, recipe, plan, store)
     targets = targets._replace(candidates=targets.candidates & batch.running[:, None])
     predictions = predict(model, batch_recipe, batch, features, targets.candidates)
-
-    if recipe.drafts:
-        after = speculation.verify(recipe, state, batch, targets, predictions, plan.recomputed)
-    else:
-        after = recipe.vmap(commit)(state, blocks, targets, predictions, plan.recomputed)
+    after = speculation.commit_all(
+        recipe, state, batch, blocks, targets, predictions, plan.recomputed
+    )
     after = after.replace(padding=after.padding.at[state.running.argmax()].add(padding))
     return choose(state.running, after, state), store
 
@@ -109,7 +97,7 @@ def run(
 
     By default that is to the end of them all. The KV cache is donated: use the returned one.
     """
-    limit = recipe.most_passes if max_steps is None else max_steps
+    limit = recipe.decoder.most_passes(recipe.most_steps) if max_steps is None else max_steps
     Carry = tuple[Any, State, KVCache | None]
 
     def unfinished(carry: Carry) -> Bool[Array, ""]:

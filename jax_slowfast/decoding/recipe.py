@@ -1,4 +1,4 @@
-"""Settings as the loop takes them: a pytree of the sampler, the cache rule and the rest."""
+"""Settings as the loop takes them: a pytree of the decoder, the sampler, the cache and the rest."""
 
 from __future__ import annotations
 
@@ -6,24 +6,27 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, UInt32
 
 from jax_slowfast.caches.base import CacheRule
-from jax_slowfast.config.registry import CACHES, PROCESSORS, SAMPLERS
-from jax_slowfast.config.settings import NO_DRAFTS, Settings, context_of, refuse_n
+from jax_slowfast.config.settings import Settings
 from jax_slowfast.config.values import LONGEST, Values
-from jax_slowfast.decoding.canvas import Canvas
+from jax_slowfast.decoding.decoders.base import Decoder
 from jax_slowfast.decoding.head.logits import Predictor
 from jax_slowfast.decoding.head.steering import TokenBias, token_bias
-from jax_slowfast.decoding.model_settings import for_model
+from jax_slowfast.decoding.policies import (
+    AnyPolicy,
+    Constrained,
+    DeferringRepeats,
+    Policy,
+    Revising,
+)
+from jax_slowfast.decoding.resolve import NO_DRAFTS, Resolved, resolve
 from jax_slowfast.errors import InputError
-from jax_slowfast.models.causality import Causality
 from jax_slowfast.models.interface import Conventions
 from jax_slowfast.pytrees import PyTree, static
-from jax_slowfast.samplers.autoregressive import SelfSpeculative
-from jax_slowfast.samplers.base import Block, Sampler
+from jax_slowfast.samplers.base import Sampler, SamplerSettings
 from jax_slowfast.samplers.revising import RevisingSampler
 
 Output = TypeVar("Output")
@@ -32,6 +35,7 @@ Output = TypeVar("Output")
 class Recipe(PyTree):
     """How to sample. Its numbers are traced, except for those that fix a shape."""
 
+    decoder: Decoder
     sampler: Sampler
     cache: CacheRule
     predictor: Predictor
@@ -43,23 +47,21 @@ class Recipe(PyTree):
     gen_length: int = static()
     """With the overhang."""
     block_length: int = static()
-    shifted: bool = static()
-    suffix_window: int | None = static(None)
-    drafts: int = static(0)
-    confidence: str | None = static(None)
+    suffix_window: int | None = static(default=None)
+    drafts: int = static(default=0)
+    confidence: str | None = static(default=None)
     defer_repeats: bool = False
     bias: TokenBias | None = None
     min_length: int | None = None
     processor: Callable[..., Float[Array, " V"]] | None = None
     """A `LogitsProcessor`, or any pytree that is called as one."""
-    causality: Causality | None = static(None)
-    overhang: int = static(0)
+    overhang: int = static(default=0)
     """Room after the response, for a last block that is filled whole."""
-    constraint_words: int = static(0)
-    """The size of a bit mask over the vocabulary, or 0 if no sequence has a regex or a schema."""
-    per_sequence: bool = static(False)
+    bitmask_words: int = static(default=0)
+    """The size of a token bitmask, or 0 if no sequence has a regex or a schema."""
+    per_sequence: bool = static(default=False)
     """Whether each number has a leading axis, with an entry for each sequence of the batch."""
-    switches: bool = static(False)
+    switches: bool = static(default=False)
     """Whether the program is compiled with an option under which `lax.switch` copies nothing."""
 
     @property
@@ -80,39 +82,23 @@ class Recipe(PyTree):
     @property
     def most_steps(self) -> int:
         extra = self.sampler.extra_steps if isinstance(self.sampler, RevisingSampler) else 0
-        rewrite = self.gen_length if self.constraint_words else 0
+        rewrite = self.gen_length if self.bitmask_words else 0
         return self.gen_length + Values(int, 0, LONGEST).check("extra_steps", extra) + rewrite
 
     @property
-    def most_passes(self) -> int:
-        return 2 * self.most_steps + 1 if self.causal_by_token else self.most_steps
-
-    @property
-    def causal_by_token(self) -> bool:
-        return self.causality is Causality.TOKENS
-
-    @property
-    def self_speculates(self) -> bool:
-        return isinstance(self.sampler, SelfSpeculative)
-
-    def block_start(self, position: Int[Array, ""], canvas: Canvas) -> Int[Array, ""]:
-        """Of the block that holds a position. It is negative if the prompt shares that block."""
-        if self.self_speculates:  # Its block starts wherever the last round ended.
-            return position
-        if self.causality is None:
-            return position // self.block_length * self.block_length
-        return self.causality.block_start(position, canvas.context_length, self.block_length)
+    def policy(self) -> AnyPolicy:
+        """Made when it is needed, so that `replace(sampler=...)` is enough."""
+        sampler = self.sampler
+        plain = Revising(sampler) if isinstance(sampler, RevisingSampler) else Policy(sampler)
+        policy = DeferringRepeats(plain, self.defer_repeats, self.end_ids)
+        return Constrained(policy) if self.bitmask_words else policy
 
     def check(self) -> None:
+        """Of a sampler that `replace` put in, which `resolve` never saw."""
         if self.drafts and self.sampler.revises:
             raise InputError(f"speculate cannot go with {type(self.sampler).__name__}: {NO_DRAFTS}")
-
-    def longest_view(self, block: Block, canvas: Canvas) -> Int[Array, ""]:
-        """The most response positions in view: to the suffix window's end, and the last one."""
-        if self.suffix_window is None:
-            return canvas.response_length
-        end = jnp.maximum(block.hi + self.suffix_window, canvas.given_until())
-        return jnp.minimum(end + 1, canvas.response_length)
+        if isinstance(self.decoder, SamplerSettings) and type(self.sampler) is not Sampler:
+            raise InputError("a recipe that decodes left to right takes no sampler of your own")
 
     def vmap(self, function: Callable[..., Output]) -> Callable[..., Output]:
         """Maps `function(recipe, ...)` over a batch, giving each sequence its own numbers."""
@@ -129,59 +115,50 @@ class Recipe(PyTree):
 
     @classmethod
     def build(cls, settings: Settings, conventions: Conventions) -> Recipe:
-        refuse_n(settings)
-        if settings.constraint:
+        resolved = resolve(settings, conventions)
+        resolved.refuse_n()
+        if resolved.constraint:
             raise InputError(
-                f"{settings.constraint} is checked on the host between passes, so a recipe cannot "
+                f"{resolved.constraint} is checked on the host between passes, so a recipe cannot "
                 "hold it: use load(...).generate"
             )
-        return build_recipe(settings, conventions)
+        return build_recipe(resolved)
 
 
-def build_recipe(settings: Settings, conventions: Conventions, room: int | None = None) -> Recipe:
+def build_recipe(settings: Resolved, room: int | None = None) -> Recipe:
     """For a canvas with `room` for a response, of which the settings may use less."""
-    gen_length = room or settings.gen_length
-    settings, causality = for_model(settings, conventions), conventions.causality
-    block_length = settings.block_length or gen_length
-    overhang = block_length - 1 if causality and causality.fills_whole_blocks else 0
-    if causality and not overhang:  # The canvas must hold a block, as it sets the prompt's grid.
-        overhang = max(0, block_length - gen_length)
-    gen_length += overhang
-    context = context_of(settings, conventions.rules, gen_length)
-    context = context._replace(strict_threshold=conventions.strict_threshold)
-    predictor = Predictor(
-        mask_id=conventions.mask_id,
-        temperature=settings.temperature,
-        top_k=settings.top_k or 0,
-        top_p=1.0 if settings.top_p is None else settings.top_p,
-        tempered_confidence=conventions.tempered_confidence,
+    conventions, decoder, length = (
+        settings.conventions,
+        settings.decoder,
+        room or settings.gen_length,
     )
-    sampler, cache, processor = (
-        getattr(settings, each.kind) and each.configure(vars(settings), context).build(context)
-        for each in (SAMPLERS, CACHES, PROCESSORS)
-    )
+    block_length = settings.block_length or length
+    overhang = decoder.overhang(length, block_length)
+    context = settings.context(length + overhang)
+    rules = {kind: rule.build(context) for kind, rule in settings.rules.items()}
     # Naming the default measure must not need another program.
-    is_default = settings.confidence == sampler.default_confidence == "probability"
-    recipe = Recipe(
-        sampler=sampler,
-        cache=cache,
-        predictor=predictor,
+    is_default = settings.confidence == rules["sampler"].default_confidence == "probability"
+    return Recipe(
+        **rules,
+        decoder=decoder,
+        predictor=Predictor(
+            mask_id=conventions.mask_id,
+            temperature=settings.temperature,
+            top_k=settings.top_k or 0,
+            top_p=1.0 if settings.top_p is None else settings.top_p,
+            tempered_confidence=conventions.tempered_confidence,
+        ),
         cfg_scale=settings.cfg_scale or None,
         early_stop=settings.early_stop,
         seed=np.array(divmod(settings.seed, 2**32), np.uint32),
         end_ids=conventions.end_ids,
-        gen_length=gen_length,
-        block_length=min(block_length, gen_length),
-        shifted=conventions.shifted,
+        gen_length=length + overhang,
+        block_length=min(block_length, length + overhang),
         suffix_window=settings.suffix_window,
         drafts=settings.speculate or 0,
         confidence=None if is_default else settings.confidence,
         defer_repeats=bool(settings.defer_repeats),
-        bias=token_bias(settings, conventions),
+        bias=token_bias(settings),
         min_length=settings.min_length,
-        processor=processor,
-        causality=causality,
         overhang=overhang,
     )
-    recipe.check()
-    return recipe

@@ -18,7 +18,7 @@ from jaxtyping import Array, Bool, Int
 from jax_slowfast.decoding.commit import choose_targets, commit
 from jax_slowfast.decoding.recipe import Recipe
 from jax_slowfast.decoding.state import Predictions, State, Status
-from jax_slowfast.samplers.base import Targets
+from jax_slowfast.samplers.base import Block, Targets
 
 
 class Computed(NamedTuple):
@@ -32,19 +32,24 @@ class Computed(NamedTuple):
 
 def with_drafts(recipe: Recipe, state: State) -> tuple[State, Recipe]:
     """A batch in which each sequence is followed by its drafts, and the recipe for that batch."""
+    if not recipe.drafts:
+        return state, recipe
     canvases = jax.tree.map(lambda a: jax.lax.collapse(a, 0, 2), recipe.vmap(_draft)(state))
     return canvases, recipe.of(jnp.arange(len(canvases.steps)) // recipe.canvases)
 
 
-def verify(
+def commit_all(
     recipe: Recipe,
     state: State,
     canvases: State,
+    blocks: Block,
     targets: Targets,
     predictions: Predictions,
     recomputed: Int[Array, " B*C"],
 ) -> State:
-    """Advances each sequence for as long as its canvas equals a draft that was computed."""
+    """Commits each sequence's own step, and goes on while its canvas equals a computed draft."""
+    if not recipe.drafts:
+        return recipe.vmap(commit)(state, blocks, targets, predictions, recomputed)
     computed, recomputed = jax.tree.map(
         lambda a: a.reshape(-1, recipe.canvases, *a.shape[1:]),
         (Computed(canvases.response, canvases.steps, targets, predictions), recomputed),
@@ -84,9 +89,8 @@ def _accept(
         after = commit(
             recipe, sequence, block, targets, predictions, jnp.where(drafted, 0, recomputed)
         )
-        after = after.replace(
-            latest=predictions, drafted=after.drafted.at[sequence.steps].set(drafted)
-        )
+        passes = jnp.where(drafted, sequence.passes, after.passes)
+        after = after.replace(latest=predictions, passes=passes)
         valid = _is_valid(recipe, computed, sequence, targets)
         return jax.tree.map(partial(jnp.where, valid), after, sequence), None
 

@@ -32,28 +32,30 @@ class State(PyTree):
     steps: Int[Array, " B"]
     unmask_step: Int[Array, "B G"]
     """The step that committed each position, or -1 where it is masked or was given."""
+    final_step: Int[Array, "B G"]
+    """The step after which each position could no longer change, or -1 if there is none."""
+    revised: Bool[Array, "B G"]
+    """The tokens that the latest pass, or a rewind since, masked or overwrote."""
     confidence: Float[Array, "B G"]
     views: Int[Array, "B steps"]
     """How many response positions each step attended to."""
     recomputed: Int[Array, "B steps"]
     """How many positions each step recomputed."""
+    passes: Int[Array, "B steps"]
+    """How many forward passes each step took: none if an accepted draft had its predictions."""
     padding: Int[Array, " B"]
     """Padding that went through the dense layers. A step's count goes to its first sequence."""
-    drafted: Bool[Array, "B steps"]
-    """The steps that needed no forward pass, because an accepted draft had their predictions."""
-    memory: Any
-    """What the sampler carries between steps."""
     keys: UInt32[Array, "B 2"]
     """Each sequence's Threefry key, from which all its draws come."""
+    memory: Any = ()
+    """What the sampler carries between steps."""
+    decoding: Any = None
+    """What the decoder carries between passes."""
     latest: Predictions | None = None
     """The latest predictions, from which drafts are made. None without speculation."""
     record: tuple[Predictions, Phase] | None = None
     """A ring buffer of recent steps, for streaming. Step n is at n % `recipe.canvases`."""
-    revision: Revision | None = None
-    """None unless the sampler revises tokens."""
-    frontier: Frontier | None = None
-    """None unless the model is causal."""
-    lead: Lead | None = None
+    grammar: Grammar | None = None
     """None unless the sequences may have a regex or a schema."""
 
     @property
@@ -66,14 +68,16 @@ class State(PyTree):
         return (self.unmask_step < 0) & self.canvas.to_write
 
     @property
-    def final_step(self) -> Int[Array, "B G"]:
-        """The step after which each position could no longer change, or -1 if there is none."""
-        return self.unmask_step if self.revision is None else self.revision.final_step
-
-    @property
     def open(self) -> Bool[Array, "B G"]:
         """The positions that may yet change."""
         return (self.final_step < 0) & self.canvas.to_write
+
+    @property
+    def forced(self) -> Bool[Array, "B G"]:
+        """The position that the next step must commit: none, unless a grammar is enforced."""
+        if self.grammar is None:
+            return jnp.zeros_like(self.open)
+        return self.open & (jnp.cumsum(self.open, -1) == 1) & self.grammar.enforced[..., None]
 
     @property
     def running(self) -> Bool[Array, " B"]:
@@ -83,33 +87,20 @@ class State(PyTree):
         """With only the first `length` response positions. It is for reading, not for stepping."""
         end = self.canvas.context_width + length
         canvas = jax.tree.map(lambda a: a[..., :end], self.canvas).replace(gen_length=length)
-        names = "unmask_step", "confidence", "revision"
-        cut = {name: jax.tree.map(lambda a: a[..., :length], getattr(self, name)) for name in names}
+        names = "unmask_step", "final_step", "revised", "confidence"
+        cut = {name: getattr(self, name)[..., :length] for name in names}
         return self.replace(canvas=canvas, **cut)
 
 
-class Revision(NamedTuple):
-    final_step: Int[Array, "*B G"]
-    changed: Bool[Array, "*B G"]
-    """The tokens that the latest step masked or overwrote."""
-
-
-class Frontier(NamedTuple):
-    cached: Int[Array, "*B"]
-    """The keys and values before this offset are final. It is negative inside the prompt."""
-    extra_passes: Int[Array, "*B steps"]
-    """The passes that each step needed before its own."""
-    drafts: Int[Array, "*B G"] | None
-    """Under self-speculation, the tokens that await their check, and -1 elsewhere."""
-
-
-class Lead(NamedTuple):
-    active: Bool[Array, "*B"]
+class Grammar(NamedTuple):
+    enforced: Bool[Array, "*B"]
     """Whether the sequence has ever been rewound."""
-    rewound: Bool[Array, "*B"]
-    """Whether that happened since its latest pass."""
-    allowed: UInt32[Array, "*B words"]
+    bitmask: UInt32[Array, "*B words"]
     """A bit for each token that may stand at the first open position."""
+
+    @classmethod
+    def unenforced(cls, words: int) -> Grammar:
+        return cls(jnp.bool(False), jnp.zeros(words, jnp.uint32))
 
 
 class Predictions(NamedTuple):

@@ -5,11 +5,11 @@ from typing import Self
 
 from jax_slowfast.config.settings import Settings
 from jax_slowfast.config.values import LONGEST
-from jax_slowfast.decoding.model_settings import for_model
+from jax_slowfast.decoding.resolve import Resolved
 from jax_slowfast.engine.batch.scheduler import Scheduler, context_width_for
 from jax_slowfast.engine.loaded_model import CompiledBatch, LoadedModel
-from jax_slowfast.engine.request import Request, settings_of
-from jax_slowfast.engine.sequence import Output, Own, Sequence
+from jax_slowfast.engine.request import Customised, Request
+from jax_slowfast.engine.sequence import Output, Sequence
 
 
 class Engine:
@@ -20,16 +20,13 @@ class Engine:
     one needs more. A caller that must not compile later uses `reserve`.
     """
 
-    def __init__(
-        self, model: LoadedModel, settings: Settings, *, own: Own | None = None, longest: int = 0
-    ) -> None:
+    def __init__(self, model: LoadedModel, settings: Settings, *, longest: int = 0) -> None:
         """`longest` is the longest context to come, if that is known."""
-        model.check(settings)
-        self.model, self.settings, self._own = model, settings, own or {}
+        self.model, self.settings = model, model.resolve(settings)
         self._longest, self._requests, self._slots = longest, 0, 0
         self._needs = {"templates": False, "constraints": False, "steerable": False}
         self._scheduler: Scheduler | None = None
-        self._is_reserved = False
+        self._is_reserved, self._known_to_fit = False, 0
         self._unplaced: list[Sequence] = []
         """Those that the batch was not made for. They wait until it is empty."""
 
@@ -49,15 +46,23 @@ class Engine:
         return sequence
 
     def encode(
-        self, request: Request, index: int = 0, *, raw: bool = False, streams: bool = False
+        self,
+        request: Request,
+        index: int = 0,
+        settings: Resolved | None = None,
+        *,
+        raw: bool = False,
+        streams: bool = False,
     ) -> Sequence:
         """The first half of `add_request`, for a caller that must add several or none."""
-        model, settings = self.model, settings_of(request, self.settings)
-        if settings is not self.settings:
-            for_model(settings, model.checkpoint.conventions)
+        model, settings = self.model, settings or self.settings
+        if isinstance(request, Customised):
+            settings = settings.override(request.changes)
         sequence = model.encoder.sequence(request, index, settings, raw=raw)
-        model.check_memory(self.settings, sequence.context_length)
-        sequence.own, sequence.streams = self._own, streams
+        if sequence.context_length > self._known_to_fit:
+            model.check_memory(self.settings, sequence.context_length)
+            self._known_to_fit = context_width_for(sequence.context_length)
+        sequence.streams = streams
         if sequence.ends_at_a_stop:
             sequence.should_stop = partial(model.detokenizer.has_stopped, sequence)
         return sequence
@@ -79,7 +84,7 @@ class Engine:
             self._grow()
         return self._scheduler.step(max_steps) if self._scheduler else []
 
-    def accepts(self, settings: Settings) -> bool:
+    def accepts(self, settings: Resolved) -> bool:
         """Whether a request with these settings would run in the reserved program."""
         assert self._scheduler
         return self._scheduler.accepts(settings)
@@ -129,11 +134,9 @@ class Engine:
             self._scheduler.close()
         self._scheduler = Scheduler(
             self.model.replicas,
-            self.model.checkpoint.conventions,
             self.settings,
             context_width=context_width_for(self._longest),
             slots=self._slots,
-            own=self._own,
             most_replicas=-(-self._requests // self._slots),
             **self._needs,
         )

@@ -5,12 +5,12 @@ from contextlib import suppress
 from itertools import islice
 
 from jax_slowfast.config.settings import Settings
-from jax_slowfast.decoding.model_settings import for_model
+from jax_slowfast.decoding.resolve import resolve
 from jax_slowfast.engine.engine import Engine
 from jax_slowfast.engine.likelihood.estimate import Estimate
 from jax_slowfast.engine.loaded_model import LoadedModel
 from jax_slowfast.engine.request import Continuation, Frame, Likelihood, Request, Result
-from jax_slowfast.engine.sequence import Own, random_key
+from jax_slowfast.engine.sequence import random_key
 from jax_slowfast.errors import InputError
 
 READ_AHEAD = 256
@@ -28,7 +28,6 @@ class Generator(LoadedModel):
         settings: Settings,
         *,
         raw: bool = False,
-        own: Own | None = None,
         longest: int = 0,
     ) -> Iterator[Result]:
         """Yields each result as it is ready, which is not the input's order: see `Result.index`.
@@ -38,7 +37,7 @@ class Generator(LoadedModel):
         longer than all before it. To rule that out, give the `longest` context.
         """
         numbered = enumerate(requests)
-        with Engine(self, settings, own=own, longest=longest) as engine:
+        with Engine(self, settings, longest=longest) as engine:
             while window := list(islice(numbered, self.read_ahead)):
                 for index, request in window:
                     if failure := _added(engine, request, index, raw):
@@ -49,10 +48,10 @@ class Generator(LoadedModel):
                 yield from map(self.detokenizer.result, engine.step())
 
     def stream(
-        self, request: Request, settings: Settings, *, raw: bool, own: Own | None = None
+        self, request: Request, settings: Settings, *, raw: bool
     ) -> Iterator[Frame | Result]:
         """A frame after each step or, for a request that cannot start, a result with the error."""
-        with Engine(self, settings, own=own) as engine:
+        with Engine(self, settings) as engine:
             if failure := _added(engine, request, 0, raw, streams=True):
                 yield failure
             while engine.has_work:
@@ -67,7 +66,7 @@ class Generator(LoadedModel):
         """
         self.follow_network()
         failed, conventions = [], self.checkpoint.conventions
-        block_length = for_model(settings, conventions).block_length
+        block_length = resolve(settings, conventions).block_length
 
         def estimates() -> Iterator[Estimate]:
             for index, request in enumerate(requests):

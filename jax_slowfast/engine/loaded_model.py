@@ -13,10 +13,14 @@ from typing import Any, NamedTuple, Self
 import jax
 
 from jax_slowfast.checkpoint.reader import Checkpoint
-from jax_slowfast.config.settings import Settings, refuse_n
+from jax_slowfast.config.plugins import described
+from jax_slowfast.config.settings import Settings
 from jax_slowfast.config.values import COUNT
-from jax_slowfast.decoding.model_settings import for_model
+from jax_slowfast.decoding.canvas import lay_out
+from jax_slowfast.decoding.loop import sample
 from jax_slowfast.decoding.recipe import build_recipe
+from jax_slowfast.decoding.resolve import Resolved, resolve
+from jax_slowfast.engine.batch.program import signature
 from jax_slowfast.engine.batch.scheduler import context_width_for
 from jax_slowfast.engine.devices.environment import environment
 from jax_slowfast.engine.devices.memory import MemoryPlan
@@ -24,12 +28,12 @@ from jax_slowfast.engine.devices.program_cache import avoid_cached_programs_off_
 from jax_slowfast.engine.devices.replicas import Replicas
 from jax_slowfast.engine.devices.verdicts import vetted
 from jax_slowfast.engine.likelihood.scorer import Scorer
-from jax_slowfast.engine.rehearsal import rehearse
 from jax_slowfast.engine.text.detokenizer import Detokenizer
 from jax_slowfast.engine.text.encoder import Encoder
 from jax_slowfast.engine.text.grammar import Constraint
 from jax_slowfast.engine.usage import Usage
-from jax_slowfast.models.transformer import Transformer
+from jax_slowfast.errors import InputError
+from jax_slowfast.models.transformer import Transformer, abstract_model
 
 
 class CompiledBatch(NamedTuple):
@@ -153,38 +157,50 @@ class LoadedModel:
             "mesh": self.plan.mesh,
         }
 
-    def check(self, settings: Settings) -> None:
-        """Refuses settings under which no request could be answered."""
-        refuse_n(settings)
-        for_model(settings, self.checkpoint.conventions)
-        self.encoder.check_room(settings.gen_length)
-        Constraint.of(settings, self.checkpoint.tokenizer)
-        rehearse(settings, self.checkpoint.conventions, self.plan.architecture)
-        self.check_memory(settings, longest=0)
+    def resolve(self, settings: Settings) -> Resolved:
+        """Also refuses settings under which no request could be answered."""
+        resolved = resolve(settings, self.checkpoint.conventions)
+        resolved.refuse_n()
+        self.encoder.check_room(resolved.gen_length)
+        Constraint.of(resolved, self.checkpoint.tokenizer)
+        self._rehearse(resolved)
+        self.check_memory(resolved, longest=0)
+        return resolved
 
-    def slots_that_fit(self, batches: Sequence[Settings], longest: int, reserved: int = 0) -> int:
+    def slots_that_fit(self, batches: Sequence[Resolved], longest: int, reserved: int = 0) -> int:
         """The size, up to `most_slots`, of a batch for each of these settings on one replica.
 
         `longest` is the longest context, and `reserved` counts the bytes that others need.
         """
         width = context_width_for(longest)
-        if (key := (*batches, width, reserved)) not in self._slots:
+        key = *(signature(build_recipe(settings)) for settings in batches), width, reserved
+        if key not in self._slots:
             with self.usage.compiling():
                 room = self.plan.capacity - self.plan.weight_bytes - reserved
-                self._slots[key] = bisect_right(
-                    range(1, self.most_slots + 1),
-                    room,
-                    key=partial(self.batch_bytes, batches, width),
-                )
+                needed = partial(self.batch_bytes, batches, width)
+                self._slots[key] = bisect_right(range(1, self.most_slots + 1), room, key=needed)
         return self._slots[key]
 
-    def batch_bytes(self, batches: Sequence[Settings], longest: int, slots: int) -> int:
+    def batch_bytes(self, batches: Sequence[Resolved], longest: int, slots: int) -> int:
         """Of a batch for each of these settings, beside the weights that they share."""
-        plan, width = self.plan, context_width_for(longest)
-        recipes = (build_recipe(each, self.checkpoint.conventions) for each in batches)
-        return sum(plan.bytes_needed(each, width, slots) - plan.weight_bytes for each in recipes)
+        plan, width, recipes = self.plan, context_width_for(longest), map(build_recipe, batches)
+        return sum(
+            plan.bytes_needed(recipe, width, slots) - plan.weight_bytes for recipe in recipes
+        )
 
-    def check_memory(self, settings: Settings, longest: int, slots: int = 1) -> None:
+    def check_memory(self, settings: Resolved, longest: int, slots: int = 1) -> None:
         if self.slots_that_fit([settings], longest) < slots:
-            recipe = build_recipe(settings, self.checkpoint.conventions)
-            raise self.plan.shortage(recipe, context_width_for(longest), slots)
+            raise self.plan.shortage(build_recipe(settings), context_width_for(longest), slots)
+
+    def _rehearse(self, settings: Resolved) -> None:
+        """Traces the user's registered rules on one layer, so that a mistake shows at once."""
+        if not settings.plugins:
+            return
+        sizes = self.plan.architecture
+        model = abstract_model(replace(sizes, layers=sizes.layers[:1]))
+        canvas = lay_out([[0]], settings.gen_length, settings.conventions.mask_id)
+        try:
+            jax.eval_shape(sample, model, build_recipe(settings), canvas)
+        except Exception as error:  # The user's code can raise anything.
+            names = " with the ".join(settings.plugins)
+            raise InputError(f"cannot run the {names}: {described(error)}") from error

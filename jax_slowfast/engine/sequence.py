@@ -3,20 +3,15 @@
 import hashlib
 import json
 import struct
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from jax_slowfast.config.settings import Settings
-from jax_slowfast.decoding.loop import NO_PROMPT, NO_SUFFIX
+from jax_slowfast.decoding.resolve import Resolved
 from jax_slowfast.decoding.state import State
 from jax_slowfast.engine.text.grammar import Constraint
 from jax_slowfast.engine.text.template import Template
 from jax_slowfast.errors import InputError
-from jax_slowfast.models.interface import Conventions
-
-Own = Mapping[str, Any]
-"""The caller's own `sampler` or `processor`, as objects. They replace those that settings name."""
 
 
 @dataclass(eq=False)
@@ -24,9 +19,8 @@ class Sequence:
     id: str | int
     """With the settings' seed, fixes its random draws. It need not be unique."""
     prompt: list[int]
-    settings: Settings
+    settings: Resolved
     suffix: list[int] = field(default_factory=list)
-    own: Own = field(default_factory=dict)
     template: Template | None = None
     sample: int | None = None
     should_stop: Callable[[State], bool] | None = None
@@ -49,11 +43,10 @@ class Sequence:
         """Whether a stop string ends its steps, as well as its text."""
         return bool(self.stops) and self.settings.early_stop
 
-    def check(self, conventions: Conventions) -> None:
-        if conventions.predicts_from_before and not self.prompt:
-            raise InputError(NO_PROMPT)
-        if conventions.causality and self.suffix:
-            raise InputError(NO_SUFFIX)
+    def check(self) -> None:
+        self.settings.decoder.check_context(
+            has_prompt=bool(self.prompt), has_suffix=bool(self.suffix)
+        )
         if (name := self.settings.constraint) and self.template:
             raise InputError(f"a template cannot go with {name}: write its texts into a regex")
         if name and not self.constraint:

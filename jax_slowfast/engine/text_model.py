@@ -7,24 +7,19 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-import jax
 import numpy as np
 from jax.typing import ArrayLike
 
 from jax_slowfast.checkpoint.reader import Checkpoint
 from jax_slowfast.checkpoint.writer import write
-from jax_slowfast.config.defaults import beneath, chosen_settings
-from jax_slowfast.config.registry import SAMPLERS
-from jax_slowfast.config.settings import OPTIONS, Settings
+from jax_slowfast.config.presets import load_settings
+from jax_slowfast.config.settings import Settings
 from jax_slowfast.config.values import plain
-from jax_slowfast.decoding.head.steering import LogitsProcessor
 from jax_slowfast.engine.generator import Generator
 from jax_slowfast.engine.request import Frame, Request, Result, field_for, samples_of
-from jax_slowfast.engine.sequence import Own
 from jax_slowfast.errors import InputError
 from jax_slowfast.models.interface import Conventions
 from jax_slowfast.models.transformer import Transformer
-from jax_slowfast.samplers.base import Sampler
 
 Prompt = str | list[Mapping[str, Any]] | Request
 """Text, a chat's messages, or a request."""
@@ -59,7 +54,7 @@ def load(
 class TextModel:
     """A checkpoint with its tokenizer, as `load` gives it.
 
-    The methods' keyword `settings` are the fields of `Settings`, and override `config`. There,
+    The methods' keyword `settings` are those of `Settings`, and override `config`. There,
     `sampler` and `processor` may also be objects of your own. `raw` turns the chat template off.
     """
 
@@ -91,8 +86,8 @@ class TextModel:
         self, prompt: Prompt, config: Config = None, *, raw: bool = False, **settings: Any
     ) -> Result:
         """Answers one prompt, or raises `InputError`."""
-        chosen, own = _choose(config, settings, self._generator.checkpoint.default_settings)
-        (result,) = self._generator.generate_many([_request(prompt)], chosen, raw=raw, own=own)
+        chosen = _chosen(config, settings)
+        (result,) = self._generator.generate_many([_request(prompt)], chosen, raw=raw)
         if result.error:
             raise InputError(result.error)
         return result
@@ -114,17 +109,17 @@ class TextModel:
             raise InputError("generate_many takes a list of prompts: for one, use generate")
         if hasattr(prompts, "columns"):
             raise InputError('a table is no list of prompts: give its column, as table["prompt"]')
-        chosen, own = _choose(config, settings, self._generator.checkpoint.default_settings)
+        chosen = _chosen(config, settings)
         requests = _requests(prompts, chosen)
-        results = self._generator.generate_many(requests, replace(chosen, n=None), raw=raw, own=own)
+        results = self._generator.generate_many(requests, chosen.override({"n": None}), raw=raw)
         return (_for_its_prompt(result, chosen.n) for result in results)
 
     def stream(
         self, prompt: Prompt, config: Config = None, *, raw: bool = False, **settings: Any
     ) -> Iterator[Frame]:
         """Yields a frame after each step. The last has the result that `generate` would give."""
-        chosen, own = _choose(config, settings, self._generator.checkpoint.default_settings)
-        for frame in self._generator.stream(_request(prompt), chosen, raw=raw, own=own):
+        chosen = _chosen(config, settings)
+        for frame in self._generator.stream(_request(prompt), chosen, raw=raw):
             result = frame.result if isinstance(frame, Frame) else frame
             if result and result.error:
                 raise InputError(result.error)
@@ -180,29 +175,12 @@ def _for_its_prompt(result: Result, n: int | None) -> Result:
     return replace(result, index=index)
 
 
-def _choose(config: Config, changes: dict[str, Any], base: Settings) -> tuple[Settings, Own]:
+def _chosen(config: Config, changes: dict[str, Any]) -> Settings:
     for name in changes.keys() & {"stop", "suffix", "template", "sample"}:
         if changes.pop(name) is not None:
             raise InputError(f"{name} belongs to a prompt: give Request(prompt, {name}=...)")
     if isinstance(config, str | os.PathLike):
-        config = chosen_settings(base, os.fspath(config), {})
+        config = load_settings(os.fspath(config))
     elif not isinstance(config, Settings):
-        config = beneath(base, {**(config or {}), **changes}).override(config or {})
-    own: dict[str, Any] = {}
-    if isinstance(changes.get("sampler"), Sampler):
-        own["sampler"] = changes.pop("sampler")
-        # The config's measure of confidence was meant for the config's own sampler.
-        changes.setdefault("confidence", None)
-    if callable(processor := changes.get("processor")) and not isinstance(processor, type):
-        is_pytree = isinstance(processor, LogitsProcessor | jax.tree_util.Partial)
-        own["processor"] = processor if is_pytree else jax.tree_util.Partial(processor)
-        changes["processor"] = None
-    for name in changes:
-        if name in OPTIONS and (kind := OPTIONS[name].kind) in own:
-            raise InputError(f"{name} would have no effect beside a {kind} of your own")
-    settings = config.override(changes)
-    if SAMPLERS.classes[settings.sampler].reads_causally and "sampler" in own:
-        raise InputError(f"a sampler of your own cannot take the place of {settings.sampler}")
-    if settings.sampler == "self-speculative" and "processor" in own:
-        raise InputError("sampler self-speculative takes no processor: use autoregressive")
-    return settings, own
+        config = Settings(**config or {})
+    return config.override(changes)

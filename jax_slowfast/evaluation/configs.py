@@ -7,11 +7,13 @@ from dataclasses import dataclass, fields, replace
 from pathlib import PurePath
 from typing import Any
 
-from jax_slowfast.config.defaults import beneath, plain
 from jax_slowfast.config.presets import open_config
-from jax_slowfast.config.settings import OPTIONS, Settings
+from jax_slowfast.config.registry import OPTIONS
+from jax_slowfast.config.settings import Settings, settings_from
 from jax_slowfast.config.values import COUNT, Values
+from jax_slowfast.decoding.resolve import resolve, with_defaults
 from jax_slowfast.errors import InputError, suggestion
+from jax_slowfast.models.interface import Conventions
 
 
 @dataclass(frozen=True)
@@ -80,12 +82,9 @@ def read_candidates(
     task: str,
     flags: Mapping[str, Any],
     prompt_flags: Prompting,
-    base: Settings,
+    conventions: Conventions,
 ) -> tuple[Prompting, list[Candidate]]:
-    """`base` holds the model's own defaults."""
-    read = [
-        _read(config, task, plain(base) if config else beneath(base, flags)) for config in configs
-    ]
+    read = [read_config(config, task) for config in configs]
     agreed = prompt_flags.given()
     for _, prompting in read:
         for name, value in prompting.given().items():
@@ -97,30 +96,35 @@ def read_candidates(
 
     found: list[Candidate] = []
     used: set[str] = set()
-    samplers = {flags.get("sampler", own.settings.sampler) for own, _ in read}
-    for own, prompting in read:
+    for config, prompting in read:
         # A flag such as --threshold goes to the configs that it means something to.
-        merged = {**vars(own.settings), **flags}
-        mine = {name: value for name, value in flags.items() if OPTIONS[name].applies(merged)}
-        if "fixed" in samplers and merged["sampler"] != "fixed":
-            mine.pop("confidence", None)  # Stored comparisons gave it to that sampler alone.
-        used |= mine.keys()
-        settings = own.settings.override(mine)
-        published = own.published if prompting.given() == agreed else None
-        if published and settings != own.settings:
-            # Stopping early changes the speed, and no answer.
-            same_answers = replace(settings, early_stop=own.settings.early_stop) == own.settings
+        merged = with_defaults(config.settings.override(flags), conventions)
+        applying = {
+            k: v for k, v in flags.items() if not OPTIONS[k].kind or OPTIONS[k].applies(merged)
+        }
+        used |= applying.keys()
+        settings = config.settings.override(applying)
+        values, original = (
+            resolve(settings, conventions).values,
+            with_defaults(config.settings, conventions),
+        )
+        changed = {name for name in OPTIONS if values[name] != original[name]}
+        published = config.published if prompting.given() == agreed else None
+        if published and changed:  # Stopping early changes the speed, and no answer.
+            same_answers = changed == {"early_stop"}
             published = replace(published, tokens_per_second=None) if same_answers else None
-        label = _unique(own.label, [each.label for each in found])
-        in_ascii = re.sub(r"[^\w.-]", "-", own.label, flags=re.ASCII)
+        label = _unique(config.label, [each.label for each in found])
+        in_ascii = re.sub(r"[^\w.-]", "-", config.label, flags=re.ASCII)
         in_ascii = _unique(in_ascii, [each.ascii_label for each in found])
-        found.append(Candidate(label, settings, own.released, published, in_ascii))
+        found.append(Candidate(label, settings, config.released, published, in_ascii))
     if len({each.settings.n or 1 for each in found}) > 1:
         raise InputError(
             "the configs differ in n, but a comparison needs as many answers from each"
         )
     if flags.keys() - used:
-        read[0][0].settings.override(flags)  # This refuses the flag, and says why.
+        resolve(
+            read[0][0].settings.override(flags), conventions
+        )  # This refuses the flag, and says why.
     return Prompting(**agreed), found
 
 
@@ -135,7 +139,7 @@ def as_baseline(candidate: Candidate) -> Candidate:
     """The autoregressive run that answers as this candidate does: as long, and as randomly."""
     kept = {
         name: value
-        for name, value in vars(candidate.settings).items()
+        for name, value in candidate.settings.given.items()
         if name in OF_THE_ANSWER or OPTIONS[name].kind == "processor"
     }
     return Candidate("autoregressive", Settings(sampler="autoregressive", **kept), None, None)
@@ -155,9 +159,9 @@ def _label(config: str) -> str:
     return safe.encode()[:192].decode(errors="ignore")
 
 
-def _read(config: str | None, task: str, base: Settings) -> tuple[Candidate, Prompting]:
+def read_config(config: str | None, task: str) -> tuple[Candidate, Prompting]:
     if config is None:
-        return Candidate("default", base, None, None), Prompting()
+        return Candidate("default", Settings(), None, None), Prompting()
     with open_config(config) as entries:
         sections = entries.pop("benchmarks", {task: {}})
         if not (isinstance(sections, dict) and isinstance(sections.get(task, {}), dict)):
@@ -172,7 +176,9 @@ def _read(config: str | None, task: str, base: Settings) -> tuple[Candidate, Pro
         published = _published(entries.pop("published", None))
         if released is not None:
             Values(bool).check("released", released)
-        return Candidate(_label(config), base.override(entries), released, published), prompting
+        return Candidate(
+            _label(config), settings_from(entries, from_config=True), released, published
+        ), prompting
 
 
 def _published(entry: Any) -> Published | None:

@@ -16,11 +16,10 @@ from lm_eval.api.registry import register_model
 from tqdm import tqdm
 
 from jax_slowfast.checkpoint.reader import Checkpoint
-from jax_slowfast.config.defaults import chosen_settings
 from jax_slowfast.config.plugins import load_plugin
-from jax_slowfast.config.settings import plugin_digests, refuse_n
+from jax_slowfast.config.presets import chosen_settings
 from jax_slowfast.config.values import COUNT
-from jax_slowfast.decoding.model_settings import in_force
+from jax_slowfast.decoding.resolve import resolve
 from jax_slowfast.engine.generator import Generator
 from jax_slowfast.engine.text_model import TextModel
 from jax_slowfast.errors import InputError
@@ -87,9 +86,10 @@ class SlowFastLM(LM):
                 context_length=context_length,
                 batch_size=None if automatic else int(str(batch_size)),
             )
-        base = self._generator.checkpoint.default_settings
-        self._settings = chosen_settings(base, config, settings)
-        refuse_n(self._settings)
+        self._settings = resolve(
+            chosen_settings(config, settings), self._generator.checkpoint.conventions
+        )
+        self._settings.refuse_n()
         self._tokenizer = self._generator.checkpoint.tokenizer
         draws = COUNT.check("draws", draws)
         self._builder = RequestBuilder(self._tokenizer, bos, draws)
@@ -143,14 +143,14 @@ class SlowFastLM(LM):
 
     def _identity(self) -> dict[str, Any]:
         self._generator.follow_network()
-        checkpoint, code = self._generator.checkpoint, plugin_digests(self._settings)
+        checkpoint, code = self._generator.checkpoint, [*self._settings.plugins.values()]
         return {
             "fingerprint": checkpoint.fingerprint(),
             "dtype": self._generator.dtype,
             "context_length": self._generator.context_length,
             "bos": self._builder.bos,
             "draws": self._builder.draws,
-            "settings": in_force(self._settings, checkpoint.conventions),
+            "settings": self._settings.in_force(),
             **({"plugins": code} if code else {}),
         }
 
@@ -159,7 +159,7 @@ class SlowFastLM(LM):
         requests: list[Any] = self._builder.requests(instances)
         groups = defaultdict(list)
         for index, instance in enumerate(instances):
-            groups[settings_for(instance, self._settings)].append(index)
+            groups[settings_for(instance, self._settings.said)].append(index)
         responses: list[Any] = ["" if generates else (-math.inf, False)] * len(instances)
         with tqdm(total=len(instances), desc=method, disable=None) as bar:
             for settings, indices in groups.items():

@@ -60,8 +60,7 @@ def settings_for(instance: Instance, settings: Settings) -> Settings:
     changes = {}
     if options["do_sample"] and (temperature := float(options.get("temperature", 1))):
         changes["temperature"] = temperature
-        # Other back ends take 0 or -1 to mean no limit.
-        changes |= {key: options[key] for key in ("top_k", "top_p") if (options.get(key) or 0) > 0}
+        changes |= {key: options[key] for key in ("top_k", "top_p") if options.get(key)}
     return shortened(settings, options["max_gen_toks"] or LONGEST).override(changes)
 
 

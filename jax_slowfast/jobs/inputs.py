@@ -8,10 +8,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from jax_slowfast.config.defaults import giving_way
-from jax_slowfast.config.settings import OPTIONS, Settings
+from jax_slowfast.caches.base import EXACT
+from jax_slowfast.config.registry import OPTIONS
+from jax_slowfast.config.settings import without_idle_filters
+from jax_slowfast.decoding.resolve import Resolved
 from jax_slowfast.engine.request import PROMPT_FIELDS, Customised, Request, field_for
-from jax_slowfast.errors import LENGTH_LIMITS, InputError
+from jax_slowfast.errors import LENGTH_LIMITS, InputError, Unsupported
 from jax_slowfast.io.records import DELIMITERS, records
 from jax_slowfast.io.text import parse_json
 
@@ -42,10 +44,8 @@ class InputFile:
     prompt_field: str | None = None
     stops: Sequence[str] | None = None
     """Stop strings to add to each row's own."""
-    settings: Settings | None = None
+    settings: Resolved | None = None
     """If given, a row's own settings apply on top of these."""
-    implied: frozenset[str] = frozenset()
-    """The settings that the model's defaults chose, and no flag or config."""
 
     def __iter__(self) -> Iterator[InputRow]:
         seen: dict[str, str] = {}
@@ -86,7 +86,7 @@ class InputFile:
         request = Request(**given | {"id": row_id})
         if self.stops is not None:
             request = dataclasses.replace(request, stop=(*request.stops, *self.stops))
-        if self.settings and (changes := _changes(extras, self.settings, self.implied, read)):
+        if self.settings and (changes := _changes(extras, self.settings, read)):
             request = Customised(**vars(request), changes=changes)
         return InputRow(request, extras)
 
@@ -161,23 +161,31 @@ def _follow(value: Any, path: str) -> Any:
     return value
 
 
-def _changes(
-    fields: Mapping[str, Any], settings: Settings, implied: frozenset[str], read: Read
-) -> dict[str, Any]:
+def _changes(fields: Mapping[str, Any], settings: Resolved, read: Read) -> dict[str, Any]:
     """The row's own settings, checked, and without those that change nothing."""
     changes: dict[str, Any] = {}
     for field, value in fields.items():
         if (name := setting_for(field)) and value is not None:
             values = OPTIONS[name].values
-            if values.kind is int and re.fullmatch(r"[0-9]+\.0", str(value)):
+            if values.kind is int and re.fullmatch(r"-?[0-9]+\.0", str(value)):
                 value = str(value).removesuffix(".0")
-            is_no_limit = name == "top_k" and str(value) in ("0", "-1", "-1.0")
-            value = None if is_no_limit else values.read(field, read(field, value))
+            value = values.read(field, read(field, value))
             if changes.setdefault(name, value) != value:
                 raise InputError(f"{field} is {value}, but another field says {changes[name]}")
     if str(fields.get("do_sample")).strip().lower() == "false":
         changes["temperature"] = 0.0
-    if not changes.get("temperature", settings.temperature):  # Clients send these regardless.
-        changes = {k: v for k, v in changes.items() if k not in ("top_k", "top_p")}
-    changes = {name: None for name in giving_way(changes) if name in implied} | changes
-    return changes if settings.override(changes) != settings else {}
+    changes = without_idle_filters(changes, settings.said)
+    try:
+        changed = settings.override(changes)
+    except Unsupported:  # The row fails by itself, and the others go on.
+        return changes
+    return changes if changed.values != settings.values or _spells_out(changes, settings) else {}
+
+
+def _spells_out(changes: Mapping[str, Any], settings: Resolved) -> bool:
+    """Stored fingerprints count it as a change where a row names a causal model's own default."""
+    defaults = {**settings.conventions.defaults, "cache": EXACT}.items()
+    return any(
+        name != "sampler" and name not in settings.said.given
+        for name, _ in changes.items() & defaults
+    )

@@ -2,12 +2,13 @@
 
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from jax_slowfast.config.defaults import before_the_preset
-from jax_slowfast.config.settings import Settings, plugin_digests
-from jax_slowfast.decoding.model_settings import in_force
+from jax_slowfast.config.presets import as_config
+from jax_slowfast.config.settings import Settings
+from jax_slowfast.decoding.resolve import Resolved, resolve
 from jax_slowfast.engine.generator import Generator
 from jax_slowfast.engine.request import (
     Customised,
@@ -55,16 +56,15 @@ class Job:
         row_settings: bool = False,
         watchers: Sequence[Callable[[Frame], None]] = (),
     ) -> None:
-        conventions = generator.checkpoint.conventions
         # A sample does not depend on how many there are, so a run may resume with more.
-        asked, settings = settings, dataclasses.replace(settings, n=None)
-        generator.check(settings)
+        asked, settings = settings, settings.override({"n": None})
+        self.resolved = generator.resolve(settings)
         self.generator, self.settings, self.rows, self.raw = generator, settings, rows, raw
         self._likelihoods, self._watchers = likelihoods, watchers
         self._row_settings, self._canvas_tokens = row_settings, 0
-        self.in_force = in_force(asked, conventions)
+        self.in_force = resolve(asked, self.resolved.conventions).in_force()
         self._model_digest = model_digest(generator)
-        self._settings_digest = self._digest_of(settings)
+        self._settings_digest = self._digest_of(self.resolved)
         self._finished: set[int] = set()
         self.tally = Tally(generator)
 
@@ -138,9 +138,9 @@ class Job:
         if not (self._row_settings and pending):
             return [Group(self.settings, pending)]
         requests = ((n, row.request) for n, row in enumerate(self.rows) if n in pending)
-        groups = by_program(requests, self.settings, self.generator)
+        groups = by_program(requests, self.resolved, self.generator)
         for group in groups:
-            self.generator.check(group.settings)
+            self.generator.resolve(group.settings)
         return groups
 
     def _run_group(self, group: Group) -> Iterator[tuple[int, InputRow, Result]]:
@@ -149,7 +149,7 @@ class Job:
         def requests() -> Iterator[Request]:
             for number, (index, row) in enumerate(self._rows_of(group)):
                 in_flight[number] = index, row
-                yield self._request(row)
+                yield self._request(row, group)
 
         results = self._results(requests(), group.settings, self._longest_context(group))
         for result in self.tally.measure(results):
@@ -160,12 +160,15 @@ class Job:
     def _rows_of(self, group: Group) -> Iterator[tuple[int, InputRow]]:
         return (pair for pair in enumerate(self.rows) if pair[0] in group.rows)
 
-    def _request(self, row: InputRow) -> Request:
+    def _request(self, row: InputRow, group: Group) -> Request:
         """With all its settings spelt out, since its group's are those of another row."""
         if not self._row_settings:
             return row.request
-        changes: Any = vars(settings_of(row.request, self.settings))
-        return Customised(**vars(row.request) | {"changes": changes})
+        changes = dict.fromkeys(group.settings.given) | {
+            **settings_of(row.request, self.settings).given
+        }
+        fields: Any = vars(row.request) | {"changes": changes}
+        return Customised(**fields)
 
     def _longest_context(self, group: Group) -> int:
         """Needed only for an input that is longer than what the generator reads ahead."""
@@ -173,7 +176,7 @@ class Job:
         if self._likelihoods or count <= self.generator.read_ahead:
             return 0
         rows = progress(self._rows_of(group), title="measuring prompts", total=count, leave=False)
-        requests = (self._request(row) for _, row in rows)
+        requests = (self._request(row, group) for _, row in rows)
         return self.generator.longest_context(requests, group.settings, raw=self.raw)
 
     def _results(
@@ -206,18 +209,22 @@ class Job:
             del row["error"]
         return row
 
-    def _digest_of(self, settings: Settings) -> str:
-        conventions = self.generator.checkpoint.conventions
-        return digest([in_force(settings, conventions), self.raw, *plugin_digests(settings)])
+    def _digest_of(self, settings: Resolved) -> str:
+        return digest([settings.in_force(), self.raw, *settings.plugins.values()])
 
     def _mismatch(self, output: ResultFile, name: str, part: str, theirs: str) -> InputError:
         cause = f"another {part}; restore that"
-        if any(self._digest_of(each) == theirs for each in before_the_preset(self.settings)):
+        if theirs == self._digest_without_the_preset():
             cause = "plain SlowFast, the default before 0.3.0; add --sampler slowfast to go on"
         return InputError(
             f"cannot resume: the row with {name} in {output.file.name} came from {cause}, "
             "delete the file, or use --overwrite or another output"
         )
+
+    def _digest_without_the_preset(self) -> str | None:
+        with suppress(InputError):  # A flag may need the preset's blocks or cache.
+            return self._digest_of(resolve(as_config(self.settings), self.resolved.conventions))
+        return None
 
     def _fingerprint(self, row: InputRow) -> str:
         request = stored_fields(row.request)

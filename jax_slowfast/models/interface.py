@@ -57,6 +57,8 @@ class Conventions:
     vocab_size: int | None = field(default=None, compare=False, repr=False)
     tokens_for: Callable[[str], list[int]] | None = field(default=None, compare=False, repr=False)
     """The tokens that a ban on some text rules out."""
+    preset: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    """What runs where neither a config nor a sampler is named."""
 
     @property
     def has_mask(self) -> bool:

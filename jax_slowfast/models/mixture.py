@@ -42,11 +42,13 @@ class Mixture(nnx.Module):
         h, weight = h.astype(jnp.float32), self.router.weight[...].astype(jnp.float32)
         logits = jnp.einsum("td,xd->tx", h, weight, precision=exactly)
         scores = jax.nn.sigmoid(logits) if sizes.scoring == "sigmoid" else jax.nn.softmax(logits)
-        merits = scores if self.router_bias is None else scores + self.router_bias[...]
+        merits = scores if self.router_bias is None else scores + self.router_bias[...][None]
         if sizes.chosen_groups < sizes.groups:
             groups = merits.reshape(len(h), sizes.groups, -1)
             best = jax.lax.top_k(jax.lax.top_k(groups, 2)[0].sum(2), sizes.chosen_groups)[1]
-            kept = (best[:, None, :] == jnp.arange(sizes.groups)[:, None]).any(2, keepdims=True)
+            kept = (best[:, None, :] == jnp.arange(sizes.groups)[None, :, None]).any(
+                2, keepdims=True
+            )
             merits = jnp.where(kept, groups, -jnp.inf).reshape(merits.shape)
         chosen = jax.lax.top_k(merits, sizes.chosen)[1]
         weights = jnp.take_along_axis(scores, chosen, 1)

@@ -43,8 +43,8 @@ class Linear(nnx.Module):
 
     def __call__(self, x: Float[Array, "*T I"]) -> Float[Array, "*T O"]:
         y = project(x, self.weight[...])
-        y = y if self.scale is None else y * self.scale[...]
-        return y if self.bias is None else y + self.bias[...]
+        y = y if self.scale is None else y * _for_each_token(self.scale, y)
+        return y if self.bias is None else y + _for_each_token(self.bias, y)
 
 
 class Norm(nnx.Module):
@@ -60,7 +60,7 @@ class Norm(nnx.Module):
         if self.centred:
             y -= y.mean(-1, keepdims=True)
         y *= jax.lax.rsqrt(jnp.square(y).mean(-1, keepdims=True) + self.eps)
-        return y.astype(x.dtype) * self.weight[...]
+        return y.astype(x.dtype) * _for_each_token(self.weight, y)
 
 
 class Mlp(nnx.Module):
@@ -87,3 +87,7 @@ def gated(
     activation: str,
 ) -> Float[Array, "*T D"]:
     return down(ACTIVATIONS[activation](gate(h)) * up(h))
+
+
+def _for_each_token(vector: nnx.Param, like: Float[Array, "*T D"]) -> Float[Array, "*T D"]:
+    return jnp.broadcast_to(vector[...], like.shape)

@@ -23,10 +23,11 @@ class Rotation(NamedTuple):
     @classmethod
     def at(cls, positions: Int[Array, "*T"], spec: LayerSpec, head_size: int) -> Rotation:
         frequencies = _frequencies(spec, spec.rotary_size or head_size)
-        angles = positions.astype(jnp.float32)[..., None] * frequencies
+        angles = positions.astype(jnp.float32)[..., None] * frequencies[(None,) * positions.ndim]
         sines = jnp.concatenate([jnp.cos(angles), jnp.sin(angles)], axis=-1)
         if isinstance(yarn := spec.rope_scaling, Yarn) and yarn.query_beta:
-            return cls(sines, 1 + yarn.query_beta * jnp.log1p(positions // yarn.original_context))
+            contexts = (positions // yarn.original_context).astype(jnp.float32)
+            return cls(sines, 1 + yarn.query_beta * jnp.log1p(contexts))
         return cls(sines)
 
     def rotate(self, x: Float[Array, "*T H E"], dtype: DTypeLike) -> Float[Array, "*T H E"]:

@@ -228,7 +228,8 @@ class Transformer(nnx.Module):
         if self.transform is None:
             return project(x, weight)
         x = ACTIVATIONS[self.architecture.activation](self.transform.dense(x))
-        return project(self.transform.norm(x), weight) + self.transform.bias[...]
+        logits = project(self.transform.norm(x), weight)
+        return logits + jnp.broadcast_to(self.transform.bias[...], logits.shape)
 
     def __call__(
         self,

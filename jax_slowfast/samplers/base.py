@@ -16,7 +16,6 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, UInt32
 
 from jax_slowfast.config.registry import SAMPLERS, Configurable
-from jax_slowfast.errors import InputError
 from jax_slowfast.pytrees import PyTree, static
 from jax_slowfast.samplers.ranking import ranks
 
@@ -75,6 +74,11 @@ class Block(PyTree):
         """For the sampler's own draws in this step."""
         return key_at(self.seed, self.step, 2**31 - 1)  # No position lies so far.
 
+    @property
+    def phase(self) -> Phase:
+        """Of a step that works on the whole block."""
+        return Phase(jnp.bool(False), self.lo, self.hi, jnp.int32(0))
+
     def apply(
         self, rule: Callable[..., Bool[Array, " L"]], scores: Float[Array, " G"], *arguments: Any
     ) -> Bool[Array, " G"]:
@@ -110,8 +114,6 @@ class SamplerSettings(Configurable):
     default_confidence: ClassVar[str] = "probability"
     """What the sampler goes by, unless the `confidence` setting says otherwise."""
     revises: ClassVar[bool] = False
-    reads_causally: ClassVar[bool] = False
-    """Whether each token is the one that the model predicts from those before it alone."""
 
 
 class Sampler(PyTree, SamplerSettings):
@@ -143,22 +145,13 @@ class Sampler(PyTree, SamplerSettings):
         raise NotImplementedError
 
     def phase(self, memory: Any, block: Block, scores: Float[Array, " G"]) -> Phase:
-        return Phase(jnp.bool(False), block.lo, block.hi, jnp.int32(0))
+        return block.phase
 
 
 def key_at(seed: UInt32[Array, " 2"], step: ArrayLike, position: ArrayLike) -> PRNGKeyArray:
     """All of a sequence's draws come from here, and so do not depend on its batch."""
     key = jax.random.wrap_key_data(seed, impl="threefry2x32")
     return jax.random.fold_in(jax.random.fold_in(key, step), position)
-
-
-def flags_and(given: Any, block: Block, method: str) -> tuple[Bool[Array, " G"], Any]:
-    """Checks the pair that a sampler's method gave. An index would otherwise pass for all flags."""
-    if isinstance(given, tuple | list) and len(given) == 2:
-        flags = jnp.asarray(given[0])
-        if flags.dtype == bool or flags.shape == block.masked.shape:
-            return jnp.broadcast_to(flags.astype(bool), block.masked.shape), given[1]
-    raise InputError(f"{method} must give a pair, whose first is true or false for each position")
 
 
 def surest(scores: Float[Array, " G"], count: ArrayLike) -> Bool[Array, " G"]:

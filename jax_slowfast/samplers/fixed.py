@@ -39,8 +39,8 @@ class Fixed(Sampler):
     """Commits the `counts[n]` best positions of the block in step n."""
 
     counts: Int[Array | np.ndarray, " G"]
-    by_entropy: bool = static(False)
-    per_block: bool = static(False)
+    by_entropy: bool = static(default=False)
+    per_block: bool = static(default=False)
     """Whether n counts from the block's first step, since the prompt may fill a part of one."""
 
     def score(self, distribution: Distribution, key: PRNGKeyArray) -> Float[Array, ""]:

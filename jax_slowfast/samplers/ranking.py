@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
@@ -9,5 +10,5 @@ from jaxtyping import Array, Float, Int
 def ranks(scores: Float[Array, "*B N"]) -> Int[Array, "*B N"]:
     """How many others come before each score: the higher, and the equal at a lower index."""
     own, other = scores[..., :, None], scores[..., None, :]
-    earlier = jnp.tri(scores.shape[-1], k=-1, dtype=bool)
+    earlier = jax.lax.broadcast_to_rank(jnp.tri(scores.shape[-1], k=-1, dtype=bool), own.ndim)
     return jnp.where(earlier, other >= own, other > own).sum(-1)

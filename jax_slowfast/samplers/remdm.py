@@ -94,7 +94,7 @@ class ReMDM(RevisingSampler):
     def _chances(self, block: Block) -> Chances:
         steps = self._steps(block)
         taken = jnp.minimum(block.taken, steps - 1)
-        now, then = (self._share(n / steps) for n in (taken, taken + 1))  # α_t and α_s
+        now, then = self._share(jnp.float32([taken, taken + 1]) / jnp.float32(steps))  # α_t and α_s
         is_last = taken == steps - 1
         most = jnp.where(is_last, 0, jnp.minimum(1, (1 - then) / jnp.maximum(now, 1e-9)))  # σ_max
         sigma: Float[Array, ""] | float
@@ -106,11 +106,12 @@ class ReMDM(RevisingSampler):
                 self.rate * most if self.schedule == "rescale" else jnp.minimum(self.rate, most)
             )
             if self.schedule == "loop":
-                remask *= (100 * taken >= LOOP_STARTS * steps) & (100 * taken < LOOP_ENDS * steps)
+                loops = (100 * taken >= LOOP_STARTS * steps) & (100 * taken < LOOP_ENDS * steps)
+                remask = jnp.where(loops, remask, 0)
             sigma = remask
         return Chances(jnp.where(is_last, 1, (then - (1 - sigma) * now) / (1 - now)), remask)
 
-    def _share(self, progress: Float[Array, ""]) -> Float[Array, ""]:
+    def _share(self, progress: Float[Array, " n"]) -> Float[Array, " n"]:
         """α, which the loop schedule holds still while it revises."""
         if self.schedule != "loop":
             return progress

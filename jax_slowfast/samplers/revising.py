@@ -1,7 +1,7 @@
 """Samplers that change their minds: they mask a committed token again, or overwrite it.
 
 Only the block that is being filled can be revised. Its tokens become final together, in the step
-that leaves it full and does not ask to stay. `decoding/revision.py` bounds the steps.
+that leaves it full and does not ask to stay. `decoding/policies.py` bounds the steps.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ class RevisingSampler(Sampler):
     keeps_first_commit: ClassVar[bool] = False
     """Whether a position that is overwritten keeps its first `unmask_step` and `confidence`."""
 
-    extra_steps: int = static(256, kw_only=True)
+    extra_steps: int = static(default=256, kw_only=True)
     """How many more steps than positions a response may take."""
 
     def targets(self, memory: Any, block: Block) -> Targets:

@@ -164,11 +164,12 @@ class SlowFast(Sampler):
 
         # Whole numbers throughout, so that no backend's division can move a tie.
         n = jnp.minimum(cycle.phase_step, self.window)
-        offsets = (horizons - horizon).astype(jnp.float32)
-        spread = n * jnp.square(offsets).sum() - jnp.square(offsets.sum())  # n² times the variance
-        stable = (n == self.window) & (spread < self.max_variance * n * n)
+        count, offsets = n.astype(jnp.float32), (horizons - horizon).astype(jnp.float32)
+        spread = count * jnp.square(offsets).sum() - jnp.square(offsets.sum())  # n² × the variance
+        stable = (n == self.window) & (spread < self.max_variance * count * count)
         mean, rest = jnp.divmod(horizons.sum(), n)
-        mean += self.rounds_to_nearest & (2 * rest + mean % 2 > n)  # halves go to even
+        rounds_up = self.rounds_to_nearest & (2 * rest + mean % 2 > n)  # halves go to even
+        mean = jnp.where(rounds_up, mean + 1, mean)
 
         end = jnp.where(stable & self.ends_at_last_horizon, horizon, mean)
         return cycle._replace(end=end, horizons=horizons, stable=stable)

@@ -87,7 +87,7 @@ class Editing(RevisingSampler):
     ) -> tuple[Bool[Array, " G"], Int[Array, ""]]:
         fills = block.apply(confident, jnp.where(block.masked, scores, -jnp.inf), self.threshold)
         edits = block.written & (scores > self.edit_threshold)
-        return fills | edits, memory + ~block.masked.any()
+        return fills | edits, jnp.where(block.masked.any(), memory, memory + 1)
 
     def revise(
         self,

@@ -34,11 +34,11 @@ class Conversation:
         self._history: list[Message] = []
         self._turns = count()
         self._engine = Engine(generator, settings)
-        limit = prompt_limit(generator, [settings], max_prompt_tokens)
+        limit = prompt_limit(generator, [self._engine.settings], max_prompt_tokens)
         self._room = min(limit, generator.context_length - settings.gen_length)
         # Both refuse what cannot work, before any weight loads.
         self._fitted("Hello")
-        sized(generator, {DEFAULT: settings}, {}, self._room)
+        sized(generator, {DEFAULT: self._engine.settings}, {}, self._room)
         self._engine.reserve(self._room, slots=1, requests=1)
 
     def clear(self) -> None:

@@ -8,11 +8,12 @@ from dataclasses import replace
 from pathlib import PurePath
 from typing import Any
 
-from jax_slowfast.config.settings import Settings, shortened
+from jax_slowfast.config.settings import shortened, without_idle_filters
+from jax_slowfast.decoding.resolve import Resolved, resolve
 from jax_slowfast.engine.batch.scheduler import context_width_for
 from jax_slowfast.engine.engine import Engine
 from jax_slowfast.engine.generator import Generator
-from jax_slowfast.engine.request import Customised, Request
+from jax_slowfast.engine.request import Request
 from jax_slowfast.engine.sequence import Sequence
 from jax_slowfast.engine.text.encoder import TOO_LONG
 from jax_slowfast.engine.text.grammar import Constraint, vocabulary
@@ -37,8 +38,8 @@ class ServedModel:
     def __init__(
         self,
         generator: Generator,
-        chosen: Mapping[str, Settings],
-        extras: Mapping[str, Settings],
+        chosen: Mapping[str, Resolved],
+        extras: Mapping[str, Resolved],
         *,
         name: str | None = None,
         max_prompt_tokens: int | None = None,
@@ -95,19 +96,20 @@ class ServedModel:
         engine, sequences = self.engines[preset], []
         for index, request in enumerate(requests):
             for sample in range(query.n):
-                each = Customised(**vars(replace(request, sample=sample)), changes=vars(settings))
-                sequences.append(engine.encode(each, index, streams=query.stream))
+                choice = replace(request, sample=sample)
+                sequences.append(engine.encode(choice, index, settings, streams=query.stream))
         return sequences
 
     def _engine(self, preset: Preset) -> Engine:
-        engine = Engine(self.generator, settings := preset.settings)
+        engine = Engine(self.generator, (settings := preset.settings).said)
         speculates = settings.speculate or settings.sampler == "self-speculative"
         constraints = not speculates and _reads_bytes(self.generator)
         engine.reserve(self.prompt_limit, preset.slots, constraints=constraints, steerable=True)
         return engine
 
-    def _settings(self, query: Query, preset: str) -> Settings:
-        base, changes = self.presets[preset].settings, dict(query.changes)
+    def _settings(self, query: Query, preset: str) -> Resolved:
+        base = self.presets[preset].settings
+        changes = without_idle_filters(query.changes, base.said)
         if query.max_tokens is not None:
             if query.max_tokens > base.gen_length:
                 raise ApiError(
@@ -115,11 +117,9 @@ class ServedModel:
                     f"{base.gen_length}, which --gen-length sets",
                     "max_tokens",
                 )
-            base = shortened(base, max(1, query.max_tokens))
+            base = resolve(shortened(base.said, max(1, query.max_tokens)), base.conventions)
         if changes.get("temperature", base.temperature):
             changes.setdefault("seed", secrets.randbits(64))
-        else:  # Clients send these whatever the temperature.
-            changes = {k: v for k, v in changes.items() if k not in ("top_k", "top_p")}
         settings, engine = base.override(changes), self.engines[preset]
         if engine.accepts(settings):
             return settings
@@ -132,7 +132,7 @@ class ServedModel:
             names[0],
         )
 
-    def _tokenised(self, request: Request, settings: Settings, chat: bool) -> Request:
+    def _tokenised(self, request: Request, settings: Resolved, chat: bool) -> Request:
         """The request with its prompt as tokens, if that is not too long."""
         field, generator = "messages" if chat else "prompt", self.generator
         limit = min(self.prompt_limit, generator.context_length - settings.gen_length)
@@ -163,7 +163,7 @@ def _reads_bytes(generator: Generator) -> bool:
     return False
 
 
-def _needs_compiling(engine: Engine, base: Settings, change: Mapping[str, Any]) -> bool:
+def _needs_compiling(engine: Engine, base: Resolved, change: Mapping[str, Any]) -> bool:
     with suppress(InputError):  # The change makes sense only beside another.
         return not engine.accepts(base.override(change))
     return False

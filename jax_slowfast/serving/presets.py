@@ -9,10 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from jax_slowfast.config.defaults import chosen_settings
-from jax_slowfast.config.presets import apply_config
-from jax_slowfast.config.settings import Settings
+from jax_slowfast.config.presets import apply_config, chosen_settings
 from jax_slowfast.config.values import COUNT
+from jax_slowfast.decoding.resolve import Resolved
 from jax_slowfast.engine.generator import Generator
 from jax_slowfast.errors import InputError
 
@@ -26,37 +25,34 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Preset:
-    settings: Settings
+    settings: Resolved
     slots: int
 
 
 def served_settings(
     generator: Generator, configs: Sequence[str], given: Mapping[str, Any]
-) -> dict[str, Settings]:
+) -> dict[str, Resolved]:
     """Each config's settings under the `given` flags, by the name that a request uses."""
-    base = generator.checkpoint.default_settings
     names = [Path(config).stem for config in configs]
     for name in names:
         if names.count(name) > 1:
             raise InputError(f"two configs are named {name}, so a request could not choose one")
     named: dict[str, str | None] = dict(zip(names, configs, strict=True)) or {DEFAULT: None}
-    chosen = {name: chosen_settings(base, config, given) for name, config in named.items()}
-    for settings in chosen.values():
-        generator.check(settings)
-    return chosen
+    return {
+        name: generator.resolve(chosen_settings(config, given)) for name, config in named.items()
+    }
 
 
-def extra_settings(generator: Generator, default: Settings) -> dict[str, Settings]:
+def extra_settings(generator: Generator, default: Resolved) -> dict[str, Resolved]:
     """The shipped presets that are served beside the defaults, when no config is named."""
     extras = {}
     for name in () if generator.checkpoint.conventions.causality else EXTRAS:
         with suppress(InputError):  # A flag such as --speculate may rule one out.
-            generator.check(settings := apply_config(name, default))
-            extras[name] = settings
+            extras[name] = generator.resolve(apply_config(name, default.said))
     return extras
 
 
-def prompt_limit(generator: Generator, settings: Sequence[Settings], asked: int | None) -> int:
+def prompt_limit(generator: Generator, settings: Sequence[Resolved], asked: int | None) -> int:
     """The most tokens in a prompt with its suffix."""
     longest = generator.context_length - 1
     if asked is not None:
@@ -75,8 +71,8 @@ def prompt_limit(generator: Generator, settings: Sequence[Settings], asked: int 
 
 def sized(
     generator: Generator,
-    chosen: Mapping[str, Settings],
-    extras: Mapping[str, Settings],
+    chosen: Mapping[str, Resolved],
+    extras: Mapping[str, Resolved],
     limit: int,
     reserved: int = 0,
 ) -> dict[str, Preset]:

@@ -5,7 +5,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from jax_slowfast.config.settings import CONSTRAINTS, OPTIONS
+from jax_slowfast.config.registry import OPTIONS
+from jax_slowfast.config.settings import CONSTRAINTS
 from jax_slowfast.config.values import LONGEST, Values, is_text
 from jax_slowfast.engine.request import Request, field_for
 from jax_slowfast.errors import InputError, suggestion
@@ -203,8 +204,6 @@ def _changes(fields: Fields) -> Fields:
         elif name not in OPTIONS:
             hint = suggestion(name[:64], OPTIONS.keys() - CODE_SETTINGS)
             raise ApiError(f"{name} is not supported{hint}", name, code="unknown_parameter")
-        elif name == "top_k" and value in (0, -1):  # As other servers turn it off.
-            changes[name] = None
         else:
             with blaming(name):
                 OPTIONS[name].values.check(name, value)

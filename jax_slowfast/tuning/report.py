@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from jax_slowfast.config.presets import FORMAT_VERSION
-from jax_slowfast.decoding.model_settings import in_force
+from jax_slowfast.decoding.resolve import resolve
 from jax_slowfast.tuning.journal import Run
 from jax_slowfast.tuning.loss import Loss
 from jax_slowfast.tuning.search import HeldOut, Search
@@ -23,7 +23,7 @@ class Report:
         self.checkpoint = search.evaluator.generator.checkpoint
 
     def config(self) -> str:
-        values = in_force(self.settings, self.checkpoint.conventions)
+        values = resolve(self.settings, self.checkpoint.conventions).in_force()
         # These two follow gen_length unless they are set, as they must if a flag changes it.
         for name in ("steps", "block_length"):
             if getattr(self.settings, name) is None:

@@ -6,10 +6,14 @@ from typing import Any
 import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution
 
-from jax_slowfast.config.registry import SAMPLERS, declared
-from jax_slowfast.config.settings import EXACT, OPTIONS, Settings, caches_that_allow_drafts
+from jax_slowfast.caches.base import EXACT
+from jax_slowfast.config.registry import OPTIONS, SAMPLERS, declared
+from jax_slowfast.config.settings import Settings
 from jax_slowfast.config.values import LONGEST
+from jax_slowfast.decoding.decoders.base import Decoder
+from jax_slowfast.decoding.resolve import caches_that_allow_drafts, resolve
 from jax_slowfast.errors import InputError
+from jax_slowfast.models.interface import Conventions
 
 Point = dict[str, Any]
 """A value for each searched setting that has an effect."""
@@ -65,22 +69,28 @@ STARTS: list[Point] = [
 class Space:
     """All of `RANGES`, but for the settings that the user holds fixed."""
 
-    def __init__(self, held: Mapping[str, Any], block_length: int | None = None) -> None:
-        """`block_length` is a causal model's own. Its blocks and its cache are not searched."""
-        if block_length:
-            held = {"block_length": block_length, "cache": EXACT, "suffix_window": "none", **held}
+    def __init__(self, held: Mapping[str, Any], conventions: Conventions) -> None:
+        """A causal model's blocks and cache are not searched."""
+        if not conventions.has_mask:
+            raise InputError(
+                "tune has nothing to search: this model's only sampler is autoregressive"
+            )
+        if conventions.causality:
+            blocks = {"block_length": conventions.defaults["block_length"], "suffix_window": "none"}
+            held = {**blocks, "cache": EXACT, **held}
         # Fixing a sampler's setting also fixes the sampler.
         options = [OPTIONS[name] for name in held]
-        self.held = {**{each.kind: each.owners[0] for each in options if each.kind}, **held}
-        self.fixed = checked = Settings().override({"block_length": LONGEST} | self.held)
+        self.held = {**{option.kind: option.owners[0] for option in options if option.kind}, **held}
+        anywhere = Settings(**{"sampler": "slowfast", "block_length": LONGEST} | self.held)
+        self.fixed = checked = resolve(anywhere, conventions)
         """The held settings, and defaults for the rest."""
         if checked.sampler == "fixed":
             raise InputError("the fixed sampler is what tune compares with, and is not searched")
-        if SAMPLERS.classes[checked.sampler].reads_causally:
+        if isinstance(checked.rules["sampler"], Decoder):
             raise InputError(f"sampler {checked.sampler} has no settings to search")
         common = {k: v for k, v in self.held.items() if OPTIONS[k].kind not in ("sampler", "cache")}
         off = dict.fromkeys(["confidence", "defer_repeats", "suffix_window", "speculate"])
-        self.plain = Settings().override(common | off | {"sampler": "fixed", "cache": "none"})
+        self.plain = Settings(**common | off | {"sampler": "fixed", "cache": "none"})
         ranges, starts = RANGES, STARTS
         if all(start["sampler"] != checked.sampler for start in STARTS):
             ranges, starts = _for_another_sampler(checked.sampler)
@@ -110,13 +120,12 @@ class Space:
 
     def settings(self, point: Point) -> Settings:
         values = {name: round(v, 3) if type(v) is float else v for name, v in point.items()}
-        if (values | self.held)[
-            "block_length"
-        ] >= self.plain.gen_length and self.fixed.cache != EXACT:
+        is_one_block = (values | self.held)["block_length"] >= self.plain.gen_length
+        if is_one_block and self.fixed.cache != EXACT:
             # A single block: normalise the settings, so that they share a compiled program.
             values |= {"block_length": self.plain.gen_length, "suffix_window": None}
             values["cache"] = "dual" if values.get("cache") == "rolling" else values.get("cache")
-        return Settings().override(values | self.held)
+        return Settings(**values | self.held)
 
     def program(self, point: Point) -> tuple[Any, ...]:
         settings = self.settings(point)

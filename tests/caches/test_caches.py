@@ -13,6 +13,7 @@ from support import (
     SCRIPT,
     TRACES,
     assert_matches,
+    exactly,
     on_devices,
     random_script,
     sample,
@@ -25,7 +26,6 @@ from jax_slowfast.caches.dllm import DllmCache
 from jax_slowfast.caches.dual import DualCache
 from jax_slowfast.caches.none import NoCache
 from jax_slowfast.caches.prefix import PrefixCache
-from jax_slowfast.config.settings import Settings
 from jax_slowfast.decoding import loop
 from jax_slowfast.decoding.canvas import lay_out
 from jax_slowfast.decoding.forward import passes
@@ -107,7 +107,7 @@ def follows_the_plain_rules(family, sampler, cache, **more):
     rows = sample(model, conventions, PROMPTS, suffixes=SUFFIXES, **options)
     for row, prompt, suffix in zip(rows, PROMPTS, SUFFIXES, strict=True):
         record = plain.generate(
-            lambda: plain.Network(model), conventions, prompt, Settings(**options), suffix
+            lambda: plain.Network(model), conventions, prompt, exactly(**options), suffix
         )
         assert_matches(row, record)
 
@@ -145,7 +145,7 @@ def test_an_accelerator_s_passes_follow_the_plain_rules(
     )
     for index, (prompt, suffix) in enumerate(zip(PROMPTS, SUFFIXES, strict=True)):
         record = plain.generate(
-            lambda: plain.Network(model), conventions, prompt, Settings(**options), suffix
+            lambda: plain.Network(model), conventions, prompt, exactly(**options), suffix
         )
         for row in rows[index :: len(PROMPTS)]:
             assert_matches(row, record)
@@ -201,7 +201,7 @@ def test_any_range_that_a_rule_asks_for_is_computed():
 
 
 def start(model, conventions, prompts, **options):
-    settings = Settings(**options)
+    settings = exactly(**options)
     recipe = Recipe.build(settings, conventions)
     canvas = lay_out(prompts, settings.gen_length, conventions.mask_id)
     state = loop.init(recipe, canvas)
@@ -220,7 +220,7 @@ def start(model, conventions, prompts, **options):
 def test_the_loop_traces_where_a_user_has_turned_on_64_bits(options):
     model, conventions = tiny("dream-tiny")
     with jax.enable_x64(True):
-        recipe = Recipe.build(Settings(gen_length=8, **options), conventions)
+        recipe = Recipe.build(exactly(gen_length=8, **options), conventions)
         state = jax.eval_shape(loop.sample, model, recipe, lay_out(PROMPTS, 8, 0))
     assert state.unmask_step.shape == (3, 8)
 

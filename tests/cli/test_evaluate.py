@@ -12,10 +12,9 @@ import numpy as np
 import pytest
 from evaluating import ROWS, TINY, answer_with, data_flags, read_rows, results, write_rows
 from scipy.stats import binom, binomtest
-from support import without_compiling
+from support import SCRIPT, without_compiling
 
 from jax_slowfast import evaluate
-from jax_slowfast.config.settings import Settings
 from jax_slowfast.engine.generator import Generator
 from jax_slowfast.evaluation import report
 from jax_slowfast.evaluation.benchmarks import BENCHMARKS, DEMOS
@@ -205,14 +204,10 @@ def test_a_loss_of_a_point_is_seldom_ruled_out(rows):
     assert sum(binom.pmf(n, rows, 0.01) for n, end in enumerate(ends) if end < 0.01) < 0.03
 
 
-@pytest.mark.parametrize(
-    ("first", "expected"), [("baseline", ["margin", None]), ("slowfast", ["margin", "margin"])]
-)
-def test_beside_a_fixed_sampler_the_measure_of_confidence_goes_to_that_alone(first, expected):
-    _, found = read_candidates(
-        [first, "fast"], "demo", {"confidence": "margin"}, Prompting(), Settings()
-    )
-    assert [each.settings.confidence for each in found] == expected
+def test_the_measure_of_confidence_goes_to_every_config():
+    flags = {"confidence": "margin"}
+    _, found = read_candidates(["baseline", "fast"], "demo", flags, Prompting(), SCRIPT)
+    assert [candidate.settings.confidence for candidate in found] == ["margin", "margin"]
 
 
 def test_a_flag_goes_to_the_configs_that_it_applies_to(tmp_path, monkeypatch):

@@ -46,13 +46,13 @@ def test_a_row_that_the_model_cannot_follow_fails_alone(baseline, tmp_path):
 
 
 @pytest.mark.parametrize("flag", ["--config", "--json-schema"])
-def test_a_file_that_is_read_for_each_models_defaults_may_be_a_pipe(flag):
+def test_a_file_that_is_read_twice_may_be_a_pipe(flag):
     out, into = os.pipe()
     with os.fdopen(out), os.fdopen(into, "w") as pipe:
         pipe.write('{"seed": 7}')
         pipe.close()
         arguments = build_parser().parse([flag, f"/dev/fd/{out}"])
-        first, second = (settings_from(arguments, Settings()) for _ in range(2))
+        first, second = (settings_from(arguments) for _ in range(2))
     assert first == second != Settings()
 
 

@@ -5,12 +5,12 @@ import json
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import REFERENCE, SCRIPT, SCRIPT_END, SCRIPT_MASK, generator
+from support import SCRIPT, SCRIPT_END, SCRIPT_MASK, generator
 
 import jax_slowfast as sf
 from jax_slowfast import generate
-from jax_slowfast.checkpoint.reader import Checkpoint
-from jax_slowfast.config.defaults import before_the_preset, chosen_settings
+from jax_slowfast.config.presets import chosen_settings
+from jax_slowfast.decoding.resolve import resolve
 from jax_slowfast.evaluation.configs import Prompting, read_candidates
 from jax_slowfast.serving.presets import served_settings
 
@@ -37,34 +37,60 @@ def test_every_command_puts_flags_on_the_default_unless_a_config_or_sampler_is_n
     config, flags, expected
 ):
     demo = generator("demo")
-    default = demo.checkpoint.default_settings
-    assert chosen_settings(default, config, flags) == expected
-    assert read_candidates([config], "demo", flags, Prompting(), default)[1][0].settings == expected
-    assert [*served_settings(demo, [config] if config else [], flags).values()] == [expected]
+    conventions = demo.checkpoint.conventions
+    _, (candidate,) = read_candidates([config], "demo", flags, Prompting(), conventions)
+    (served,) = served_settings(demo, [config] if config else [], flags).values()
+    for found in (chosen_settings(config, flags), candidate.settings, served.said):
+        assert in_force(found) == resolve(expected, SCRIPT).in_force()
+
+
+def in_force(settings, model="demo"):
+    return generator(model).resolve(settings).in_force()
 
 
 def test_named_rules_bring_their_own_thresholds():
-    found = chosen_settings(DEFAULT, None, {"rules": "paper"}).in_force("llada")
+    found = in_force(sf.Settings(rules="paper"))
     assert (found["high_confidence"], found["slow_threshold"]) == (0.85, "none")
     assert found["block_length"] == DEFAULT.block_length
 
 
 def test_a_config_that_names_no_sampler_means_what_it_did(tmp_path):
-    (config := tmp_path / "mine.json").write_text('{"cache": "dual"}')
-    assert chosen_settings(DEFAULT, str(config), {}) == sf.Settings(cache="dual")
+    (config := tmp_path / "mine.json").write_text('{"gen_length": 32}')
+    for model, sampler in [("demo", "slowfast"), ("sdar-tiny", "threshold")]:
+        named = sf.Settings(sampler=sampler, gen_length=32)
+        assert in_force(sf.load_settings(str(config)), model) == in_force(named, model)
 
 
-@pytest.mark.parametrize("name", ["llada2-tiny", "sdar-tiny", "nemotron-tiny"])
-def test_a_causal_model_keeps_its_authors_settings(name):
-    checkpoint = Checkpoint(str(REFERENCE / name))
-    assert checkpoint.default_settings == sf.Settings(sampler=checkpoint.defaults["sampler"])
+@pytest.mark.parametrize(
+    ("name", "sampler"),
+    [
+        ("demo", "slowfast"),
+        ("llada2-tiny", "threshold"),
+        ("sdar-tiny", "threshold"),
+        ("nemotron-tiny", "threshold"),
+    ],
+)
+def test_settings_keywords_and_a_dict_agree_on_every_kind_of_model(name, sampler, monkeypatch):
+    found = []
+
+    def note(self, requests, settings, **_):
+        found.append(self.resolve(settings).in_force())
+        return [sf.Result(index=0, id=0, finish_reason="eos")]
+
+    monkeypatch.setattr(type(generator(name)), "generate_many", note)
+    model = sf.TextModel(generator(name))
+    model.generate([1], sf.Settings(gen_length=40))
+    model.generate([1], {"gen_length": 40})
+    model.generate([1], gen_length=40)
+    assert found[0] == found[1] == found[2] and found[0]["sampler"] == sampler
+    assert sf.Recipe.build(sf.Settings(gen_length=40), model.conventions).cache.uses_kv_cache
 
 
 @pytest.mark.slow
 def test_the_library_runs_it_too():
     model = sf.TextModel(generator("demo"))
     found, plain = model.generate(PROMPT), model.generate(PROMPT, sampler="slowfast")
-    assert found == model.generate(PROMPT, "default") == model.generate(PROMPT, {})
+    assert found == model.generate(PROMPT, "default") == model.generate(PROMPT, sf.Settings())
     assert plain == model.generate(PROMPT, "slowfast")
     assert found.rows_computed < plain.rows_computed
 
@@ -113,10 +139,10 @@ def test_resuming_rows_of_the_former_default_names_the_upgrade_step(tmp_path, ca
     assert run(tmp_path, rows, *flags, "--resume", *former) == (0, stored) and status == 0
 
 
-@pytest.mark.parametrize("flag", [NO_CACHE, {"suffix_window": "none"}, {"high_confidence": None}])
-def test_the_default_under_another_flag_is_not_taken_for_the_former_one(flag):
-    assert DEFAULT.override(flag) not in before_the_preset(DEFAULT)
-    assert sf.Settings() in before_the_preset(DEFAULT)
+def test_the_default_under_another_flag_is_not_taken_for_the_former_one(tmp_path, capsys):
+    _, stored = run(tmp_path, [{"prompt": PROMPT}], "--high-confidence", "0.9")
+    assert run(tmp_path, [{"prompt": PROMPT}], "--resume") == (2, stored)
+    assert "--sampler" not in capsys.readouterr().err
 
 
 @pytest.mark.slow

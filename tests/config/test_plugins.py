@@ -1,18 +1,17 @@
 """A sampler and a processor of the user's, in every command."""
 
-import dataclasses
 import json
 from pathlib import Path
 
 import pytest
 from evaluating import read_rows, results
+from support import resolved
 
 import jax_slowfast as sf
 from jax_slowfast import bench, generate, tune
 from jax_slowfast.benchmark.floor import Rates
 from jax_slowfast.cli.generate import SAMPLE_QUESTION
 from jax_slowfast.config.plugins import load_plugin
-from jax_slowfast.config.settings import plugin_digests
 
 PLUGIN = """
 import jax.numpy as jnp
@@ -50,15 +49,15 @@ def plugin(tmp_path, monkeypatch, registries):
 
 
 def test_it_runs_from_flags_and_configs_and_the_fingerprint_covers_its_code(capsys):
-    before, old = sf.Settings().in_force("llada"), sf.Settings(sampler="threshold", threshold=0.5)
+    before, old = resolved().in_force(), sf.Settings(sampler="threshold", threshold=0.5)
     flags = [*DEMO, "--output", "out", "--resume"]
     assert generate.main([*flags, "--sampler", "leftmost", "--count", "3", "--stats", "stats"]) == 0
     assert read_rows("out")[0]["unmask_step"][:7] == [0, 0, 0, 1, 1, 1, 2]
     settings = json.loads(Path("stats").read_text())["settings"]
     assert (settings["count"], settings["threshold"]) == (3, 1)
-    assert sf.Settings().in_force("llada") == before
+    assert resolved().in_force() == before
     assert old.override({"sampler": "leftmost"}).threshold is None
-    assert dataclasses.replace(old, seed=0) == old
+    assert old.override({}) == old
     assert sf.Settings(sampler="leftmost", count=2) != sf.Settings(sampler="leftmost", count=3)
 
     Path("config.json").write_text(json.dumps(settings))
@@ -86,7 +85,7 @@ def test_the_fingerprint_covers_a_factorys_caller_and_a_packages_parts():
     for name in ("unrelated.py", "caller.py", "kit/parts/sizes.py", "slant.py"):
         Path(name).write_text(files.get(name, "") + "\nCHANGED = 1")
         load_plugin("caller.py")
-        found += plugin_digests(sf.Settings(sampler="made"))
+        found += resolved(sampler="made").plugins.values()
     assert len(set(found)) == 3 and found[2] == found[3]
 
 
@@ -132,7 +131,6 @@ def test_it_runs_in_the_other_commands(monkeypatch):
         ("import jax.numpy as jnp", "raise SystemExit", "SystemExit"),
         ('"leftmost")', '"fixed")', "already a sampler named fixed"),
         ("count:", "seed:", "the name seed is taken"),
-        ("count:", "override:", "the name override is taken"),
         ("count:", "output:", "--output is taken"),
         ("Values(float, 0, 1)", "Values(float)", "needs the same Values"),
         ("setting(2,", "setting(0,", "default"),

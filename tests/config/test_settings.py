@@ -1,12 +1,21 @@
+import copy
 import json
+import pickle
+from dataclasses import replace
 
 import pytest
+from support import SCRIPT, exactly, resolved
 
 from jax_slowfast.caches.base import CacheRule
 from jax_slowfast.config.presets import load_settings, presets
 from jax_slowfast.config.registry import register
 from jax_slowfast.config.settings import Settings
+from jax_slowfast.decoding.resolve import resolve
 from jax_slowfast.errors import InputError
+
+
+def in_force(settings):
+    return resolve(settings, SCRIPT).in_force()
 
 
 @pytest.mark.parametrize(
@@ -19,7 +28,10 @@ from jax_slowfast.errors import InputError
 )
 def test_the_rule_sets(rules, expected):
     names = ["min_confidence", "high_confidence", "slow_steps", "slow_threshold"]
-    for values in (Settings().in_force(rules), Settings(rules=rules).in_force("llada")):
+    for values in (
+        resolved(replace(SCRIPT, rules=rules)).in_force(),
+        resolved(rules=rules).in_force(),
+    ):
         assert [values[name] for name in names] == expected
 
 
@@ -47,21 +59,23 @@ def test_the_rule_sets(rules, expected):
 )
 def test_mistakes_are_named(changes, message):
     with pytest.raises(InputError, match=message):
-        Settings().override(changes)
+        resolved(**changes)
 
 
 def test_another_sampler_or_cache_drops_the_old_ones_values():
     changed = load_settings("fast-dllm").override({"sampler": "fixed"})
-    assert changed == Settings(sampler="fixed", block_length=32, cache="dual")
-    assert load_settings("slowfast-cache").override({"cache": "none"}) == Settings()
+    assert changed == exactly(sampler="fixed", block_length=32, cache="dual")
+    assert load_settings("slowfast-cache").override({"cache": "none"}) == exactly(
+        sampler="slowfast", cache="none"
+    )
 
 
 def test_a_feature_that_is_turned_off_leaves_no_trace():
     on = Settings(block_length=8, suffix_window=0, speculate=2)
-    assert on.in_force("llada").items() >= {"suffix_window": 0, "speculate": 2}.items()
+    assert in_force(on).items() >= {"suffix_window": 0, "speculate": 2}.items()
     off = on.override({"suffix_window": "none", "speculate": 0})
-    assert off == Settings(block_length=8)
-    assert not {"suffix_window", "speculate"} & off.in_force("llada").keys()
+    assert in_force(off) == in_force(Settings(block_length=8))
+    assert not {"suffix_window", "speculate"} & in_force(off).keys()
 
 
 def test_the_settings_in_force_keep_their_released_order():
@@ -69,20 +83,20 @@ def test_the_settings_in_force_keep_their_released_order():
     common = "sampler gen_length block_length cache cfg_scale temperature seed early_stop "
     slowfast = "rules min_confidence high_confidence slow_steps slow_threshold slow_tokens "
     slowfast += "fast_tokens window max_variance prompt_interval response_interval refresh_ratio"
-    assert list(Settings(cache="dllm").in_force("llada")) == (common + slowfast).split()
-    fixed = Settings(sampler="fixed").in_force("llada")
+    assert list(in_force(Settings(cache="dllm"))) == (common + slowfast).split()
+    fixed = in_force(Settings(sampler="fixed"))
     assert list(fixed) == (common + "steps schedule confidence").split()
 
 
 def test_the_measure_of_confidence_is_named_only_where_it_changes_something():
     for sampler, default in (("threshold", "probability"), ("entropy", "entropy")):
-        released = Settings(sampler=sampler).in_force("llada")
+        released = in_force(Settings(sampler=sampler))
         assert not {"confidence", "defer_repeats"} & released.keys()
         same = Settings(sampler=sampler, confidence=default, defer_repeats=False)
-        assert same.in_force("llada") == released
+        assert in_force(same) == released
         margin = Settings(sampler=sampler, confidence="margin")
-        assert margin.in_force("llada") == released | {"confidence": "margin"}
-        assert margin.override({"sampler": "slowfast"}) == Settings()
+        assert in_force(margin) == released | {"confidence": "margin"}
+        assert margin.override({"sampler": "slowfast"}) == Settings(sampler="slowfast")
 
 
 def test_a_name_cannot_be_registered_twice():
@@ -106,9 +120,9 @@ def test_the_presets():
 
 
 def test_the_settings_in_force_are_a_config_file(tmp_path):
-    in_force = load_settings("paper").in_force("dream")
-    (tmp_path / "c.json").write_text(json.dumps(in_force, indent=1), "utf-8-sig", newline="\r\n")
-    assert load_settings(str(tmp_path / "c.json")).in_force("llada") == in_force
+    stored = in_force(load_settings("paper"))
+    (tmp_path / "c.json").write_text(json.dumps(stored, indent=1), "utf-8-sig", newline="\r\n")
+    assert in_force(load_settings(str(tmp_path / "c.json"))) == stored
 
 
 @pytest.mark.parametrize(
@@ -124,3 +138,17 @@ def test_bad_config_files(tmp_path, text, message):
     (tmp_path / "c.json").write_text(text)
     with pytest.raises(InputError, match=message):
         load_settings(str(tmp_path / "c.json"))
+
+
+def test_settings_hold_only_what_was_said():
+    settings = Settings(gen_length=40, top_k=None)
+    assert (settings.given, repr(settings)) == ({"gen_length": 40}, "Settings(gen_length=40)")
+    assert (settings.sampler, settings.threshold, settings.temperature) == (None, None, 0)
+    assert pickle.loads(pickle.dumps(settings)) == copy.deepcopy(settings) == settings
+    with pytest.raises(AttributeError):
+        settings.gen_length = 8
+
+
+@pytest.mark.parametrize("off", [0, -1, 0.0])
+def test_a_top_k_that_other_libraries_take_for_off_is_off(off):
+    assert Settings(temperature=1, top_k=5).override({"top_k": off}) == Settings(temperature=1)

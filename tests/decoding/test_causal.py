@@ -11,9 +11,11 @@ from support import (
     BLOCK_TRACES,
     REFERENCE,
     STACKED,
+    exactly,
     finish,
     generator,
     on_devices,
+    resolved,
     sample,
     slow_or_exhaustive,
     thinned,
@@ -45,11 +47,9 @@ FIRST = ["llada2.1-16", "sdar-4", "nemotron-8", "self-speculative-16"]
 def replay(case, mesh):
     name = CASES[case][0][0]["model"]
     checkpoint = generator(name).checkpoint
-    runs = [(trace, sf.Settings(**options)) for trace, options in CASES[case]]
-    replicas, longest = Replicas(*on_devices(name, mesh)), replace(runs[0][1], gen_length=64)
-    with Scheduler(
-        replicas, checkpoint.conventions, longest, context_width=64, slots=3
-    ) as scheduler:
+    runs = [(trace, resolved(checkpoint.conventions, **options)) for trace, options in CASES[case]]
+    replicas, longest = Replicas(*on_devices(name, mesh)), runs[0][1].override({"gen_length": 64})
+    with Scheduler(replicas, longest, context_width=64, slots=3) as scheduler:
         # Together, beside a neighbour of another length, and then each alone.
         for batch in [runs, *([run] for run in runs)]:
             sequences = [Sequence(0, trace["prompt_ids"], settings) for trace, settings in batch]
@@ -164,7 +164,7 @@ def test_other_samplers_work_inside_a_block_and_the_cache_is_exact(name, options
     if "steps" in options:  # 3 steps for each block of 8, which the last 5 need 2 of.
         assert state.steps == 8
     if options.get("speculate") and name == "sdar-tiny":
-        assert state.drafted.any()
+        assert (state.passes[: state.steps] == 0).any()
 
 
 @pytest.mark.slow
@@ -221,7 +221,7 @@ def test_a_template_is_written_around_from_the_left(sampler):
 @pytest.mark.slow
 def test_the_array_level_sampler_fills_the_last_block_and_cuts_it():
     trace, (model, conventions) = BLOCK_TRACES[25], tiny("sdar-tiny")
-    recipe = sf.Recipe.build(sf.Settings(**trace["options"]), conventions)
+    recipe = sf.Recipe.build(exactly(**trace["options"]), conventions)
     state = sf.sample(model, recipe, sf.lay_out([trace["prompt_ids"]], 27, 198))
     assert (state.response[0].tolist(), state.steps[0]) == (trace["token_ids"], trace["steps"])
     with pytest.raises(sf.InputError, match="suffix is refused"):

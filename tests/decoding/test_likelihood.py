@@ -6,11 +6,10 @@ import math
 import jax
 import numpy as np
 import pytest
-from support import REFERENCE, generator, tiny
+from support import REFERENCE, exactly, generator, tiny
 
 from jax_slowfast import TextModel
 from jax_slowfast.checkpoint.reader import Checkpoint
-from jax_slowfast.config.settings import Settings
 from jax_slowfast.engine.generator import Generator
 from jax_slowfast.engine.request import Continuation
 
@@ -19,7 +18,7 @@ PROMPT = "w1 w2 w3"
 
 def score(model, texts, draws=128, prompt=PROMPT, **settings):
     requests = [Continuation(prompt, id=text, text=text, draws=draws) for text in texts]
-    return sorted(model.score_many(requests, Settings(**settings)), key=lambda each: each.index)
+    return sorted(model.score_many(requests, exactly(**settings)), key=lambda each: each.index)
 
 
 def exact(name, text, cfg_scale):

@@ -7,13 +7,13 @@ from itertools import pairwise
 import jax
 import numpy as np
 import pytest
-from support import SCRIPT, TRACES, tiny
+from support import SCRIPT, TRACES, exactly, tiny
 
 import jax_slowfast as sf
 from jax_slowfast.config.presets import presets
 from jax_slowfast.decoding.forward import passes
 from jax_slowfast.decoding.forward.kv_cache import NOWHERE, write_heads, write_heads_in_runs
-from jax_slowfast.decoding.plan import Plan
+from jax_slowfast.decoding.forward.plan import Plan
 from jax_slowfast.models.hardware import GPU, TPU
 
 
@@ -58,7 +58,7 @@ def test_a_trace_matches_however_its_sizes_are_chosen(switches):
     )
     model = jax.tree.map(lambda a: a, model)
     model.hardware = replace(model.hardware, ridge=64)
-    settings = sf.Settings(**trace["options"], early_stop=False)
+    settings = exactly(**trace["options"], early_stop=False)
     recipe = sf.Recipe.build(settings, conventions).replace(switches=switches)
     canvas = sf.lay_out([trace["prompt_ids"]], settings.gen_length, conventions.mask_id)
     assert len(passes.pass_shapes(model.hardware, recipe, *canvas.tokens.shape)) > 1

@@ -9,6 +9,7 @@ from support import (
     SCRIPT,
     TRACES,
     assert_matches,
+    exactly,
     generator,
     random_script,
     sample,
@@ -24,13 +25,13 @@ PROMPTS = [trace["prompt_ids"] for trace in TRACES[3:6]]
 
 def steps_a_pass(rows):
     steps = sum(row.steps for row in rows)
-    return steps / (steps - sum(row.drafted.sum() for row in rows))
+    return steps / sum(row.passes.sum() for row in rows)
 
 
 def assert_lossless(rows, records):
     for row, record in zip(rows, records, strict=True):
         assert_matches(row, {name: value for name, value in record.items() if name != "fresh_rows"})
-        assert not row.recomputed[row.drafted].any()
+        assert not row.recomputed[row.passes == 0].any()
     assert steps_a_pass(rows) > 1
 
 
@@ -71,7 +72,7 @@ def test_drafts_share_a_kv_cache_without_changing_it(family, options):
     model, conventions = tiny(family)
     options, suffixes = {"gen_length": 40, "block_length": 16, **options}, [[7, 8], [], [197]]
     records = [
-        plain.generate(lambda: plain.Network(model), conventions, prompt, Settings(**options), end)
+        plain.generate(lambda: plain.Network(model), conventions, prompt, exactly(**options), end)
         for prompt, end in zip(PROMPTS, suffixes, strict=True)
     ]
     rows = sample(model, conventions, PROMPTS, suffixes=suffixes, speculate=3, **options)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from evaluating import read_rows, write_rows
-from support import REFERENCE, SCRIPT, Scripted, generator, thinned, tiny
+from support import REFERENCE, SCRIPT, Scripted, exactly, generator, thinned, tiny
 
 import jax_slowfast as sf
 from jax_slowfast import generate
@@ -24,9 +24,7 @@ def demo():
 
 def test_biases_and_a_least_length_change_the_choice_and_its_confidence():
     model = Scripted(jnp.log(jnp.tile(jnp.array([0, 0.5, 0.3, 0.2]), (1, 8, 1))))
-    settings = sf.Settings(
-        gen_length=4, early_stop=False, min_length=2, logit_bias={3: math.log(2)}
-    )
+    settings = exactly(gen_length=4, early_stop=False, min_length=2, logit_bias={3: math.log(2)})
     state = sf.sample(model, sf.Recipe.build(settings, SCRIPT), sf.lay_out([[2]], 4, 0))
     assert state.response.tolist() == [[3, 3, 1, 1]]
     np.testing.assert_allclose(state.confidence, [[4 / 7] * 2 + [5 / 12] * 2], rtol=1e-5)
@@ -37,7 +35,7 @@ def test_a_processor_sees_the_position_and_its_own_canvas():
         left = canvas.tokens[canvas.context_width + position - 1]
         return logits + 9 * (left > 0) * jax.nn.one_hot(left + position, len(logits))
 
-    recipe = sf.Recipe.build(sf.Settings(gen_length=4), sf.Conventions(mask_id=0))
+    recipe = sf.Recipe.build(exactly(gen_length=4), sf.Conventions(mask_id=0))
     recipe = recipe.replace(processor=jax.tree_util.Partial(count_on))
     state = sf.sample(Scripted(jnp.zeros((1, 8, 16))), recipe, sf.lay_out([[2], [9, 5]], 4, 0))
     assert state.response.tolist() == [[2, 3, 5, 8], [5, 6, 8, 11]]
@@ -52,8 +50,8 @@ def test_a_ban_holds_against_a_bias_and_a_processor(demo):
 
 
 def test_steering_that_is_off_is_not_in_the_program():
-    settings = sf.Settings(gen_length=4, ban=[], logit_bias={}, min_length=0)
-    assert settings == sf.Settings(gen_length=4)
+    settings = exactly(gen_length=4, ban=[], logit_bias={}, min_length=0)
+    assert settings == exactly(gen_length=4)
     model, canvas = Scripted(jnp.zeros((1, 8, 4))), sf.lay_out([[2]], 4, 0)
 
     def steers(settings):
@@ -102,7 +100,7 @@ def test_kept_tokens_stay_and_are_always_in_view(name, options):
     where[0, [0, 1, 4, 5, 6, 7, 8, 9, 10, 11, 17]], where[1] = True, True
     tokens = np.arange(24) + 20
     canvas = sf.lay_out([[5, 6], [7], [8]], 24, conventions.mask_id).keep(tokens, where)
-    settings = sf.Settings(gen_length=24, early_stop=False, **options)
+    settings = exactly(gen_length=24, early_stop=False, **options)
     state = sf.sample(model, sf.Recipe.build(settings, conventions), canvas)
     assert (state.response == tokens)[where].all() and (state.unmask_step[where] == -1).all()
     assert (state.unmask_step[~where] >= 0).all() and state.steps[1] == 0
@@ -113,7 +111,7 @@ def test_a_cache_refreshes_the_block_before_a_given_one():
     """With one mask to a block, every step is a block's first, and so `rolling` must see each."""
     model, conventions = tiny("llada-tiny")
     canvas = sf.lay_out([[5]], 12, conventions.mask_id).keep(9, np.arange(12) % 10 > 0)
-    settings = sf.Settings(gen_length=12, block_length=2, cache="rolling", early_stop=False)
+    settings = exactly(gen_length=12, block_length=2, cache="rolling", early_stop=False)
     state = sf.sample(model, sf.Recipe.build(settings, conventions), canvas)
     assert state.recomputed[0, :3].tolist() == [13, 12, 0]
 
@@ -121,7 +119,7 @@ def test_a_cache_refreshes_the_block_before_a_given_one():
 def test_no_end_token_comes_before_the_last_given_text():
     model = Scripted(jnp.tile(jnp.array([0, 9.0, 1, 0]), (1, 8, 1)))
     canvas = sf.lay_out([[2]], 6, 0).keep([0, 0, 3, 0, 0, 1])
-    recipe = sf.Recipe.build(sf.Settings(gen_length=6, early_stop=False), SCRIPT)
+    recipe = sf.Recipe.build(exactly(gen_length=6, early_stop=False), SCRIPT)
     assert sf.sample(model, recipe, canvas).response.tolist() == [[2, 2, 3, 1, 1, 1]]
 
 
@@ -145,7 +143,7 @@ def test_the_command_steers_and_fills_on_a_mesh(tmp_path):
         found.append([(r["text"], "holes" in r) for r in read_rows(tmp_path / mesh)])
     assert found[0] == found[1] and [holes for _, holes in found[0]] == [True, False] * 2
     assert not {"w8", "w9"} & {word for text, _ in found[0] for word in text.split()}
-    stored = sf.Settings(**json.loads((tmp_path / "stats").read_text())["settings"])
+    stored = exactly(**json.loads((tmp_path / "stats").read_text())["settings"])
     assert (stored.ban, stored.logit_bias) == (("w8", "w9"), ((7, 3), (9, 40)))
 
 

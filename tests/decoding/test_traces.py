@@ -9,6 +9,7 @@ import pytest
 from support import (
     TRACES,
     assert_matches,
+    exactly,
     on_devices,
     sample,
     slow_or_exhaustive,
@@ -16,7 +17,6 @@ from support import (
     tiny,
 )
 
-from jax_slowfast.config.settings import Settings
 from jax_slowfast.engine.devices.replicas import Replicas
 
 CASES = {name: list(rows) for name, rows in groupby(TRACES, lambda row: row["id"][:-2])}
@@ -52,7 +52,7 @@ def test_traces_match_on_a_mesh(case):
 def test_the_plain_implementation_matches_too(case):
     trace = CASES[case][0]
     model, conventions = tiny(trace["model"])
-    settings = Settings(**trace["options"])
+    settings = exactly(**trace["options"])
     record = plain.generate(
         lambda: plain.Network(model), conventions, trace["prompt_ids"], settings
     )

@@ -48,7 +48,7 @@ def test_the_recommended_presets_write_whole_answers():
 @pytest.mark.slow
 def test_the_default_writes_whole_answers_for_less_work_than_plain_slowfast():
     demo, chats = generator("demo", 8), unseen_chats(200)
-    default = solve(demo, demo.checkpoint.default_settings.override({"gen_length": 128}), chats)
+    default = solve(demo, Settings(gen_length=128), chats)
     slowfast = solve(demo, settings_of("slowfast", 128), chats)
     assert float(default["wholly right (%)"]) >= 99
     assert default["positions computed"] <= slowfast["positions computed"]

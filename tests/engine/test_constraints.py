@@ -12,7 +12,7 @@ import jsonschema
 import pytest
 import tokenizers
 from evaluating import read_rows, write_rows
-from support import A2D_SIZES, REFERENCE, generator, publish, thinned
+from support import A2D_SIZES, REFERENCE, exactly, generator, publish, thinned
 
 import jax_slowfast as sf
 from jax_slowfast import generate
@@ -75,7 +75,7 @@ def is_valid(text, constraint):
 
 def assert_keeps_to_random_constraints(generator, prompt, count, **options):
     """In one batch, beside an answer that has none."""
-    rng, settings = random.Random(json.dumps(options)), sf.Settings(gen_length=32, **options)
+    rng, settings = random.Random(json.dumps(options)), exactly(gen_length=32, **options)
     constraints = [{"regex": random_pattern(rng)} for _ in range(count // 2)]
     constraints += [{"json_schema": random_schema(rng)} for _ in range(count // 2)]
     rng.shuffle(constraints)
@@ -183,7 +183,7 @@ def test_a_stop_string_need_not_match(demo):
 def test_an_answer_with_no_way_on_fails_alone_and_one_without_room_says_so(demo):
     changes = [{"regex": "ab", "min_length": 9}, {"regex": "(ab){90}"}, {"regex": "^(yes|no)$"}]
     requests = [Customised(QUESTION, changes=each) for each in changes]
-    settings = sf.Settings(gen_length=64, min_length=1)
+    settings = exactly(gen_length=64, min_length=1)
     results = in_order(generator("demo").generate_many(requests, settings))
     assert [each.finish_reason for each in results] == ["error", "length", "eos"]
     assert "no token was left that keeps to regex" in results[0].error
@@ -206,7 +206,7 @@ def test_the_command_takes_a_schema_as_a_file_as_json_or_in_a_row(tmp_path, caps
     assert free["text"].endswith("#### 11") and number["text"].isdigit()
     assert "unclosed group" in bad["error"]
     with pytest.raises(sf.InputError, match="not valid JSON"):  # Only a flag may name a file.
-        sf.Settings(json_schema=str(schema))
+        exactly(json_schema=str(schema))
 
 
 @pytest.mark.parametrize(
@@ -246,7 +246,7 @@ def test_where_no_automaton_can_follow_the_answer_a_constraint_is_refused(demo, 
     with pytest.raises(sf.InputError, match="a template cannot go with regex"):
         demo.generate(sf.Request(QUESTION, template=["a", 1]), regex="a.")
     with pytest.raises(sf.InputError, match="a recipe cannot hold it"):
-        sf.Recipe.build(sf.Settings(regex="a"), demo.conventions)
+        sf.Recipe.build(exactly(regex="a"), demo.conventions)
     with pytest.raises(sf.InputError, match="need a byte-level tokenizer"):
         sf.TextModel(generator("llada-tiny")).generate("w1", regex="w1")
     with pytest.raises(sf.InputError, match="regex is refused: sampler self-speculative"):

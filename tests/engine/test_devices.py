@@ -15,6 +15,7 @@ from support import (
     STACKED,
     TRACES,
     assert_matches,
+    exactly,
     on_devices,
     sample,
     thinned,
@@ -199,7 +200,7 @@ def test_a_cpu_keeps_to_its_container(tmp_path, monkeypatch):
 def with_room_for(slots, monkeypatch):
     checkpoint = Checkpoint(str(REFERENCE / "llada-tiny"))
     plan = MemoryPlan.choose(checkpoint.description.architecture, mesh="data=1")
-    needed = plan.bytes_needed(Recipe.build(Settings(gen_length=64), SCRIPT), 64, slots)
+    needed = plan.bytes_needed(Recipe.build(exactly(gen_length=64), SCRIPT), 64, slots)
     monkeypatch.setattr(planning, "_capacity", lambda *_: needed)
     return checkpoint
 
@@ -207,7 +208,7 @@ def with_room_for(slots, monkeypatch):
 def test_the_default_batch_is_what_fits_and_a_long_prompt_fails_alone(monkeypatch):
     generator = Generator(with_room_for(2, monkeypatch), mesh="data=1")
     requests = [Request("w1")] * 5 + [Request("w1 " * 400)]
-    results = list(generator.generate_many(requests, Settings(gen_length=64)))
+    results = list(generator.generate_many(requests, exactly(gen_length=64)))
     assert generator.latest.slots == 2
     assert [result.index for result in results if "out of memory" in str(result.error)] == [5]
 

@@ -6,11 +6,10 @@ import json
 from types import SimpleNamespace
 
 import pytest
-from support import REFERENCE, TRACES, edit_json, generator
+from support import REFERENCE, TRACES, edit_json, exactly, generator
 
 from jax_slowfast import TextModel, generate
 from jax_slowfast.checkpoint.reader import Checkpoint
-from jax_slowfast.config.settings import Settings
 from jax_slowfast.engine import generator as generating
 from jax_slowfast.engine.batch import scheduler
 from jax_slowfast.engine.devices.replicas import Replicas
@@ -21,7 +20,7 @@ from jax_slowfast.engine.usage import Usage
 from jax_slowfast.errors import InputError
 from jax_slowfast.io.progress import progress
 
-SETTINGS = Settings(gen_length=64)
+SETTINGS = exactly(gen_length=64)
 CASES = [trace for trace in TRACES if trace["id"].startswith("llada-00")]
 
 
@@ -195,7 +194,7 @@ def test_a_seed_and_an_id_give_the_released_draws(case):
     requests = [
         Request(prompt_ids=CASES[n]["prompt_ids"], id=id) for n, id in enumerate([7, "a", None])
     ]
-    results = answers(requests, Settings(**case["settings"]), case["model"])
+    results = answers(requests, exactly(**case["settings"]), case["model"])
     assert [result.token_ids for result in results] == case["token_ids"]
 
 

@@ -3,9 +3,8 @@
 import jax
 import numpy as np
 import pytest
-from support import finish, on_devices, sample, thinned, tiny
+from support import finish, on_devices, resolved, sample, thinned, tiny
 
-from jax_slowfast.config.settings import Settings
 from jax_slowfast.decoding.state import Status
 from jax_slowfast.engine.batch.prefixes import Prefixes
 from jax_slowfast.engine.batch.scheduler import Scheduler
@@ -62,8 +61,8 @@ def test_keys_that_a_nan_has_touched_are_not_shared():
     model, conventions = tiny("sdar-tiny")
     model = jax.tree.map(lambda a: a, model)
     model.embedding[...] = model.embedding[...].at[7].set(np.nan)
-    settings, start = Settings(sampler="threshold", gen_length=64), [1, 2, 3] * 12
-    with Scheduler(Replicas(model), conventions, settings, context_width=64, slots=3) as scheduler:
+    settings, start = resolved(conventions, sampler="threshold", gen_length=64), [1, 2, 3] * 12
+    with Scheduler(Replicas(model), settings, context_width=64, slots=3) as scheduler:
         short = settings.override({"gen_length": 2, "logit_bias": None})
         sequences = [Sequence(0, [*start, last], short) for last in (7, 8)]
         statuses = [state.status for state in finish(scheduler, sequences)]

@@ -8,9 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import SCRIPT, TRACES, assert_matches, finish, random_script, sample, tiny
+from support import SCRIPT, TRACES, assert_matches, finish, random_script, resolved, sample, tiny
 
-from jax_slowfast.config.settings import Settings
 from jax_slowfast.engine.batch import program
 from jax_slowfast.engine.batch.scheduler import Scheduler, context_width_for
 from jax_slowfast.engine.devices.replicas import Replicas
@@ -19,13 +18,12 @@ from jax_slowfast.errors import InputError
 from jax_slowfast.samplers.base import Sampler
 
 CASES = [trace for trace in TRACES if trace["id"].startswith("llada-08")]
-SETTINGS = Settings(**CASES[0]["options"], early_stop=False)
+SETTINGS = resolved(tiny("llada-tiny")[1], **CASES[0]["options"], early_stop=False)
 
 
 @pytest.fixture
 def scheduler():
-    model, conventions = tiny("llada-tiny")
-    with Scheduler(Replicas(model), conventions, SETTINGS, context_width=64, slots=2) as made:
+    with Scheduler(Replicas(tiny("llada-tiny")[0]), SETTINGS, context_width=64, slots=2) as made:
         yield made
 
 
@@ -106,8 +104,8 @@ def test_the_programs_that_were_least_recently_used_are_let_go(monkeypatch):
     monkeypatch.setattr(program, "_programs", OrderedDict())
     replicas, used = Replicas(random_script(0)), []
     for length in (2, 3):
-        settings = Settings(sampler="threshold", gen_length=length)
-        with Scheduler(replicas, SCRIPT, settings, context_width=8, slots=1) as made:
+        settings = resolved(sampler="threshold", gen_length=length)
+        with Scheduler(replicas, settings, context_width=8, slots=1) as made:
             used.append(made.runners[0].program.compiled.runtime_executable().fingerprint)
         gc.collect()
     live = [each.fingerprint for each in jax.devices()[0].client.live_executables()]
@@ -128,7 +126,7 @@ def test_each_sequence_has_its_own_numbers_and_nothing_compiles(scheduler, caplo
     assert "Compiling" not in caplog.text
     assert len({state.response.tobytes() for state in states}) == len(changes)
     for state, settings in zip(states, own, strict=True):
-        (alone,) = sample(*tiny("llada-tiny"), [prompt], **vars(settings))
+        (alone,) = sample(*tiny("llada-tiny"), [prompt], **settings.said.given)
         for name in ("response", "unmask_step", "steps"):
             np.testing.assert_array_equal(getattr(state, name), getattr(alone, name))
 
@@ -186,12 +184,9 @@ class Odd(Sampler):
 
 def test_any_sampler_of_a_user_s_runs_and_ends():
     samplers = [Odd(jax.random.key(0), value) for value in (-np.inf, np.nan, 1.0)]
-    settings = Settings(gen_length=4, early_stop=False)
-    options = {"context_width": 8, "slots": 2, "own": {"sampler": samplers[0]}}
-    scheduler = Scheduler(Replicas(random_script(0)), SCRIPT, settings, **options)
-    states = finish(
-        scheduler, [Sequence(0, [2], settings, own={"sampler": each}) for each in samplers]
-    )
+    settings = [resolved(sampler=sampler, gen_length=4, early_stop=False) for sampler in samplers]
+    scheduler = Scheduler(Replicas(random_script(0)), settings[0], context_width=8, slots=2)
+    states = finish(scheduler, [Sequence(0, [2], each) for each in settings])
     assert [state.unmask_step.tolist() for state in states] == [[0, 1, 2, 3]] * 2 + [[0] * 4]
 
 

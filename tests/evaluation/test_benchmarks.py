@@ -15,12 +15,11 @@ from evaluating import (
     results,
     write_rows,
 )
-from support import save_adapter, thinned
+from support import SCRIPT, save_adapter, thinned
 
 from jax_slowfast import evaluate
 from jax_slowfast.checkpoint.reader import Checkpoint
 from jax_slowfast.config.presets import presets
-from jax_slowfast.config.settings import Settings
 from jax_slowfast.evaluation.benchmarks import BENCHMARKS
 from jax_slowfast.evaluation.configs import Prompting, read_candidates
 
@@ -121,7 +120,7 @@ def test_another_harness_task_by_likelihood(tmp_path):
 @pytest.mark.parametrize("config", presets("authors"))
 def test_the_authors_configs_load(config):
     for task in ["gpqa"] if "1024" in config else ROWS:
-        prompting, (candidate,) = read_candidates([config], task, {}, Prompting(), Settings())
+        prompting, (candidate,) = read_candidates([config], task, {}, Prompting(), SCRIPT)
         assert prompting.raw and candidate.settings.seed == 1234
         scripted = config.endswith(("llada-slowfast-cache", "dream-slowfast"))
         assert candidate.released == (scripted and not ("dream" in config and task == "gpqa"))
@@ -153,13 +152,13 @@ def test_a_published_figure_stands_only_beside_its_own_model_and_settings(
 def test_the_authors_intervals_and_bos():
     def column(config, read):
         return [
-            read(*read_candidates([f"authors/{config}"], task, {}, Prompting(), Settings()))
+            read(*read_candidates([f"authors/{config}"], task, {}, Prompting(), SCRIPT))
             for task in ROWS
         ]
 
     def intervals(_, found):
         return "{prompt_interval}/{response_interval}/{refresh_ratio:g}".format(
-            **vars(found[0].settings)
+            **found[0].settings.given
         )
 
     llada = "15/1/0 15/5/0.25 15/1/0 15/1/0 15/1/0 5/1/0 5/1/0 10/1/0"

@@ -4,8 +4,8 @@ import csv
 import json
 
 import pytest
+from support import resolved
 
-from jax_slowfast.config.settings import Settings
 from jax_slowfast.errors import InputError
 from jax_slowfast.io.records import MAX_LINE
 from jax_slowfast.jobs.inputs import InputFile
@@ -151,7 +151,7 @@ def test_a_rows_settings_are_read_alike_from_text_and_numbers(tmp_path):
     row = {"prompt": "a", "max_tokens": 8.0, "temperature": 0, "top_p": 1, "early_stop": False}
     table = "prompt,max_tokens,temperature,top_p,early_stop\na,8,0.0,1,FALSE"
     for name, text in (("a.jsonl", json.dumps(row)), ("a.csv", table)):
-        ((request, _),) = read(tmp_path, name, text, settings=Settings())
+        ((request, _),) = read(tmp_path, name, text, settings=resolved())
         assert request.changes == {"gen_length": 8, "temperature": 0, "early_stop": False}
     for fields, cause in [
         ({"max_tokens": 0}, "line 1: max_tokens must be"),
@@ -159,13 +159,13 @@ def test_a_rows_settings_are_read_alike_from_text_and_numbers(tmp_path):
         ({"threshold": 0.5}, "no effect"),
     ]:
         with pytest.raises(InputError, match=cause):
-            read(tmp_path, "a.jsonl", json.dumps({"prompt": "a", **fields}), settings=Settings())
+            read(tmp_path, "a.jsonl", json.dumps({"prompt": "a", **fields}), settings=resolved())
 
 
 def test_other_libraries_ways_to_turn_sampling_off(tmp_path):
     rows = [{"temperature": 0.7, "do_sample": False}, {"top_k": -1}, {"top_k": 0}]
     text = "\n".join(json.dumps({"prompt": "a", **row}) for row in rows)
-    found = read(tmp_path, "a.jsonl", text, settings=Settings(temperature=1, top_k=5))
+    found = read(tmp_path, "a.jsonl", text, settings=resolved(temperature=1, top_k=5))
     assert [row.request.changes for row in found] == [{"temperature": 0}] + [{"top_k": None}] * 2
 
 

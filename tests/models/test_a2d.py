@@ -11,6 +11,7 @@ from support import (
     add_tokens,
     assert_matches,
     edit_json,
+    exactly,
     load_model,
     publish,
     sample,
@@ -19,7 +20,6 @@ from support import (
 )
 
 from jax_slowfast.checkpoint.reader import Checkpoint
-from jax_slowfast.config.settings import Settings
 from jax_slowfast.errors import InputError
 from jax_slowfast.models.architecture import LayerSpec, RopeScaling
 from jax_slowfast.models.families.a2d import LLAMA, QWEN2, QWEN3
@@ -41,7 +41,7 @@ def test_qwen3_follows_the_plain_rules_under_a_cache():
     options = {"gen_length": 16, "block_length": 8, "sampler": "fixed", "cache": "dllm"}
     (row,) = sample(model, conventions, [[5, 6, 7]], slots=1, **options)
     network = partial(plain.Network, model)
-    assert_matches(row, plain.generate(network, conventions, [5, 6, 7], Settings(**options)))
+    assert_matches(row, plain.generate(network, conventions, [5, 6, 7], exactly(**options)))
 
 
 def test_qwen3_in_int8_is_the_same_when_stacked_and_sharded(qwen3, monkeypatch):

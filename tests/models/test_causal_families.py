@@ -10,12 +10,13 @@ from support import A2D_SIZES, REFERENCE, edit_json, generator, publish, save_ad
 import jax_slowfast as sf
 from jax_slowfast.checkpoint.reader import Checkpoint
 from jax_slowfast.checkpoint.writer import convert
-from jax_slowfast.decoding.model_settings import in_force
+from jax_slowfast.config.settings import Settings
+from jax_slowfast.decoding.resolve import resolve
 from jax_slowfast.models.causality import Causality
 
 
 def defaults(checkpoint):
-    values = in_force(checkpoint.default_settings, checkpoint.conventions)
+    values = resolve(Settings(), checkpoint.conventions).in_force()
     names = ("sampler", "block_length", "threshold", "edit_threshold", "max_edit_steps")
     assert values["cache"] == "exact"
     return [values[name] for name in names if name in values]

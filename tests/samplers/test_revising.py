@@ -11,9 +11,11 @@ import pytest
 from support import (
     SCRIPT,
     assert_matches,
+    exactly,
     generator,
     on_devices,
     random_script,
+    resolved,
     sample,
     thinned,
     tiny,
@@ -36,7 +38,7 @@ def draws(sequence, length, step):
 
 
 def check(model, network, conventions, options):
-    settings = sf.Settings(**options)
+    settings = exactly(**options)
     for n, state in enumerate(sample(model, conventions, PROMPTS, **options)):
         own = partial(draws, n, settings.gen_length)
         expected = plain.generate(network, conventions, PROMPTS[n], settings, draws=own)
@@ -80,7 +82,7 @@ def test_remdm_on_a_mesh():
 
 
 def test_remasking_leaves_the_papers_share_of_tokens_standing():
-    settings = sf.Settings(
+    settings = exactly(
         sampler="remdm", gen_length=32, steps=8, remask_schedule="rescale", remask_rate=0.5
     )
     recipe, model = sf.Recipe.build(settings, sf.Conventions(mask_id=0)), random_script(0)
@@ -108,7 +110,7 @@ class Fickle(sf.RevisingSampler):
 
 @pytest.mark.parametrize("mood", [0, 1, 2], ids=["idles", "masks all", "stays"])
 def test_any_revising_sampler_ends_within_its_bound(mood):
-    settings = sf.Settings(gen_length=12, block_length=5, early_stop=False)
+    settings = exactly(gen_length=12, block_length=5, early_stop=False)
     recipe = sf.Recipe.build(settings, SCRIPT).replace(sampler=Fickle(mood, extra_steps=7))
     state = sf.sample(random_script(1), recipe, sf.lay_out([[2], [3, 4]], 12, 0))
     assert not (state.running.any() or state.masked.any() or (state.response == 0).any())
@@ -133,7 +135,7 @@ def test_an_end_token_that_is_overwritten_does_not_stop_the_answer():
         last = jnp.arange(tokens.shape[1]) == 4
         return 9 * jax.nn.one_hot(jnp.where((tokens == 0) | last, 1, 3), 5)
 
-    recipe = sf.Recipe.build(sf.Settings(gen_length=4), SCRIPT).replace(sampler=SecondLook())
+    recipe = sf.Recipe.build(exactly(gen_length=4), SCRIPT).replace(sampler=SecondLook())
     state = sf.sample(sf.JaxModel(function), recipe, sf.lay_out([[2]], 4, 0))
     assert state.response.tolist() == [[3, 3, 3, 1]]
     assert (state.unmask_step.tolist(), state.steps.item()) == ([[1, 1, 1, 0]], 2)
@@ -158,9 +160,9 @@ def test_streams_and_stops_see_only_final_text():
 
 def test_settings_that_cannot_go_with_revising_are_refused():
     with pytest.raises(sf.InputError, match="speculate cannot go with sampler remdm"):
-        sf.Settings(sampler="remdm", speculate=2)
+        resolved(sampler="remdm", speculate=2)
     with pytest.raises(sf.InputError, match="remask_rate would have no effect"):
-        sf.Settings(sampler="remdm", remask_schedule="conf", remask_rate=0.1).in_force("llada")
-    recipe = sf.Recipe.build(sf.Settings(gen_length=4, speculate=2), SCRIPT)
+        resolved(sampler="remdm", remask_schedule="conf", remask_rate=0.1)
+    recipe = sf.Recipe.build(exactly(gen_length=4, speculate=2), SCRIPT)
     with pytest.raises(sf.InputError, match="speculate cannot go with SecondLook"):
         sf.init(recipe.replace(sampler=SecondLook()), sf.lay_out([[2]], 4, 0))

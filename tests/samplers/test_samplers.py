@@ -7,9 +7,17 @@ import jax.numpy as jnp
 import numpy as np
 import plain
 import pytest
-from support import SCRIPT, SCRIPT_END, SCRIPT_MASK, Scripted, assert_matches, random_script, sample
+from support import (
+    SCRIPT,
+    SCRIPT_END,
+    SCRIPT_MASK,
+    Scripted,
+    assert_matches,
+    exactly,
+    random_script,
+    sample,
+)
 
-from jax_slowfast.config.settings import Settings
 from jax_slowfast.decoding import loop
 from jax_slowfast.decoding.canvas import lay_out
 from jax_slowfast.decoding.recipe import Recipe
@@ -70,7 +78,7 @@ def test_random_scripts_follow_the_plain_rules(shape):
         for row, prompt, suffix in zip(rows, PROMPTS, SUFFIXES, strict=True):
             network = plain.script_network(model)
             expected = plain.generate(
-                lambda n=network: n, SCRIPT, prompt, Settings(**options), suffix
+                lambda n=network: n, SCRIPT, prompt, exactly(**options), suffix
             )
             assert_matches(row, expected)
 
@@ -98,7 +106,7 @@ def test_contract(sampler):
     for seed in range(15):
         name = "threshold" if sampler == "unruly" else sampler
         options = random_options(name, random.Random(seed))
-        settings = Settings(
+        settings = exactly(
             sampler=name,
             gen_length=G,
             block_length=10,
@@ -126,7 +134,7 @@ def test_contract(sampler):
 
 
 def test_the_whole_generation_is_one_loop_without_the_host():
-    recipe = Recipe.build(Settings(gen_length=G), SCRIPT)
+    recipe = Recipe.build(exactly(gen_length=G), SCRIPT)
     state = loop.init(recipe, lay_out(PROMPTS, G, SCRIPT_MASK))
     jaxpr = loop.run.trace(random_script(0), recipe, state).jaxpr
     assert [equation.primitive.name for equation in jaxpr.eqns] == ["while"]
@@ -155,7 +163,7 @@ def test_a_sweep_compiles_once():
 
 def spans(horizons, **options):
     """The (end, stable) after each slow step, where the model is fairly sure up to each horizon."""
-    settings = Settings(gen_length=G, slow_threshold="none", slow_steps=9, **options)
+    settings = exactly(gen_length=G, slow_threshold="none", slow_steps=9, **options)
     sampler = Recipe.build(settings, SCRIPT).sampler
     block = Block(jnp.int32(0), jnp.int32(G), jnp.ones(G, bool), jnp.int32(0), G)
     cycle, seen = sampler.begin(block), []

@@ -1,10 +1,9 @@
 """The PyTorch program that the speed is measured against does the same work."""
 
 import pytest
-from support import TRACES, sample, tiny
+from support import TRACES, resolved, sample, tiny
 
 from jax_slowfast.config.presets import load_settings
-from jax_slowfast.config.settings import Settings
 
 pytestmark = pytest.mark.external
 
@@ -15,7 +14,7 @@ def test_the_peer_matches_the_traces(trace):
     from peer.samplers import Generation
 
     model, conventions = tiny(trace["model"])
-    options = Settings(**trace["options"], early_stop=False).in_force(conventions.rules)
+    options = resolved(conventions, **trace["options"], early_stop=False).in_force()
     generation = Generation(Model(model, 512), conventions, trace["prompt_ids"], options)
     assert generation.run() == trace["token_ids"]
     assert generation.unmask_step.tolist() == trace["unmask_step"]
@@ -29,10 +28,15 @@ def test_the_peer_follows_a_suffix_window_and_stops_early(preset):
 
     (model, conventions), prompts = tiny("llada-tiny"), [each["prompt_ids"] for each in TRACES[:6]]
     settings = load_settings(preset).override({"gen_length": 60, "block_length": 16})
-    states = sample(model, conventions, prompts, **vars(settings))
+    states = sample(model, conventions, prompts, **settings.given)
     assert any(state.masked.any() for state in states)
     for prompt, state in zip(prompts, states, strict=True):
-        generation = Generation(Model(model, 512), conventions, prompt, settings.in_force("llada"))
+        generation = Generation(
+            Model(model, 512),
+            conventions,
+            prompt,
+            resolved(conventions, **settings.given).in_force(),
+        )
         assert generation.run() == state.response.tolist()
 
 

@@ -15,7 +15,7 @@ def test_the_prompt_limit_and_the_extra_presets_give_way_to_memory(monkeypatch):
     chosen = presets.served_settings(demo, [], {"gen_length": 48})
     extras, needed = presets.extra_settings(demo, chosen["default"]), [*chosen.values()]
     assert {name: each.gen_length for name, each in extras.items()} == {"balanced": 48, "fast": 48}
-    assert presets.extra_settings(causal, causal.checkpoint.default_settings) == {}
+    assert presets.extra_settings(causal, causal.resolve(sf.Settings())) == {}
 
     def served():
         limit = presets.prompt_limit(demo, needed, None)

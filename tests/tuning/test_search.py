@@ -5,7 +5,7 @@ import random
 from types import SimpleNamespace
 
 import pytest
-from support import generator
+from support import SCRIPT, generator
 
 from jax_slowfast.config.presets import load_settings
 from jax_slowfast.engine.request import Request, Result
@@ -67,7 +67,7 @@ def search(tmp_path, monkeypatch):
             journal.resume()
         prompts = objective(Request(str(row)) for row in range(len(model.needs)))
         evaluator = Evaluator(model, prompts, False, journal.plain, seed=0, limit=10**6)
-        search = Search(evaluator, Space(HELD), journal, budget, model.now, seconds)
+        search = Search(evaluator, Space(HELD, SCRIPT), journal, budget, model.now, seconds)
         return Report(search, search.run(trials))
 
     return run
@@ -220,16 +220,16 @@ def test_rows_that_the_plain_sampler_fails_on_are_left_out(search, capsys):
 def test_every_point_is_valid_and_keeps_what_is_held(held):
     import optuna
 
-    space = Space({"gen_length": 64, **held})
+    space = Space({"gen_length": 64, **held}, SCRIPT)
     study = optuna.create_study(sampler=optuna.samplers.RandomSampler(0))
     for start in space.starts:
         study.enqueue_trial(start)
     for _ in range(60):
-        assert vars(space.settings(space.draw(study.ask()))).items() >= held.items()
+        assert space.settings(space.draw(study.ask())).given.items() >= held.items()
 
 
 def test_one_block_is_one_program_whatever_lies_past_it():
-    space = Space({"gen_length": 64, "block_length": 64, "sampler": "threshold"})
+    space = Space({"gen_length": 64, "block_length": 64, "sampler": "threshold"}, SCRIPT)
     points = {"cache": "dual", "suffix_window": 0}, {"cache": "rolling", "suffix_window": 32}
     assert len(set(map(space.program, points))) == 1
 

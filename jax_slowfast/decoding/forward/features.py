@@ -13,7 +13,7 @@ from jax_slowfast.decoding.forward.kv_cache import KVCache, LayerCache, write
 from jax_slowfast.decoding.forward.layers import run_layers
 from jax_slowfast.decoding.forward.packing import pack
 from jax_slowfast.decoding.forward.passes import PassShape, in_passes, pass_shapes
-from jax_slowfast.decoding.plan import Plan, with_guidance
+from jax_slowfast.decoding.forward.plan import Plan
 from jax_slowfast.decoding.recipe import Recipe
 from jax_slowfast.models.interface import MaskPredictor
 from jax_slowfast.models.tiles import Tile, for_tiles, indices_of
@@ -31,7 +31,7 @@ class Forward(NamedTuple):
 
 
 def forward(model: MaskPredictor, recipe: Recipe, plan: Plan, cache: KVCache | None) -> Forward:
-    plan = with_guidance(recipe, plan)
+    plan = _with_guidance(recipe, plan)
     if not isinstance(model, Transformer):
         return Forward(_one_at_a_time(model, recipe, plan), None, jnp.int32(0))
 
@@ -52,7 +52,7 @@ def forward(model: MaskPredictor, recipe: Recipe, plan: Plan, cache: KVCache | N
         def keep(tile: Tile, outputs: Float[Array, "N*G D"]) -> Float[Array, "N*G D"]:
             output = tile.read(hidden).astype(outputs.dtype)
             if cache:
-                output -= model.embed(tile.read(packed.ids))
+                output -= model.embed(tile.read(packed.ids)).astype(outputs.dtype)
             return write(outputs, tile.read(addresses), output)
 
         outputs = shape.cover(packed.counts.sum(), shape.tokens, keep, outputs, cheap=True)
@@ -82,14 +82,25 @@ def forward(model: MaskPredictor, recipe: Recipe, plan: Plan, cache: KVCache | N
         # A draft has outputs only for what it recomputed, and takes the rest from its sequence.
         is_own = (plan.lo[sequence] <= offset) & (offset < plan.hi[sequence])
         source = jnp.where(is_own, sequence, sequence - sequence % recipe.canvases)
-        return (embedded + outputs[source * responses + position]).astype(dtype)
+        return (embedded.astype(outputs.dtype) + outputs[source * responses + position]).astype(
+            dtype
+        )
 
     return Forward(features, KVCache(layers, outputs), padding)
 
 
+def _with_guidance(recipe: Recipe, plan: Plan) -> Plan:
+    """Under guidance, the batch is followed by a copy whose prompts are masked."""
+    if recipe.cfg_scale is None:
+        return plan
+    tokens = jnp.where(plan.canvas.is_prompt, recipe.predictor.mask_id, plan.canvas.tokens)
+    unconditional = plan._replace(canvas=plan.canvas.replace(tokens=tokens))
+    return jax.tree.map(lambda a, b: jnp.concatenate([a, b]), plan, unconditional)
+
+
 def _one_at_a_time(model: MaskPredictor, recipe: Recipe, plan: Plan) -> Features:
     """Runs a model that is not a `Transformer` on one sequence at a time, to bound its logits."""
-    canvas, shift = plan.canvas, int(recipe.shifted)
+    canvas, shift = plan.canvas, int(recipe.decoder.shifted)
     sequences, length = canvas.tokens.shape
     first = canvas.context_width - shift
     visible = canvas.real & (jnp.arange(length)[None] < canvas.context_width + plan.view[:, None])

@@ -30,7 +30,7 @@ from jax_slowfast.decoding.forward.kv_cache import (
 )
 from jax_slowfast.decoding.forward.packing import Packed
 from jax_slowfast.decoding.forward.passes import PassShape
-from jax_slowfast.decoding.plan import Plan
+from jax_slowfast.decoding.forward.plan import Plan
 from jax_slowfast.decoding.recipe import Recipe
 from jax_slowfast.models.kernels.inputs import KeyRange, Queries
 from jax_slowfast.models.kernels.packed import attend
@@ -149,11 +149,7 @@ class _Layout(NamedTuple):
         hi = jnp.where(is_draft, context + plan.hi, in_view) if has_cache else in_view
         cached = [_Range(starts, lo, origin), _Range(starts + hi, in_view - hi, hi)]
 
-        limits = plan.view[sequence]
-        if recipe.causality and plan.two_way_from is not None:
-            own = recipe.causality.limit(packed.offsets, context[sequence], recipe.block_length)
-            limits = jnp.where(packed.offsets < plan.two_way_from[sequence], own, limits)
-
+        limits = recipe.decoder.limits(recipe, plan, sequence, packed.offsets)
         columns = (canvas.context_width - context)[:, None] + jnp.arange(length)[None]
         return cls(
             key_addresses=packed.addresses(

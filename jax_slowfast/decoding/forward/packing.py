@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
 from jax_slowfast.decoding.forward.kv_cache import NOWHERE
-from jax_slowfast.decoding.plan import Plan
+from jax_slowfast.decoding.forward.plan import Plan
 from jax_slowfast.models.tiles import spread
 
 
@@ -33,7 +33,7 @@ class Packed(NamedTuple):
 
 
 def pack(plan: Plan, chosen: Bool[Array, " N"], size: int) -> Packed:
-    counts = plan.tokens * chosen
+    counts = jnp.where(chosen, plan.tokens, 0)
     sequence, number = spread(counts, size)
     offsets = number - plan.context[sequence]
     offsets += jnp.where(offsets < 0, 0, plan.lo[sequence])

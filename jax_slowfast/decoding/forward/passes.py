@@ -16,8 +16,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
-from jax_slowfast.decoding.plan import Plan
+from jax_slowfast.decoding.forward.plan import Plan
 from jax_slowfast.decoding.recipe import Recipe
+from jax_slowfast.models.causality import Causality
 from jax_slowfast.models.hardware import Hardware
 from jax_slowfast.models.tiles import Tile, for_tiles, round_up
 
@@ -100,7 +101,7 @@ def pass_shapes(hardware: Hardware, recipe: Recipe, sequences: int, length: int)
         return [*map(untiled, _ladder(ridge, UNTILED_TOKENS, typical)), _tiled(hardware, top, top)]
 
     tiled = _tiled(hardware, max(length, min(everything, TILED_TOKENS)), length)
-    if recipe.causality and typical < min(hardware.untiled_below, tiled.tokens):
+    if recipe.decoder.causality and typical < min(hardware.untiled_below, tiled.tokens):
         query_tile = max(recipe.block_length, hardware.query_tiles[-1] * hardware.bandwidth_bound)
         return [PassShape(typical, typical, (query_tile,)), tiled]
     return [tiled]
@@ -128,7 +129,7 @@ def _tiled(hardware: Hardware, tokens: int, length: int) -> PassShape:
 def _typical_tokens(recipe: Recipe, sequences: int) -> int:
     """A block for each sequence and, for a causal model, some finished ones to cache with them."""
     tokens = sequences * min(recipe.block_length, NARROW_TOKENS)
-    if recipe.causality and not recipe.causal_by_token:
+    if recipe.decoder.causality not in (None, Causality.TOKENS):
         return tokens + min(tokens, FINISHED_TOKENS)
     return tokens
 
@@ -142,7 +143,7 @@ def next_pass(
     plan: Plan, waiting: Bool[Array, " N"], shapes: Sequence[PassShape]
 ) -> tuple[Bool[Array, " N"], Int[Array, ""]]:
     """The first of the waiting sequences that fit together, and the smallest shape for them."""
-    tokens, recomputed = (jnp.cumsum(each * waiting) for each in (plan.tokens, plan.recomputed))
+    tokens, recomputed = (jnp.where(waiting, n, 0).cumsum() for n in (plan.tokens, plan.recomputed))
     members = waiting & shapes[-1].holds(tokens, recomputed)
     tokens, recomputed = (each.max(where=members, initial=0) for each in (tokens, recomputed))
     return members, jnp.array([shape.holds(tokens, recomputed) for shape in shapes]).argmax()

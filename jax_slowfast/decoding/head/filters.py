@@ -71,14 +71,14 @@ def _bisect(
         # One reduction of four things, so that every backend takes one sweep.
         parts = (
             kept.astype(jnp.float32),
-            kept * weights,
+            jnp.where(kept, weights, 0),
             jnp.where(kept, logits, 0),
             jnp.where(kept, -jnp.inf, logits),
         )
         count, total, above, below = jax.lax.reduce(
             parts, tuple(np.array([0, 0, 0, -np.inf], np.float32)), merge, [1]
         )
-        enough = (count >= top_k) | (total >= mass)
+        enough = (count >= top_k.astype(jnp.float32)) | (total >= mass)
         moves = is_open(bracket)
         return jnp.where(moves & enough, above, low), jnp.where(moves & ~enough, below, high)
 

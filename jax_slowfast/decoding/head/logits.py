@@ -22,7 +22,7 @@ class Predictor(PyTree):
     top_k: int = 0
     """0 keeps every token."""
     top_p: float = 1.0
-    tempered_confidence: bool = static(False)
+    tempered_confidence: bool = static(default=False)
 
     def __call__(
         self, logits: Float[Array, "W V"], keys: PRNGKeyArray, real: Bool[Array, " W"]

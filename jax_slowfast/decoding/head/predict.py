@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Int, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from jax_slowfast.decoding.confidence import score
-from jax_slowfast.decoding.constraints import restricted
 from jax_slowfast.decoding.forward.features import Features
 from jax_slowfast.decoding.forward.passes import NARROW_TOKENS
+from jax_slowfast.decoding.grammar import restricted
 from jax_slowfast.decoding.head.steering import steer
 from jax_slowfast.decoding.recipe import Recipe
 from jax_slowfast.decoding.state import Predictions, State
@@ -17,7 +16,7 @@ from jax_slowfast.models.hardware import Hardware
 from jax_slowfast.models.interface import MaskPredictor
 from jax_slowfast.models.tiles import Tile, for_tiles, indices_of, round_up
 from jax_slowfast.models.transformer import Transformer
-from jax_slowfast.samplers.base import key_at
+from jax_slowfast.samplers.base import Distribution, key_at
 
 
 def head_tile(hardware: Hardware, recipe: Recipe, sequences: int) -> int:
@@ -65,7 +64,7 @@ def predict(
         token_keys, score_keys = jax.vmap(keys_for, out_axes=1)(sequences, positions)
         found = tiled.predictor(logits, token_keys, real=sequences < batch)
         found = found._replace(position=positions, current=state.response[sequences, positions])
-        scores = tiled.vmap(score)(found, score_keys)
+        scores = tiled.vmap(_score)(found, score_keys)
         return jax.tree.map(
             lambda a, new: a.at[sequences, positions].set(new, mode="drop"),
             predictions,
@@ -76,3 +75,17 @@ def predict(
     if size == most:
         return predict_tile(Tile(0, size), blank)
     return for_tiles(candidates.sum(), [size], predict_tile, blank)
+
+
+def _score(recipe: Recipe, distribution: Distribution, key: PRNGKeyArray) -> Float[Array, ""]:
+    """The sampler's score for one candidate. Each measure of confidence runs from 0 to 1."""
+    confidence = distribution.confidence
+    match recipe.measure:
+        case "margin":
+            p = jnp.where(distribution.allowed, distribution.probabilities, 0)
+            confidence = p.max() - jnp.where(jnp.arange(len(p)) == p.argmax(), 0, p).max()
+        case "entropy":
+            confidence = jnp.exp(-distribution.entropy)
+        case "random":
+            confidence = jax.random.uniform(key)
+    return recipe.sampler.score(distribution._replace(confidence=confidence), key)

@@ -10,10 +10,9 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jax_slowfast.config.registry import PROCESSORS, Configurable
-from jax_slowfast.config.settings import Settings
 from jax_slowfast.decoding.canvas import Canvas
+from jax_slowfast.decoding.resolve import Resolved
 from jax_slowfast.errors import InputError
-from jax_slowfast.models.interface import Conventions
 from jax_slowfast.pytrees import PyTree
 
 if TYPE_CHECKING:
@@ -44,9 +43,10 @@ class TokenBias(NamedTuple):
     values: Float[np.ndarray, " K"]
 
 
-def token_bias(settings: Settings, conventions: Conventions) -> TokenBias | None:
+def token_bias(settings: Resolved) -> TokenBias | None:
+    conventions = settings.conventions
     biases, size = dict(settings.logit_bias or ()), conventions.vocab_size
-    for token in (token for token in biases if size and token >= size):
+    if size and (token := max(biases, default=0)) >= size:
         raise InputError(
             f"logit_bias names token {token}, outside the model's vocabulary of {size}"
         )

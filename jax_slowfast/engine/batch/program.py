@@ -19,9 +19,9 @@ from jaxtyping import Array, Bool, Int, UInt32
 
 from jax_slowfast.decoding import loop
 from jax_slowfast.decoding.canvas import Canvas, lay_out
-from jax_slowfast.decoding.commit import begin, follow
-from jax_slowfast.decoding.constraints import Verdict
+from jax_slowfast.decoding.commit import begin
 from jax_slowfast.decoding.forward.kv_cache import KVCache, copy_prefixes
+from jax_slowfast.decoding.grammar import GrammarOutput, follow
 from jax_slowfast.decoding.recipe import Recipe
 from jax_slowfast.decoding.state import State, Status, choose
 from jax_slowfast.engine.batch.prefixes import Shared
@@ -70,7 +70,7 @@ class Report(NamedTuple):
     @classmethod
     def of(cls, before: State, after: State) -> Report:
         responses = jax.tree.map(lambda a: a[:, -after.canvas.gen_length :], after.canvas)
-        state = after.replace(canvas=responses, memory=(), latest=None, lead=None)
+        state = after.replace(canvas=responses, memory=(), latest=None, decoding=None, grammar=None)
         return cls(state, after.steps - before.steps, after.padding - before.padding)
 
 
@@ -79,23 +79,21 @@ def admit_and_run(
     batch: Batch,
     cache: KVCache | None,
     arrivals: Arrivals,
-    verdict: Verdict | None,
+    grammar: GrammarOutput | None,
     occupied: Bool[Array, " B"],
     max_steps: Int[Array, ""],
 ) -> tuple[Batch, KVCache | None, Report]:
     """Starts the arriving sequences, and steps until any sequence ends, or `max_steps` times."""
     state = _begin_all(arrivals.recipe, arrivals.canvas, arrivals.keys)
     if arrivals.shared:
-        assert state.frontier and cache and isinstance(model, Transformer)
-        sources, lengths = arrivals.shared
-        state = state.replace(
-            frontier=state.frontier._replace(cached=state.frontier.cached + lengths)
-        )
-        copied = lengths * (sources != jnp.arange(len(sources)))
+        assert cache and isinstance(model, Transformer)
+        (sources, lengths), frontier = arrivals.shared, state.decoding
+        state = state.replace(decoding=frontier._replace(cached=frontier.cached + lengths))
+        copied = jnp.where(sources == jnp.arange(len(sources)), 0, lengths)
         cache = copy_prefixes(model, cache, sources, copied, state.canvas.tokens.shape[1])
     recipe, before = choose(arrivals.slots, Batch(arrivals.recipe, state), batch)
-    if verdict:
-        before = recipe.vmap(follow)(before, verdict)
+    if grammar:
+        before = recipe.vmap(follow)(before, grammar)
     before = before.replace(status=jnp.where(occupied, before.status, Status.IDLE.value))
     running = jnp.maximum(before.running.sum(), 1)
     state, cache = loop.run(model, recipe, before, cache, max_steps=max_steps, min_running=running)
@@ -124,13 +122,15 @@ class Program:
         self.cache: KVCache | None = placed(
             jax.eval_shape(loop.init_store, model, recipe, arrivals.canvas)
         )
-        words = recipe.constraint_words
-        self.verdict: Verdict | None = placed(Verdict.blank(shape.slots, words)) if words else None
+        words = recipe.bitmask_words
+        self.grammar: GrammarOutput | None = (
+            placed(GrammarOutput.blank(shape.slots, words)) if words else None
+        )
         self._parts, self._report = jax.tree.flatten(jax.eval_shape(Report.of, state, state))
         self.compiled: jax.stages.Compiled | None = None
 
     def trace(self) -> jax.stages.Traced:
-        trees = self._model, self.batch, self.cache, self.arrivals, self.verdict
+        trees = self._model, self.batch, self.cache, self.arrivals, self.grammar
         leaves, structures = zip(*map(jax.tree.flatten, trees), strict=True)
 
         # A function of its own, so that JAX forgets the compiled program along with this object.
@@ -207,7 +207,7 @@ def no_arrivals(recipe: Recipe, shape: BatchShape) -> Arrivals:
         recipe=stacked([recipe] * slots),
         canvas=canvas.replace(given=np.zeros_like(canvas.real) if shape.templates else None),
         keys=np.zeros((slots, 2), np.uint32),
-        shared=Shared.nothing(slots) if recipe.causality else None,
+        shared=Shared.nothing(slots) if recipe.decoder.causality else None,
     )
 
 

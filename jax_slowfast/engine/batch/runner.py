@@ -27,7 +27,7 @@ from jax_slowfast.engine.batch.program import (
 )
 from jax_slowfast.engine.devices.replicas import Replica
 from jax_slowfast.engine.sequence import Output, Sequence, random_key
-from jax_slowfast.engine.text.grammar import Referee
+from jax_slowfast.engine.text.grammar import BatchMatcher
 from jax_slowfast.engine.usage import Usage
 
 
@@ -46,8 +46,9 @@ class Runner:
         self._recipes = [recipe] * slots
         self._arrivals = no_arrivals(recipe, shape)
         """Its `slots` are those whose sequences have yet to start."""
-        self._prefixes = recipe.causality and Prefixes(recipe.causality, recipe.block_length, slots)
-        self._referee = Referee(slots, recipe.constraint_words) if recipe.constraint_words else None
+        causality, words = recipe.decoder.causality, recipe.bitmask_words
+        self._prefixes = causality and Prefixes(causality, recipe.block_length, slots)
+        self._matcher = BatchMatcher(slots, words) if words else None
         self._seconds, self._last_ended = np.zeros(slots), 0.0
         self._batch: list[Array] = []
         self._cache: list[Array] = []
@@ -74,9 +75,9 @@ class Runner:
             return
         program, shapes = self.program, jax.tree.leaves(self.program.cache)
         self._cache = self.replica.take_spare_cache(shapes) or [*map(zeros, shapes)]
-        self._batch, self._no_arrivals, self._no_verdict = (
+        self._batch, self._no_arrivals, self._no_grammar = (
             [*map(from_host, jax.tree.leaves(each))]
-            for each in (program.batch, program.arrivals, program.verdict)
+            for each in (program.batch, program.arrivals, program.grammar)
         )
 
     def release(self) -> None:
@@ -111,8 +112,8 @@ class Runner:
         arrivals.keys[slot] = random_key(sequence.settings.seed, sequence.id, sequence.sample)
         arrivals.slots[slot], self.sequences[slot], self._recipes[slot] = True, sequence, recipe
         self._seconds[slot] = 0
-        if self._referee:
-            self._referee.admit(slot, sequence.constraint, sequence.settings.gen_length)
+        if self._matcher:
+            self._matcher.admit(slot, sequence.constraint, sequence.settings.gen_length)
 
     def drop_aborted(self) -> None:
         self.sequences = [None if each and each.aborted else each for each in self.sequences]
@@ -130,7 +131,7 @@ class Runner:
         self.drop_aborted()
         batch, steps, padding = self._read()
         started = self._occupied & ~self._arrivals.slots
-        if self._referee and self._referee.read(batch, started):
+        if self._matcher and self._matcher.read(batch, started):
             self._queue(None, started, 0)  # Without a step, so that no output has a refused token.
             batch = self._read().state
         if self._prefixes:  # One NaN spreads to the keys before it too, as 0 * NaN is NaN.
@@ -169,14 +170,14 @@ class Runner:
 
     def _queue(self, arrivals: Arrivals | None, occupied: Bool[Any, " B"], steps: int) -> None:
         starting = jax.tree.leaves(arrivals) or self._no_arrivals
-        verdict = jax.tree.leaves(self._referee and self._referee.verdict()) or self._no_verdict
+        grammar = jax.tree.leaves(self._matcher and self._matcher.output()) or self._no_grammar
         queued = time.perf_counter()
 
         def call() -> Int[Array, "B n"]:
             assert self.program.compiled
             cache, self._cache = self._cache, []  # It is donated, so a call that fails uses it up.
             self._batch, self._cache, report = self.program.compiled(
-                self.replica.weights, self._batch, cache, starting, verdict, occupied, steps
+                self.replica.weights, self._batch, cache, starting, grammar, occupied, steps
             )
             return report
 

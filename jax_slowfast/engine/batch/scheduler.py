@@ -4,17 +4,16 @@ from collections import deque
 from concurrent.futures import FIRST_COMPLETED, wait
 from typing import Self
 
-from jax_slowfast.config.settings import Settings
 from jax_slowfast.config.values import LONGEST
-from jax_slowfast.decoding.constraints import WORD
+from jax_slowfast.decoding.grammar import WORD
 from jax_slowfast.decoding.head.steering import with_room_to_steer
 from jax_slowfast.decoding.recipe import Recipe, build_recipe
+from jax_slowfast.decoding.resolve import Resolved
 from jax_slowfast.engine.batch.program import BatchShape, signature
 from jax_slowfast.engine.batch.runner import Runner
 from jax_slowfast.engine.devices.replicas import Replicas
-from jax_slowfast.engine.sequence import Output, Own, Sequence
+from jax_slowfast.engine.sequence import Output, Sequence
 from jax_slowfast.errors import InputError
-from jax_slowfast.models.interface import Conventions
 from jax_slowfast.models.tiles import round_up
 
 STOP_CHECK_STEPS = 2
@@ -39,12 +38,10 @@ class Scheduler:
     def __init__(
         self,
         replicas: Replicas,
-        conventions: Conventions,
-        settings: Settings,
+        settings: Resolved,
         *,
         context_width: int,
         slots: int,
-        own: Own | None = None,
         templates: bool = False,
         constraints: bool = False,
         steerable: bool = False,
@@ -57,8 +54,8 @@ class Scheduler:
         """The same, for a regex or a schema."""
         self.steerable = steerable
         """Whether its sequences may each have their own `ban`, `logit_bias` and `min_length`."""
-        self._conventions, self._usage = conventions, replicas.usage
-        recipe = self._recipe(settings, own or {})
+        self._usage = replicas.usage
+        recipe = self._recipe(settings)
         self._signature = signature(recipe)
         self._waiting: deque[tuple[Sequence, Recipe]] = deque()
         shape = BatchShape(slots, context_width, templates)
@@ -72,12 +69,12 @@ class Scheduler:
 
     def add(self, sequence: Sequence) -> None:
         """Queues a sequence, which starts as soon as a slot is free."""
-        sequence.check(self._conventions)
+        sequence.check()
         if not self.has_room_for(sequence):
             raise InputError("this scheduler was not made for such a prompt, template or pattern")
         if (length := sequence.settings.gen_length) > self.gen_length:
             raise InputError(f"gen_length {length} is above this scheduler's {self.gen_length}")
-        recipe = self._recipe(sequence.settings, sequence.own)
+        recipe = self._recipe(sequence.settings)
         if signature(recipe) != self._signature:
             raise InputError(
                 "these settings need another program than this scheduler's: the sampler, cache, "
@@ -86,9 +83,9 @@ class Scheduler:
             )
         self._waiting.append((sequence, recipe))
 
-    def accepts(self, settings: Settings) -> bool:
+    def accepts(self, settings: Resolved) -> bool:
         """Whether these settings run in this scheduler's program."""
-        return signature(self._recipe(settings, {})) == self._signature
+        return signature(self._recipe(settings)) == self._signature
 
     def has_room_for(self, sequence: Sequence) -> bool:
         return (
@@ -142,11 +139,11 @@ class Scheduler:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _recipe(self, settings: Settings, own: Own) -> Recipe:
-        recipe = build_recipe(settings, self._conventions, self.gen_length).replace(**own)
+    def _recipe(self, settings: Resolved) -> Recipe:
+        recipe = build_recipe(settings, self.gen_length)
         if self.constraints:
-            assert self._conventions.vocab_size
-            recipe = recipe.replace(constraint_words=-(-self._conventions.vocab_size // WORD))
+            assert settings.conventions.vocab_size
+            recipe = recipe.replace(bitmask_words=-(-settings.conventions.vocab_size // WORD))
         return with_room_to_steer(recipe) if self.steerable else recipe
 
     def _keep_busy(self, runner: Runner, max_steps: int) -> None:

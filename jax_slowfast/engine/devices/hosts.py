@@ -19,10 +19,9 @@ import jax
 from jax_slowfast import __version__
 from jax_slowfast.checkpoint.reader import Checkpoint
 from jax_slowfast.config.registry import REGISTRIES
-from jax_slowfast.config.settings import Settings
+from jax_slowfast.config.settings import Settings, settings_from
 from jax_slowfast.engine.generator import Generator
 from jax_slowfast.engine.request import Continuation, Customised, Likelihood, Request, Result
-from jax_slowfast.engine.sequence import Own
 from jax_slowfast.engine.usage import SharedUsage
 from jax_slowfast.errors import InputError, is_out_of_memory
 
@@ -113,11 +112,9 @@ class Leader(Generator):
         settings: Settings,
         *,
         raw: bool = False,
-        own: Own | None = None,
         longest: int = 0,
     ) -> Iterator[Result]:
-        assert not own, "only settings can be sent to another host"
-        self.check(settings)
+        self.resolve(settings)
         yield from self._distribute("generate_many", requests, settings, raw=raw, longest=longest)
 
     def score_many(
@@ -170,7 +167,7 @@ def follow(hosts: Hosts, open_generator: Callable[[], Generator]) -> int:
                 dataclasses.replace(generator.usage),
             )
             share = [(n, REQUEST_TYPES[kind](**fields)) for n, kind, fields in order["share"]]
-            settings = Settings(**order["settings"])
+            settings = settings_from(**order["settings"])
             for result in _answer(method, share, settings, order["options"]):
                 usage = generator.usage.since(before)
                 hosts.send(0, host=hosts.index, result=vars(result), usage=usage)

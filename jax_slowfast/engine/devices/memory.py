@@ -147,7 +147,9 @@ class MemoryPlan:
             f"--batch-size {largest}": largest > 0,
             "--dtype bfloat16": self.dtype == "float32",
             "--quantize int8": not self.architecture.int8,
-            "--cache none": weights_fit and recipe.cache.uses_kv_cache and not recipe.causality,
+            "--cache none": weights_fit
+            and recipe.cache.uses_kv_cache
+            and not recipe.decoder.causality,
             "--speculate 0": weights_fit and recipe.drafts > 0,
             "a shorter prompt or --gen-length": weights_fit,
             "more devices for --mesh model=N": True,

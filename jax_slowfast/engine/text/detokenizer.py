@@ -50,17 +50,12 @@ class Detokenizer:
         else:  # A template that ends in text is whole, and was not cut short.
             reason, length = "length" if state.canvas.to_write[-1] else "stop", len(ids)
         if state.status == Status.NON_FINITE and steps == state.steps:
-            steered = (
-                sequence.settings.ban
-                or sequence.settings.processor
-                or sequence.own.get("processor")
-            )
-            error = NON_FINITE + ALL_RULED_OUT * bool(steered)
+            is_steered = sequence.settings.ban or sequence.settings.processor
+            error = NON_FINITE + (ALL_RULED_OUT if is_steered else "")
             if name := sequence.settings.constraint:
                 error = NO_WAY_ON.format(name) + f"; or else {NON_FINITE}"
             return Result.failure(sequence.index, sequence.id, error, sequence.sample)
 
-        extra_passes = int(state.frontier.extra_passes[:steps].sum()) if state.frontier else 0
         shown = slice(length if early_stop else None)
         return Result(
             index=sequence.index,
@@ -72,7 +67,7 @@ class Detokenizer:
             confidence=state.confidence[shown].tolist(),
             tokens=length,
             steps=steps,
-            passes=steps - int(state.drafted[:steps].sum()) + extra_passes,
+            passes=int(state.passes[:steps].sum()),
             rows_computed=int(state.recomputed[:steps].sum()),
             sample=sequence.sample,
             holes=self._holes(sequence, ids, state.confidence[:length].tolist()),
@@ -82,7 +77,7 @@ class Detokenizer:
         """One for each step of the latest forward pass. The first has that pass's time."""
         state = output.state
         result = None if state.running else self.result(output)
-        first = np.flatnonzero(~state.drafted[: state.steps])[-1]
+        first = np.flatnonzero(state.passes[: state.steps])[-1]
         steps = range(first, (result and result.steps) or state.steps)
         for step in steps:
             own = output if step == first else output._replace(seconds=0.0)
@@ -99,12 +94,13 @@ class Detokenizer:
         )
         pairs = zip(*(each[looked_at].tolist() for each in predicted[:2]), strict=True)
         known = ~state.masked & (state.unmask_step <= step)
-        edited = state.revision.changed & known if state.revision else False
         return Frame(
             step=step,
             text=result.text if result else stops.text(settled, partial=True),
             token_ids=np.where(known, state.response, np.array(None)).tolist(),
-            committed=np.flatnonzero((state.unmask_step == step) | edited).tolist(),
+            committed=np.flatnonzero(
+                (state.unmask_step == step) | (state.revised & known)
+            ).tolist(),
             predictions=dict(zip(looked_at.tolist(), pairs, strict=True)),
             fast=bool(phase.fast),
             span=(min(int(phase.start), end), end),

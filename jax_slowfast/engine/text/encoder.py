@@ -4,7 +4,8 @@ import logging
 from dataclasses import dataclass, field
 
 from jax_slowfast.checkpoint.reader import Checkpoint
-from jax_slowfast.config.settings import Settings, measure_of, shortened
+from jax_slowfast.config.settings import shortened
+from jax_slowfast.decoding.resolve import Resolved, resolve
 from jax_slowfast.engine.request import Continuation, Request
 from jax_slowfast.engine.sequence import Sequence
 from jax_slowfast.engine.text.grammar import Constraint
@@ -45,17 +46,17 @@ class Encoder:
         text = tokenizer.render_chat(messages, new_turn=not (begun and continues))
         return tokenizer.encode_prompt(text, templated=True)
 
-    def sequence(self, request: Request, index: int, settings: Settings, *, raw: bool) -> Sequence:
+    def sequence(self, request: Request, index: int, settings: Resolved, *, raw: bool) -> Sequence:
         tokenizer = self.checkpoint.tokenizer
         prompt = self.prompt(request, raw=raw, continues=settings.continue_final_message)
         suffix = [*tokenizer.encode(request.suffix), *tokenizer.closing_ids]
         template = None
         if request.template:
             template = Template.encode(request.template, tokenizer, settings.gen_length)
-            settings = shortened(settings, len(template.tokens))
+            settings = resolve(shortened(settings.said, len(template.tokens)), settings.conventions)
             self._check([token for token in template.tokens if token != tokenizer.mask_id])
         self._check(prompt + suffix, settings.gen_length)
-        if request.sample and not (settings.temperature or measure_of(settings) == "random"):
+        if request.sample and not (settings.temperature or settings.measure == "random"):
             self._note(GREEDY)
         stops = request.stops + tokenizer.end_texts
         sequence = Sequence(
@@ -69,7 +70,7 @@ class Encoder:
             stops=stops,
             constraint=Constraint.of(settings, tokenizer, stops),
         )
-        sequence.check(self.checkpoint.conventions)
+        sequence.check()
         return sequence
 
     def continuation(self, request: Continuation) -> list[list[int]]:
@@ -93,13 +94,10 @@ class Encoder:
         self._check(whole + closing)
         return [whole[:split], whole[split:], closing]
 
-    def has_room(self, gen_length: int) -> bool:
+    def check_room(self, gen_length: int) -> None:
         description = self.checkpoint.description
         shortest = max(1, len(description.opening_ids)) + len(description.closing_ids)
-        return shortest + gen_length <= self.context_length
-
-    def check_room(self, gen_length: int) -> None:
-        if not self.has_room(gen_length):
+        if shortest + gen_length > self.context_length:
             raise InputError(
                 f"gen_length {gen_length} leaves no room for a prompt in the model's "
                 f"context of {self.context_length} tokens"

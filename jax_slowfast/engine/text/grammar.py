@@ -1,6 +1,6 @@
 """A regex or a JSON Schema as an automaton over a model's tokens, which llguidance builds.
 
-`decoding/constraints.py` says how the loop uses it.
+`decoding/grammar.py` says how the loop uses it.
 """
 
 from __future__ import annotations
@@ -16,8 +16,8 @@ import numpy as np
 from jaxtyping import Bool, UInt32
 
 from jax_slowfast.checkpoint.tokenizer import Tokenizer
-from jax_slowfast.config.settings import Settings
-from jax_slowfast.decoding.constraints import Verdict
+from jax_slowfast.decoding.grammar import GrammarOutput
+from jax_slowfast.decoding.resolve import Resolved
 from jax_slowfast.decoding.state import State, Status
 from jax_slowfast.engine.text.stops import Stops
 from jax_slowfast.errors import InputError
@@ -38,7 +38,7 @@ class Constraint:
 
     @classmethod
     def of(
-        cls, settings: Settings, tokenizer: Tokenizer, stops: tuple[str, ...] = ()
+        cls, settings: Resolved, tokenizer: Tokenizer, stops: tuple[str, ...] = ()
     ) -> Constraint | None:
         """Refuses one that cannot be followed."""
         if not (name := settings.constraint):
@@ -56,47 +56,51 @@ class Constraint:
         return matcher.try_consume_tokens(ids) == len(ids) and matcher.is_accepting()
 
 
-class Referee:
-    """Reads the answers in one batch's slots after each pass, and gives the loop its verdict."""
+class BatchMatcher:
+    """Reads the answers in one batch's slots after each pass, for the loop's next call."""
 
     def __init__(self, slots: int, words: int) -> None:
         self._shape = slots, words
-        self._readers: dict[int, _Reader] = {}
+        self._matchers: dict[int, _Matcher] = {}
         self._refused: list[int] = []
 
     def admit(self, slot: int, constraint: Constraint | None, length: int) -> None:
-        self._readers.pop(slot, None)
+        self._matchers.pop(slot, None)
         if constraint:
-            self._readers[slot] = _Reader(constraint, length)
+            self._matchers[slot] = _Matcher(constraint, length)
 
     def read(self, state: State, occupied: Bool[np.ndarray, " B"]) -> bool:
         """Whether any answer must be rewound."""
-        if not self._readers:
+        if not self._matchers:
             return False
         final = np.where(state.open, -1, state.response)
         live = occupied & np.isin(state.status, (Status.RUNNING, Status.DONE))
-        # An ended answer needs no more verdicts. An idle slot may also await its shared prefix.
-        for slot in [n for n, each in self._readers.items() if each.has_refused and not live[n]]:
-            del self._readers[slot]
+        # An ended answer needs no more bitmasks. An idle slot may also await its shared prefix.
+        for slot in [
+            n for n, matcher in self._matchers.items() if matcher.has_refused and not live[n]
+        ]:
+            del self._matchers[slot]
         self._refused = [
             slot
-            for slot, reader in self._readers.items()
-            if live[slot] and not reader.accepts(final[slot].tolist())
+            for slot, matcher in self._matchers.items()
+            if live[slot] and not matcher.accepts(final[slot].tolist())
         ]
         return bool(self._refused)
 
-    def verdict(self) -> Verdict | None:
-        """For the next call, or None if no answer is led. A rewind is given once."""
-        if not (led := {slot: each for slot, each in self._readers.items() if each.has_refused}):
+    def output(self) -> GrammarOutput | None:
+        """For the next call, or None if no grammar is enforced. A rewind is given once."""
+        if not (
+            enforced := {n: matcher for n, matcher in self._matchers.items() if matcher.has_refused}
+        ):
             return None
-        verdict, words = Verdict.blank(*self._shape), self._shape[1]
-        for slot, reader in led.items():
-            verdict.valid[slot], verdict.allowed[slot] = reader.valid, reader.allowed(words)
-        verdict.rewinds[self._refused], self._refused = True, []
-        return verdict
+        output, words = GrammarOutput.blank(*self._shape), self._shape[1]
+        for slot, matcher in enforced.items():
+            output.valid[slot], output.bitmask[slot] = matcher.valid, matcher.bitmask(words)
+        output.rewinds[self._refused], self._refused = True, []
+        return output
 
 
-class _Reader:
+class _Matcher:
     """Follows one answer of at most `length` tokens, as it becomes final from the left."""
 
     def __init__(self, constraint: Constraint, length: int) -> None:
@@ -105,7 +109,7 @@ class _Reader:
         self.valid = 0
         """How many tokens are known to lead to a match."""
         self.has_refused = False
-        self._allowed: UInt32[np.ndarray, " words"] | None = None
+        self._bitmask: UInt32[np.ndarray, " words"] | None = None
 
     def accepts(self, final: list[int]) -> bool:
         """Reads on to the first position that is not final, which is -1, or to a wrong token."""
@@ -115,24 +119,26 @@ class _Reader:
                 if self._constraint.matches_up_to_a_stop(final[: self._length]):
                     self._length = self.valid
                     break
-                if self._allowed is not None:  # It was allowed, so asking again would never end.
-                    self._allowed = self._allowed * 0
+                # The matcher rejected a token that its own bitmask allowed. Fail, since a retry
+                # would pick it again.
+                if self._bitmask is not None:
+                    self._bitmask = self._bitmask * 0
                 self.has_refused = True
                 return False
-            self.valid, self._allowed = self.valid + 1, None
+            self.valid, self._bitmask = self.valid + 1, None
             if ends:
                 self._length = self.valid
                 break
         return True
 
-    def allowed(self, words: int) -> UInt32[np.ndarray, " words"]:
+    def bitmask(self, words: int) -> UInt32[np.ndarray, " words"]:
         """A bit for each token that may come next. What follows the answer is free."""
         if self.valid == self._length:
             return np.full(words, 2**32 - 1, np.uint32)
-        if self._allowed is None:
-            self._allowed = np.frombuffer(self._matcher.compute_bitmask(), np.uint32)[:words]
+        if self._bitmask is None:
+            self._bitmask = np.frombuffer(self._matcher.compute_bitmask(), np.uint32)[:words]
         # A matcher that has run into its limits would allow an end token.
-        return self._allowed * (not self._matcher.is_error())
+        return self._bitmask * (not self._matcher.is_error())
 
 
 @lru_cache(maxsize=4)

@@ -30,14 +30,6 @@ FAMILIES = {
     "qwen3": llama.QWEN3,
 }
 VARIANTS = list(dict.fromkeys(name for each in FAMILIES.values() for name in each.variants))
-DEFAULT_SAMPLERS = list(
-    dict.fromkeys(
-        each.defaults.get("sampler")
-        for family in FAMILIES.values()
-        for each in (family, *family.variants.values())
-        if each
-    )
-)
 VARIANT_KEY = "slowfast_variant"
 """In a config.json that this product wrote, so that the folder's name no longer matters."""
 REFUSED = {

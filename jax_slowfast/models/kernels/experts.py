@@ -49,7 +49,9 @@ class Pairs(NamedTuple):
         """Each token's weighted sum. The outputs of pairs that have no expert may hold anything."""
         places = jnp.arange(len(self.order))
         has_expert = places < self.runs.counts.sum()
-        weighted = jnp.where(has_expert[:, None], outputs * self.weights[:, None], 0)
+        weighted = jnp.where(
+            has_expert[:, None], outputs.astype(jnp.float32) * self.weights[:, None], 0
+        )
         by_token = jnp.zeros_like(places).at[self.order].set(places, unique_indices=True)
         return weighted[by_token.reshape(tokens, -1)].sum(1)
 
@@ -103,14 +105,15 @@ def portable(
     mixed, counts = jnp.zeros(h.shape, jnp.float32), pairs.runs.counts
     for size in sizes:
         suits = (counts > size - sizes.step) & ((counts <= size) | (size == sizes[-1]))
-        tiles = cut_into_tiles(pairs.runs._replace(counts=counts * suits), size, len(pairs.order))
+        runs = pairs.runs._replace(counts=jnp.where(suits, counts, 0))
+        tiles = cut_into_tiles(runs, size, len(pairs.order))
 
         def add_tile(index: Array, mixed: Array, tiles: Any = tiles, size: int = size) -> Array:
             owner, start, count = (each[index] for each in tiles)
             rows = jnp.arange(size)
             tokens = jnp.where(rows < count, pairs.tokens[start + rows], len(h) + rows)
             output = jax.tree.map(lambda stack: stack[owner], experts)(h[tokens])
-            output *= pairs.weights[start + rows][:, None]
+            output = output.astype(jnp.float32) * pairs.weights[start + rows][:, None]
             return mixed.at[tokens].add(output, mode="drop", unique_indices=True)
 
         mixed = jax.lax.fori_loop(0, (tiles.counts > 0).sum(), add_tile, mixed)
@@ -127,7 +130,7 @@ def differentiable(experts: Mlp, h: Float[Array, "T D"], routes: Routes) -> Floa
         return jax.lax.ragged_dot(x, weight.mT, pairs.runs.counts, precision_for(x.dtype))
 
     gate, up, down = (partial(product, each) for each in (experts.gate, experts.up, experts.down))
-    outputs = gated(gate, up, down, h[pairs.tokens], experts.activation)
+    outputs = gated(gate, up, down, h[pairs.tokens], experts.activation).astype(jnp.float32)
     mixed = jnp.zeros(h.shape, jnp.float32).at[pairs.tokens].add(outputs * pairs.weights[:, None])
     return mixed.astype(h.dtype)
 

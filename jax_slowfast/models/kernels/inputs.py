@@ -51,6 +51,7 @@ def merged(outputs: Float[Array, "R T H*E"], log_sums: Float[Array, "R T H"]) ->
     """One softmax over all the keys, from those over R parts of them."""
     if len(outputs) == 1:
         return outputs[0], log_sums[0]
-    by_head = jax.nn.softmax(log_sums, axis=0)[..., None] * outputs.reshape(*log_sums.shape, -1)
+    shares = jax.nn.softmax(log_sums, axis=0)[..., None]
+    by_head = shares * outputs.astype(jnp.float32).reshape(*log_sums.shape, -1)
     output = by_head.sum(0).astype(outputs.dtype).reshape(outputs.shape[1:])
     return output, jax.nn.logsumexp(log_sums, axis=0)

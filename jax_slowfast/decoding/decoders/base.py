@@ -1,0 +1,106 @@
+"""What the loop asks of a way of decoding, so that it need not know the kind of model.
+
+A decoder lays out the blocks, plans each pass, and keeps whatever it needs between passes in
+`State.decoding`. Like a sampler, it is written for one sequence, and positions count from the
+response's start. Only `plan` has no default.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+from jaxtyping import Array, Bool, Int, UInt32
+
+from jax_slowfast.decoding.canvas import Canvas
+from jax_slowfast.decoding.forward.plan import Plan
+from jax_slowfast.decoding.policies import Changes
+from jax_slowfast.decoding.state import Predictions, State
+from jax_slowfast.errors import InputError
+from jax_slowfast.models.causality import Causality
+from jax_slowfast.pytrees import PyTree, static
+from jax_slowfast.samplers.base import Block, Targets
+
+if TYPE_CHECKING:
+    from jax_slowfast.decoding.recipe import Recipe
+
+
+class Decoder(PyTree):
+    causality: Causality | None = static(default=None, kw_only=True)
+    shifted: bool = static(default=False, kw_only=True)
+    """Whether, outside a causal pass, each position is predicted by the output before it."""
+
+    # On the host: shapes and checks.
+
+    def overhang(self, gen_length: int, block_length: int) -> int:
+        """The room that the canvas needs after the response."""
+        return 0
+
+    def most_passes(self, steps: int) -> int:
+        return steps
+
+    def check_context(self, *, has_prompt: bool, has_suffix: bool) -> None:
+        if self.causality and has_suffix:
+            raise InputError(
+                "a suffix is refused: a causal model cannot see text that follows its answer"
+            )
+        if (self.shifted or self.causality is Causality.TOKENS) and not has_prompt:
+            raise InputError("the prompt is empty, and this model predicts from the token before")
+
+    # Before step 0.
+
+    def begin(self, recipe: Recipe, canvas: Canvas) -> tuple[Canvas, Any]:
+        """The canvas as it will be filled, and the first `State.decoding`."""
+        return canvas, None
+
+    # In each step, in the order of these methods.
+
+    def block_start(self, recipe: Recipe, canvas: Canvas, position: Array) -> Int[Array, ""]:
+        """Of the block that holds a position. It is negative if the prompt shares that block."""
+        return position // recipe.block_length * recipe.block_length
+
+    def targets(self, recipe: Recipe, sequence: State, block: Block, wished: Targets) -> Targets:
+        """What the pass sees and predicts, given what the sampler wishes."""
+        return wished
+
+    def plan(self, recipe: Recipe, sequence: State, block: Block, view: Int[Array, ""]) -> Plan:
+        """What the pass computes. For a sequence that is not running, that is no tokens."""
+        raise NotImplementedError
+
+    def limits(
+        self, recipe: Recipe, plan: Plan, sequences: Int[Array, " T"], offsets: Int[Array, " T"]
+    ) -> Int[Array, " T"]:
+        """Each of a whole pass's tokens attends to the offsets below this."""
+        return plan.view[sequences]
+
+    def changes(
+        self,
+        recipe: Recipe,
+        sequence: State,
+        block: Block,
+        candidates: Bool[Array, " G"],
+        predictions: Predictions,
+    ) -> Changes:
+        """What the pass does to the canvas."""
+        return recipe.policy.changes(sequence, block, candidates, predictions)
+
+    def noise(self, recipe: Recipe, key: UInt32[Array, " 2"], step: ArrayLike) -> ArrayLike:
+        """What a step finds at the positions that hold no committed token."""
+        return recipe.predictor.mask_id
+
+    def advance(
+        self, recipe: Recipe, before: State, after: State, block: Block, predictions: Predictions
+    ) -> Any:
+        """The next `State.decoding`, once the pass's tokens are written."""
+        return before.decoding
+
+    def may_end(self, block: Block, following: Block) -> Bool[Array, ""]:
+        """Whether an end token stops the sequence after this step."""
+        return jnp.bool(True)
+
+    # After a grammar has refused a token.
+
+    def rewind(self, recipe: Recipe, sequence: State, valid: Int[Array, ""]) -> Any:
+        """`State.decoding` once all but the first `valid` tokens are erased."""
+        return sequence.decoding
