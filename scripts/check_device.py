@@ -1,7 +1,7 @@
 """Checks the product on this machine's GPU or TPU, times it, and writes one report to send us.
 
 Each stage is a process of its own with a time limit, so one that crashes or hangs costs only its
-own results. Correctness comes first. The stages are in `device_stages.py`, and this file imports
+own results. Correctness comes first. The stages are in `device_check/`, and this file imports
 nothing that could fail.
 """
 
@@ -28,7 +28,7 @@ class Stage(NamedTuple):
     seconds: float
     group: str = ""
     """Stages of one group run side by side, unless a TPU is used, which serves one process."""
-    program: Path = Path(__file__).with_name("device_stages.py")
+    program: Path = Path(__file__).parent / "device_check" / "stages.py"
 
 
 STAGES = [

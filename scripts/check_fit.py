@@ -17,15 +17,15 @@ import sys
 from collections.abc import Iterator
 
 import jax
-from absent_devices import TARGETS
-from full_size import CACHES, CAUSAL, MOST_SEQUENCES, FullSize
-from shapes import SHAPES
-from step_costs import measure_targets
 
 from jax_slowfast.config.presets import presets
 from jax_slowfast.engine.devices.memory import GIB, bytes_on_a_device
 from jax_slowfast.engine.devices.replicas import peak_bytes
 from jax_slowfast.io.tables import Row, print_table
+from scripts.absent_devices.full_size import CACHES, CAUSAL, MOST_SEQUENCES, FullSize
+from scripts.absent_devices.step_costs import measure_targets
+from scripts.absent_devices.targets import TARGETS
+from scripts.benchmarks.shapes import SHAPES
 
 
 def estimate(loop: FullSize) -> Row:

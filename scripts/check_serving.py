@@ -133,8 +133,8 @@ def generated(folder: Path, chats: list[Messages], flags: Sequence[str]) -> tupl
 
 def throughput(arguments: argparse.Namespace, flags: list[str], folder: Path) -> int:
     if not (model := arguments.model):
-        import grow
-        from shapes import SHAPES
+        from scripts import grow
+        from scripts.benchmarks.shapes import SHAPES
 
         grow.save(grow.grow(model := folder / "grown", grow.sizes_of(SHAPES[arguments.shape])))
     flags = [f"--model={model}", *flags]

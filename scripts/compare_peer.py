@@ -19,10 +19,6 @@ from pathlib import Path
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
-from peer.model import Model
-from peer.samplers import Generation
-from schedule import THREE_A_STEP, time_schedule
-
 from jax_slowfast.benchmark.rounds import interleaved
 from jax_slowfast.checkpoint.reader import Checkpoint
 from jax_slowfast.cli.runtime import prepare_jax
@@ -34,6 +30,9 @@ from jax_slowfast.engine.request import Request
 from jax_slowfast.engine.text_model import TextModel
 from jax_slowfast.io.tables import print_table, ratios, with_spread
 from jax_slowfast.jobs.tally import Tally
+from scripts.benchmarks.peer.model import Model
+from scripts.benchmarks.peer.samplers import Generation
+from scripts.benchmarks.schedule import THREE_A_STEP, time_schedule
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterator, Sequence
@@ -161,7 +160,7 @@ def gains(benchmark: Benchmark, rounds: int, plain_problems: int) -> Iterator[An
 
 def whole_answers(benchmark: Benchmark, program: Path, rounds: int) -> Iterator[Any]:
     """llama.cpp has only the plain sampler, and is given as many steps as the default takes."""
-    from peer import llama_cpp
+    from scripts.benchmarks.peer import llama_cpp
 
     checkpoint, prompt = benchmark.checkpoint, benchmark.prompts[0]
     default, text = Settings(), checkpoint.tokenizer.decode(prompt)

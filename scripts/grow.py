@@ -18,7 +18,6 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 import safetensors.numpy
-from shapes import SHAPES
 from tqdm import tqdm
 
 from jax_slowfast.checkpoint.published import INDEX, read_index
@@ -29,6 +28,7 @@ from jax_slowfast.cli import shell
 from jax_slowfast.errors import InputError
 from jax_slowfast.models.architecture import Architecture
 from jax_slowfast.models.families.llada import LLADA
+from scripts.benchmarks.shapes import SHAPES
 
 MARK, MARK_WEIGHT = 2.0**-12, -(2.0**30)
 """A constant in one spare residual channel, too small to move a norm, and the head's weight on it

@@ -6,8 +6,6 @@ import shutil
 
 import pytest
 import tokenizers
-from grow import grow
-from shapes import SHAPES
 from support import edit_json
 
 from jax_slowfast.checkpoint.published import INDEX, read_index
@@ -17,6 +15,8 @@ from jax_slowfast.engine.generator import Generator
 from jax_slowfast.engine.request import Request
 from jax_slowfast.jobs.inputs import InputFile
 from jax_slowfast.models.transformer import abstract_model
+from scripts.benchmarks.shapes import SHAPES
+from scripts.grow import grow
 
 pytestmark = pytest.mark.external
 DREAM, SDAR = "Dream-v0-Instruct-7B", "SDAR-8B-Chat"

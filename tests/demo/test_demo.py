@@ -1,8 +1,6 @@
 import random
 
 import pytest
-import train_demo
-from compare_presets import settings_of, solve
 from support import generator
 
 from jax_slowfast import generate
@@ -11,6 +9,8 @@ from jax_slowfast.checkpoint.source import DEMO_FOLDER
 from jax_slowfast.cli.generate import SAMPLE_QUESTION
 from jax_slowfast.config.settings import Settings
 from jax_slowfast.demo.problems import draw_problem, final_number, is_wholly_right, unseen_chats
+from scripts.demo import train_demo
+from scripts.demo.compare_presets import settings_of, solve
 
 
 def test_the_demo_answers_its_sample_question_and_says_that_it_is_a_toy(capsys):

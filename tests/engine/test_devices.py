@@ -6,9 +6,6 @@ from types import SimpleNamespace
 
 import jax
 import pytest
-from absent_devices import TARGETS
-from full_size import CACHES, CAUSAL, FullSize
-from shapes import SHAPES
 from support import (
     REFERENCE,
     SCRIPT,
@@ -36,6 +33,9 @@ from jax_slowfast.engine.generator import Generator
 from jax_slowfast.engine.request import Request
 from jax_slowfast.errors import InputError
 from jax_slowfast.models.hardware import Hardware
+from scripts.absent_devices.full_size import CACHES, CAUSAL, FullSize
+from scripts.absent_devices.targets import TARGETS
+from scripts.benchmarks.shapes import SHAPES
 
 LLADA_8B = SHAPES["llada-8b"]
 

@@ -8,7 +8,6 @@ from functools import partial
 
 import jax
 import pytest
-from shapes import SHAPES
 
 from jax_slowfast.engine.batch.program import compiler_options
 from jax_slowfast.engine.devices import verdicts
@@ -16,6 +15,7 @@ from jax_slowfast.models.architecture import Experts
 from jax_slowfast.models.hardware import GPU, Hardware
 from jax_slowfast.models.kernels import cuda, cuda_experts, packed, trials
 from jax_slowfast.models.transformer import abstract_model
+from scripts.benchmarks.shapes import SHAPES
 
 SIZES = replace(SHAPES["3m"], heads=6, kv_heads=2, own_head_size=32)
 HARDWARE = Hardware(kernel="cuda", query_tiles=(32,), cores=16)

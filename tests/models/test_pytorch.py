@@ -96,7 +96,7 @@ def test_llada_moe_matches_transformers_qwen3_moe_under_a_bidirectional_mask(tmp
 
 
 def test_smollm2_gives_transformers_greedy_tokens_on_20_chats():
-    from check_autoregressive import MODEL, compare
+    from scripts.benchmarks.check_autoregressive import MODEL, compare
 
     (row,) = compare(MODEL, length=12, batches=[20], rounds=1)
     assert row["same answers"] == row["of"] == 20
@@ -139,7 +139,7 @@ def test_a_merged_adapter_matches_pefts_unmerged_one(tmp_path, case):
 
 
 def test_the_peer_refuses_heads_that_it_does_not_implement(tmp_path):
-    from peer.model import Model
+    from scripts.benchmarks.peer.model import Model
 
     saved_model("qwen3", tmp_path)
     with pytest.raises(ValueError, match="LLaDA and Dream"):

@@ -2,13 +2,13 @@
 
 import math
 
-import compare_text
 import pytest
 from evaluating import write_rows
 from support import generator
 
 from jax_slowfast.checkpoint.reader import Checkpoint
 from jax_slowfast.engine.generator import Generator
+from scripts.benchmarks import compare_text
 
 QUESTIONS = [
     f"{name} bakes twelve loaves of bread every morning, and sells each of them at the market for "

@@ -1,4 +1,3 @@
-import grow
 import numpy as np
 import pytest
 from support import generator, load_model
@@ -7,6 +6,7 @@ from jax_slowfast.checkpoint.reader import Checkpoint
 from jax_slowfast.cli.generate import SAMPLE_QUESTION
 from jax_slowfast.engine.request import Request
 from jax_slowfast.errors import InputError
+from scripts import grow
 
 SMALL = ["--layers", "5", "--mlp-width", "300", "--vocab-size", "700"]
 

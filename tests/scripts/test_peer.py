@@ -10,8 +10,8 @@ pytestmark = pytest.mark.external
 
 @pytest.mark.parametrize("trace", TRACES, ids=lambda trace: trace["id"])
 def test_the_peer_matches_the_traces(trace):
-    from peer.model import Model
-    from peer.samplers import Generation
+    from scripts.benchmarks.peer.model import Model
+    from scripts.benchmarks.peer.samplers import Generation
 
     model, conventions = tiny(trace["model"])
     options = resolved(conventions, **trace["options"], early_stop=False).in_force()
@@ -23,8 +23,8 @@ def test_the_peer_matches_the_traces(trace):
 
 @pytest.mark.parametrize("preset", ["default", "balanced"])
 def test_the_peer_follows_a_suffix_window_and_stops_early(preset):
-    from peer.model import Model
-    from peer.samplers import Generation
+    from scripts.benchmarks.peer.model import Model
+    from scripts.benchmarks.peer.samplers import Generation
 
     (model, conventions), prompts = tiny("llada-tiny"), [each["prompt_ids"] for each in TRACES[:6]]
     settings = load_settings(preset).override({"gen_length": 60, "block_length": 16})
@@ -41,7 +41,7 @@ def test_the_peer_follows_a_suffix_window_and_stops_early(preset):
 
 
 def test_the_comparison_runs(capsys):
-    import compare_peer
+    from scripts import compare_peer
 
     names = ["balanced", "default", "fast-dllm"]
     assert set(names) <= set(compare_peer.PEER_PRESETS)

@@ -29,7 +29,7 @@ def test_the_device_check_runs_on_a_cpu_beside_pytorch(tmp_path, monkeypatch):
 
 
 def test_a_stage_that_aborts_hangs_or_disagrees_fails_alone(tmp_path):
-    from check_device import Stage, main
+    from scripts.check_device import Stage, main
 
     (program := tmp_path / "stages.py").write_text(
         "import os, sys, time\n"
@@ -49,7 +49,7 @@ def test_a_stage_that_aborts_hangs_or_disagrees_fails_alone(tmp_path):
 
 
 def test_diffusion_breaks_even_where_the_line_through_its_times_meets_the_baselines():
-    from race import break_even
+    from scripts.benchmarks.race import break_even
 
     steps, seconds = [16, 4], [2.6, 1.4]  # A second for the prefill, and a tenth for each step.
     assert break_even(steps, seconds, target=4.2, length=64) == "2.0"

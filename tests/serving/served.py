@@ -7,8 +7,9 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import openai
-from check_serving import started
 from prometheus_client.parser import text_string_to_metric_families
+
+from scripts.check_serving import started
 
 QUESTION = "Tom has 9 coins. He loses 4. He finds 6 coins. How many does he have?"
 MARKUP = "</script><img src=x onerror=\"document.title='run'\"> [red]a[/red] 你好"

@@ -4,8 +4,9 @@ import json
 from contextlib import ExitStack, closing
 from http.client import HTTPConnection
 
-from check_serving import events
 from served import CHAT, KEY, SLOWLY, until, user
+
+from scripts.check_serving import events
 
 WATCHED = {"messages": user(), "stream": True, "diffusing": True, **SLOWLY}
 

@@ -5,9 +5,10 @@ import signal
 import socket
 
 import pytest
-from check_serving import events
 from served import COMPLETIONS, PATIENCE, serving, until
 from support import REFERENCE, generator
+
+from scripts.check_serving import events
 
 ASKED = {"prompt": "w5 w9 w21 w40"}
 

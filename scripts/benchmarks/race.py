@@ -3,7 +3,7 @@
 All ways of decoding run one stand-in, the grown demo, each under its own mask. So the sizes are
 equal, and the text means nothing. A time is that of whole answers, prefill included.
 
-    python scripts/race.py --shape 100m
+    python scripts/benchmarks/race.py --shape 100m
 """
 
 from __future__ import annotations
@@ -19,8 +19,6 @@ from statistics import median
 from typing import TYPE_CHECKING
 
 import numpy as np
-from grow import grow, sizes_of
-from shapes import SHAPES
 
 from jax_slowfast.benchmark.rounds import interleaved
 from jax_slowfast.cli.runtime import prepare_jax
@@ -32,6 +30,8 @@ from jax_slowfast.engine.generator import Generator
 from jax_slowfast.engine.sequence import Sequence
 from jax_slowfast.io.tables import print_table, with_spread
 from jax_slowfast.models.causality import Causality
+from scripts.benchmarks.shapes import SHAPES
+from scripts.grow import grow, sizes_of
 
 if TYPE_CHECKING:
     from collections.abc import Iterator

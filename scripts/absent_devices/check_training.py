@@ -2,7 +2,7 @@
 
 It needs the `cuda` extra:
 
-    unshare -rn python scripts/check_training.py
+    unshare -rn python scripts/absent_devices/check_training.py
 """
 
 import argparse
@@ -11,15 +11,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import optax
-from absent_devices import TARGETS
 from flax import nnx
-from shapes import SHAPES
 
 import jax_slowfast as sf
 from jax_slowfast.engine.devices.memory import GIB, MemoryPlan, total_bytes
 from jax_slowfast.engine.devices.replicas import peak_bytes
 from jax_slowfast.io.tables import Row, print_table
 from jax_slowfast.models.sharding import sharded
+from scripts.absent_devices.targets import TARGETS
+from scripts.benchmarks.shapes import SHAPES
 
 RANK, PROMPT_TOKENS, ANSWER_TOKENS = 16, 512, 512
 ADAPTED = ("query", "key", "value", "out", "gate", "up", "down")

@@ -9,7 +9,6 @@ from typing import Any
 import jax
 import numpy as np
 from flax import nnx
-from shapes import SHAPES
 
 from jax_slowfast.benchmark.floor import Pass, Rates
 from jax_slowfast.cli.runtime import prepare_jax
@@ -21,6 +20,7 @@ from jax_slowfast.decoding.recipe import Recipe
 from jax_slowfast.io.tables import print_table, with_spread
 from jax_slowfast.models.interface import Conventions
 from jax_slowfast.models.transformer import Transformer
+from scripts.benchmarks.shapes import SHAPES
 
 PROMPT, RESPONSE, SPAN = 768, 256, 32
 PLAIN = Settings(sampler="fixed", gen_length=RESPONSE)

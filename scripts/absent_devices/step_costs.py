@@ -6,18 +6,18 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
-from absent_devices import TARGETS, Target
-from answer_time import Estimator
-from full_size import CAUSAL, FullSize
-from hlo import FREE
-from real_schedule import Pass, Step, at_a_real_pace, steps_of
-from schedule import BLOCK, SCHEDULE
-from shapes import SHAPES
 
 from jax_slowfast.config.presets import load_settings
 from jax_slowfast.decoding.forward.passes import pass_shapes
 from jax_slowfast.engine.batch.scheduler import context_width_for
 from jax_slowfast.io.tables import Row
+from scripts.absent_devices.answer_time import Estimator
+from scripts.absent_devices.full_size import CAUSAL, FullSize
+from scripts.absent_devices.hlo import FREE
+from scripts.absent_devices.real_schedule import Pass, Step, at_a_real_pace, steps_of
+from scripts.absent_devices.targets import TARGETS, Target
+from scripts.benchmarks.schedule import BLOCK, SCHEDULE
+from scripts.benchmarks.shapes import SHAPES
 
 SHORTEST, LONGEST = 10, 2000
 PROMPTS, BATCHES = (100, 1000), (1, 8)

@@ -14,10 +14,6 @@ from pathlib import Path
 from statistics import median
 from typing import TYPE_CHECKING, Any
 
-from random_weights import RandomCheckpoint
-from schedule import SCHEDULE
-from shapes import SHAPES
-
 from jax_slowfast.benchmark.rounds import interleaved
 from jax_slowfast.checkpoint.reader import Checkpoint
 from jax_slowfast.cli.runtime import prepare_jax
@@ -25,6 +21,9 @@ from jax_slowfast.engine.generator import Generator
 from jax_slowfast.engine.request import Request
 from jax_slowfast.engine.text_model import TextModel
 from jax_slowfast.io.tables import print_table, ratios
+from scripts.benchmarks.random_weights import RandomCheckpoint
+from scripts.benchmarks.schedule import SCHEDULE
+from scripts.benchmarks.shapes import SHAPES
 
 if TYPE_CHECKING:
     from collections.abc import Iterator

@@ -12,8 +12,6 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
-from grow import grow, sizes_of
-from shapes import SHAPES
 
 from jax_slowfast.checkpoint.reader import Checkpoint
 from jax_slowfast.config.presets import as_config
@@ -27,13 +25,15 @@ from jax_slowfast.jobs.tally import Tally
 from jax_slowfast.models.architecture import Experts, LayerSpec
 from jax_slowfast.models.hardware import Hardware
 from jax_slowfast.models.kernels.trials import TOLERANCE, trials_for
+from scripts.benchmarks.shapes import SHAPES
+from scripts.grow import grow, sizes_of
 
 if TYPE_CHECKING:
     from collections.abc import Iterator
 
     from jax_slowfast.io.tables import Row
 
-REFERENCE = Path(__file__).parents[1] / "tests" / "reference"
+REFERENCE = Path(__file__).parents[2] / "tests" / "reference"
 _SMALL = replace(SHAPES["3m"], experts=Experts(count=16, chosen=4, width=128))
 KERNEL_SHAPES = {
     "LLaDA": SHAPES["llada-8b"],
@@ -111,7 +111,7 @@ def compare_answers(scratch: Path) -> Iterator[Row]:
 
     generator = Generator(checkpoint, dtype="float32", mesh="data=1")
     if peer := peer_for(generator):
-        from peer.samplers import Generation
+        from scripts.benchmarks.peer.samplers import Generation
 
         options, conventions = (
             resolve(settings, checkpoint.conventions).in_force(),
@@ -128,7 +128,8 @@ def peer_for(generator: Generator) -> Any:
     if not find_spec("torch") or generator.plan.platform == "tpu":
         return None
     import torch
-    from peer.model import Model
+
+    from scripts.benchmarks.peer.model import Model
 
     reaches = generator.plan.platform == "cpu" or torch.cuda.is_available()
     return Model(generator.model, generator.context_length) if reaches else None

@@ -4,7 +4,6 @@ from functools import cached_property
 from typing import Any
 
 import jax
-from hlo import Module, is_blank
 
 from jax_slowfast.config.presets import load_settings
 from jax_slowfast.config.settings import Settings
@@ -15,6 +14,7 @@ from jax_slowfast.engine.devices.replicas import peak_bytes
 from jax_slowfast.models.architecture import Architecture
 from jax_slowfast.models.causality import Causality
 from jax_slowfast.models.interface import Conventions
+from scripts.absent_devices.hlo import Module, is_blank
 
 MOST_SEQUENCES = 256
 LONG = Settings(gen_length=1024)

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from peer.caches import Passes
+from scripts.benchmarks.peer.caches import Passes
 
 if TYPE_CHECKING:
     from collections.abc import Mapping, Sequence
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from jaxtyping import Float, Int
 
     from jax_slowfast.models.interface import Conventions
-    from peer.model import Model
+    from scripts.benchmarks.peer.model import Model
 
 
 class _AnswerEnded(Exception):

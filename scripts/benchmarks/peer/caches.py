@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
     from jaxtyping import Float, Int
 
-    from peer.model import Model
+    from scripts.benchmarks.peer.model import Model
 
 
 class Passes:

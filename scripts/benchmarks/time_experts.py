@@ -1,6 +1,6 @@
 """Times a mixture of experts against a dense MLP of the same active size, on random weights.
 
-python scripts/time_experts.py
+python scripts/benchmarks/time_experts.py
 """
 
 import argparse
@@ -12,7 +12,6 @@ from typing import Any
 import jax
 import numpy as np
 from flax import nnx
-from shapes import SHAPES
 
 from jax_slowfast.benchmark.rounds import interleaved
 from jax_slowfast.io.tables import Row, print_table, ratios, with_spread
@@ -20,6 +19,7 @@ from jax_slowfast.models.architecture import Experts
 from jax_slowfast.models.hardware import Hardware
 from jax_slowfast.models.mixture import Mixture
 from jax_slowfast.models.modules import Mlp
+from scripts.benchmarks.shapes import SHAPES
 
 
 def measure(widths: list[int], tokens: int, rounds: int) -> Iterator[Row]:

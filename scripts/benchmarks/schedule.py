@@ -16,10 +16,9 @@ from jax_slowfast.io.tables import ratios, with_spread
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterator
 
-    from peer.model import Model
-
     from jax_slowfast.engine.generator import Generator
     from jax_slowfast.io.tables import Row
+    from scripts.benchmarks.peer.model import Model
 
 
 BLOCK, STEPS, BATCH, LONG_PROMPT = 32, 96, 8, 768
@@ -50,7 +49,7 @@ def time_schedule(
         return engine
 
     def run_peer(prompt: list[int]) -> list[int]:
-        from peer.samplers import Generation
+        from scripts.benchmarks.peer.samplers import Generation
 
         assert peer
         conventions = generator.checkpoint.conventions

@@ -15,25 +15,24 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import jax
 import numpy as np
-from full_size import FullSize
-from hlo import FREE
-from real_schedule import steps_of
 
 from jax_slowfast.benchmark import floor
 from jax_slowfast.decoding.forward.passes import pass_shapes
 from jax_slowfast.decoding.head.predict import head_tile
 from jax_slowfast.engine.devices.memory import total_bytes
 from jax_slowfast.models.kernels.cuda import Grid
+from scripts.absent_devices.full_size import FullSize
+from scripts.absent_devices.hlo import FREE
+from scripts.absent_devices.real_schedule import steps_of
 
 if TYPE_CHECKING:
     from collections.abc import Sequence
 
-    from absent_devices import Card, Target
-    from hlo import Computation, Instruction
-    from real_schedule import Pass, Step
-
     from jax_slowfast.config.settings import Settings
     from jax_slowfast.models.architecture import Architecture
+    from scripts.absent_devices.hlo import Computation, Instruction
+    from scripts.absent_devices.real_schedule import Pass, Step
+    from scripts.absent_devices.targets import Card, Target
 
 WAIT_SECONDS = 20e-6
 

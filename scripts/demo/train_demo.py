@@ -1,6 +1,6 @@
 """Trains the demo model from a seed, and writes it in LLaDA's published layout.
 
-python scripts/train_demo.py NEW_FOLDER
+python scripts/demo/train_demo.py NEW_FOLDER
 """
 
 from __future__ import annotations

@@ -12,11 +12,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from grow import sizes_of
 
 from jax_slowfast.checkpoint.reader import Checkpoint
 from jax_slowfast.models.architecture import Architecture
 from jax_slowfast.models.transformer import Transformer
+from scripts.grow import sizes_of
 
 
 class RandomCheckpoint(Checkpoint):

@@ -2,7 +2,7 @@
 
 It needs PyTorch, and downloads the model.
 
-    python scripts/check_autoregressive.py
+    python scripts/benchmarks/check_autoregressive.py
 """
 
 import argparse

@@ -14,8 +14,6 @@ from pathlib import Path
 from statistics import fmean, stdev
 from typing import NamedTuple
 
-from compare_presets import percent, settings_of, work
-
 from jax_slowfast.checkpoint.reader import Checkpoint
 from jax_slowfast.checkpoint.tokenizer import Tokenizer
 from jax_slowfast.cli.runtime import prepare_jax
@@ -27,6 +25,7 @@ from jax_slowfast.evaluation.wording import has_repeat
 from jax_slowfast.io.tables import Row, print_table
 from jax_slowfast.io.text import read_json_lines
 from jax_slowfast.jobs.tally import Tally
+from scripts.demo.compare_presets import percent, settings_of, work
 
 JUDGE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CONTEXT = range(24, 49)

@@ -13,13 +13,7 @@ from pathlib import Path
 from statistics import median
 from typing import TYPE_CHECKING
 
-import device_checks
 import jax
-from absent_devices import TARGETS
-from random_weights import RandomCheckpoint
-from schedule import SCHEDULE, THREE_A_STEP, time_schedule
-from shapes import SHAPES
-from time_streaming import PROMPT, time_streaming
 
 from jax_slowfast.benchmark.floor import Pass, Rates, wait_seconds
 from jax_slowfast.cli.runtime import prepare_jax
@@ -32,6 +26,12 @@ from jax_slowfast.engine.generator import Generator
 from jax_slowfast.engine.request import Request
 from jax_slowfast.io.tables import print_table
 from jax_slowfast.jobs.tally import Tally
+from scripts.absent_devices.targets import TARGETS
+from scripts.benchmarks.random_weights import RandomCheckpoint
+from scripts.benchmarks.schedule import SCHEDULE, THREE_A_STEP, time_schedule
+from scripts.benchmarks.shapes import SHAPES
+from scripts.benchmarks.time_streaming import PROMPT, time_streaming
+from scripts.device_check import correctness
 
 if TYPE_CHECKING:
     from collections.abc import Iterator
@@ -70,16 +70,16 @@ class Stages:
         }
 
     def kernels(self) -> Iterator[Row]:
-        return device_checks.compare_kernels()
+        return correctness.compare_kernels()
 
     def logits(self) -> Iterator[Row]:
-        return device_checks.compare_logits()
+        return correctness.compare_logits()
 
     def traces(self) -> Iterator[Row]:
-        return device_checks.replay_traces(self._arguments.traces)
+        return correctness.replay_traces(self._arguments.traces)
 
     def answers(self) -> Iterator[Row]:
-        return device_checks.compare_answers(self._scratch)
+        return correctness.compare_answers(self._scratch)
 
     def passes(self) -> Iterator[Row]:
         return iter(self._time_passes(loops_in_graphs=False)[0])
@@ -114,7 +114,7 @@ class Stages:
 
     def peer(self) -> Iterator[Row]:
         generator = self._generator()
-        peer, prompts = device_checks.peer_for(generator), [[n] * 330 for n in range(10, 18)]
+        peer, prompts = correctness.peer_for(generator), [[n] * 330 for n in range(10, 18)]
         # Random weights are all near ties, so the answers stage compares the tokens.
         yield from time_schedule(generator, prompts, self._arguments.rounds, peer, compares=False)
         brief = SCHEDULE.override({"steps": 16})

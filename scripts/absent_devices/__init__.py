@@ -1,0 +1,1 @@
+"""Compiles for GPUs and TPUs that are not here, and reads memory and costs off the programs."""

@@ -1,0 +1,1 @@
+"""Trains the demo model, and measures the presets and the tuner on it."""

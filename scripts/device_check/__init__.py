@@ -1,0 +1,1 @@
+"""The stages that `check_device.py` runs."""
