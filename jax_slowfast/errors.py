@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Iterable
+from typing import ClassVar
 
 LENGTH_LIMITS = ("max_new_tokens", "max_tokens", "max_completion_tokens", "max_gen_toks")
 """What other libraries call `gen_length`."""
@@ -16,6 +17,21 @@ OTHER_NAMES = {
 
 class InputError(ValueError):
     """A bad setting, file, request or checkpoint. The message names the cause."""
+
+    code: ClassVar[str | None] = None
+    """What a failed result and the server call this kind of error."""
+
+    def __init__(self, message: object = "", field: str | None = None) -> None:
+        """`field` is that of a row, config or request which is at fault, if that is known."""
+        super().__init__(message)
+        self.field = field
+
+
+class PromptTooLong(InputError):
+    code = "context_length_exceeded"
+
+    def __str__(self) -> str:
+        return f"the prompt is too long: {super().__str__()}"
 
 
 class Unsupported(InputError):

@@ -9,7 +9,7 @@ from jax_slowfast.config.values import COUNT, LONGEST, Values, is_text, plain
 from jax_slowfast.errors import InputError
 
 PROMPT_FIELDS = ("prompt", "messages", "prompt_ids")
-OPTIONAL_FIELDS = ("template", "sample", "holes")
+OPTIONAL_FIELDS = ("template", "sample", "holes", "error_code")
 """Stored rows and fingerprints name these only where they are set."""
 CHAT = "a list of objects that each have text as role and content"
 FinishReason = Literal["eos", "stop", "length", "error"]
@@ -103,6 +103,8 @@ class Result:
     text: str = ""
     finish_reason: FinishReason
     error: str | None = None
+    error_code: str | None = None
+    """For the errors that have one: "context_length_exceeded" where the prompt is too long."""
     token_ids: list[int] = field(default_factory=list)
     unmask_step: list[int] = field(default_factory=list)
     confidence: list[float] = field(default_factory=list)
@@ -118,7 +120,14 @@ class Result:
 
     @classmethod
     def failure(cls, index: int, id: str | int, error: object, sample: int | None = None) -> Self:
-        return cls(index=index, id=id, finish_reason="error", error=str(error), sample=sample)
+        return cls(
+            index=index,
+            id=id,
+            finish_reason="error",
+            error=str(error),
+            error_code=error.code if isinstance(error, InputError) else None,
+            sample=sample,
+        )
 
 
 @dataclass(frozen=True, kw_only=True)

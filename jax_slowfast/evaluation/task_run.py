@@ -6,7 +6,7 @@ from dataclasses import asdict
 from pathlib import PurePath
 
 from jax_slowfast.engine.generator import Generator
-from jax_slowfast.engine.text.encoder import TOO_LONG
+from jax_slowfast.errors import PromptTooLong
 from jax_slowfast.evaluation.attempts import majority_vote, pass_at_k
 from jax_slowfast.evaluation.configs import Candidate
 from jax_slowfast.evaluation.prompt_set import PromptSet
@@ -82,7 +82,7 @@ class TaskRun:
         setups, positions = set(), 0
         for row in read_json_lines(self.answers.path):
             totals.update(counts_of(row), generate_seconds=row["seconds"])
-            totals["too_long"] += row.get("error", "").startswith(TOO_LONG)
+            totals["too_long"] += "error" in row and row.get("error_code") == PromptTooLong.code
             self.failed.update([(row["id"], row.get("sample", 0))] if "error" in row else [])
             setups.add(row["timed_on"])
             positions += len(row["token_ids"])

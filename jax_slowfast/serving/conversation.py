@@ -8,8 +8,7 @@ from jax_slowfast.config.settings import Settings
 from jax_slowfast.engine.engine import Engine
 from jax_slowfast.engine.generator import Generator
 from jax_slowfast.engine.request import Frame, Request
-from jax_slowfast.engine.text.encoder import TOO_LONG
-from jax_slowfast.errors import InputError
+from jax_slowfast.errors import PromptTooLong
 from jax_slowfast.serving.presets import DEFAULT, prompt_limit, sized
 
 log = logging.getLogger(__name__)
@@ -72,7 +71,7 @@ class Conversation:
             ids = self._generator.encoder.prompt(Request(messages=messages))
             if (length := len(ids) + len(closing)) <= self._room:
                 return history, Request(prompt_ids=ids, stop=self._stops)
-        raise InputError(
-            f"{TOO_LONG}: this message alone makes {length} tokens, and --max-prompt-tokens and "
+        raise PromptTooLong(
+            f"this message alone makes {length} tokens, and --max-prompt-tokens and "
             f"the model's context leave room for {self._room}"
         )

@@ -27,7 +27,7 @@ class ApiError(Exception):
         if isinstance(error, ApiError):
             return error
         if isinstance(error, InputError):
-            return cls(str(error))
+            return cls(str(error), error.field, code=error.code)
         # The error's own message is left out, since it could quote a prompt.
         frames = "".join(traceback.format_tb(error.__traceback__))
         log.error("a request failed with %s, at\n%s", type(error).__name__, frames)

@@ -15,9 +15,8 @@ from jax_slowfast.engine.engine import Engine
 from jax_slowfast.engine.generator import Generator
 from jax_slowfast.engine.request import Request
 from jax_slowfast.engine.sequence import Sequence
-from jax_slowfast.engine.text.encoder import TOO_LONG
 from jax_slowfast.engine.text.grammar import Constraint, vocabulary
-from jax_slowfast.errors import InputError
+from jax_slowfast.errors import InputError, PromptTooLong
 from jax_slowfast.models.causality import Causality
 from jax_slowfast.serving.errors import ApiError
 from jax_slowfast.serving.logprobs import PromptScorer
@@ -140,8 +139,8 @@ class ServedModel:
 
         def check(length: int, most: int, unit: str) -> None:
             if length > most:
-                message = f"{TOO_LONG}: it has {length} {unit}, and {cause} leaves room for {most}"
-                raise ApiError(message, field, code="context_length_exceeded")
+                message = f"it has {length} {unit}, and {cause} leaves room for {most}"
+                raise PromptTooLong(message, field)
 
         texts = [request.prompt or "", request.suffix]
         texts += [each["role"] + each["content"] for each in request.messages or ()]

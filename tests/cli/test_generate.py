@@ -141,7 +141,8 @@ def test_a_failed_row_gives_status_1_and_the_rest_are_done():
     failed, fine = parse_rows(Path("out.jsonl").read_text())
     assert failed["finish_reason"] == "error"
     assert "context of 512" in failed["error"]
-    assert fine["token_ids"] and "error" not in fine
+    assert failed["error_code"] == "context_length_exceeded"
+    assert fine["token_ids"] and not {"error", "error_code"} & fine.keys()
     assert run("--resume") == 1
 
 

@@ -10,9 +10,8 @@ from jax_slowfast.engine.request import Continuation, Request
 from jax_slowfast.engine.sequence import Sequence
 from jax_slowfast.engine.text.grammar import Constraint
 from jax_slowfast.engine.text.template import Template
-from jax_slowfast.errors import InputError
+from jax_slowfast.errors import InputError, PromptTooLong
 
-TOO_LONG = "the prompt is too long"
 NEW_TURN = (
     "a chat ends with the assistant's message, so the answer is a new turn after it; "
     "--continue-final-message goes on with that message"
@@ -111,8 +110,8 @@ class Encoder:
     def _check(self, given: list[int], gen_length: int = 0) -> None:
         if len(given) + gen_length > self.context_length:
             response = f" and gen_length {gen_length}" if gen_length else ""
-            raise InputError(
-                f"{TOO_LONG}: its {len(given)} tokens{response} "
+            raise PromptTooLong(
+                f"its {len(given)} tokens{response} "
                 f"exceed the model's context of {self.context_length}"
             )
         vocab_size = self.checkpoint.description.architecture.vocab_size
