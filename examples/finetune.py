@@ -27,7 +27,7 @@ def reworded(solution: str) -> str:
 def draw_batch(model: sf.TextModel, rng: random.Random) -> tuple[sf.Canvas, Any]:
     """The prompts on a canvas, and their answers, filled up with end tokens."""
     problems = [draw_problem(rng, "train") for _ in range(BATCH)]
-    prompts = [model.encode(each.question) for each in problems]
+    prompts = [model.encode(problem.question) for problem in problems]
     answers = np.full((BATCH, ANSWER_TOKENS), model.conventions.end_ids[0])
     for answer, problem in zip(answers, problems, strict=True):
         tokens = model.encode(" " + reworded(problem.solution), raw=True)
@@ -47,7 +47,8 @@ def main(folder: Path) -> None:
         loss, gradients = jax.value_and_grad(sf.diffusion_loss)(
             network, model.conventions, canvas, answers, key
         )
-        updates, moments = optimizer.update(gradients, moments)
+        with jax.numpy_dtype_promotion("standard"):  # optax fails under strict promotion.
+            updates, moments = optimizer.update(gradients, moments)
         return optax.apply_updates(network, updates), moments, loss
 
     network, moments = model.network, optimizer.init(model.network)

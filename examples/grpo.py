@@ -33,8 +33,8 @@ def reward(text: str, problem: Problem) -> float:
 def mean_reward(model: sf.TextModel) -> float:
     rng = random.Random(1)
     problems = [draw_problem(rng, "test") for _ in range(64)]
-    results = model.generate_many([each.question for each in problems], SETTINGS)
-    return fmean(reward(each.text, problems[each.index]) for each in results)
+    results = model.generate_many([problem.question for problem in problems], SETTINGS)
+    return fmean(reward(result.text, problems[result.index]) for result in results)
 
 
 def main() -> None:
@@ -49,21 +49,22 @@ def main() -> None:
 
         def loss(network: Any) -> Any:
             # One key, so that both networks see the same masked prompt.
-            now, then = (
-                sf.token_log_probs(each, conventions, canvas, answers, key)
-                for each in (network, old)
-            )
+            now = sf.token_log_probs(network, conventions, canvas, answers, key)
+            then = sf.token_log_probs(old, conventions, canvas, answers, key)
             ratio = jnp.exp(now - then)
             clipped = ratio.clip(1 - CLIP, 1 + CLIP)
             return -jnp.minimum(ratio * advantages, clipped * advantages).mean()
 
-        updates, moments = optimizer.update(jax.grad(loss)(network), moments)
+        gradients = jax.grad(loss)(network)
+        with jax.numpy_dtype_promotion("standard"):  # optax fails under strict promotion.
+            updates, moments = optimizer.update(gradients, moments)
         return optax.apply_updates(network, updates), moments
 
     network, moments = model.network, optimizer.init(model.network)
     for number in range(ROUNDS):
-        problems = [each for _ in range(PROMPTS) for each in [draw_problem(rng, "train")] * GROUP]
-        prompts = [model.encode(each.question) for each in problems]
+        drawn = [draw_problem(rng, "train") for _ in range(PROMPTS)]
+        problems = [problem for problem in drawn for _ in range(GROUP)]
+        prompts = [model.encode(problem.question) for problem in problems]
         canvas = sf.lay_out(
             prompts, SETTINGS.gen_length, conventions.mask_id, context_width=PROMPT_TOKENS
         )

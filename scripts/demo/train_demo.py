@@ -86,7 +86,7 @@ def train_tokenizer(rng: random.Random) -> tokenizers.Tokenizer:
         show_progress=False,
     )
     problems = [draw_problem(rng, "train") for _ in range(2000)]
-    texts = [f"Question: {each.question}\nAnswer: {each.solution}" for each in problems]
+    texts = [f"Question: {problem.question}\nAnswer: {problem.solution}" for problem in problems]
     tokenizer.train_from_iterator(texts, trainer)
     return tokenizer
 
@@ -146,7 +146,7 @@ def batch_loss(model: Transformer, batch: Batch) -> Float[Array, ""]:
     """A whole text is the response, since solved examples are scored too."""
     (count, width), lengths = batch.tokens.shape, batch.visible.sum(1)
     # The loss is a mean over texts. This makes it one over the batch's weights.
-    weights = batch.weights * lengths[:, None] * count / batch.weights.sum()
+    weights = batch.weights * lengths[:, None].astype(np.float32) * count / batch.weights.sum()
     canvas, conventions = sf.lay_out([[]] * count, width, MASK_ID), sf.Conventions(mask_id=MASK_ID)
     inputs: Any = {"response": batch.tokens, "weights": weights, "lengths": lengths}
     return sf.diffusion_loss(model, conventions, canvas, **inputs)
@@ -182,7 +182,8 @@ def train(seed: int, steps: int) -> tuple[Transformer, tokenizers.Tokenizer]:
     @jax.jit
     def update(model: Any, moments: Any, batch: Batch) -> tuple[Any, Any, Float[Array, ""]]:
         loss, gradients = jax.value_and_grad(batch_loss)(model, batch)
-        updates, moments = optimizer.update(gradients, moments, model)
+        with jax.numpy_dtype_promotion("standard"):  # optax fails under strict promotion.
+            updates, moments = optimizer.update(gradients, moments, model)
         return optax.apply_updates(model, updates), moments, loss
 
     for step in (bar := trange(steps)):
