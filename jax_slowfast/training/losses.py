@@ -48,12 +48,12 @@ def diffusion_loss(
         # The batch's rates are spread evenly, which lowers the variance.
         spread = (jax.random.uniform(rate_key) + jnp.arange(len(scored)) / len(scored)) % 1
         rates = ((1 - LEAST_RATE) * spread + LEAST_RATE)[:, None]
-        weights = (jax.random.uniform(mask_key, scored.shape) < rates) / rates
+        weights = jnp.where(jax.random.uniform(mask_key, scored.shape) < rates, 1 / rates, 0)
     elif jnp.asarray(weights).shape != scored.shape:
         raise InputError(f"weights must have the response's shape, {scored.shape}")
-    weights = jnp.where(scored, jnp.asarray(weights), 0)
+    weights = jnp.where(scored, jnp.asarray(weights, jnp.float32), 0)
     log_probs = _log_probs(network, conventions, canvas, weights != 0, remat=remat)
-    return -((weights * log_probs).sum(1) / jnp.maximum(scored.sum(1), 1)).mean()
+    return -((weights * log_probs).sum(1) / jnp.maximum(scored.sum(1, dtype=jnp.float32), 1)).mean()
 
 
 def elbo(
@@ -75,14 +75,15 @@ def elbo(
     if not (isinstance(draws, int) and draws > 0):
         raise InputError(f"draws must be a whole number from 1 up, and not traced: {draws!r}")
     canvas, scored = _filled(conventions, canvas, response, lengths)
-    total = scored.sum(1, keepdims=True)
+    total = scored.sum(1, keepdims=True, dtype=jnp.float32)
     offset_key, mask_key = jax.random.split(key)
     offsets = jax.random.uniform(offset_key, total.shape)
 
     def estimate(draw: Int[Array, ""]) -> Float[Array, " B"]:
-        count = 1 + jnp.floor((offsets + draw) / draws * total).clip(max=total - 1).clip(min=0)
+        share = (offsets + draw.astype(jnp.float32)) / draws
+        count = 1 + jnp.floor(share * total).clip(max=total - 1).clip(min=0)
         noise = jax.random.uniform(jax.random.fold_in(mask_key, draw), scored.shape)
-        masked = surest(jnp.where(scored, -noise, -jnp.inf), count)
+        masked = surest(jnp.where(scored, -noise, -jnp.inf), count.astype(jnp.int32))
         log_probs = _log_probs(network, conventions, canvas, masked, remat=remat)
         return (log_probs * total / count).sum(1)
 
@@ -139,8 +140,8 @@ def _filled(
         # A suffix moves up, so that it still follows the response.
         is_suffix = ~canvas.is_prompt & (jnp.arange(real.shape[1])[None] < start)
         dropped = (canvas.real & ~real).sum(1, keepdims=True)
-        positions = canvas.positions - dropped * (is_suffix & real)
-        canvas = canvas.replace(real=real, positions=positions * real)
+        positions = canvas.positions - jnp.where(is_suffix, dropped, 0)
+        canvas = canvas.replace(real=real, positions=jnp.where(real, positions, 0))
     response = jnp.where(canvas.to_write, response, canvas.response)
     response = checked_tokens(response, conventions.vocab_size)
     filled = canvas.with_response(response)
@@ -168,7 +169,7 @@ def _log_probs(
 
     columns = jnp.broadcast_to(start + jnp.arange(canvas.gen_length), masked.shape)
     if conventions.shifted:  # As in Dream's training, a text's first token has its own output.
-        columns -= canvas.positions[:, start:] > 0
+        columns -= (canvas.positions[:, start:] > 0).astype(jnp.int32)
 
     def head(inputs: tuple[Float[Array, "G D"], Int[Array, " G"]]) -> Float[Array, " G"]:
         scores = jax.nn.log_softmax(network.logits(inputs[0]).astype(jnp.float32))

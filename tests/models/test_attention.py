@@ -105,7 +105,7 @@ def test_wide_tiles_of_queries_take_wide_and_narrow_tiles_of_keys():
 
 
 def padded_portable(queries, keys, values, visible):
-    seen = padded.Keys(keys, values, visible * 0, visible)
+    seen = padded.Keys(keys, values, np.zeros(visible.shape, int), visible)
     return padded.portable(queries, np.zeros(queries.shape[:2], int), seen, None)
 
 
