@@ -135,18 +135,14 @@ def without_compiling(stderr):
     return re.sub(r"(?m)^note: compiling .*\n", "", stderr)
 
 
-def thinned(cases, every, rest=pytest.mark.exhaustive):
-    """Leaves one case in `every` to the usual run, as each compiles a program of its own."""
+def thinned(cases, every):
+    """Marks all but one case in `every` as slow, since each compiles a program of its own."""
     return [
-        pytest.param(*case if isinstance(case, tuple) else [case], marks=[rest] * (n % every > 0))
+        pytest.param(
+            *case if isinstance(case, tuple) else [case],
+            marks=pytest.mark.slow if n % every else (),
+        )
         for n, case in enumerate(cases)
-    ]
-
-
-def slow_or_exhaustive(cases, slow):
-    return [
-        pytest.param(case, marks=pytest.mark.slow if case in slow else pytest.mark.exhaustive)
-        for case in cases
     ]
 
 

@@ -38,7 +38,7 @@ def described(error: BaseException) -> str:
     """One line for an error in the user's code, with the last line of theirs that it passed."""
     libraries = (*map(sysconfig.get_path, ["stdlib", "purelib"]), str(Path(__file__).parents[1]))
     frames = traceback.extract_tb(error.__traceback__)
-    theirs = [each for each in frames if not each.filename.startswith((*libraries, "<frozen"))]
+    theirs = [frame for frame in frames if not frame.filename.startswith((*libraries, "<frozen"))]
     place = f" ({Path(theirs[-1].filename).name}, line {theirs[-1].lineno})" if theirs else ""
     kind = "" if isinstance(error, InputError) else f"{type(error).__name__}: "
     return kind + str(error).partition("\n")[0][:400] + place
@@ -46,7 +46,7 @@ def described(error: BaseException) -> str:
 
 def code_digest(cls: type, registered_in: str) -> str:
     """Of the files that define and register a class, with their imports. Without one, random."""
-    bases = (each.__module__ for each in cls.__mro__[1:])
+    bases = (base.__module__ for base in cls.__mro__[1:])
     modules = [
         registered_in,
         cls.__module__,
@@ -62,5 +62,5 @@ def code_digest(cls: type, registered_in: str) -> str:
         is_loose = within == Path(sysconfig.get_path("purelib"))  # Among all that is installed.
         # As lines, so that a checkout with other line endings is the same code.
         files = [file] if is_loose else with_its_imports(file, within)
-        lines += [each.read_bytes().splitlines() for each in files]
+        lines += [path.read_bytes().splitlines() for path in files]
     return hashlib.sha256(repr([cls.__qualname__, lines]).encode()).hexdigest()

@@ -51,8 +51,8 @@ class Canvas(PyTree):
     @property
     def to_write(self) -> Bool[Array, "B G"]:
         """The response positions that are the sampler's."""
-        own = self.real if self.given is None else self.real & ~self.given
-        return own[..., self.context_width :]
+        free = self.real if self.given is None else self.real & ~self.given
+        return free[..., self.context_width :]
 
     def given_until(self, where: ArrayLike = True) -> Int[Array, " B"] | int:
         """One past the response's last given position, of those in `where`."""

@@ -115,9 +115,9 @@ class Engine:
 
     def _grow(self) -> None:
         model, sequences = self.model, self._unplaced
-        self._longest = max(self._longest, *(each.context_length for each in sequences))
-        self._needs["templates"] |= any(each.template for each in sequences)
-        self._needs["constraints"] |= any(each.constraint for each in sequences)
+        self._longest = max(self._longest, *(sequence.context_length for sequence in sequences))
+        self._needs["templates"] |= any(sequence.template for sequence in sequences)
+        self._needs["constraints"] |= any(sequence.constraint for sequence in sequences)
         self._requests = max(self._requests, len(sequences))
         # Fewer for a short input. Powers of two make hits in the compilation cache likely.
         share = (self._requests - 1) // len(model.plan.replicas)

@@ -114,7 +114,7 @@ class LoadedModel:
         """Takes up the changes that were made to `network` in place, as by `nnx.Optimizer`."""
         if "network" in vars(self):
             now = map(id, jax.tree.leaves(self.network))
-            if [*now] != [id(each()) for each in self._weights]:
+            if [*now] != [id(reference()) for reference in self._weights]:
                 self._take_weights()
 
     def unload(self) -> None:

@@ -145,7 +145,7 @@ def _request(prompt: Prompt) -> Request:
     if isinstance(prompt, Request):
         return prompt
     prompt = plain(prompt)
-    if isinstance(prompt, list | tuple) and any(isinstance(each, str) for each in prompt):
+    if isinstance(prompt, list | tuple) and any(isinstance(part, str) for part in prompt):
         raise InputError("a list is one chat's messages: for many prompts, use generate_many")
     if isinstance(prompt, Mapping):
         raise InputError(

@@ -83,9 +83,9 @@ class Block(PyTree):
         self, rule: Callable[..., Bool[Array, " L"]], scores: Float[Array, " G"], *arguments: Any
     ) -> Bool[Array, " G"]:
         """Applies `rule` to this block's scores alone, since ranking n of them costs n²."""
-        own = jax.lax.dynamic_slice_in_dim(scores, self.lo, min(self.length, len(scores)))
+        inside = jax.lax.dynamic_slice_in_dim(scores, self.lo, min(self.length, len(scores)))
         none = jnp.zeros(len(scores), bool)
-        return jax.lax.dynamic_update_slice_in_dim(none, rule(own, *arguments), self.lo, 0)
+        return jax.lax.dynamic_update_slice_in_dim(none, rule(inside, *arguments), self.lo, 0)
 
 
 class Targets(NamedTuple):

@@ -9,6 +9,6 @@ from jaxtyping import Array, Float, Int
 
 def ranks(scores: Float[Array, "*B N"]) -> Int[Array, "*B N"]:
     """How many others come before each score: the higher, and the equal at a lower index."""
-    own, other = scores[..., :, None], scores[..., None, :]
-    earlier = jax.lax.broadcast_to_rank(jnp.tri(scores.shape[-1], k=-1, dtype=bool), own.ndim)
-    return jnp.where(earlier, other >= own, other > own).sum(-1)
+    this, other = scores[..., :, None], scores[..., None, :]
+    earlier = jax.lax.broadcast_to_rank(jnp.tri(scores.shape[-1], k=-1, dtype=bool), this.ndim)
+    return jnp.where(earlier, other >= this, other > this).sum(-1)

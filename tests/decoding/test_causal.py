@@ -17,7 +17,6 @@ from support import (
     on_devices,
     resolved,
     sample,
-    slow_or_exhaustive,
     thinned,
     tiny,
 )
@@ -87,7 +86,8 @@ def test_traces_match_batched_and_alone(case):
     check(case, "data=1")
 
 
-@pytest.mark.parametrize("case", slow_or_exhaustive(CASES, FIRST))
+@pytest.mark.slow
+@pytest.mark.parametrize("case", CASES)
 def test_traces_match_on_a_mesh(case):
     check(case, "model=2")
 

@@ -12,7 +12,6 @@ from support import (
     exactly,
     on_devices,
     sample,
-    slow_or_exhaustive,
     thinned,
     tiny,
 )
@@ -38,12 +37,13 @@ def replay(case, mesh, *, alone):
         assert_matches(row, trace)
 
 
-@pytest.mark.parametrize("case", thinned(CASES, 3, pytest.mark.slow))
+@pytest.mark.parametrize("case", thinned(CASES, 3))
 def test_traces_match_batched_with_refill_and_alone(case):
     replay(case, "data=1", alone=True)
 
 
-@pytest.mark.parametrize("case", slow_or_exhaustive(CASES, list(CASES)[::12]))
+@pytest.mark.slow
+@pytest.mark.parametrize("case", CASES)
 def test_traces_match_on_a_mesh(case):
     replay(case, "model=2", alone=False)
 

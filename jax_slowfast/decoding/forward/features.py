@@ -80,8 +80,8 @@ def forward(model: MaskPredictor, recipe: Recipe, plan: Plan, cache: KVCache | N
         offset = position - plan.shift[sequence]
         embedded = model.embed(plan.canvas.tokens[sequence, plan.canvas.context_width + offset])
         # A draft has outputs only for what it recomputed, and takes the rest from its sequence.
-        is_own = (plan.lo[sequence] <= offset) & (offset < plan.hi[sequence])
-        source = jnp.where(is_own, sequence, sequence - sequence % recipe.canvases)
+        is_recomputed = (plan.lo[sequence] <= offset) & (offset < plan.hi[sequence])
+        source = jnp.where(is_recomputed, sequence, sequence - sequence % recipe.canvases)
         return (embedded.astype(outputs.dtype) + outputs[source * responses + position]).astype(
             dtype
         )

@@ -56,7 +56,7 @@ def cache_shapes(model: Transformer, recipe: Recipe, batch_size: int, length: in
 
     # In float32, so that an embedding plus its total gives back a bfloat16 output exactly.
     total_deltas = _shape((responses * recipe.canvases, width), jnp.float32)
-    return KVCache(tuple(layer(each.depth) for each in model.layers), total_deltas)
+    return KVCache(tuple(layer(stack.depth) for stack in model.layers), total_deltas)
 
 
 def layer_shapes(model: Transformer, positions: int, depth: int = 1) -> LayerCache:
@@ -77,7 +77,7 @@ def copy_prefixes(
     tiles = cut_into_tiles(Runs(0 * counts, counts), size, len(counts) * length)
 
     def copy_tile(index: Int[Array, ""], cache: KVCache) -> KVCache:
-        slot, start, count = (each[index] for each in tiles)
+        slot, start, count = (column[index] for column in tiles)
         is_prefix = jnp.arange(size)[:, None] < count
 
         def copy(depth: int, array: Float[Array, "P K*E"]) -> Float[Array, "P K*E"]:
@@ -90,14 +90,14 @@ def copy_prefixes(
             return jax.lax.fori_loop(0, depth, in_layer, array, unroll=depth == 1)
 
         pairs = zip(model.layers, cache.layers, strict=True)
-        layers = (jax.tree.map(partial(copy, layer.depth), own) for layer, own in pairs)
+        layers = (jax.tree.map(partial(copy, layer.depth), arrays) for layer, arrays in pairs)
         return cache._replace(layers=tuple(layers))
 
     return jax.lax.fori_loop(0, (tiles.counts > 0).sum(), copy_tile, cache)
 
 
 def zeros(shapes: Tree) -> Tree:
-    return jax.tree.map(lambda each: jnp.zeros(each.shape, each.dtype), shapes)
+    return jax.tree.map(lambda like: jnp.zeros(like.shape, like.dtype), shapes)
 
 
 def write(

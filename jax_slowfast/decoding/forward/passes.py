@@ -145,7 +145,7 @@ def next_pass(
     """The first of the waiting sequences that fit together, and the smallest shape for them."""
     tokens, recomputed = (jnp.where(waiting, n, 0).cumsum() for n in (plan.tokens, plan.recomputed))
     members = waiting & shapes[-1].holds(tokens, recomputed)
-    tokens, recomputed = (each.max(where=members, initial=0) for each in (tokens, recomputed))
+    tokens, recomputed = (n.max(where=members, initial=0) for n in (tokens, recomputed))
     return members, jnp.array([shape.holds(tokens, recomputed) for shape in shapes]).argmax()
 
 

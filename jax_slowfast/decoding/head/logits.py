@@ -29,8 +29,8 @@ class Predictor(PyTree):
     ) -> Distribution:
         """One distribution for each of W positions. Those that are not `real` are padding."""
         allowed = jnp.arange(logits.shape[1])[None] != self.mask_id
-        likeliest, each = jnp.where(allowed, logits, -jnp.inf).argmax(1), jnp.arange(len(logits))
-        best = logits[each, likeliest].astype(jnp.float32)
+        likeliest, indices = jnp.where(allowed, logits, -jnp.inf).argmax(1), jnp.arange(len(logits))
+        best = logits[indices, likeliest].astype(jnp.float32)
         drawing = real & (jnp.asarray(self.temperature) > 0)
 
         def draw() -> tuple[Int[Array, " W"], Float[Array, " W"]]:
@@ -50,7 +50,7 @@ class Predictor(PyTree):
             measured = jnp.where(drawing[:, None], tempered, measured)
         # Softmax is written out, so that XLA does not materialise all probabilities to read one.
         mask = min(self.mask_id, logits.shape[1] - 1)  # An autoregressive model has none.
-        peak = jnp.maximum(measured[each, likeliest], measured[:, mask])
+        peak = jnp.maximum(measured[indices, likeliest], measured[:, mask])
         shifted = measured - peak[:, None]
         total = jnp.exp(shifted).sum(1, keepdims=True)
         confidence = jnp.exp(jnp.take_along_axis(shifted, tokens[:, None], 1)) / total

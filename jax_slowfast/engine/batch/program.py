@@ -172,7 +172,7 @@ def program_for(replica: Replica, recipe: Recipe, shape: BatchShape) -> Program:
 def signature(recipe: Recipe) -> Hashable:
     """What two recipes must share to run in one compiled program."""
     numbers, structure = jax.tree.flatten(recipe)
-    return structure, tuple((each.shape, each.dtype) for each in map(jax.typeof, numbers))
+    return structure, tuple((like.shape, like.dtype) for like in map(jax.typeof, numbers))
 
 
 IN_PLACE_SWITCH = "xla_gpu_copy_insertion_use_region_analysis"

@@ -56,11 +56,11 @@ class Runner:
     @property
     def may_run_ahead(self) -> bool:
         """Whether the next call can be made without knowing what the last one did."""
-        checked = any(each and each.constraint for each in self.sequences)
+        checked = any(sequence and sequence.constraint for sequence in self.sequences)
         return not (checked or self._arrivals.slots.any())
 
     def allocate(self) -> None:
-        """Puts the batch on the device, if it is not there. It reuses the spare KV cache."""
+        """Puts the batch on the device, before its first call. It reuses the spare KV cache."""
 
         def zeros(like: jax.ShapeDtypeStruct) -> Array:
             return jnp.zeros(like.shape, like.dtype, device=like.sharding)
@@ -71,13 +71,11 @@ class Runner:
                 return zeros(like)
             return jax.device_put(np.zeros(like.shape, like.dtype), like.sharding)
 
-        if self._batch:
-            return
         program, shapes = self.program, jax.tree.leaves(self.program.cache)
         self._cache = self.replica.take_spare_cache(shapes) or [*map(zeros, shapes)]
         self._batch, self._no_arrivals, self._no_grammar = (
-            [*map(from_host, jax.tree.leaves(each))]
-            for each in (program.batch, program.arrivals, program.grammar)
+            [*map(from_host, jax.tree.leaves(tree))]
+            for tree in (program.batch, program.arrivals, program.grammar)
         )
 
     def release(self) -> None:
@@ -93,7 +91,10 @@ class Runner:
 
     def admit(self, sequence: Sequence, recipe: Recipe) -> None:
         """Gives the sequence a free slot. It starts in the next call."""
-        free, arrivals = [n for n, each in enumerate(self.sequences) if not each], self._arrivals
+        free, arrivals = (
+            [n for n, sequence in enumerate(self.sequences) if not sequence],
+            self._arrivals,
+        )
         slot = self._prefixes.best_slot(sequence.prompt, free) if self._prefixes else free[0]
         canvas: Any = lay_out(
             [sequence.prompt],
@@ -116,7 +117,9 @@ class Runner:
             self._matcher.admit(slot, sequence.constraint, sequence.settings.gen_length)
 
     def drop_aborted(self) -> None:
-        self.sequences = [None if each and each.aborted else each for each in self.sequences]
+        self.sequences = [
+            None if sequence and sequence.aborted else sequence for sequence in self.sequences
+        ]
 
     def launch(self, max_steps: int) -> None:
         arrivals, occupied, waiting = None, self._occupied, self._arrivals.slots
@@ -145,13 +148,13 @@ class Runner:
         due = started & ((steps > 0) | ~batch.running)
         outputs = [self._output(slot, batch) for slot in np.flatnonzero(due).tolist()]
         # Slots are freed last, so that a `should_stop` that raises loses no other output.
-        ended = {each.sequence for each in outputs if each and not each.state.running}
-        self.sequences = [None if each in ended else each for each in self.sequences]
+        ended = {output.sequence for output in outputs if output and not output.state.running}
+        self.sequences = [None if sequence in ended else sequence for sequence in self.sequences]
         return [*filter(None, outputs)]
 
     @property
     def _occupied(self) -> Bool[np.ndarray, " B"]:
-        return np.array([bool(each) for each in self.sequences])
+        return np.array([bool(sequence) for sequence in self.sequences])
 
     def _output(self, slot: int, batch: State) -> Output | None:
         sequence = self.sequences[slot]
@@ -199,7 +202,9 @@ class Runner:
         if not self._prefixes:
             return arrivals._replace(slots=arrivals.slots.copy())
         prompts = {
-            n: each.prompt for n, each in enumerate(self.sequences) if each and arrivals.slots[n]
+            n: sequence.prompt
+            for n, sequence in enumerate(self.sequences)
+            if sequence and arrivals.slots[n]
         }
         slots, shared = self._prefixes.start(prompts)
         return arrivals._replace(slots=np.isin(range(len(self.sequences)), slots), shared=shared)

@@ -60,12 +60,17 @@ class Scheduler:
         self._waiting: deque[tuple[Sequence, Recipe]] = deque()
         shape = BatchShape(slots, context_width, templates)
         with self._usage.compiling():
-            self.runners = [Runner(each, recipe, shape) for each in replicas[:most_replicas]]
-        new = {each.replica: each.program for each in self.runners if not each.program.compiled}
+            self.runners = [Runner(replica, recipe, shape) for replica in replicas[:most_replicas]]
+        self._unallocated = [*self.runners]
+        new = {
+            runner.replica: runner.program for runner in self.runners if not runner.program.compiled
+        }
         title = f"the sampling loop for {slots} × {context_width + self.gen_length} positions"
-        compiled = replicas.compile(title, {replica: each.trace for replica, each in new.items()})
-        for program, each in zip(new.values(), compiled, strict=True):
-            program.compiled = each
+        compiled = replicas.compile(
+            title, {replica: program.trace for replica, program in new.items()}
+        )
+        for program, executable in zip(new.values(), compiled, strict=True):
+            program.compiled = executable
 
     def add(self, sequence: Sequence) -> None:
         """Queues a sequence, which starts as soon as a slot is free."""
@@ -101,7 +106,7 @@ class Scheduler:
 
     @property
     def running(self) -> int:
-        return sum(bool(each) for runner in self.runners for each in runner.sequences)
+        return sum(bool(sequence) for runner in self.runners for sequence in runner.sequences)
 
     @property
     def has_work(self) -> bool:
@@ -113,9 +118,11 @@ class Scheduler:
         That is when a sequence ends, after each step while one streams, or after `max_steps`. The
         device is left with work to do while the caller handles the outputs.
         """
-        for runner in self.runners:
+        while self._unallocated:  # Not sooner, since a GPU's autotuner needs the room to compile.
             with self._usage.compiling():
-                runner.allocate()
+                self._unallocated[-1].allocate()
+            self._unallocated.pop()
+        for runner in self.runners:
             self._keep_busy(runner, max_steps)
             self._run_ahead(runner, max_steps)
         if not (busy := {runner.calls[0]: runner for runner in self.runners if runner.calls}):
@@ -123,7 +130,7 @@ class Scheduler:
         wait(busy, return_when=FIRST_COMPLETED)
         runner = next(runner for call, runner in busy.items() if call.done())
         # It goes last, or a replica whose calls end at once would starve the others.
-        self.runners = [*(each for each in self.runners if each is not runner), runner]
+        self.runners = [*(other for other in self.runners if other is not runner), runner]
         outputs = runner.collect(self._usage)
         self._keep_busy(runner, max_steps)
         return outputs
@@ -131,7 +138,7 @@ class Scheduler:
     def close(self) -> None:
         for runner in self.runners:
             runner.release()
-        self.runners = []
+        self.runners, self._unallocated = [], []
 
     def __enter__(self) -> Self:
         return self
@@ -171,7 +178,7 @@ class Scheduler:
 
 
 def _steps_until_check(runner: Runner) -> int:
-    sequences = [each for each in runner.sequences if each]
-    if any(each.streams or each.constraint for each in sequences):
+    sequences = [*filter(None, runner.sequences)]
+    if any(sequence.streams or sequence.constraint for sequence in sequences):
         return 1
-    return STOP_CHECK_STEPS if any(each.should_stop for each in sequences) else LONGEST
+    return STOP_CHECK_STEPS if any(sequence.should_stop for sequence in sequences) else LONGEST

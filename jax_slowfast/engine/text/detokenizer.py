@@ -80,8 +80,8 @@ class Detokenizer:
         first = np.flatnonzero(state.passes[: state.steps])[-1]
         steps = range(first, (result and result.steps) or state.steps)
         for step in steps:
-            own = output if step == first else output._replace(seconds=0.0)
-            yield self._frame(own, step, result if step == steps[-1] else None)
+            timed = output if step == first else output._replace(seconds=0.0)
+            yield self._frame(timed, step, result if step == steps[-1] else None)
 
     def _frame(self, output: Output, step: int, result: Result | None) -> Frame:
         sequence, state, seconds = output
@@ -92,7 +92,7 @@ class Detokenizer:
             np.flatnonzero(predicted.scores[:length] > -np.inf),
             min(int(phase.end), length),
         )
-        pairs = zip(*(each[looked_at].tolist() for each in predicted[:2]), strict=True)
+        pairs = zip(*(array[looked_at].tolist() for array in predicted[:2]), strict=True)
         known = ~state.masked & (state.unmask_step <= step)
         return Frame(
             step=step,
@@ -122,7 +122,9 @@ class Detokenizer:
         return [
             Hole(
                 text=whole[len(text(ids[: hole.start])) : len(text(ids[: hole.stop]))],
-                probability=math.prod(own) if (own := confidence[hole.start : hole.stop]) else None,
+                probability=math.prod(inside)
+                if (inside := confidence[hole.start : hole.stop])
+                else None,
             )
             for hole in sequence.template.holes
         ]
