@@ -100,7 +100,7 @@ def chat_model(_, tokens, visible):
     right edge, and fairly sure of one more beside each. It has 40 words to say.
     """
     is_end, is_mask = (visible & (tokens == each) for each in (SCRIPT_END, SCRIPT_MASK))
-    place = jnp.arange(tokens.shape[1]) - 1
+    place = jnp.arange(tokens.shape[1])[None] - 1
     follows_text = jnp.roll(visible & ~is_mask & ~is_end, 1, 1)
     precedes_end = jnp.roll(is_end, -1, 1) | (place == 255)
     end = jnp.where(precedes_end | (follows_text & (place >= 40)), 3.5, 0)

@@ -33,7 +33,7 @@ def test_biases_and_a_least_length_change_the_choice_and_its_confidence():
 def test_a_processor_sees_the_position_and_its_own_canvas():
     def count_on(logits, position, canvas):
         left = canvas.tokens[canvas.context_width + position - 1]
-        return logits + 9 * (left > 0) * jax.nn.one_hot(left + position, len(logits))
+        return logits + jnp.where(left > 0, 9, 0) * jax.nn.one_hot(left + position, len(logits))
 
     recipe = sf.Recipe.build(exactly(gen_length=4), sf.Conventions(mask_id=0))
     recipe = recipe.replace(processor=jax.tree_util.Partial(count_on))
@@ -51,7 +51,7 @@ def test_a_ban_holds_against_a_bias_and_a_processor(demo):
 
 def test_steering_that_is_off_is_not_in_the_program():
     settings = exactly(gen_length=4, ban=[], logit_bias={}, min_length=0)
-    assert settings == exactly(gen_length=4)
+    assert (settings.ban, settings.logit_bias, settings.min_length) == (None, None, None)
     model, canvas = Scripted(jnp.zeros((1, 8, 4))), sf.lay_out([[2]], 4, 0)
 
     def steers(settings):
@@ -102,7 +102,7 @@ def test_kept_tokens_stay_and_are_always_in_view(name, options):
     canvas = sf.lay_out([[5, 6], [7], [8]], 24, conventions.mask_id).keep(tokens, where)
     settings = exactly(gen_length=24, early_stop=False, **options)
     state = sf.sample(model, sf.Recipe.build(settings, conventions), canvas)
-    assert (state.response == tokens)[where].all() and (state.unmask_step[where] == -1).all()
+    assert (state.response == tokens[None])[where].all() and (state.unmask_step[where] == -1).all()
     assert (state.unmask_step[~where] >= 0).all() and state.steps[1] == 0
     assert state.views[0, : state.steps[0]].min() > 17
 

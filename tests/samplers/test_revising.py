@@ -132,7 +132,7 @@ class SecondLook(sf.RevisingSampler):
 def test_an_end_token_that_is_overwritten_does_not_stop_the_answer():
     def function(_, tokens, visible):
         """First all end tokens; then 3 at every position but the last."""
-        last = jnp.arange(tokens.shape[1]) == 4
+        last = jnp.arange(tokens.shape[1])[None] == 4
         return 9 * jax.nn.one_hot(jnp.where((tokens == 0) | last, 1, 3), 5)
 
     recipe = sf.Recipe.build(exactly(gen_length=4), SCRIPT).replace(sampler=SecondLook())
