@@ -51,7 +51,7 @@ class Cost:
         return Cost(*np.add(astuple(self), astuple(other)).tolist())
 
     def __mul__(self, times: float) -> Cost:
-        return Cost(*(times * each for each in astuple(self)))
+        return Cost(*(times * figure for figure in astuple(self)))
 
     def seconds(self, card: Card) -> float:
         rates = self.bytes / card.bytes_per_second, self.operations / card.operations_per_second
@@ -76,10 +76,11 @@ class Estimator:
         self.shapes = pass_shapes(plan.hardware, self.loop.recipe, slots, self.loop.positions)
         self._model = model = plan.models[0]
         self.weight_bytes = total_bytes(model.layers) * self._repeats + total_bytes(model.head)
-        self._costs: dict[int, Cost] = {}
+        self._pass_costs: dict[int, Cost] = {}
+        self._head_costs: dict[int, Cost] = {}
         cache = self.loop.program.cache
         kept = model, cache and [(layer.keys, layer.values) for layer in cache.layers]
-        self._kept = [{a.shape for a in jax.tree.leaves(each) if a.ndim == 2} for each in kept]
+        self._kept = [{a.shape for a in jax.tree.leaves(tree) if a.ndim == 2} for tree in kept]
 
     @classmethod
     def from_few_layers(
@@ -87,19 +88,20 @@ class Estimator:
     ) -> Estimator:
         """The layers are alike, so two are compiled, and their kernels are counted for all."""
         plan = target.plan(replace(sizes, layers=sizes.layers[:2]))
-        return cls(target, sizes, FullSize(plan, settings, slots, width))
+        loop = FullSize(plan, settings, slots, width, kernel_file=target.kernel_file)
+        return cls(target, sizes, loop)
 
     def answer(self, prompts: Sequence[int]) -> Answer:
-        steps = list(steps_of(self.loop.recipe, self.shapes, prompts))
+        steps = list(steps_of(self.loop.recipe, self.shapes, self.loop.context_width, prompts))
         costs = [self.costs(step) for step in steps]
         narrow = (
-            sum(each.waits for each in own)
-            for step, own in zip(steps, costs, strict=True)
-            if sum(each.tokens.sum() for each in step.passes) <= 512
+            sum(cost.waits for cost in step_costs)
+            for step, step_costs in zip(steps, costs, strict=True)
+            if sum(pass_.tokens.sum() for pass_ in step.passes) <= 512
         )
         return Answer(
             steps=len(steps),
-            seconds=sum(each.seconds(self.card) for own in costs for each in own),
+            seconds=sum(cost.seconds(self.card) for step_costs in costs for cost in step_costs),
             floor_seconds=sum(self.floor(step).seconds(self.card) for step in steps),
             waits=max(narrow, default=0),
         )
@@ -109,23 +111,25 @@ class Estimator:
         *passes, last = [*map(self._pass, step.passes)] or [Cost()]
         tile = head_tile(self._model.hardware, self.loop.recipe, self.loop.slots)
         head_tiles = math.ceil(step.candidates / tile)
+        if head_tiles not in self._head_costs:
+            self._head_costs[head_tiles] = self._count(self._step, head_tiles)
         # The loop over the passes and the one over the steps each read a last condition.
-        return [*passes, last + self._count(self._step, head_tiles) + Cost(waits=2)]
+        return [*passes, last + self._head_costs[head_tiles] + Cost(waits=2)]
 
     def floor(self, step: Step) -> Cost:
         operations = floor.Pass(0, 0, step.candidates).operations(self.sizes)
         keys = 0
-        for each in step.passes:
-            keys += each.keys.sum()
-            for tokens, recomputed, seen in zip(*(a.tolist() for a in each[1:]), strict=True):
+        for pass_ in step.passes:
+            keys += pass_.keys.sum()
+            for tokens, recomputed, seen in zip(*(a.tolist() for a in pass_[1:]), strict=True):
                 work = floor.Pass(recomputed, seen, 0, tokens - recomputed)
                 operations += work.operations(self.sizes)
         return Cost(self.weight_bytes + keys * self._bytes_a_key, operations)
 
-    def grid(self, shape: int) -> Grid:
-        sizes, own = self.sizes, self.shapes[shape]
-        tile = own.query_tiles[0]
-        return Grid.of(own.recomputed, sizes.heads, sizes.kv_heads, tile, self.card.cores)
+    def grid(self, index: int) -> Grid:
+        sizes, shape = self.sizes, self.shapes[index]
+        tile = shape.query_tiles[0]
+        return Grid.of(shape.recomputed, sizes.heads, sizes.kv_heads, tile, self.card.cores)
 
     @property
     def _bytes_a_key(self) -> int:
@@ -134,40 +138,39 @@ class Estimator:
     @cached_property
     def _step(self) -> Computation:
         module = self.loop.module
-        (steps,) = (each for each in module.computations["entry"].values() if each.kind == "while")
+        (steps,) = _loops(module.computations["entry"])
         return module.body(steps)
 
     @cached_property
     def _passes(self) -> Instruction:
         """The loop over them."""
-        loops = (each for each in self._step.values() if each.kind == "while")
-        return next(each for each in loops if "/head/" not in each.scope)
+        return next(loop for loop in _loops(self._step) if "/head/" not in loop.scope)
 
-    def _pass(self, own: Pass) -> Cost:
-        if own.shape not in self._costs:
+    def _pass(self, pass_: Pass) -> Cost:
+        if pass_.shape not in self._pass_costs:
             body = self.loop.module.body(self._passes)
-            self._costs[own.shape] = self._count(body, branch=own.shape) + Cost(waits=1)
+            self._pass_costs[pass_.shape] = self._count(body, branch=pass_.shape) + Cost(waits=1)
         # Attention's work follows the lengths, which the program's text does not have.
-        sizes, grid = self.sizes, self.grid(own.shape)
-        rows = -(-own.recomputed // grid.tile) * grid.rows * sizes.kv_heads
-        operations = 4 * len(sizes.layers) * sizes.head_size * float(rows @ own.keys)
-        in_view = own.keys.sum() * self._bytes_a_key
-        return self._costs[own.shape] + Cost(in_view, operations, cache_bytes=in_view)
+        sizes, grid = self.sizes, self.grid(pass_.shape)
+        rows = -(-pass_.recomputed // grid.tile) * grid.rows * sizes.kv_heads
+        operations = 4 * len(sizes.layers) * sizes.head_size * float(rows @ pass_.keys)
+        in_view = pass_.keys.sum() * self._bytes_a_key
+        return self._pass_costs[pass_.shape] + Cost(in_view, operations, cache_bytes=in_view)
 
     def _count(self, computation: Computation, trips: int = 1, branch: int = 0) -> Cost:
         """With so many `trips` of its loops. Branch 0 of the head's is that of a greedy batch."""
         module, total = self.loop.module, Cost()
-        for each in computation.values():
-            if each.kind in FREE or each is self._passes:
+        for instruction in computation.values():
+            if instruction.kind in FREE or instruction is self._passes:
                 continue
-            if each.kind == "while":
-                cost = self._count(module.body(each)) * (each.known_trips or trips)
-                cost += Cost(waits=0 if each.known_trips else trips + 1)
-            elif each.kind == "conditional":
-                cost = self._count(module.branches(each)[branch]) + Cost(waits=1)
+            if instruction.kind == "while":
+                cost = self._count(module.body(instruction)) * (instruction.known_trips or trips)
+                cost += Cost(waits=0 if instruction.known_trips else trips + 1)
+            elif instruction.kind == "conditional":
+                cost = self._count(module.branches(instruction)[branch]) + Cost(waits=1)
             else:
-                cost = self._kernel(computation, each)
-            total += cost * (self._repeats if "/layer/" in each.scope else 1)
+                cost = self._kernel(computation, instruction)
+            total += cost * (self._repeats if "/layer/" in instruction.scope else 1)
         return total
 
     def _kernel(self, computation: Computation, kernel: Instruction) -> Cost:
@@ -176,7 +179,11 @@ class Estimator:
         if "packed_attention" in kernel.scope:
             del arrays[1:3]  # The whole KV cache, of which `_pass` counts what is in view.
         weights, cache = (
-            sum(each.bytes for each in arrays if each.shape in shapes) for shapes in self._kept
+            sum(array.bytes for array in arrays if array.shape in shapes) for shapes in self._kept
         )
         operations = module.operations(computation, kernel)
-        return Cost(sum(each.bytes for each in arrays), operations, 0, weights, cache)
+        return Cost(sum(array.bytes for array in arrays), operations, 0, weights, cache)
+
+
+def _loops(computation: Computation) -> list[Instruction]:
+    return [instruction for instruction in computation.values() if instruction.kind == "while"]

@@ -17,7 +17,7 @@ from jax_slowfast.models.interface import Conventions
 from scripts.absent_devices.hlo import Module, is_blank
 
 MOST_SEQUENCES = 256
-LONG = Settings(gen_length=1024)
+LONG = Settings(sampler="slowfast", gen_length=1024)
 CACHES = {
     "default": load_settings("default").override({"gen_length": LONG.gen_length}),
     "none": LONG,
@@ -50,7 +50,9 @@ class FullSize:
         slots: int | None,
         context_width: int = 1536,
         most_slots: int = MOST_SEQUENCES,
+        kernel_file: str = "",
     ) -> None:
+        self._options = {"xla_gpu_kernel_cache_file": kernel_file} if kernel_file else None
         recipe = Recipe.build(settings, conventions_for(plan.architecture))
         self.plan, self.positions = plan, context_width + settings.gen_length
         self.slots = slots or max(1, min(most_slots, plan.largest_batch(recipe, context_width)))
@@ -63,7 +65,7 @@ class FullSize:
         traced = self.program.trace()
         # From jax 0.11, Pallas lowers a kernel for the default device.
         with jax.default_device(self.plan.replicas[0].devices[0]):
-            return traced.lower().compile()
+            return traced.lower().compile(self._options)
 
     @cached_property
     def module(self) -> Module:
@@ -90,11 +92,11 @@ class FullSize:
         """How many times the program copies a whole weight or array of the KV cache."""
         # S(1) is a TPU's on-chip memory. A blank buffer of activations can have a weight's shape.
         return sum(
-            each.arrays[0].shape in self._large_shapes
+            instruction.arrays[0].shape in self._large_shapes
             for computation in self.module.unfused()
-            for each in computation.values()
-            if each.kind in ("copy", "transpose") and "S(1)" not in each.type
-            if not is_blank(computation, each.operands[0])
+            for instruction in computation.values()
+            if instruction.kind in ("copy", "transpose") and "S(1)" not in instruction.type
+            if not is_blank(computation, instruction.operands[0])
         )
 
     @cached_property

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from functools import cache
 from typing import NamedTuple
 
 INSTRUCTION = re.compile(r"\s*(?:ROOT )?%(\S+) = (.*?) ([a-z][\w-]*)\((.*?)\)(?:, (.*))?")
@@ -32,13 +33,8 @@ class Instruction(NamedTuple):
     attributes: str
 
     @property
-    def arrays(self) -> list[Array]:
-        found = re.findall(r"(?:pred|[a-z]+(\d+))\[([\d,]*)\]", self.type)
-        shapes = [tuple(int(size) for size in shape.split(",") if size) for _, shape in found]
-        return [
-            Array(shape, int(bits or 8) // 8 * math.prod(shape))
-            for (bits, _), shape in zip(found, shapes, strict=True)
-        ]
+    def arrays(self) -> tuple[Array, ...]:
+        return _arrays_of(self.type)
 
     @property
     def size(self) -> int:
@@ -86,9 +82,14 @@ class Module:
         return [self.computations[name] for role in roles for name in switch.callees(role)]
 
     def unfused(self) -> list[Computation]:
-        every = [each for own in self.computations.values() for each in own.values()]
-        fused = {name for each in every if each.kind == "fusion" for name in each.callees("calls")}
-        return [each for name, each in self.computations.items() if name not in fused]
+        fused = {
+            name
+            for computation in self.computations.values()
+            for instruction in computation.values()
+            if instruction.kind == "fusion"
+            for name in instruction.callees("calls")
+        }
+        return [body for name, body in self.computations.items() if name not in fused]
 
     def traffic(self, computation: Computation, kernel: Instruction) -> Iterator[Array]:
         """What one of the computation's kernels reads and writes."""
@@ -106,7 +107,7 @@ class Module:
         """Of its matrix products. Those of M × K and K × N have sizes that multiply to (MKN)²."""
         if kernel.kind == "fusion":
             inner = self.computations[kernel.callees("calls")[0]]
-            return sum(self.operations(inner, each) for each in inner.values())
+            return sum(self.operations(inner, part) for part in inner.values())
         if not kernel.is_product:
             return 0
         sizes = (computation[name].size for name in kernel.operands[:2])
@@ -118,6 +119,16 @@ def is_blank(computation: Computation, name: str) -> bool:
     maker = computation[name]
     reads_arrays = any(computation[operand].size > 1 for operand in maker.operands)
     return maker.kind in ("fusion", "broadcast") and not reads_arrays
+
+
+@cache  # A program has many instructions, and few types.
+def _arrays_of(type_: str) -> tuple[Array, ...]:
+    found = re.findall(r"(?:pred|[a-z]+(\d+))\[([\d,]*)\]", type_)
+    shapes = [tuple(int(size) for size in shape.split(",") if size) for _, shape in found]
+    return tuple(
+        Array(shape, int(bits or 8) // 8 * math.prod(shape))
+        for (bits, _), shape in zip(found, shapes, strict=True)
+    )
 
 
 def _shares_read(fusion: Computation) -> dict[str, float]:
@@ -133,7 +144,7 @@ def _shares_read(fusion: Computation) -> dict[str, float]:
     return shares
 
 
-def _written(fusion: Computation, root: Instruction) -> list[Array]:
+def _written(fusion: Computation, root: Instruction) -> Sequence[Array]:
     if root.kind in ("tuple", "bitcast"):
         return [array for name in root.operands for array in _written(fusion, fusion[name])]
     return (fusion[root.operands[UPDATES[root.kind]]] if root.kind in UPDATES else root).arrays

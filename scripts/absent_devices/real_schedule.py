@@ -17,7 +17,6 @@ from jax_slowfast.decoding.commit import choose_targets, commit, plan_pass
 from jax_slowfast.decoding.forward.passes import next_pass
 from jax_slowfast.decoding.head import predict as head
 from jax_slowfast.decoding.state import State, choose
-from jax_slowfast.engine.batch.scheduler import context_width_for
 from jax_slowfast.models.functions import JaxModel
 
 if TYPE_CHECKING:
@@ -57,9 +56,11 @@ def at_a_real_pace(settings: Settings) -> Settings:
     return settings.override({"steps": settings.gen_length // TOKENS_A_STEP})
 
 
-def steps_of(recipe: Recipe, shapes: Sequence[PassShape], prompts: Sequence[int]) -> Iterator[Step]:
-    """Of one batch of prompts of these lengths, which start together."""
-    mask_id, width = recipe.predictor.mask_id, context_width_for(max(prompts))
+def steps_of(
+    recipe: Recipe, shapes: Sequence[PassShape], width: int, prompts: Sequence[int]
+) -> Iterator[Step]:
+    """Of one batch of prompts of these lengths, which start together in a context of `width`."""
+    mask_id = recipe.predictor.mask_id
     canvas = lay_out([[WORD] * n for n in prompts], recipe.gen_length, mask_id, context_width=width)
     state, pick = jax.jit(loop.init)(recipe, canvas), jax.jit(next_pass, static_argnums=2)
     while state.running.any():
@@ -69,7 +70,7 @@ def steps_of(recipe: Recipe, shapes: Sequence[PassShape], prompts: Sequence[int]
         while waiting.any():
             members, shape = jax.device_get(pick(plan, waiting, tuple(shapes)))
             sizes = found.tokens, found.recomputed, np.add(prompts, found.view)
-            passes.append(Pass(int(shape), *(each[members] for each in sizes)))
+            passes.append(Pass(int(shape), *(size[members] for size in sizes)))
             waiting = waiting & ~members
         yield Step(passes, int(candidates))
 
@@ -86,7 +87,9 @@ def _step(recipe: Recipe, state: State) -> tuple[State, Plan, Int[Array, ""]]:
     logits = jnp.select([rank <= sure, rank <= 2 * sure], [SURE, NEAR], FAR)
 
     def features(sequences: Int[Array, " W"], positions: Int[Array, " W"]) -> Float[Array, "W V"]:
-        return logits[sequences, positions, None] * (jnp.arange(VOCABULARY) == WORD)
+        return jnp.where(
+            jnp.arange(VOCABULARY)[None] == WORD, logits[sequences, positions, None], 0
+        )
 
     predictions = head.predict(JaxModel(features), recipe, state, features, candidates)
     after = recipe.vmap(commit)(state, blocks, targets, predictions, plan.recomputed)

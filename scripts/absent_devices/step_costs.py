@@ -2,6 +2,7 @@
 
 import math
 import os
+import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -33,13 +34,14 @@ def row(measure: str, found: float, limit: float | None, miss: str = "MISSED") -
 
 
 def measure_targets(card: str, configs: Sequence[str], compiled: Sequence[str]) -> Iterator[Row]:
-    target = TARGETS[card]
-    for config in configs:
-        yield from answers(target, config)
-    for config in compiled:
-        yield from whole_file(target, config)
-    for shape, slots in (("llada-8b", 1), ("llada-8b", 8), ("dream-7b", 1), ("dream-7b", 32)):
-        yield from cached_step(target, shape, slots)
+    with tempfile.TemporaryDirectory() as scratch:
+        target = TARGETS[card]._replace(kernel_file=f"{scratch}/kernels")
+        for config in configs:
+            yield from answers(target, config)
+        for config in compiled:
+            yield from whole_file(target, config)
+        for shape, slots in (("llada-8b", 1), ("llada-8b", 8), ("dream-7b", 1), ("dream-7b", 32)):
+            yield from cached_step(target, shape, slots)
     yield from experts(target)
     for slots in (1, 32):
         yield row(f"padding at batch {slots}, %", 100 * padding(target, slots), 15)
@@ -61,7 +63,10 @@ def answers(target: Target, config: str) -> Iterator[Row]:
 
 
 def whole_file(target: Target, config: str) -> Iterator[Row]:
-    """One program serves all of a file's prompts. A time is only printed, as it varies."""
+    """One program serves all of a file's prompts. It shares no kernels, since its compile is timed.
+
+    That time is only printed, as it varies.
+    """
     plan, began = target.plan(SHAPES["llada-8b"]), sum(os.times()[:4])
     settings = at_a_real_pace(load_settings(config))
     loop = FullSize(plan, settings, None, context_width_for(LONGEST), most_slots=32)
@@ -78,12 +83,9 @@ def whole_file(target: Target, config: str) -> Iterator[Row]:
 def cached_step(target: Target, shape: str, slots: int) -> Iterator[Row]:
     """A step of `dual` in which each sequence recomputes a block, with 1280 positions in view."""
     estimator = Estimator.from_few_layers(target, SHAPES[shape], SCHEDULE, slots, 1024)
-    name, tokens, blocks = (
-        f"{shape}, {slots} × {BLOCK} tokens",
-        slots * BLOCK,
-        np.full(slots, BLOCK),
-    )
-    index = next(n for n, each in enumerate(estimator.shapes) if each.recomputed >= tokens)
+    name = f"{shape}, {slots} × {BLOCK} tokens"
+    tokens, blocks = slots * BLOCK, np.full(slots, BLOCK)
+    index = next(n for n, size in enumerate(estimator.shapes) if size.recomputed >= tokens)
     step = Step([Pass(index, blocks, blocks, np.full(slots, estimator.loop.positions))], tokens)
     (cost,), least = estimator.costs(step), estimator.floor(step).bytes
     moved = cost.weight_bytes + cost.cache_bytes
@@ -107,19 +109,19 @@ def experts(target: Target) -> Iterator[Row]:
     sizes, name = replace(sizes, layers=sizes.layers[1:2]), "a layer of llada2-mini in int8"
     loop = FullSize(target.plan(sizes), CAUSAL["exact"], 2)
     stack = loop.plan.models[0].layers[0].mixture.experts.gate.weight.size
-    kernels = [(own, each) for own in loop.module.unfused() for each in own.values()]
+    kernels = [(body, kernel) for body in loop.module.unfused() for kernel in body.values()]
     readers = [
-        each
-        for computation, each in kernels
-        if each.kind not in {*FREE, "while", "conditional", "call"}
-        if any(computation[operand].size == stack for operand in each.operands)
+        kernel
+        for computation, kernel in kernels
+        if kernel.kind not in {*FREE, "while", "conditional", "call"}
+        if any(computation[operand].size == stack for operand in kernel.operands)
     ]
-    others = [each for each in readers if "expert_product" not in each.attributes]
+    others = [kernel for kernel in readers if "expert_product" not in kernel.attributes]
     yield row(f"{name}: other kernels given all experts", len(others) if readers else math.inf, 0)
     waits = sum(
-        each.kind in ("while", "conditional") and not each.known_trips
-        for _, each in kernels
-        if "/layer/" in each.scope
+        kernel.kind in ("while", "conditional") and not kernel.known_trips
+        for _, kernel in kernels
+        if "/layer/" in kernel.scope
     )
     yield row(f"{name}: data-dependent loops and branches", waits, 0)
     yield row(f"{name}: copies and other faults of memory", len(loop.faults()), 0)
@@ -130,7 +132,11 @@ def padding(target: Target, slots: int, prompts: int = 64) -> float:
     loop = FullSize(target.plan(SHAPES["llada-8b"]), SCHEDULE, slots, context_width_for(LONGEST))
     shapes = pass_shapes(loop.plan.hardware, loop.recipe, slots, loop.positions)
     lengths = np.random.default_rng(0).integers(SHORTEST, LONGEST + 1, (prompts // slots, slots))
-    steps = (step for batch in lengths for step in steps_of(loop.recipe, shapes, batch.tolist()))
-    passes = [each for step in steps for each in step.passes]
-    real = sum(each.recomputed.sum() for each in passes)
-    return 1 - real / sum(shapes[each.shape].recomputed for each in passes)
+    passes = [
+        pass_
+        for batch in lengths.tolist()
+        for step in steps_of(loop.recipe, shapes, loop.context_width, batch)
+        for pass_ in step.passes
+    ]
+    real = sum(pass_.recomputed.sum() for pass_ in passes)
+    return 1 - real / sum(shapes[pass_.shape].recomputed for pass_ in passes)

@@ -96,6 +96,8 @@ class Target(NamedTuple):
     kind: str = ""
     """A TPU's, as JAX names it."""
     card: Card | None = None
+    kernel_file: str = ""
+    """Where XLA keeps a GPU's machine code, so that programs with a kernel in common share it."""
 
     def plan(self, architecture: Architecture, *, compiles: bool = True) -> MemoryPlan:
         """Without the compiler, CPU devices stand in."""
