@@ -57,11 +57,11 @@ def run(stage: Stage, flags: Sequence[str], slack: float) -> str:
         fault = f"it ended with status {ended.returncode}" if ended.returncode else ""
     except subprocess.TimeoutExpired as error:
         ended, fault = error, f"it was stopped after {limit:.0f} s"
-    output, log = ((each or b"").decode(errors="replace") for each in (ended.stdout, ended.stderr))
+    output, log = ((data or b"").decode(errors="replace") for data in (ended.stdout, ended.stderr))
     parts = [f"## {stage.title} (`{stage.name}`, {time.monotonic() - began:.0f} s)", output.strip()]
     if fault:
         tail = "\n".join(log.replace(str(Path.home()), "~").splitlines()[-LAST_LINES:])
-        parts += [f"{FAILED}: {fault}.", f"```\n{tail}\n```" * bool(tail)]
+        parts += [f"{FAILED}: {fault}.", f"```\n{tail}\n```" if tail else ""]
     return "\n\n".join(filter(None, parts))
 
 
@@ -73,8 +73,16 @@ def main(argv: Sequence[str] | None = None, stages: Sequence[Stage] = STAGES) ->
     add("--slack", type=float, default=1, help="multiplies each stage's time limit")
     add("--rounds", type=int, default=3, help="of each timing")
     add("--traces", type=int, default=10, help="how many kinds of recorded run to replay")
+    add(
+        "--cpu-layers",
+        type=int,
+        default=4,
+        choices=range(1, 5),
+        help="of the model that a CPU times",
+    )
     arguments = parser.parse_args(argv)
     flags = [f"--rounds={arguments.rounds}", f"--traces={arguments.traces}"]
+    flags += [f"--cpu-layers={arguments.cpu_layers}"]
     flags += [f"--profile={arguments.output.with_suffix('.profile')}"]
     chosen, failed = [stage for stage in stages if stage.name in arguments.stages], []
     with arguments.output.open("w", encoding="utf-8") as report:
@@ -90,7 +98,8 @@ def main(argv: Sequence[str] | None = None, stages: Sequence[Stage] = STAGES) ->
                 parts = pool.map(lambda stage: run(stage, flags, arguments.slack), together)
                 for stage, part in zip(together, parts, strict=True):
                     write(part)
-                    failed += [stage.name] * (FAILED in part)
+                    if FAILED in part:
+                        failed.append(stage.name)
         write(f"**{FAILED}: {', '.join(failed)}.**" if failed else "**Every stage passed.**")
     return int(bool(failed))
 

@@ -114,7 +114,7 @@ def streamed(server: Server, messages: Messages) -> Answer:
     began, text, first, tokens = time.perf_counter(), "", None, 0
     with server.request(CHAT, body) as response:
         for event in events(response):
-            text += "".join(each["delta"]["content"] for each in event["choices"])
+            text += "".join(choice["delta"]["content"] for choice in event["choices"])
             first = first or (time.perf_counter() - began if text else None)
             tokens = event["usage"]["completion_tokens"] if event["usage"] else tokens
     seconds = time.perf_counter() - began
@@ -124,7 +124,7 @@ def streamed(server: Server, messages: Messages) -> Answer:
 def generated(folder: Path, chats: list[Messages], flags: Sequence[str]) -> tuple[list[str], float]:
     """The answers of `generate`, and its tokens a second."""
     source, output, stats = (folder / name for name in ("in.jsonl", "out.jsonl", "stats.json"))
-    source.write_text("".join(json.dumps({"messages": each}) + "\n" for each in chats))
+    source.write_text("".join(json.dumps({"messages": chat}) + "\n" for chat in chats))
     files = [f"--input={source}", f"--output={output}", f"--stats={stats}", "--overwrite"]
     subprocess.run([sys.executable, "-m", "jax_slowfast.generate", *flags, *files], check=True)
     texts = [row["text"] for row in read_json_lines(output)]
@@ -146,14 +146,14 @@ def throughput(arguments: argparse.Namespace, flags: list[str], folder: Path) ->
             server.wait_for("ready at")
             began = time.perf_counter()
             answers = list(clients.map(partial(streamed, server), chats))
-            served = sum(each.tokens for each in answers) / (time.perf_counter() - began)
-        same = sum(each.text == text for each, text in zip(answers, expected, strict=True))
+            served = sum(answer.tokens for answer in answers) / (time.perf_counter() - began)
+        same = sum(answer.text == text for answer, text in zip(answers, expected, strict=True))
         return {
             "generate, tokens/s": speed,
             f"{arguments.clients} clients, tokens/s": served,
             "share": f"{served / speed:.0%}",
-            "first text, s (median, 99th)": _percentiles([each.first_text for each in answers]),
-            "end, s (median, 99th)": _percentiles([each.seconds for each in answers]),
+            "first text, s (median, 99th)": _percentiles([answer.first_text for answer in answers]),
+            "end, s (median, 99th)": _percentiles([answer.seconds for answer in answers]),
             "same answers": f"{same} of {len(chats)}",
         }
 
@@ -162,7 +162,7 @@ def throughput(arguments: argparse.Namespace, flags: list[str], folder: Path) ->
 
 
 def _percentiles(seconds: list[float]) -> str:
-    return ", ".join(f"{each:.2f}" for each in np.percentile(seconds, [50, 99]))
+    return ", ".join(f"{value:.2f}" for value in np.percentile(seconds, [50, 99]))
 
 
 def soak(arguments: argparse.Namespace, flags: list[str], folder: Path) -> int:
@@ -186,7 +186,9 @@ def soak(arguments: argparse.Namespace, flags: list[str], folder: Path) -> int:
             return "right" if streamed(server, messages).text == text else "wrong"
         with server.request(CHAT, {"messages": messages}) as response:
             choices = json.load(response).get("choices", [])
-        return "right" if [each["message"]["content"] for each in choices] == [text] else "wrong"
+        return (
+            "right" if [choice["message"]["content"] for choice in choices] == [text] else "wrong"
+        )
 
     def tenths() -> Iterator[Row]:
         for part in np.array_split(range(total), 10):

@@ -23,7 +23,7 @@ from jax_slowfast.benchmark.rounds import interleaved
 from jax_slowfast.checkpoint.reader import Checkpoint
 from jax_slowfast.cli.runtime import prepare_jax
 from jax_slowfast.config.presets import load_settings, presets
-from jax_slowfast.decoding.resolve import resolve
+from jax_slowfast.config.settings import Settings
 from jax_slowfast.demo.problems import MOST_SHOTS, final_number, unseen_chats
 from jax_slowfast.engine.generator import Generator
 from jax_slowfast.engine.request import Request
@@ -36,8 +36,6 @@ from scripts.benchmarks.schedule import THREE_A_STEP, time_schedule
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterator, Sequence
-
-    from jax_slowfast.config.settings import Settings
 
     Answers = dict[int, list[int]]
     """Tokens by the problem's number."""
@@ -60,7 +58,7 @@ class Benchmark:
 
     def peer(self, settings: Settings, problems: Sequence[int]) -> Answers:
         conventions = self.text.conventions
-        options = resolve(settings, conventions).in_force()
+        options = self.generator.resolve(settings).in_force()
         return {
             n: Generation(self.peer_model, conventions, self.prompts[n], options).run()
             for n in problems
@@ -180,8 +178,11 @@ def whole_answers(benchmark: Benchmark, program: Path, rounds: int) -> Iterator[
                 for kind, file in files.items():
                     taken = llama_cpp.answer_seconds(program, file, text, *sizes)
                     seconds[f"llama.cpp, {kind}"].append(taken)
-            for who, own in seconds.items():
-                figures = {"seconds": with_spread(own), "over ours": ratios(own, seconds["ours"])}
+            for who, times in seconds.items():
+                figures = {
+                    "seconds": with_spread(times),
+                    "over ours": ratios(times, seconds["ours"]),
+                }
                 yield {"answer": f"{name}, {result.steps} steps", "program": who, **figures}
 
 

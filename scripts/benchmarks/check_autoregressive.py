@@ -26,11 +26,11 @@ def their_tokens(model: Any, prompts: Sequence[list[int]], length: int) -> list[
     import torch
 
     width, end = max(map(len, prompts)), model.generation_config.eos_token_id
-    ids = torch.tensor([[end] * (width - len(each)) + each for each in prompts])
-    mask = torch.tensor([[0] * (width - len(each)) + [1] * len(each) for each in prompts])
+    ids = torch.tensor([[end] * (width - len(prompt)) + prompt for prompt in prompts])
+    mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts])
     options = {"max_new_tokens": length, "do_sample": False, "pad_token_id": end}
     answers = model.generate(ids, attention_mask=mask, **options)[:, width:].tolist()
-    return [each[: [*each, end].index(end) + 1] for each in answers]
+    return [answer[: [*answer, end].index(end) + 1] for answer in answers]
 
 
 def compare(name: str, length: int, batches: Sequence[int], rounds: int) -> Iterator[Row]:
@@ -54,7 +54,9 @@ def compare(name: str, length: int, batches: Sequence[int], rounds: int) -> Iter
         ) -> None:
             if side == "ours":
                 results = ours.generate_many(PROMPTS[:count], gen_length=length)
-                found[side] = [each.token_ids for each in sorted(results, key=lambda r: r.index)]
+                found[side] = [
+                    result.token_ids for result in sorted(results, key=lambda r: r.index)
+                ]
             else:
                 parts = (prompts[start : start + batch] for start in range(0, count, batch))
                 found[side] = [a for part in parts for a in their_tokens(theirs, part, length)]
@@ -67,7 +69,7 @@ def compare(name: str, length: int, batches: Sequence[int], rounds: int) -> Iter
             "batch": batch,
             "same answers": sum(map(list.__eq__, found["ours"], found["theirs"])),
             "of": len(PROMPTS),
-            "tokens/s": with_spread([tokens / each for each in seconds["ours"]]),
+            "tokens/s": with_spread([tokens / taken for taken in seconds["ours"]]),
             "over transformers": ratios(seconds["theirs"], seconds["ours"]),
         }
 

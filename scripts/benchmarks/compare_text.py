@@ -58,7 +58,7 @@ class Judge:
 
     def __call__(self, fills: list[list[int]]) -> Judged:
         pairs = zip(self._passages, fills, strict=True)
-        texts = [each.before + self._decode(fill) + each.after for each, fill in pairs]
+        texts = [passage.before + self._decode(fill) + passage.after for passage, fill in pairs]
         encoded = (self._tokenizer(text, return_tensors="pt").input_ids for text in texts)
         return Judged(fills, texts, [float(self._model(ids, labels=ids).loss) for ids in encoded])
 
@@ -81,7 +81,9 @@ def paired_ratio(ours: Sequence[float], theirs: Sequence[float]) -> str:
     """Of two perplexities, from their surprisals on the same passages, with its 95% interval."""
     differences = [a - b for a, b in zip(ours, theirs, strict=True)]
     mean, error = fmean(differences), Z_95 * stdev(differences) / math.sqrt(len(differences))
-    return "{:.2f} ({:.2f}–{:.2f})".format(*(math.exp(mean + each) for each in (0, -error, error)))
+    return "{:.2f} ({:.2f}–{:.2f})".format(
+        *(math.exp(mean + offset) for offset in (0, -error, error))
+    )
 
 
 def figures(ours: Judged, plain: Judged) -> Row:
@@ -101,16 +103,16 @@ def compare(
     generator: Generator, passages: Sequence[Passage], configs: Sequence[str]
 ) -> Iterator[Row]:
     judge = Judge(generator.checkpoint.tokenizer, passages)
-    requests = [Request(each.before, suffix=each.after) for each in passages]
+    requests = [Request(passage.before, suffix=passage.after) for passage in passages]
 
     def fill(config: str) -> tuple[Judged, Row]:
         settings = settings_of(config, gen_length=len(passages[0].hole))
         results = (tally := Tally(generator)).answer(requests, settings, raw=True)
         cost = {**work(results), "seconds": round(tally.seconds)}
-        return judge([each.token_ids for each in results]), cost
+        return judge([result.token_ids for result in results]), cost
 
     plain, plain_cost = fill(PLAIN)
-    original = figures(judge([each.hole for each in passages]), plain)
+    original = figures(judge([passage.hole for passage in passages]), plain)
     yield {"config": "the real passage", **original, **dict.fromkeys(plain_cost, "")}
     for config in dict.fromkeys([PLAIN, *configs]):
         judged, cost = (plain, plain_cost) if config == PLAIN else fill(config)

@@ -83,8 +83,8 @@ def race(
         )
         for name, (causality, options) in WAYS.items():
             fixed = common.override({"sampler": "fixed", "block_length": BLOCK, **options})
-            with ExitStack() as own:
-                runs = runs_of(own, causality, *(fixed.override({"steps": n}) for n in steps))
+            with ExitStack() as way_stack:
+                runs = runs_of(way_stack, causality, *(fixed.override({"steps": n}) for n in steps))
                 by_token, *seconds = interleaved(
                     dict(enumerate([baseline, *runs])), rounds
                 ).values()

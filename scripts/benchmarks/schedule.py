@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 from jax_slowfast.benchmark.floor import Pass, Rates
 from jax_slowfast.benchmark.rounds import interleaved
 from jax_slowfast.config.settings import Settings
-from jax_slowfast.decoding.resolve import resolve
 from jax_slowfast.engine.engine import Engine
 from jax_slowfast.engine.request import Customised, Request
 from jax_slowfast.io.tables import ratios, with_spread
@@ -52,10 +51,8 @@ def time_schedule(
         from scripts.benchmarks.peer.samplers import Generation
 
         assert peer
-        conventions = generator.checkpoint.conventions
-        return Generation(
-            peer, conventions, prompt, resolve(SCHEDULE, conventions).in_force()
-        ).run()
+        options = generator.resolve(SCHEDULE).in_force()
+        return Generation(peer, generator.checkpoint.conventions, prompt, options).run()
 
     with reserved(LONG_PROMPT, 1) as alone:
         yield from race(alone, prompts[:1], rounds, run_peer if peer else None, compares)
@@ -79,7 +76,9 @@ def race(
         for number, prompt in enumerate(prompts):
             engine.add_request(Customised(prompt_ids=prompt, changes={"steps": steps}), number)
         while engine.has_work:
-            found.update((each.sequence.id, each.state.response.tolist()) for each in engine.step())
+            found.update(
+                (output.sequence.id, output.state.response.tolist()) for output in engine.step()
+            )
 
     def theirs(number: int) -> None:
         if peer:
@@ -88,13 +87,13 @@ def race(
     ours(0, steps=16)
     theirs(0)
     seconds = interleaved({"ours": ours, "theirs": theirs}, rounds)
-    own, name = [s / len(prompts) for s in seconds["ours"]], f"batch {len(prompts)}"
-    yield row(f"{name}, seconds an answer", with_spread(own))
+    per_answer, name = [s / len(prompts) for s in seconds["ours"]], f"batch {len(prompts)}"
+    yield row(f"{name}, seconds an answer", with_spread(per_answer))
     if peer:
-        yield row(f"{name} over PyTorch", ratios(seconds["theirs"], own))
+        yield row(f"{name} over PyTorch", ratios(seconds["theirs"], per_answer))
     if peer and compares:
         same = sum(found[number] == tokens for number, tokens in expected.items())
-        count = f"{same} of {len(expected)}" + ": FAILED" * (same < len(expected))
+        count = f"{same} of {len(expected)}" + (": FAILED" if same < len(expected) else "")
         yield row(f"{name}, answers with PyTorch's tokens", count)
 
 

@@ -19,7 +19,6 @@ from jax_slowfast.checkpoint.reader import Checkpoint
 from jax_slowfast.cli.runtime import prepare_jax
 from jax_slowfast.config.presets import load_settings
 from jax_slowfast.config.settings import Settings
-from jax_slowfast.decoding.resolve import resolve
 from jax_slowfast.demo.problems import Chat, final_number, unseen_chats
 from jax_slowfast.engine.generator import Generator
 from jax_slowfast.engine.request import Request
@@ -48,7 +47,7 @@ class Problems:
     def ask(self, rows: Sequence[int], settings: Settings, answer: Answer) -> list[Outcome]:
         results = answer([self.requests[row][0] for row in rows], settings)
         pairs = zip(rows, results, strict=True)
-        return [float(final_number(each.text) == self._expected[row]) for row, each in pairs]
+        return [float(final_number(result.text) == self._expected[row]) for row, result in pairs]
 
 
 class Study:
@@ -64,10 +63,8 @@ class Study:
         settings = self._tune(self.chats[seed :: self.arguments.seeds], seed, scratch)
         evaluator, run = self._evaluator(self.unseen, Run(), seed), Run()
         list(evaluator.rounds(run, settings, range(len(self.unseen)), math.inf))
-        values, shown = (
-            resolve(settings, self.generator.checkpoint.conventions).in_force(),
-            (*STATIC, "threshold", "entropy_bound"),
-        )
+        values = self.generator.resolve(settings).in_force()
+        shown = *STATIC, "threshold", "entropy_bound"
         return {
             "seed": seed,
             "settings": " ".join(str(values[name]) for name in shown if name in values),
@@ -96,7 +93,7 @@ class Study:
         def answer(settings: Settings, _round: int = 0) -> None:
             Tally(self.generator).answer(requests, settings)
 
-        runs = [partial(answer, each) for each in rivals]
+        runs = [partial(answer, rival) for rival in rivals]
         runs[0]()
         theirs, ours = interleaved(dict(enumerate(runs)), ROUNDS).values()
         return ratios(theirs, ours)

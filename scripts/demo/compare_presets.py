@@ -35,8 +35,8 @@ def percent(truths: Iterable[bool]) -> str:
 def work(results: Sequence[Result]) -> Row:
     """Means for an answer, which are the same on any hardware."""
     return {
-        "steps": f"{fmean(each.steps for each in results):.1f}",
-        "positions computed": round(fmean(each.rows_computed for each in results)),
+        "steps": f"{fmean(result.steps for result in results):.1f}",
+        "positions computed": round(fmean(result.rows_computed for result in results)),
     }
 
 
@@ -44,10 +44,14 @@ def solve(generator: Generator, settings: Settings, chats: Sequence[Chat]) -> Ro
     """The seconds are for all the problems, without loading and compiling."""
     tally = Tally(generator)
     results = tally.answer([Request(messages=chat) for chat, _ in chats], settings)
-    pairs = [(each.text, problem) for each, (_, problem) in zip(results, chats, strict=True)]
+    pairs = [(result.text, problem) for result, (_, problem) in zip(results, chats, strict=True)]
     return {
-        "right number (%)": percent(final_number(text) == own.answer for text, own in pairs),
-        "wholly right (%)": percent(is_wholly_right(text, own.solution) for text, own in pairs),
+        "right number (%)": percent(
+            final_number(text) == problem.answer for text, problem in pairs
+        ),
+        "wholly right (%)": percent(
+            is_wholly_right(text, problem.solution) for text, problem in pairs
+        ),
         "repeats (%)": percent(has_repeat(text) for text, _ in pairs),
         **work(results),
         "seconds": tally.seconds,

@@ -16,7 +16,6 @@ import numpy as np
 from jax_slowfast.checkpoint.reader import Checkpoint
 from jax_slowfast.config.presets import as_config
 from jax_slowfast.config.settings import Settings
-from jax_slowfast.decoding.resolve import resolve
 from jax_slowfast.demo.problems import unseen_chats
 from jax_slowfast.engine.generator import Generator
 from jax_slowfast.engine.request import Request
@@ -106,17 +105,14 @@ def compare_answers(scratch: Path) -> Iterator[Row]:
             generator.plan = replace(generator.plan, hardware=replace(hardware, kernel="portable"))
         else:
             yield check("kernels that failed their trial", len(hardware.rejected), 0)
-        texts.append([each.text for each in Tally(generator).answer(requests, settings)])
+        texts.append([result.text for result in Tally(generator).answer(requests, settings)])
     yield check(f"answers that differ, of {len(requests)}", sum(map(str.__ne__, *texts)), 0)
 
     generator = Generator(checkpoint, dtype="float32", mesh="data=1")
     if peer := peer_for(generator):
         from scripts.benchmarks.peer.samplers import Generation
 
-        options, conventions = (
-            resolve(settings, checkpoint.conventions).in_force(),
-            checkpoint.conventions,
-        )
+        options, conventions = generator.resolve(settings).in_force(), checkpoint.conventions
         prompts = map(generator.encoder.prompt, requests)
         answers = (Generation(peer, conventions, prompt, options).run() for prompt in prompts)
         theirs = map(TextModel(generator).decode, answers)

@@ -51,7 +51,8 @@ class Stages:
         self._arguments, self._scratch = arguments, scratch
         self._device = jax.local_devices()[0]
         self._on_trial: Verdict | None = None
-        self._sizes = SHAPES["3m" if self._device.platform == "cpu" else "llada-8b"]
+        small = replace(SHAPES["3m"], layers=SHAPES["3m"].layers[: arguments.cpu_layers])
+        self._sizes = small if self._device.platform == "cpu" else SHAPES["llada-8b"]
 
     def rates(self) -> Iterator[Row]:
         driver = " ".join(self._device.client.platform_version.split())
@@ -93,15 +94,13 @@ class Stages:
             print("Only a GPU has them.")
             return
         (verdict := Verdict(self._device, LOOPS_IN_GRAPHS)).forget()
-        (before, expected), (after, found) = (
-            self._time_passes(loops_in_graphs=each) for each in (False, True)
-        )
+        before, expected = self._time_passes(loops_in_graphs=False)
+        after, found = self._time_passes(loops_in_graphs=True)
         yield from after
         seconds = [sum(row["ms"] for row in rows) for rows in (before, after)]
         fault = "they were no faster" if seconds[1] > 0.98 * seconds[0] else ""
-        expected, found = (
-            self._cached_answers(each) + own for each, own in ((False, expected), (True, found))
-        )
+        expected += self._cached_answers(loops_in_graphs=False)
+        found += self._cached_answers(loops_in_graphs=True)
         verdict.write(fault := "FAILED, with other tokens" if found != expected else fault)
         print(f"\nThey stay off: {fault}." if fault else "\nThey are now on for this device.")
 
@@ -161,19 +160,16 @@ class Stages:
     def _cached_answers(self, loops_in_graphs: bool) -> list[list[int]]:
         """Under the default settings, in slots that are refilled, with a return every two steps."""
         generator = self._four_layers(loops_in_graphs=loops_in_graphs)
-        settings = Settings().override(THREE_A_STEP | {"gen_length": 128})
+        settings = Settings(gen_length=128, **THREE_A_STEP)
         requests = [Request(prompt_ids=PROMPT[:n], stop="never written") for n in (9, 60, 33)]
-        return [each.token_ids for each in Tally(generator).answer(requests, settings)]
+        return [result.token_ids for result in Tally(generator).answer(requests, settings)]
 
     def _time_passes(
         self, quantize: str | None = None, *, loops_in_graphs: bool
     ) -> tuple[list[Row], list[list[int]]]:
         """With the tokens that they gave. The steps follow one another on the device."""
-        generator, rows, tokens = (
-            self._four_layers(quantize, loops_in_graphs=loops_in_graphs),
-            [],
-            [],
-        )
+        generator = self._four_layers(quantize, loops_in_graphs=loops_in_graphs)
+        rows, tokens = [], []
         rates, steps = Rates.measure(generator.model), UNCACHED.gen_length
         with Engine(generator, UNCACHED) as engine:
             engine.reserve(max(PASS_TOKENS) - steps, slots=1, requests=1)
@@ -185,10 +181,8 @@ class Stages:
                     seconds.append(output.seconds / steps)
                 tokens.append(output.state.response.tolist())
                 work = Pass(count, count, steps // 2).operations(generator.plan.architecture)
-                taken, floor = (
-                    median(seconds[1:]),
-                    max(rates.floors(generator.model, work).values()),
-                )
+                taken = median(seconds[1:])
+                floor = max(rates.floors(generator.model, work).values())
                 rows.append({"tokens": count, "ms": 1000 * taken, "over its floor": taken / floor})
         return rows, tokens
 
@@ -208,6 +202,7 @@ if __name__ == "__main__":
     parser.add_argument("stage")
     parser.add_argument("--rounds", type=int)
     parser.add_argument("--traces", type=int)
+    parser.add_argument("--cpu-layers", type=int)
     parser.add_argument("--profile")
     flags = parser.parse_args()
     prepare_jax()

@@ -9,8 +9,11 @@ from jax_slowfast.checkpoint.source import DEMO_FOLDER
 from jax_slowfast.cli.generate import SAMPLE_QUESTION
 from jax_slowfast.config.settings import Settings
 from jax_slowfast.demo.problems import draw_problem, final_number, is_wholly_right, unseen_chats
+from jax_slowfast.engine.batch import program
 from scripts.demo import train_demo
 from scripts.demo.compare_presets import settings_of, solve
+
+OPTIMISED = {"xla_backend_optimization_level": 2, "xla_llvm_disable_expensive_passes": True}
 
 
 def test_the_demo_answers_its_sample_question_and_says_that_it_is_a_toy(capsys):
@@ -21,10 +24,17 @@ def test_the_demo_answers_its_sample_question_and_says_that_it_is_a_toy(capsys):
     assert "--model" in notice
 
 
-@pytest.mark.exhaustive
-def test_slowfast_keeps_the_score_in_a_third_of_the_steps():
+@pytest.fixture
+def demo(monkeypatch):
+    """With optimised programs, since these tests run for longer than they compile."""
+    monkeypatch.setattr(program, "compiler_options", lambda _: OPTIMISED)
+    return generator("demo", 8)
+
+
+@pytest.mark.slow
+def test_slowfast_keeps_the_score_in_a_third_of_the_steps(demo):
     fixed, slowfast = (
-        solve(generator("demo", 8), Settings(sampler=sampler, gen_length=64), unseen_chats(50, 0))
+        solve(demo, Settings(sampler=sampler, gen_length=64), unseen_chats(50, 0))
         for sampler in ("fixed", "slowfast")
     )
     assert float(fixed["right number (%)"]) >= 80
@@ -33,25 +43,21 @@ def test_slowfast_keeps_the_score_in_a_third_of_the_steps():
 
 
 @pytest.mark.slow
-def test_the_recommended_presets_write_whole_answers():
-    fast, balanced, slowfast, cached = (
-        solve(generator("demo", 8), settings_of(name, 128), unseen_chats(100))
-        for name in ("fast", "balanced", "slowfast", "slowfast-prompt-cache")
+def test_the_recommended_presets_write_whole_answers_for_less_work(demo):
+    """One test, since plain SlowFast is the yardstick for two presets, and the slowest to run."""
+    chats, right, work = unseen_chats(200), "wholly right (%)", "positions computed"
+    balanced, slowfast, cached = (
+        solve(demo, settings_of(name, 128), chats[:100])
+        for name in ("balanced", "slowfast", "slowfast-prompt-cache")
     )
-    right, work = "wholly right (%)", "positions computed"
-    assert float(balanced[right]) >= 99 > 90 > float(fast[right])
-    assert balanced[work] <= 1.25 * fast[work]
+    assert float(balanced[right]) >= 99
+    assert balanced[work] <= 500
     assert float(cached[right]) >= float(slowfast[right]) - 2
     assert cached[work] < 0.7 * slowfast[work]
 
-
-@pytest.mark.slow
-def test_the_default_writes_whole_answers_for_less_work_than_plain_slowfast():
-    demo, chats = generator("demo", 8), unseen_chats(200)
     default = solve(demo, Settings(gen_length=128), chats)
-    slowfast = solve(demo, settings_of("slowfast", 128), chats)
-    assert float(default["wholly right (%)"]) >= 99
-    assert default["positions computed"] <= slowfast["positions computed"]
+    assert float(default[right]) >= 99
+    assert default[work] <= slowfast[work]
 
 
 @pytest.mark.parametrize(

@@ -41,9 +41,9 @@ def test_the_judge_prefers_real_text_to_a_stammer(tmp_path):
         compare_text.read_passages(tmp_path / "in.jsonl", model.checkpoint.tokenizer, 4)
     )
     judge = compare_text.Judge(model.checkpoint.tokenizer, passages)
-    real = judge([each.hole for each in passages])
+    real = judge([passage.hole for passage in passages])
     assert real.texts == QUESTIONS
-    stammer = compare_text.figures(judge([each.hole[1:2] * 4 for each in passages]), real)
+    stammer = compare_text.figures(judge([passage.hole[1:2] * 4 for passage in passages]), real)
     assert (stammer["repeats (%)"], stammer["entropy"]) == ("100.0", 0)
     assert float(stammer["perplexity"]) > float(compare_text.figures(real, real)["perplexity"])
 

@@ -8,6 +8,17 @@ from jax_slowfast.config.presets import load_settings
 pytestmark = pytest.mark.external
 
 
+@pytest.fixture(autouse=True)
+def one_thread():
+    """On busy cores, PyTorch's threads only spin."""
+    import torch
+
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
 @pytest.mark.parametrize("trace", TRACES, ids=lambda trace: trace["id"])
 def test_the_peer_matches_the_traces(trace):
     from scripts.benchmarks.peer.model import Model
@@ -26,25 +37,22 @@ def test_the_peer_follows_a_suffix_window_and_stops_early(preset):
     from scripts.benchmarks.peer.model import Model
     from scripts.benchmarks.peer.samplers import Generation
 
-    (model, conventions), prompts = tiny("llada-tiny"), [each["prompt_ids"] for each in TRACES[:6]]
+    (model, conventions), prompts = (
+        tiny("llada-tiny"),
+        [trace["prompt_ids"] for trace in TRACES[:6]],
+    )
     settings = load_settings(preset).override({"gen_length": 60, "block_length": 16})
     states = sample(model, conventions, prompts, **settings.given)
     assert any(state.masked.any() for state in states)
+    peer, options = Model(model, 512), resolved(conventions, **settings.given).in_force()
     for prompt, state in zip(prompts, states, strict=True):
-        generation = Generation(
-            Model(model, 512),
-            conventions,
-            prompt,
-            resolved(conventions, **settings.given).in_force(),
-        )
-        assert generation.run() == state.response.tolist()
+        assert Generation(peer, conventions, prompt, options).run() == state.response.tolist()
 
 
 def test_the_comparison_runs(capsys):
+    """With one preset, since the tests above hold the peer to the others' samplers and caches."""
     from scripts import compare_peer
 
-    names = ["balanced", "default", "fast-dllm"]
-    assert set(names) <= set(compare_peer.PEER_PRESETS)
-    compare_peer.main(["demo", "same", "--presets", *names, "--rounds", "2"])
-    table = capsys.readouterr().out
-    assert all(f"| {name} | 2 of 2 | " in table for name in names)
+    assert {"balanced", "default", "fast-dllm"} <= set(compare_peer.PEER_PRESETS)
+    compare_peer.main(["demo", "same", "--presets", "fast-dllm", "--rounds", "2"])
+    assert "| fast-dllm | 2 of 2 | " in capsys.readouterr().out

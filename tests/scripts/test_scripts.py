@@ -7,16 +7,22 @@ from pathlib import Path
 
 import pytest
 
+from scripts.benchmarks.race import break_even
+from scripts.check_device import Stage, main
+
 SCRIPTS = Path(__file__).parents[2] / "scripts"
 
 
 @pytest.mark.external
 def test_the_device_check_runs_on_a_cpu_beside_pytorch(tmp_path, monkeypatch):
-    monkeypatch.delenv("XLA_FLAGS")  # This runs for longer than it compiles.
+    monkeypatch.setenv("XLA_FLAGS", os.environ["XLA_FLAGS"].replace("level=0", "level=2"))
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")  # On busy cores, PyTorch's threads only spin.
     monkeypatch.delenv("JAX_NUM_CPU_DEVICES")
     report = tmp_path / "report.md"
-    flags = ["--traces", "1", "--rounds", "1", "--slack", "5", "--output", report]
-    subprocess.run([sys.executable, SCRIPTS / "check_device.py", *flags], check=True)
+    flags = ["--traces", "1", "--rounds", "1", "--cpu-layers", "1", "--slack", "5"]
+    subprocess.run(
+        [sys.executable, SCRIPTS / "check_device.py", *flags, "--output", report], check=True
+    )
     for line in (
         "runs that differ, of 3 | 0 |",
         "| answers that differ from PyTorch's | 0 |",
@@ -29,8 +35,6 @@ def test_the_device_check_runs_on_a_cpu_beside_pytorch(tmp_path, monkeypatch):
 
 
 def test_a_stage_that_aborts_hangs_or_disagrees_fails_alone(tmp_path):
-    from scripts.check_device import Stage, main
-
     (program := tmp_path / "stages.py").write_text(
         "import os, sys, time\n"
         "print('begun', sys.argv[1])\n"
@@ -49,8 +53,6 @@ def test_a_stage_that_aborts_hangs_or_disagrees_fails_alone(tmp_path):
 
 
 def test_diffusion_breaks_even_where_the_line_through_its_times_meets_the_baselines():
-    from scripts.benchmarks.race import break_even
-
     steps, seconds = [16, 4], [2.6, 1.4]  # A second for the prefill, and a tenth for each step.
     assert break_even(steps, seconds, target=4.2, length=64) == "2.0"
     assert break_even(steps, seconds, target=1.1, length=64) == "never"

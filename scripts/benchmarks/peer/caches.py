@@ -61,11 +61,11 @@ class Passes:
         return model.logits(model.embedding[tokens[wanted]] + self.drift[wanted])
 
     def _plain(self, tokens: Int[Tensor, " S"]) -> Float[Tensor, "S D"]:
-        x, turn = self.model.embedding[tokens], self.model.turn(self.positions)
+        x, rotation = self.model.embedding[tokens], self.model.rotation(self.positions)
         for block in self.model.blocks:
             h = block.normed(x)
-            keys, values = block.heads(block.key, h, turn), block.heads(block.value, h)
-            x += block.delta(x, block.heads(block.query, h, turn), keys, values)
+            keys, values = block.heads(block.key, h, rotation), block.heads(block.value, h)
+            x += block.delta(x, block.heads(block.query, h, rotation), keys, values)
         return x
 
     def _renew(self, tokens: Int[Tensor, " S"], rows: slice, *, verify: bool = False) -> None:
@@ -76,14 +76,14 @@ class Passes:
             h = block.normed(x)
             new_values = block.heads(block.value, h)
             picked = self._most_moved(values[:, rows], new_values, rows) if verify else slice(None)
-            fresh = picked + rows.start if isinstance(picked, Tensor) else rows
+            recomputed = picked + rows.start if isinstance(picked, Tensor) else rows
             values[:, rows] = new_values
             if len(h := h[picked]):
-                turn = self.model.turn(self.positions[fresh])
-                keys[:, fresh] = block.heads(block.key, h, turn)
-                delta = block.delta(x[picked], block.heads(block.query, h, turn), keys, values)
+                rotation = self.model.rotation(self.positions[recomputed])
+                keys[:, recomputed] = block.heads(block.key, h, rotation)
+                delta = block.delta(x[picked], block.heads(block.query, h, rotation), keys, values)
                 if self.deltas is not None:
-                    self.deltas[depth, fresh] = delta
+                    self.deltas[depth, recomputed] = delta
             x += delta if self.deltas is None else self.deltas[depth, rows]
         self.drift[rows] = x - embedded
 

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from jax_slowfast.models.modules import Linear
     from jax_slowfast.models.transformer import Layer, Transformer
 
-    Turn = tuple[Float[Tensor, "W E"], Float[Tensor, "W E"]]
+    Rotation = tuple[Float[Tensor, "W E"], Float[Tensor, "W E"]]
 
 
 def shared(parameter: Any) -> Tensor:
@@ -45,12 +45,12 @@ class Block:
         return rms_norm(x, self.attention_norm, self.sizes)
 
     def heads(
-        self, dense: Dense, h: Float[Tensor, "W D"], turn: Turn | None = None
+        self, dense: Dense, h: Float[Tensor, "W D"], rotation: Rotation | None = None
     ) -> Float[Tensor, "H W E"]:
         x = dense(h).view(len(h), -1, self.sizes.head_size).transpose(0, 1)
-        if turn is None:
+        if rotation is None:
             return x
-        cos, sin = turn
+        cos, sin = rotation
         wide = x.to(cos.dtype)
         return (wide * cos).addcmul_(wide.roll(x.shape[-1] // 2, -1), sin).to(x.dtype)
 
@@ -89,7 +89,7 @@ class Model:
         self.cos = angles.cos().repeat(1, 2).to(self.embedding.device, dtype)
         self.sin = torch.cat([-angles.sin(), angles.sin()], 1).to(self.embedding.device, dtype)
 
-    def turn(self, positions: Int[Tensor, " W"]) -> Turn:
+    def rotation(self, positions: Int[Tensor, " W"]) -> Rotation:
         return self.cos[positions], self.sin[positions]
 
     def logits(self, x: Float[Tensor, "W D"]) -> Float[Tensor, "W V"]:

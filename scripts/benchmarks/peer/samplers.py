@@ -28,7 +28,7 @@ class _AnswerEnded(Exception):
 
 
 class Generation:
-    """`options` are a `Settings`' values in force."""
+    """`options` are the resolved settings' `in_force()`."""
 
     def __init__(
         self,
