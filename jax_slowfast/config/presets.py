@@ -7,7 +7,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from pydantic import Field
+
 from jax_slowfast.config.settings import Settings, settings_from
+from jax_slowfast.config.validation import Fields, validate
 from jax_slowfast.errors import InputError, suggestion
 from jax_slowfast.io.text import expanded, read_json_object
 
@@ -19,6 +22,14 @@ FOLDER = next(up / "configs" for up in Path(__file__).parents[1:3] if (up / "con
 def presets(subfolder: str = "") -> dict[str, Path]:
     folder = FOLDER / subfolder
     return {Path(subfolder, path.stem).as_posix(): path for path in sorted(folder.glob("*.json"))}
+
+
+class _ConfigFile(Fields, extra="allow"):
+    """Its other entries are settings, or what `evaluate` reads."""
+
+    format_version: int = Field(FORMAT_VERSION, strict=False)
+    description: Any = None
+    """Only for people to read."""
 
 
 class ConfigName(str):
@@ -44,14 +55,13 @@ def open_config(name: str) -> Iterator[dict[str, Any]]:
     """The entries of a shipped config or a JSON file. An error in using them names the file."""
     config = name if isinstance(name, ConfigName) else ConfigName(name)
     path, entries = config.path, deepcopy(config.entries)
-    entries.pop("description", None)
-    version = entries.pop("format_version", FORMAT_VERSION)
     try:
-        if version != FORMAT_VERSION:
+        file = validate(_ConfigFile, entries)
+        if file.format_version != FORMAT_VERSION:
             raise InputError(
-                f"format_version is {version!r}, and this release reads {FORMAT_VERSION}"
+                f"format_version is {file.format_version}, and this release reads {FORMAT_VERSION}"
             )
-        yield entries
+        yield file.model_extra or {}
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
 

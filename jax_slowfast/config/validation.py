@@ -2,10 +2,11 @@
 
 from collections.abc import Callable
 from functools import cache
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 from pydantic import (
     BaseModel,
+    Field,
     PlainValidator,
     TypeAdapter,
     ValidationError,
@@ -18,9 +19,12 @@ from jax_slowfast.config.values import Values
 from jax_slowfast.errors import InputError, suggestion
 
 Valid = TypeVar("Valid")
+Text = Annotated[str, Field(min_length=0)]
+"""Any bound makes pydantic refuse half of a surrogate pair, which no tokenizer takes."""
 
 EXPECTED = {
     "string_type": "text",
+    "string_unicode": "text",
     "bool_type": "true or false",
     "int_type": "a whole number",
     "float_type": "a number",

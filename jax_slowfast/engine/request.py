@@ -2,9 +2,12 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, Self, TypedDict
+from typing import Annotated, Any, Literal, Self, TypedDict
+
+from pydantic import AfterValidator, BeforeValidator
 
 from jax_slowfast.config.settings import Settings
+from jax_slowfast.config.validation import Fields, Text, expecting, validate, within
 from jax_slowfast.config.values import COUNT, LONGEST, Values, is_text, plain
 from jax_slowfast.errors import InputError
 
@@ -34,39 +37,11 @@ class Request:
     """Which of the prompt's answers this is. Each has its own draws, and None has those of 0."""
 
     def __post_init__(self) -> None:
-        tidied = {
-            "id": plain(self.id),
-            "stop": () if self.stop is None else plain(self.stop),
-            "suffix": "" if self.suffix is None else self.suffix,
-            "messages": plain(self.messages),
-        }
-        if self.template is not None:
-            tidied["template"] = _checked_template(plain(self.template))
-        if self.sample is not None:
-            tidied["sample"] = Values(int, 0, LONGEST).check("sample", self.sample)
-        for name, value in tidied.items():
-            object.__setattr__(self, name, value)
-        if isinstance(self.messages, list | tuple):
-            object.__setattr__(self, "messages", list(map(_with_parts_joined, self.messages)))
-        given = [name for name in PROMPT_FIELDS if getattr(self, name) is not None]
-        if len(given) != 1:
-            has = " and ".join(given) or "none"
+        given = {name: plain(value) for name, value in vars(self).items() if value is not None}
+        if len(prompts := [name for name in PROMPT_FIELDS if name in given]) != 1:
+            has = " and ".join(prompts) or "none"
             raise InputError(f"give one of {', '.join(PROMPT_FIELDS)}; this has {has}")
-        _check("prompt", self.prompt is None or is_text(self.prompt), "text")
-        _check("suffix", is_text(self.suffix), "text")
-        _check("id", type(self.id) in (str, int, type(None)), "text or a whole number")
-        _check("stop", is_text(self.stop) or _all(is_text, self.stop), "text or a list of texts")
-        if self.messages is not None:
-            valid = _all(_is_message, self.messages) and len(self.messages) > 0
-            if not valid:
-                raise InputError(f"messages must be {CHAT}{_advice_on(self.messages)}")
-        if self.prompt_ids is not None:
-            ids = plain(self.prompt_ids)
-            ids = list(map(plain, ids)) if isinstance(ids, list | tuple) else ids
-            _check(
-                "prompt_ids", _all(lambda token: type(token) is int, ids), "a list of whole numbers"
-            )
-            object.__setattr__(self, "prompt_ids", ids)
+        vars(self).update(vars(validate(_RequestFields, given)))
 
     @property
     def stops(self) -> tuple[str, ...]:
@@ -183,7 +158,7 @@ def samples_of(request: Request, settings: Settings) -> Iterator[Request]:
     if n is None:
         yield request
     else:
-        yield from (replace(request, sample=(request.sample or 0) + each) for each in range(n))
+        yield from (replace(request, sample=(request.sample or 0) + k) for k in range(n))
 
 
 def stored_fields(value: Request | Result) -> dict[str, Any]:
@@ -194,7 +169,28 @@ def field_for(prompt: Any) -> str:
     """Which of `PROMPT_FIELDS` a value is, by its form."""
     if not isinstance(prompt, list | tuple):
         return "prompt"
-    return "prompt_ids" if prompt and _all(lambda a: type(plain(a)) is int, prompt) else "messages"
+    are_tokens = prompt and all(type(plain(item)) is int for item in prompt)
+    return "prompt_ids" if are_tokens else "messages"
+
+
+def _checked_chat(messages: Any) -> list[Mapping[str, Any]]:
+    chat = list(map(_with_parts_joined, messages)) if isinstance(messages, list | tuple) else []
+    if chat and all(map(_is_message, chat)):
+        return chat
+    advice = ""  # For the other forms in which data sets keep a chat.
+    match chat:
+        case [str(), *_]:
+            advice = "; for one text of a list, --prompt-field takes a path such as turns.0"
+        case [{"from": _, "value": _}, *_]:
+            advice = (
+                "; rename from and value, or give --prompt-field a path such as "
+                "conversations.0.value"
+            )
+    raise InputError(f"messages must be {CHAT}{advice}")
+
+
+def _is_message(value: Any) -> bool:
+    return isinstance(value, Mapping) and all(is_text(value.get(k)) for k in ("role", "content"))
 
 
 def _with_parts_joined(message: Any) -> Any:
@@ -210,32 +206,28 @@ def _with_parts_joined(message: Any) -> Any:
 
 
 def _checked_template(parts: Any) -> list[str | int]:
-    _check("template", isinstance(parts, list | tuple), 'a list, such as ["Name:", 4, "."]')
+    if not isinstance(parts, list | tuple):
+        raise InputError('template must be a list, such as ["Name:", 4, "."]')
     if all(map(is_text, parts)):
         raise InputError("a template needs a hole, which is a whole number of tokens")
     return [part if is_text(part) else COUNT.check("a template's hole", part) for part in parts]
 
 
-def _advice_on(messages: Any) -> str:
-    """For the other forms in which data sets keep a chat."""
-    first = messages[0] if isinstance(messages, list) and messages else None
-    if isinstance(first, str):
-        return "; for one text of a list, --prompt-field takes a path such as turns.0"
-    if isinstance(first, Mapping) and {"from", "value"} <= first.keys():
-        return (
-            "; rename from and value, or give --prompt-field a path such as conversations.0.value"
-        )
-    return ""
+def _plain_items(items: Any) -> Any:
+    return list(map(plain, items)) if isinstance(items, list | tuple) else items
 
 
-def _check(name: str, valid: bool, expected: str) -> None:
-    if not valid:
-        raise InputError(f"{name} must be {expected}")
+_Tokens = Annotated[list[int], BeforeValidator(_plain_items), expecting("a list of whole numbers")]
 
 
-def _is_message(value: Any) -> bool:
-    return isinstance(value, Mapping) and all(is_text(value.get(k)) for k in ("role", "content"))
+class _RequestFields(Fields, extra="ignore"):
+    """What the fields of a `Request` may hold."""
 
-
-def _all(test: Any, values: Any) -> bool:
-    return isinstance(values, list | tuple) and all(map(test, values))
+    prompt: Text | None = None
+    messages: Annotated[Any, AfterValidator(_checked_chat)] = None
+    prompt_ids: _Tokens | None = None
+    id: Annotated[str | int | None, expecting("text or a whole number")] = None
+    stop: Annotated[Text | tuple[Text, ...] | list[Text], expecting("text or a list of texts")] = ()
+    suffix: Text = ""
+    template: Annotated[Any, AfterValidator(_checked_template)] = None
+    sample: Annotated[int, within(Values(int, 0, LONGEST))] | None = None

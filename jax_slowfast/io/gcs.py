@@ -9,6 +9,8 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
+from etils import epath
+
 from jax_slowfast.errors import InputError
 from jax_slowfast.io.folders import cache_folder
 
@@ -55,7 +57,6 @@ def upload_folder(folder: Path, name: str, *, first: str, last: str) -> None:
 
 def mirror(name: str, patterns: Sequence[str]) -> Path:
     """A cached copy of a remote folder's matching files. It starts anew when the folder changes."""
-
     with _reaching(name) as root:
         stats = dict(_files(root)) if root.is_dir() else {}
     if not stats:
@@ -83,8 +84,6 @@ def _files(folder: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
 
 @contextmanager
 def _reaching(name: str) -> Iterator[Any]:
-    from etils import epath
-
     try:
         yield epath.Path(name)
     except Exception as error:  # The storage client passes on its HTTP library's own errors.

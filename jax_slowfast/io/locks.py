@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+import filelock
+
 from jax_slowfast.errors import InputError
 
 HELD = ExitStack()
@@ -22,8 +24,6 @@ def lock_beside(path: Path) -> Path:
 @contextmanager
 def locked(file: Path, output: str) -> Iterator[None]:
     """The system holds the lock, so a file that a killed run leaves behind blocks nothing."""
-    import filelock
-
     lock = filelock.FileLock(file, blocking=False)
     try:
         lock.acquire()

@@ -4,7 +4,6 @@ import csv
 import json
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import partial
 from importlib.util import find_spec
 from itertools import islice, tee
@@ -36,19 +35,16 @@ def records(path: Path, name: str, text_field: str = "prompt") -> Records:
 
 
 def _json_array(path: Path, name: str, field: str) -> Records:
-    with _advising("for a row on each line, name it .jsonl", "Extra data"):
-        rows = read_json(path)
+    rows = read_json(path, "; if it has a row on each line, name it .jsonl")
     for number, row in enumerate(rows if isinstance(rows, list) else [rows], 1):
         yield f"item {number}", {field: row} if isinstance(row, str) else row
 
 
 def _json_lines(path: Path, name: str, field: str) -> Records:
-    advice = "each line must be a JSON row, unless it is .txt, .json, .csv or .tsv"
+    advice = "; each line must be a JSON row, unless it is .txt, .json, .csv or .tsv"
     for number, line in enumerate(_lines(path, name), 1):
         if line.strip():
-            with _advising(advice, "Expecting"):
-                row = parse_json(line, name, number)
-            yield f"line {number}", row
+            yield f"line {number}", parse_json(line, name, number, advice)
 
 
 def _text(path: Path, name: str, field: str) -> Records:
@@ -73,7 +69,8 @@ def _delimited(path: Path, name: str, delimiter: str) -> Records:
         for cells in reader:
             tabs = [line.count("\t") for line in islice(seen, reader.line_num + 1 - first)]
             # Many tools write TSV without quoting, and then a " does not join lines.
-            if delimiter == "\t" and tabs[1:] and {*tabs} - {0} == {len(header) - 1} and tabs[-1]:
+            like_rows = {*tabs} - {0} == {len(header) - 1} and tabs[-1] and any(tabs[:-1])
+            if delimiter == "\t" and like_rows:
                 raise csv.Error(f'a " joins the {len(tabs)} lines from here, which look like rows')
             if header and any(map(str.strip, cells[len(header) :])):
                 raise csv.Error(f"{len(cells)} cells under a header of {len(header)}")
@@ -114,20 +111,13 @@ def _parquet(path: Path, name: str) -> Records:
     try:
         with reading(name), path.open("rb") as file:
             batches = pyarrow.parquet.ParquetFile(file).iter_batches(1024)
-            for number, row in enumerate((row for each in batches for row in each.to_pylist()), 1):
+            rows = (row for batch in batches for row in batch.to_pylist())
+            for number, row in enumerate(rows, 1):
                 # Results are JSON, so a date becomes text, and NaN null.
                 text = json.dumps(row, default=str)
                 yield f"row {number}", json.loads(text, parse_constant=lambda _: None)
     except pyarrow.ArrowException as error:
         raise InputError(f"{name} is not a whole Parquet file: {error}") from None
-
-
-@contextmanager
-def _advising(advice: str, symptom: str) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f"{error}; {advice}" if symptom in str(error) else error) from None
 
 
 def _lines(path: Path, name: str) -> Iterator[str]:

@@ -10,9 +10,9 @@ def with_its_imports(path: Path, within: Path) -> list[Path]:
     found = [path]
     for file in found:
         for stem in _imported(file, within):
-            for each in (stem.parent / f"{stem.name}.py", stem / "__init__.py"):
-                if each.is_relative_to(within) and each.is_file() and each not in found:
-                    found.append(each)
+            for source in (stem.parent / f"{stem.name}.py", stem / "__init__.py"):
+                if source.is_relative_to(within) and source.is_file() and source not in found:
+                    found.append(source)
     return found
 
 
@@ -22,7 +22,7 @@ def _imported(file: Path, within: Path) -> Iterator[Path]:
         if isinstance(node, ast.Import | ast.ImportFrom):
             level, module = getattr(node, "level", 0), getattr(node, "module", None) or ""
             roots = file.parents[level - 1 : level] if level else (within, within.parent)
-            names = [module, *(f"{module}.{each.name}" for each in node.names)]
+            names = [module, *(f"{module}.{alias.name}" for alias in node.names)]
             if not names[-1].lstrip(".").startswith("jax_slowfast"):
                 yield from (
                     root.joinpath(*name.split(".")) for root in roots for name in names if name

@@ -36,12 +36,12 @@ def not_utf8(name: object) -> InputError:
     return InputError(f"{name} is not UTF-8 text: save it as UTF-8")
 
 
-def read_json(path: Path) -> Any:
+def read_json(path: Path, advice: str = "") -> Any:
     with reading(path), path.open(encoding=ENCODING) as file:
         text = file.read(MAX_DOCUMENT + 1)
     if len(text) > MAX_DOCUMENT:
         raise InputError(f"{path} is over the limit of {MAX_DOCUMENT:,} characters for a JSON file")
-    return parse_json(text, path)
+    return parse_json(text, path, advice=advice)
 
 
 def read_json_object(path: Path) -> dict[str, Any]:
@@ -57,24 +57,22 @@ def read_json_lines(path: Path) -> Iterator[Any]:
         yield from map(json.loads, file)
 
 
-def parse_json(text: str, name: object, line: int = 1) -> Any:
-    """Parses the JSON that starts on `line` of the file `name`."""
+def parse_json(text: str, name: object, line: int = 1, advice: str = "") -> Any:
+    """Parses the JSON that starts on `line` of the file `name`. `advice` follows a syntax error."""
     if "\0" in text:
         raise not_utf8(name)
-    too_deep = InputError(f"{name}, line {line}: nested more than {MAX_NESTING} deep")
     try:
-        value = json.loads(
-            text, object_pairs_hook=_without_repeats, parse_float=_finite, parse_constant=_finite
-        )
+        value = _DECODER.decode(text)
+        # Counting brackets spares most rows the walk.
+        if text.count("[") + text.count("{") > MAX_NESTING and _nests_deeper(value, MAX_NESTING):
+            raise RecursionError
     except json.JSONDecodeError as error:
         where = f"line {line + error.lineno - 1}, column {error.colno}"
-        raise InputError(f"{name}, {where}: not valid JSON ({error.msg})") from None
+        raise InputError(f"{name}, {where}: not valid JSON ({error.msg}){advice}") from None
     except ValueError as error:
         raise InputError(f"{name}, line {line}: {error}") from None
     except RecursionError:
-        raise too_deep from None
-    if _nests_deeper(value, MAX_NESTING):
-        raise too_deep
+        raise InputError(f"{name}, line {line}: nested more than {MAX_NESTING} deep") from None
     return value
 
 
@@ -91,6 +89,11 @@ def _finite(number: str) -> float:
     if not math.isfinite(value := float(number)):
         raise ValueError(f"{number[:40]} is not a finite number: write null")
     return value
+
+
+_DECODER = json.JSONDecoder(
+    object_pairs_hook=_without_repeats, parse_float=_finite, parse_constant=_finite
+)
 
 
 def _nests_deeper(value: Any, levels: int) -> bool:

@@ -2,13 +2,12 @@
 
 import dataclasses
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from jax_slowfast.caches.base import EXACT
 from jax_slowfast.config.registry import OPTIONS
 from jax_slowfast.config.settings import without_idle_filters
 from jax_slowfast.decoding.resolve import Resolved
@@ -16,12 +15,11 @@ from jax_slowfast.engine.request import PROMPT_FIELDS, Customised, Request, fiel
 from jax_slowfast.errors import LENGTH_LIMITS, InputError, Unsupported
 from jax_slowfast.io.records import DELIMITERS, records
 from jax_slowfast.io.text import parse_json
+from jax_slowfast.jobs.fingerprints import spells_out_a_default
 
 ALIASES = dict.fromkeys(LENGTH_LIMITS, "gen_length")
 LISTS = ("stop", "messages", "prompt_ids", "template", "ban", "logit_bias")
 """Fields that a table's cell may hold as JSON."""
-Read = Callable[[str, Any], Any]
-"""Gives a field's value from the way that the file holds it."""
 
 
 def setting_for(field: str) -> str | None:
@@ -49,10 +47,11 @@ class InputFile:
 
     def __iter__(self) -> Iterator[InputRow]:
         seen: dict[str, str] = {}
+        is_table = self.path.suffix.lower() in DELIMITERS
         rows = records(self.path, self.name, self.prompt_field or "prompt")
         for index, (place, fields) in enumerate(rows):
             try:
-                row = self._row(fields, index)
+                row = self._row(fields, index, is_table)
             except InputError as error:
                 raise InputError(f"{self.name}, {place}: {error}") from None
             if (first := seen.setdefault(repr(row.request.id), place)) != place:
@@ -61,49 +60,44 @@ class InputFile:
                 )
             yield row
 
-    def _row(self, fields: Any, index: int) -> InputRow:
+    def _row(self, fields: Any, index: int, is_table: bool) -> InputRow:
         if not isinstance(fields, dict):
             raise InputError('a row must be a JSON object, such as {"prompt": "Hello"}')
         extras, field = dict(fields), self.prompt_field
         if _is_batch_row(fields, field):
             extras = {"id": fields["custom_id"], "custom_id": fields["custom_id"], **fields["body"]}
             field = field and field.removeprefix("body.")
-        read = _from_cell if (all_text := self.path.suffix.lower() in DELIMITERS) else _as_it_is
-        given = _take_prompt(extras, field, read)
-        if _is_template(template := read("template", extras.get("template"))):
+        given = _take_prompt(extras, field, is_table)
+        if _is_template(template := _read("template", extras.get("template"), is_table)):
             given["template"] = template
             del extras["template"]
         # A table has null where a row leaves a field out.
         for name in ("id", "stop", "suffix"):
             if (value := extras.pop(name, None)) is not None:
-                given[name] = read(name, value)
+                given[name] = _read(name, value, is_table)
         row_id = given.get("id", index)
         # A table's column of ids turns to floats if one is missing.
         if isinstance(row_id, float) and row_id.is_integer():
             row_id = int(row_id)
-        elif all_text and (number := re.fullmatch(r"(0|-?[1-9][0-9]{0,30})(\.0)?", str(row_id))):
+        elif is_table and (number := re.fullmatch(r"(0|-?[1-9][0-9]{0,30})(\.0)?", str(row_id))):
             row_id = int(number[1])
         request = Request(**given | {"id": row_id})
-        if self.stops is not None:
-            request = dataclasses.replace(request, stop=(*request.stops, *self.stops))
-        if self.settings and (changes := _changes(extras, self.settings, read)):
+        if self.stops is not None and (stops := (*request.stops, *self.stops)) != request.stop:
+            request = dataclasses.replace(request, stop=stops)
+        if self.settings and (changes := _changes(extras, self.settings, is_table)):
             request = Customised(**vars(request), changes=changes)
         return InputRow(request, extras)
 
 
-def _as_it_is(field: str, value: Any) -> Any:
-    return value
-
-
-def _from_cell(field: str, value: Any) -> Any:
-    """A cell is text, unless it is JSON for a field that is a list, or for a chat."""
-    if not (isinstance(value, str) and value.lstrip().startswith(("[", "{"))):
+def _read(field: str, value: Any, is_table: bool) -> Any:
+    """A table's cell is text, unless it is JSON for a field that is a list, or for a chat."""
+    if not (is_table and isinstance(value, str) and value.lstrip().startswith(("[", "{"))):
         return value
     with suppress(InputError):
         found = parse_json(value, field)
         items = found if isinstance(found, list) else [None]
-        is_chat = items and all(isinstance(each, dict) and "role" in each for each in items)
-        is_stops = all(isinstance(each, str) for each in items)
+        is_chat = items and all(isinstance(item, dict) and "role" in item for item in items)
+        is_stops = all(isinstance(item, str) for item in items)
         if {"prompt": is_chat, "stop": is_stops}.get(field, field in LISTS):
             return found
     return value
@@ -123,26 +117,26 @@ def _is_batch_row(fields: Mapping[str, Any], field: str | None) -> bool:
     return all(fields.get(name) is None for name in PROMPT_FIELDS)
 
 
-def _take_prompt(fields: dict[str, Any], field: str | None, read: Read) -> dict[str, Any]:
+def _take_prompt(fields: dict[str, Any], field: str | None, is_table: bool) -> dict[str, Any]:
     """Removes the prompt from the fields, and gives it under the name that its form has."""
-    present = [name + " (null)" * (value is None) for name, value in fields.items()]
+    row = dict(fields)
     if field:
         found = {field: fields.pop(field) if field in fields else _follow(fields, field)}
     else:
         found = {name: fields.pop(name, None) for name in PROMPT_FIELDS}
     given = {
-        name: read(name if name in PROMPT_FIELDS else "prompt", value)
+        name: _read(name if name in PROMPT_FIELDS else "prompt", value, is_table)
         for name, value in found.items()
         if value is not None
     }
     if given.get("messages") == [] and len(given) > 1:
         del given["messages"]
     if not given:
+        present = [f"{name} (null)" if value is None else name for name, value in row.items()]
+        header = ", and a table's first line must name its columns" if is_table else ""
         raise InputError(
             f"no {' or '.join(found)} in a row that has {', '.join(present) or 'no fields'}; "
-            "--prompt-field names the field that holds the prompt"
-            + ", and a table's first line must name its columns"
-            * (read is _from_cell)
+            f"--prompt-field names the field that holds the prompt{header}"
         )
     if given.keys() == {"prompt", "messages"}:  # Chat data sets repeat the first turn that way.
         fields["prompt"] = given.pop("prompt")
@@ -156,12 +150,12 @@ def _follow(value: Any, path: str) -> Any:
     """What lies at a dotted path, in which a number is a place in a list."""
     for part in path.split("."):
         if isinstance(value, list):
-            value = {str(place): each for place, each in enumerate(value)}
+            value = {str(place): item for place, item in enumerate(value)}
         value = value.get(part) if isinstance(value, dict) else None
     return value
 
 
-def _changes(fields: Mapping[str, Any], settings: Resolved, read: Read) -> dict[str, Any]:
+def _changes(fields: Mapping[str, Any], settings: Resolved, is_table: bool) -> dict[str, Any]:
     """The row's own settings, checked, and without those that change nothing."""
     changes: dict[str, Any] = {}
     for field, value in fields.items():
@@ -169,7 +163,7 @@ def _changes(fields: Mapping[str, Any], settings: Resolved, read: Read) -> dict[
             values = OPTIONS[name].values
             if values.kind is int and re.fullmatch(r"-?[0-9]+\.0", str(value)):
                 value = str(value).removesuffix(".0")
-            value = values.read(field, read(field, value))
+            value = values.read(field, _read(field, value, is_table))
             if changes.setdefault(name, value) != value:
                 raise InputError(f"{field} is {value}, but another field says {changes[name]}")
     if str(fields.get("do_sample")).strip().lower() == "false":
@@ -179,13 +173,5 @@ def _changes(fields: Mapping[str, Any], settings: Resolved, read: Read) -> dict[
         changed = settings.override(changes)
     except Unsupported:  # The row fails by itself, and the others go on.
         return changes
-    return changes if changed.values != settings.values or _spells_out(changes, settings) else {}
-
-
-def _spells_out(changes: Mapping[str, Any], settings: Resolved) -> bool:
-    """Stored fingerprints count it as a change where a row names a causal model's own default."""
-    defaults = {**settings.conventions.defaults, "cache": EXACT}.items()
-    return any(
-        name != "sampler" and name not in settings.said.given
-        for name, _ in changes.items() & defaults
-    )
+    matters = changed.values != settings.values or spells_out_a_default(changes, settings)
+    return changes if matters else {}

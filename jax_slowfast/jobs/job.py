@@ -2,13 +2,11 @@
 
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from jax_slowfast.config.presets import as_config
 from jax_slowfast.config.settings import Settings
-from jax_slowfast.decoding.resolve import Resolved, resolve
+from jax_slowfast.decoding.resolve import resolve
 from jax_slowfast.engine.generator import Generator
 from jax_slowfast.engine.request import (
     Customised,
@@ -20,21 +18,11 @@ from jax_slowfast.engine.request import (
 )
 from jax_slowfast.errors import InputError
 from jax_slowfast.io.progress import progress
-from jax_slowfast.jobs.fingerprints import digest, model_digest
+from jax_slowfast.jobs.fingerprints import FORMAT_VERSION, PARTS, Fingerprints
 from jax_slowfast.jobs.inputs import InputRow
 from jax_slowfast.jobs.outputs import ResultFile, Sink
 from jax_slowfast.jobs.programs import Group, by_program
 from jax_slowfast.jobs.tally import WORK, Tally
-
-FORMAT_VERSION = 1
-"""Of result rows, where it leads the fingerprint, and of the stats."""
-PARTS = (
-    "release",
-    "model or dtype",
-    "choice of settings or plugin",
-    "input, --stop or --row-settings",
-)
-"""What each part of a fingerprint stands for. Under `n`, the sample's number follows them."""
 
 
 class Job:
@@ -63,8 +51,7 @@ class Job:
         self._likelihoods, self._watchers = likelihoods, watchers
         self._row_settings, self._canvas_tokens = row_settings, 0
         self.in_force = resolve(asked, self.resolved.conventions).in_force()
-        self._model_digest = model_digest(generator)
-        self._settings_digest = self._digest_of(self.resolved)
+        self._fingerprints = Fingerprints(generator, self.resolved, raw)
         self._finished: set[int] = set()
         self.tally = Tally(generator)
 
@@ -83,16 +70,17 @@ class Job:
             name = _name(input_row.request.id, input_row.request.sample)
             if found := earlier.pop(name, None):
                 offset, fingerprint, failed = found
-                pairs = zip(
-                    fingerprint.split("-"), self._fingerprint(input_row).split("-"), strict=False
-                )
-                for part, (theirs, ours) in zip(PARTS, pairs, strict=False):
-                    if theirs != ours:
-                        raise self._mismatch(output, name, part, theirs)
+                ours = self._fingerprints.of(*input_row)
+                if cause := self._fingerprints.mismatch(fingerprint, ours):
+                    raise InputError(
+                        f"cannot resume: the row with {name} in {output.file.name} came from "
+                        f"{cause}, delete the file, or use --overwrite or another output"
+                    )
                 if not failed:
                     output.keep(index, offset)
                     self._finished.add(index)
-        for name in earlier:
+        if earlier:
+            name = next(iter(earlier))
             raise InputError(
                 f"cannot resume: {output.file.name} holds the row with {name}, which this run's "
                 "input lacks; restore that row, the higher --limit or the earlier --n (rows with "
@@ -164,9 +152,8 @@ class Job:
         """With all its settings spelt out, since its group's are those of another row."""
         if not self._row_settings:
             return row.request
-        changes = dict.fromkeys(group.settings.given) | {
-            **settings_of(row.request, self.settings).given
-        }
+        changes = dict.fromkeys(group.settings.given)
+        changes.update(settings_of(row.request, self.settings).given)
         fields: Any = vars(row.request) | {"changes": changes}
         return Customised(**fields)
 
@@ -199,7 +186,7 @@ class Job:
             yield dataclasses.replace(result, index=taken + result.index)
 
     def _result_row(self, result: Result, source: InputRow) -> dict[str, Any]:
-        row = {**stored_fields(result), "fingerprint": self._fingerprint(source)}
+        row = {**stored_fields(result), "fingerprint": self._fingerprints.of(*source)}
         del row["index"]
         for name, value in source.extras.items():
             while name in row:
@@ -209,29 +196,6 @@ class Job:
             del row["error"]
         return row
 
-    def _digest_of(self, settings: Resolved) -> str:
-        return digest([settings.in_force(), self.raw, *settings.plugins.values()])
-
-    def _mismatch(self, output: ResultFile, name: str, part: str, theirs: str) -> InputError:
-        cause = f"another {part}; restore that"
-        if theirs == self._digest_without_the_preset():
-            cause = "plain SlowFast, the default before 0.3.0; add --sampler slowfast to go on"
-        return InputError(
-            f"cannot resume: the row with {name} in {output.file.name} came from {cause}, "
-            "delete the file, or use --overwrite or another output"
-        )
-
-    def _digest_without_the_preset(self) -> str | None:
-        with suppress(InputError):  # A flag may need the preset's blocks or cache.
-            return self._digest_of(resolve(as_config(self.settings), self.resolved.conventions))
-        return None
-
-    def _fingerprint(self, row: InputRow) -> str:
-        request = stored_fields(row.request)
-        sample = [request.pop("sample")] if "sample" in request else []
-        parts = self._model_digest, self._settings_digest, digest([request, row.extras]), *sample
-        return "-".join([f"v{FORMAT_VERSION}", *map(str, parts)])
-
 
 def _name(row_id: object, sample: object = None) -> str:
-    return f"id {row_id!r}" + f" and sample {sample}" * (sample is not None)
+    return f"id {row_id!r}" if sample is None else f"id {row_id!r} and sample {sample}"

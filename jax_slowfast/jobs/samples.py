@@ -17,4 +17,4 @@ class Samples:
 
     def __iter__(self) -> Iterator[InputRow]:
         for request, extras in self.rows:
-            yield from (InputRow(each, extras) for each in samples_of(request, self.settings))
+            yield from (InputRow(sample, extras) for sample in samples_of(request, self.settings))

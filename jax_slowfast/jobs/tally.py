@@ -48,8 +48,8 @@ class Tally:
     ) -> list[Result]:
         """All results in the input's order, for a caller to whom a failed request is an error."""
         results = list(self.measure(self.generator.generate_many(requests, settings, raw=raw)))
-        for result in (result for result in results if result.error):
-            raise InputError(f"the prompt with id {result.id!r} failed: {result.error}")
+        if failed := next((result for result in results if result.error), None):
+            raise InputError(f"the prompt with id {failed.id!r} failed: {failed.error}")
         return sorted(results, key=lambda result: result.index)
 
     @property

@@ -191,7 +191,8 @@ def test_a_stray_quote_does_not_swallow_rows(tmp_path):
     with pytest.raises(InputError, match=r'line 2: a " joins the 3 lines'):
         read(tmp_path, "a.tsv", 'id\tprompt\n1\t"Hello\n2\tb\n3\tBye"\n')
     (row,) = read(tmp_path, "a.tsv", 'id\tprompt\n1\t"Hello\nBye"\n')
-    assert row.request.prompt == "Hello\nBye"
+    (first_column,) = read(tmp_path, "a.tsv", 'prompt\tid\n"Hello\nBye"\t1\n')
+    assert row.request.prompt == first_column.request.prompt == "Hello\nBye"
 
 
 @pytest.mark.parametrize(

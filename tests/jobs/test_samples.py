@@ -35,8 +35,8 @@ def test_samples_differ_and_the_first_is_the_answer_without_n(tmp_path, capsys):
     assert "id 0 and sample 2" in capsys.readouterr().err
 
     write_rows(source, [{"prompt": "w1", "n": 2}, {"prompt": "w2"}])
-    own = run("--row-settings")
-    assert [row["text"] for row in own] == [three[n]["text"] for n in (0, 1, 3)]
+    by_row = run("--row-settings")
+    assert [row["text"] for row in by_row] == [three[n]["text"] for n in (0, 1, 3)]
 
     assert generate.main([*DRAWN, "--prompt", "w1", "--n", "2", "--temperature", "0"]) == 0
     printed = capsys.readouterr()
@@ -48,9 +48,9 @@ def test_the_library_numbers_prompts_and_samples():
     model, config = sf.TextModel(generator("llada-tiny")), {"gen_length": 16, "temperature": 3}
     found = sorted(
         model.generate_many(["w1", None, sf.Request("w1", id=0, sample=1)], config, n=2),
-        key=lambda each: (each.index, each.sample),
+        key=lambda result: (result.index, result.sample),
     )
-    assert [(each.index, each.id, each.sample, bool(each.error)) for each in found] == [
+    assert [(result.index, result.id, result.sample, bool(result.error)) for result in found] == [
         *[(0, 0, 0, False), (0, 0, 1, False), (1, 1, 0, True), (1, 1, 1, True)],
         *[(2, 0, 1, False), (2, 0, 2, False)],
     ]
@@ -81,7 +81,7 @@ def test_pass_at_k_and_the_majority(tmp_path, monkeypatch, task, gold, spell):
     assert (figures["rows"], figures["score"], figures["majority_vote"]) == (4, 0.25, 0.5)
     assert figures["pass_at_k"] == pytest.approx({"1": 0.25, "2": (5 / 6 + 1) / 4, "4": 0.75})
     samples = read_rows(tmp_path / "out" / f"{task}.default.samples.jsonl")
-    assert [(each["sample"], *each["responses"]) for each in samples] == [
+    assert [(row["sample"], *row["responses"]) for row in samples] == [
         (n % 4, text) for n, text in enumerate(texts)
     ]
     assert "| 75.0 " in (tmp_path / "out" / "results.md").read_text()
