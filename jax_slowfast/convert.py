@@ -3,7 +3,5 @@
 from jax_slowfast.cli import shell
 from jax_slowfast.cli.convert import main
 
-__all__ = ["main"]
-
 if __name__ == "__main__":
     shell.exit_process(main())

@@ -1,23 +1,21 @@
 """Holds a conversation with a model in the terminal."""
 
-from __future__ import annotations
-
-import argparse
 import signal
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
-from pathlib import Path
+
+from prompt_toolkit import PromptSession
+from prompt_toolkit.output import create_output
 
 from jax_slowfast.checkpoint.tokenizer import Tokenizer
 from jax_slowfast.cli import flags, shell
-from jax_slowfast.cli.launch import OpenModel, launch
-from jax_slowfast.config.settings import Settings
+from jax_slowfast.cli.launch import open_model
 from jax_slowfast.errors import InputError
 from jax_slowfast.io.terminal import notice, print_utf8, printable
 from jax_slowfast.serving.conversation import Conversation
+from jax_slowfast.viz.terminal import LiveCanvas
 
 KEYS = "Ctrl-C stops an answer, /clear starts anew, and /exit or Ctrl-D ends the chat"
 
@@ -35,21 +33,15 @@ def build_parser() -> shell.Parser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    return shell.exit_status(_start, argv)
+    return shell.exit_status(_chat, argv)
 
 
-def _start(argv: Sequence[str] | None) -> int:
+def _chat(argv: Sequence[str] | None) -> int:
     arguments = flags.parse(build_parser, argv)
     if arguments.batch_size not in (None, 1):
         raise InputError("--batch-size would have no effect: a chat is one sequence")
     arguments.batch_size = 1
-    return launch(arguments, partial(_chat, flags.settings_from(arguments)))
-
-
-def _chat(settings: Settings, arguments: argparse.Namespace, _: Path, open_model: OpenModel) -> int:
-    from jax_slowfast.serving.conversation import Conversation
-
-    generator = open_model()
+    settings, generator = flags.settings_from(arguments), open_model(arguments)
     conversation = Conversation(
         generator,
         settings,
@@ -74,9 +66,6 @@ def _chat(settings: Settings, arguments: argparse.Namespace, _: Path, open_model
 
 
 def _typed() -> Iterator[str]:
-    from prompt_toolkit import PromptSession
-    from prompt_toolkit.output import create_output
-
     notice(KEYS)
     session: PromptSession[str] = PromptSession("\n> ", output=create_output(sys.stderr))
     while True:
@@ -97,8 +86,6 @@ def _piped() -> Iterator[str]:
 
 
 def _answer(conversation: Conversation, text: str, tokenizer: Tokenizer) -> None:
-    from jax_slowfast.viz.terminal import LiveCanvas
-
     live = LiveCanvas(tokenizer) if sys.stdout.isatty() and sys.stderr.isatty() else None
     frame, began = None, time.perf_counter()
     with _interrupt_as_a_flag() as is_stopped:

@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
+from jax_slowfast.checkpoint.source import DEMO
+from jax_slowfast.cli.runtime import prepare_jax
 from jax_slowfast.cli.shell import Parser
 from jax_slowfast.config.plugins import load_plugin
 from jax_slowfast.config.presets import ConfigName, chosen_settings, presets
@@ -22,6 +24,12 @@ WHICH_DEFAULTS = (
     "With neither --config nor --sampler, a bidirectional model runs the preset named default, and "
     "flags go on top of it. The defaults below hold once either is given."
 )
+REPEATING_CONFIG = {
+    "one": "",
+    "many": "; repeat it to compare",
+    "served": "; repeat it for requests to choose from "
+    "(default: the model's own, with balanced and fast)",
+}
 
 
 def parse(build_parser: Callable[[], Parser], argv: Sequence[str] | None) -> argparse.Namespace:
@@ -29,8 +37,6 @@ def parse(build_parser: Callable[[], Parser], argv: Sequence[str] | None) -> arg
     parser = build_parser()
     if not (plugins := parser.peek("--plugin", argv)):
         return parser.parse(argv)
-
-    from jax_slowfast.cli.runtime import prepare_jax
 
     prepare_jax()  # A plugin may make an array, after which it would be too late.
     for plugin in dict.fromkeys(plugins):
@@ -46,7 +52,7 @@ def add_model_flags(
     parser.set_defaults(versus=[])
     add(
         "--model",
-        default="demo",
+        default=DEMO,
         help="a hub id, a folder or gs:// path (published or converted), or demo (default: demo)",
     )
     if many_models:
@@ -108,12 +114,10 @@ def add_prompt_limit_flag(group: argparse._ArgumentGroup) -> None:
 
 
 def add_settings_flags(
-    parser: argparse.ArgumentParser, *, configs: Literal["none", "one", "many"] = "one"
+    parser: argparse.ArgumentParser, *, configs: Literal["none", "one", "many", "served"] = "one"
 ) -> None:
     """One flag for each field of `Settings`, grouped by the sampler or cache that it belongs to."""
-    about = (
-        WHICH_DEFAULTS if "--config" in parser._option_string_actions or configs != "none" else None
-    )
+    about = None if configs == "none" else WHICH_DEFAULTS
     groups: dict[Any, Any] = {None: parser.add_argument_group("sampling", about)}
     groups[None].add_argument(
         "--plugin",
@@ -125,9 +129,9 @@ def add_settings_flags(
         groups[None].add_argument(
             "--config",
             type=ConfigName,
-            action="append" if configs == "many" else "store",
+            action="store" if configs == "one" else "append",
             help=f"a JSON file of settings, or {', '.join(presets())}; flags override it"
-            + "; repeat it to compare" * (configs == "many"),
+            + REPEATING_CONFIG[configs],
         )
     for name, option in OPTIONS.items():
         if option.kind and not option.owners:
@@ -137,7 +141,7 @@ def add_settings_flags(
         if title not in groups:
             groups[title] = parser.add_argument_group(title)
         default = "" if option.default is None else f" (default: {option.default})"
-        text = option.help + default + "; repeatable" * bool(option.values.item)
+        text = option.help + default + ("; repeatable" if option.values.item else "")
         try:
             groups[title].add_argument(flag, help=text.replace("%", "%%"), **_how(option.values))
         except argparse.ArgumentError:

@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from jax_slowfast.checkpoint.source import DEMO
 from jax_slowfast.cli import flags, shell
 from jax_slowfast.cli.launch import OpenModel, launch
 from jax_slowfast.config.settings import Settings
@@ -21,6 +22,7 @@ from jax_slowfast.jobs.inputs import InputRow, setting_for
 from jax_slowfast.jobs.job import Job
 from jax_slowfast.jobs.outputs import ResultFile, Sink, StandardOutput
 from jax_slowfast.jobs.samples import Samples
+from jax_slowfast.viz.page import render
 from jax_slowfast.viz.terminal import LiveCanvas
 
 SAMPLE_QUESTION = (
@@ -71,6 +73,8 @@ def _start(argv: Sequence[str] | None) -> int:
     for stop in (stop for stop in arguments.stop if "\\n" in stop):
         notice(f"note: --stop {stop} is taken as typed; in bash, a line break is $'\\n'")
     flags.check_prompt_field(arguments)
+    if arguments.input is None and arguments.prompt is None and arguments.model != DEMO:
+        raise InputError("give --prompt or --input")
     if arguments.row_settings and arguments.input is None:
         raise InputError("--row-settings needs --input")
     if arguments.resume and not arguments.output:
@@ -91,8 +95,6 @@ def _generate(
     alone = not _gives_rows(arguments, settings)
     total = _check_rows(rows, arguments)
 
-    from jax_slowfast.jobs.job import Job
-
     generator = open_model()
     checkpoint, live = generator.checkpoint, None
     watchers: list[Callable[[Frame], None]] = []
@@ -100,8 +102,6 @@ def _generate(
     if trace:
         watchers.append(frames.append)
     if alone and sys.stdout.isatty() and sys.stderr.isatty():
-        from jax_slowfast.viz.terminal import LiveCanvas
-
         live = LiveCanvas(checkpoint.tokenizer)
         watchers.append(live.show)
     job = Job(
@@ -133,13 +133,8 @@ def _generate(
     if trace:
         _write_trace(trace, frames, job)
     if stats:
-        stats.write(
-            json.dumps(
-                {**job.stats(), "stop": arguments.stop, "row_settings": arguments.row_settings},
-                indent=2,
-            )
-            + "\n"
-        )
+        figures = {**job.stats(), "stop": arguments.stop, "row_settings": arguments.row_settings}
+        stats.write(json.dumps(figures, indent=2) + "\n")
     if (errors := job.tally.counts["errors"]) and not alone:
         notice(f"{errors} of {total} rows failed: see their error field")
     return shell.SOME_ROWS_FAILED if errors else 0
@@ -150,9 +145,7 @@ def _gives_rows(arguments: argparse.Namespace, settings: Settings) -> bool:
     return arguments.input is not None or (settings.n or 1) > 1
 
 
-def _write_trace(file: OutputFile, frames: Sequence[Frame], job: "Job") -> None:
-    from jax_slowfast.viz.page import render
-
+def _write_trace(file: OutputFile, frames: Sequence[Frame], job: Job) -> None:
     if not (frames and (result := frames[-1].result)) or result.error:
         notice(f"note: {file.name} is not written, since there was no answer to watch")
         return
@@ -214,8 +207,6 @@ def _rows(
 ) -> Iterable[InputRow]:
     if arguments.input is not None:
         return flags.input_file(arguments, scratch, arguments.stop, beneath)
-    if arguments.prompt is None and arguments.model != "demo":
-        raise InputError("give --prompt or --input")
     prompt = SAMPLE_QUESTION if arguments.prompt is None else arguments.prompt
     return [InputRow(Request(prompt, id=0, stop=arguments.stop), {})]
 
@@ -225,7 +216,7 @@ class _PrintAnswer:
     """Prints a lone prompt's answer, and passes its row on to the output file, if there is one."""
 
     file: Sink | None
-    live: "LiveCanvas | None"
+    live: LiveCanvas | None
     """Prints the answer itself, in a terminal."""
 
     def add(self, index: int, row: dict[str, Any]) -> None:

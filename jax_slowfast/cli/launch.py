@@ -1,6 +1,4 @@
-"""Starts a sampling command, on one host or on many. JAX is imported only when it is needed."""
-
-from __future__ import annotations
+"""Starts a sampling command, on one host or on many."""
 
 import argparse
 import tempfile
@@ -9,8 +7,11 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any, Protocol
 
+from jax_slowfast.checkpoint.reader import Checkpoint
+from jax_slowfast.checkpoint.source import DEMO_FOLDER
+from jax_slowfast.cli.runtime import note_idle_accelerator, prepare_jax
 from jax_slowfast.cli.shell import INTERRUPTED, NOTHING_RAN
-from jax_slowfast.engine.devices.hosts import Hosts
+from jax_slowfast.engine.devices.hosts import Hosts, Leader, follow
 from jax_slowfast.engine.generator import Generator
 from jax_slowfast.errors import InputError
 from jax_slowfast.io.terminal import notice
@@ -40,18 +41,15 @@ def launch(arguments: argparse.Namespace, command: Command) -> int:
 
     def run(hosts: Hosts | None = None) -> int:
         with tempfile.TemporaryDirectory() as scratch:
-            return command(arguments, Path(scratch), cache(partial(_open_model, arguments, hosts)))
+            return command(arguments, Path(scratch), cache(partial(open_model, arguments, hosts)))
 
     if not arguments.distributed:
         return run()
 
-    from jax_slowfast.cli.runtime import prepare_jax
-    from jax_slowfast.engine.devices.hosts import Hosts, follow
-
     prepare_jax()
     hosts = Hosts(arguments.coordinator, arguments.hosts, arguments.host_index)
     if hosts.index:
-        return follow(hosts, partial(_open_model, arguments, None))
+        return follow(hosts, partial(open_model, arguments))
     status = NOTHING_RAN
     try:
         status = run(hosts)
@@ -76,23 +74,18 @@ def _check_host_flags(arguments: argparse.Namespace) -> None:
         raise InputError(f"--coordinator must look like 10.0.0.1:8476, not {address!r}")
 
 
-def _open_model(
-    arguments: argparse.Namespace, leading: Hosts | None, name: str | None = None
+def open_model(
+    arguments: argparse.Namespace, leading: Hosts | None = None, name: str | None = None
 ) -> Generator:
-    from jax_slowfast.checkpoint.reader import Checkpoint
-    from jax_slowfast.cli.runtime import note_idle_accelerator, prepare_jax
-    from jax_slowfast.engine.devices.hosts import Leader
-    from jax_slowfast.engine.generator import Generator
-
     prepare_jax()
     note_idle_accelerator()
-    if (name or arguments.model) == "demo":
-        notice(DEMO_NOTICE)
 
     def given(*flags: str) -> dict[str, Any]:
         return {flag: getattr(arguments, flag) for flag in flags}
 
-    own = {} if name else given("adapter", "chat", "variant")
-    checkpoint = Checkpoint(name or arguments.model, quantize=arguments.quantize, **own)
+    of_the_first = {} if name else given("adapter", "chat", "variant")
+    checkpoint = Checkpoint(name or arguments.model, quantize=arguments.quantize, **of_the_first)
+    if checkpoint.source.folder == DEMO_FOLDER:
+        notice(DEMO_NOTICE)
     options = given("dtype", "mesh", "batch_size", "context_length")
     return Leader(checkpoint, leading, **options) if leading else Generator(checkpoint, **options)

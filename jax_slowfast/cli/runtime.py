@@ -32,7 +32,7 @@ def note_idle_accelerator() -> None:
     """Says so if the machine has an accelerator that JAX has no plugin for."""
     if jax.default_backend() != "cpu" or os.environ.get("JAX_PLATFORMS") == "cpu":
         return
-    has_tpu = any(_pci_id(each) in TPU_PCI_IDS for each in SYSTEM.glob("sys/bus/pci/devices/*"))
+    has_tpu = any(_pci_id(path) in TPU_PCI_IDS for path in SYSTEM.glob("sys/bus/pci/devices/*"))
     has_gpu = any((SYSTEM / name).exists() for name in NVIDIA_FILES)
     gpu_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
     if has_tpu or (has_gpu and not gpu_hidden):

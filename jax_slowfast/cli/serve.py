@@ -1,21 +1,18 @@
 """Answers the OpenAI API with a model, and shows a chat page."""
 
-from __future__ import annotations
-
 import argparse
 import os
 import re
 from collections.abc import Sequence
 from functools import partial
 from importlib.util import find_spec
-from pathlib import Path
 
 from jax_slowfast.cli import flags, shell
-from jax_slowfast.cli.launch import OpenModel, launch
-from jax_slowfast.config.presets import ConfigName, presets
+from jax_slowfast.cli.launch import open_model
 from jax_slowfast.config.values import COUNT, Values
 from jax_slowfast.errors import InputError
 from jax_slowfast.serving.model import ServedModel
+from jax_slowfast.serving.presets import DEFAULT, extra_settings, served_settings
 
 KEY_VARIABLE = "SLOWFAST_API_KEY"
 
@@ -29,14 +26,6 @@ def build_parser() -> shell.Parser:
     add("--api-key", metavar="KEY", help=f"what requests must send (default: ${KEY_VARIABLE})")
     add("--served-model-name", metavar="NAME", help="its name in the API (default: --model)")
     add(
-        "--config",
-        type=ConfigName,
-        action="append",
-        default=[],
-        help=f"a JSON file of settings, or {', '.join(presets())}; flags override it; repeat it "
-        "for requests to choose from (default: the model's own, with balanced and fast)",
-    )
-    add(
         "--max-queue",
         type=int,
         default=1024,
@@ -45,15 +34,15 @@ def build_parser() -> shell.Parser:
     )
     flags.add_prompt_limit_flag(group)
     flags.add_model_flags(parser, many_hosts=False)
-    flags.add_settings_flags(parser, configs="none")
+    flags.add_settings_flags(parser, configs="served")
     return parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    return shell.exit_status(_start, argv)
+    return shell.exit_status(_serve, argv)
 
 
-def _start(argv: Sequence[str] | None) -> int:
+def _serve(argv: Sequence[str] | None) -> int:
     arguments = flags.parse(build_parser, argv)
     if not all(map(find_spec, ("starlette", "uvicorn", "prometheus_client"))):
         raise InputError("serve needs the serve extra: in the clone, run pip install '.[serve]'")
@@ -64,14 +53,11 @@ def _start(argv: Sequence[str] | None) -> int:
     # An empty key is most likely a variable that was never set, and must not mean no key.
     if arguments.api_key is not None and not re.fullmatch(r"[!-~]+", arguments.api_key):
         raise InputError(f"--api-key or {KEY_VARIABLE} must be ASCII with no spaces, and not empty")
-    return launch(arguments, _serve)
 
-
-def _serve(arguments: argparse.Namespace, _: Path, open_model: OpenModel) -> int:
-    from jax_slowfast.serving.server import serve
+    from jax_slowfast.serving.server import serve  # It needs the serve extra.
 
     serve(
-        partial(_load, arguments, open_model),
+        partial(_load, arguments),
         host=arguments.host,
         port=arguments.port,
         api_key=arguments.api_key,
@@ -80,12 +66,9 @@ def _serve(arguments: argparse.Namespace, _: Path, open_model: OpenModel) -> int
     return 0
 
 
-def _load(arguments: argparse.Namespace, open_model: OpenModel) -> ServedModel:
-    from jax_slowfast.serving.model import ServedModel
-    from jax_slowfast.serving.presets import DEFAULT, extra_settings, served_settings
-
-    generator = open_model()
-    chosen = served_settings(generator, arguments.config, flags.given_settings(arguments))
+def _load(arguments: argparse.Namespace) -> ServedModel:
+    generator = open_model(arguments)
+    chosen = served_settings(generator, arguments.config or [], flags.given_settings(arguments))
     return ServedModel(
         generator,
         chosen,

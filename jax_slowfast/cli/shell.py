@@ -47,8 +47,9 @@ class Parser(argparse.ArgumentParser):
         return getattr(lenient.parse_known_args(argv)[0], flag)
 
     def error(self, message: str) -> NoReturn:
-        dashed = message.endswith("expected one argument")
-        raise InputError(message + "; join a value that starts with - to its flag with =" * dashed)
+        if message.endswith("expected one argument"):  # argparse gives only its message.
+            message += "; join a value that starts with - to its flag with ="
+        raise InputError(message)
 
 
 class _Notices(logging.Handler):

@@ -1,20 +1,31 @@
-"""The routes."""
+"""The routes, and who may use them."""
 
 import base64
 import hashlib
+import hmac
+import ipaddress
+from dataclasses import dataclass
 from importlib.resources import files
 
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.applications import Starlette
+from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, Response
 from starlette.routing import Route
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from jax_slowfast.serving.errors import ApiError
 from jax_slowfast.serving.exchange import Endpoint
 from jax_slowfast.serving.service import Service
 from jax_slowfast.serving.transport import error_response, json_response
+
+OPEN_PATHS = ("/", "/health")
+FOREIGN_HOST = (
+    "without --api-key, this server answers only to localhost or its address, "
+    "and the Host header names something else"
+)
 
 
 def build_app(service: Service) -> Starlette:
@@ -23,8 +34,8 @@ def build_app(service: Service) -> Starlette:
     async def page(_: Request) -> Response:
         return HTMLResponse(html, headers={"Content-Security-Policy": _policy(html)})
 
-    async def health(_: Request) -> Response:
-        service.check_ready()
+    async def health(request: Request) -> Response:
+        _ = service.model  # It raises a 503 while the model loads.
         return json_response({"status": "ok"})
 
     async def models(_: Request) -> Response:
@@ -48,6 +59,38 @@ def build_app(service: Service) -> Starlette:
         Route("/v1/chat/completions", Endpoint(service, chat=True), methods=["POST"]),
     ]
     return Starlette(routes=routes, exception_handlers={ApiError: _refuse, HTTPException: _refuse})
+
+
+@dataclass(frozen=True)
+class Guard:
+    app: ASGIApp
+    api_key: str | None
+    on_loopback: bool
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        error = None if scope["path"] in OPEN_PATHS else self._refusal(Headers(scope=scope))
+        await (error_response(error) if error else self.app)(scope, receive, send)
+
+    def _refusal(self, headers: Headers) -> ApiError | None:
+        if self.api_key:
+            scheme, _, key = headers.get("authorization", "").partition(" ")
+            is_right = hmac.compare_digest(key.strip().encode("latin-1"), self.api_key.encode())
+            if not (is_right and scheme.lower() == "bearer"):
+                message = "the API key is missing or wrong: send it as Authorization: Bearer KEY"
+                return ApiError(message, status=401, code="invalid_api_key")
+        elif self.on_loopback and not _is_own_name(headers.get("host", "localhost")):
+            return ApiError(FOREIGN_HOST, status=403)
+        return None
+
+
+def _is_own_name(host: str) -> bool:
+    """Any other name could be a web site's, which has pointed it here (DNS rebinding)."""
+    name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
+    try:
+        ipaddress.ip_address(name)
+    except ValueError:
+        return name.lower() == "localhost"
+    return True
 
 
 async def _refuse(request: Request, error: Exception) -> Response:

@@ -9,7 +9,7 @@ from jax_slowfast.engine.engine import Engine
 from jax_slowfast.engine.generator import Generator
 from jax_slowfast.engine.request import Frame, Request
 from jax_slowfast.errors import PromptTooLong
-from jax_slowfast.serving.presets import DEFAULT, prompt_limit, sized
+from jax_slowfast.serving.presets import DEFAULT, batch_sizes, prompt_limit
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +37,7 @@ class Conversation:
         self._room = min(limit, generator.context_length - settings.gen_length)
         # Both refuse what cannot work, before any weight loads.
         self._fitted("Hello")
-        sized(generator, {DEFAULT: self._engine.settings}, {}, self._room)
+        batch_sizes(generator, {DEFAULT: self._engine.settings}, {}, self._room)
         self._engine.reserve(self._room, slots=1, requests=1)
 
     def clear(self) -> None:

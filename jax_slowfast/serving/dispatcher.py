@@ -73,7 +73,8 @@ class Dispatcher:
         """Steps the presets in turn, one step each, for as long as the HTTP server lives."""
         while server.is_alive():
             self._woken.clear()
-            if not (busy := [k for k, each in self.model.engines.items() if each.has_work]):
+            busy = [preset for preset, engine in self.model.engines.items() if engine.has_work]
+            if not busy:
                 self._woken.wait(0.1)
             for preset in busy:
                 self._step(preset)

@@ -57,7 +57,7 @@ class _Exchange:
         with service.places(query.choices - 1):
             sequences = await preparing(model.sequences, query, preset)
             choices = await self._choices(query, sequences)
-            running = [] if query.max_tokens == 0 else sequences
+            running = [] if query.length == 0 else sequences
             with service.dispatcher.mailbox(preset, running) as mailbox:
                 await preparing(service.dispatcher.submit, preset, running)
                 send = self._stream if query.stream else self._whole
@@ -67,11 +67,11 @@ class _Exchange:
         service, model = self._service, self._service.model
         scored: list[list[Token]] = [[] for _ in query.requests]
         if model.scorer and query.echo and query.logprobs:
-            firsts = sequences[:: query.n]
-            scored = [await service.scoring(model.scorer.score, each.prompt) for each in firsts]
+            prompts = [sequence.prompt for sequence in sequences[:: query.n]]
+            scored = [await service.scoring(model.scorer.score, prompt) for prompt in prompts]
         choices = (
-            Choice(index, each, query, model.generator.detokenizer, scored[each.index])
-            for index, each in enumerate(sequences)
+            Choice(index, sequence, query, model.generator.detokenizer, scored[sequence.index])
+            for index, sequence in enumerate(sequences)
         )
         return await service.decoding(list, choices)
 
@@ -80,14 +80,16 @@ class _Exchange:
     ) -> AsyncIterator[Json]:
         """The choices' entries as they come, until every answer has ended."""
         service, metrics = self._service, self._service.metrics
-        by_sequence, is_first = {each.sequence: each for each in choices}, True
+        by_sequence, is_first = {choice.sequence: choice for choice in choices}, True
 
         def update(outputs: list[Output]) -> list[Json]:
-            return [*filter(None, (by_sequence[each.sequence].update(each) for each in outputs))]
+            entries = (by_sequence[output.sequence].update(output) for output in outputs)
+            return [*filter(None, entries)]
 
-        for choice in choices if query.max_tokens == 0 else ():
-            yield choice.finish(Result(index=0, id=0, finish_reason="length"))
-        while not all(each.result for each in choices):
+        if query.length == 0:
+            for choice in choices:
+                yield choice.finish(Result(index=0, id=0, finish_reason="length"))
+        while not all(choice.result for choice in choices):
             entries = await service.decoding(update, await mailbox.take())
             if entries and is_first:
                 metrics.first_text.observe(time.perf_counter() - self._began)
@@ -101,7 +103,7 @@ class _Exchange:
     async def _whole(
         self, query: Query, choices: list[Choice], entries: AsyncIterator[Json]
     ) -> None:
-        ended = sorted([each async for each in entries], key=lambda each: each["index"])
+        ended = sorted([entry async for entry in entries], key=lambda entry: entry["index"])
         head = envelope(query, self._service.model.name)
         await self._reply.whole(head | {"choices": ended, "usage": usage_of(choices)})
 
@@ -111,8 +113,9 @@ class _Exchange:
         reply, head = self._reply, envelope(query, self._service.model.name)
         head |= {"usage": None} if query.include_usage else {}
         await reply.open_stream()
-        for choice in choices if query.chat else ():
-            await reply.event(head | {"choices": [choice.opening()]})
+        if query.chat:
+            for choice in choices:
+                await reply.event(head | {"choices": [choice.opening()]})
         async for entry in entries:
             await reply.event(head | {"choices": [entry]})
         if query.include_usage:

@@ -1,7 +1,5 @@
 """Log-probabilities: of a prompt's tokens by one causal pass, and of an answer's by confidence."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from functools import partial
@@ -39,19 +37,16 @@ class PromptScorer:
     """For a model that is causal by token. It compiles when it is made."""
 
     def __init__(self, generator: Generator, width: int) -> None:
-        self._tokenizer, self._replica = (
-            generator.checkpoint.tokenizer,
-            generator.replicas[0],
-        )
+        self._tokenizer, self._replica = generator.checkpoint.tokenizer, generator.replicas[0]
         self._programs: dict[int, jax.stages.Compiled] = {}
-        for each in sorted({min(SHORT_PROMPT, width), width}):
-            trace = partial(log_probs.trace, self._replica.model, _batch([0], each), None)
-            title = f"the pass that scores prompts of {each} tokens"
-            (self._programs[each],) = generator.replicas.compile(title, {self._replica: trace})
+        for size in sorted({min(SHORT_PROMPT, width), width}):
+            trace = partial(log_probs.trace, self._replica.model, _batch([0], size), None)
+            title = f"the pass that scores prompts of {size} tokens"
+            (self._programs[size],) = generator.replicas.compile(title, {self._replica: trace})
         self.bytes_needed = peak_bytes(self._programs[width]) - generator.plan.weight_bytes
 
     def score(self, ids: Sequence[int]) -> list[Token]:
-        width = min(each for each in self._programs if each >= len(ids))
+        width = min(size for size in self._programs if size >= len(ids))
         run = partial(self._programs[width], self._replica.model, _batch(ids, width), None)
         # On the replica's thread, so that the pass falls between two steps.
         scores = self._replica.thread.submit(lambda: jax.device_get(run())).result()

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import PurePath
 from typing import Any
 
-from jax_slowfast.config.settings import shortened, without_idle_filters
+from jax_slowfast.config.settings import Settings, shortened, without_idle_filters
 from jax_slowfast.decoding.resolve import Resolved, resolve
 from jax_slowfast.engine.batch.scheduler import context_width_for
 from jax_slowfast.engine.engine import Engine
@@ -20,7 +20,7 @@ from jax_slowfast.errors import InputError, PromptTooLong
 from jax_slowfast.models.causality import Causality
 from jax_slowfast.serving.errors import ApiError
 from jax_slowfast.serving.logprobs import PromptScorer
-from jax_slowfast.serving.presets import Preset, prompt_limit, sized
+from jax_slowfast.serving.presets import batch_sizes, prompt_limit
 from jax_slowfast.serving.query import Query, blaming
 
 CHARACTERS_A_TOKEN = 32
@@ -50,9 +50,10 @@ class ServedModel:
         if generator.checkpoint.conventions.causality is Causality.TOKENS:
             self.scorer = PromptScorer(generator, context_width_for(self.prompt_limit))
             reserved = self.scorer.bytes_needed
-        self.presets = sized(generator, chosen, extras, self.prompt_limit, reserved)
+        self.slots = batch_sizes(generator, chosen, extras, self.prompt_limit, reserved)
         # All compile before any takes its KV cache, since a GPU's autotuner needs the room.
-        self.engines = {name: self._engine(each) for name, each in self.presets.items()}
+        served = {**chosen, **extras}
+        self.engines = {name: self._engine(served[name], n) for name, n in self.slots.items()}
         for engine in self.engines.values():
             # A program's first call is slow, and is where a lack of memory would show.
             trial = engine.add_request(Request(prompt_ids=[0]))
@@ -68,8 +69,12 @@ class ServedModel:
             "owned_by": "slowfast",
             "max_prompt_tokens": self.prompt_limit,
             "presets": [
-                {"name": name, "max_tokens": each.settings.gen_length, "batch_size": each.slots}
-                for name, each in self.presets.items()
+                {
+                    "name": name,
+                    "max_tokens": engine.settings.gen_length,
+                    "batch_size": self.slots[name],
+                }
+                for name, engine in self.engines.items()
             ],
         }
 
@@ -80,16 +85,16 @@ class ServedModel:
 
     def preset_for(self, query: Query) -> str:
         self.check_name(query.model)
-        if query.preset is not None and query.preset not in self.presets:
-            raise ApiError(f"preset must be one of {', '.join(self.presets)}", "preset")
-        return query.preset or next(iter(self.presets))
+        if query.preset is not None and query.preset not in self.engines:
+            raise ApiError(f"preset must be one of {', '.join(self.engines)}", "preset")
+        return query.preset or next(iter(self.engines))
 
     def sequences(self, query: Query, preset: str) -> list[Sequence]:
         """One for each choice. With a seed, they are those of `generate` on the same prompts."""
         if query.echo and query.logprobs and not self.scorer:
             raise ApiError(NO_PROMPT_LOGPROBS, "logprobs", code="unsupported_parameter")
         settings = self._settings(query, preset)
-        requests = [self._tokenised(each, settings, query.chat) for each in query.requests]
+        requests = [self._tokenised(request, settings, query.chat) for request in query.requests]
         with blaming(query.constraint_field):
             Constraint.of(settings, self.generator.checkpoint.tokenizer)
         engine, sequences = self.engines[preset], []
@@ -99,30 +104,31 @@ class ServedModel:
                 sequences.append(engine.encode(choice, index, settings, streams=query.stream))
         return sequences
 
-    def _engine(self, preset: Preset) -> Engine:
-        engine = Engine(self.generator, (settings := preset.settings).said)
+    def _engine(self, settings: Resolved, slots: int) -> Engine:
+        engine = Engine(self.generator, settings.said)
         speculates = settings.speculate or settings.sampler == "self-speculative"
         constraints = not speculates and _reads_bytes(self.generator)
-        engine.reserve(self.prompt_limit, preset.slots, constraints=constraints, steerable=True)
+        engine.reserve(self.prompt_limit, slots, constraints=constraints, steerable=True)
         return engine
 
     def _settings(self, query: Query, preset: str) -> Resolved:
-        base = self.presets[preset].settings
-        changes = without_idle_filters(query.changes, base.said)
-        if query.max_tokens is not None:
-            if query.max_tokens > base.gen_length:
+        engine = self.engines[preset]
+        base = engine.settings
+        said, changes = base.said, without_idle_filters(query.changes, base.said)
+        if query.length is not None:
+            if query.length > base.gen_length:
                 raise ApiError(
-                    f"max_tokens is {query.max_tokens}, over this server's limit of "
+                    f"max_tokens is {query.length}, over this server's limit of "
                     f"{base.gen_length}, which --gen-length sets",
                     "max_tokens",
                 )
-            base = resolve(shortened(base.said, max(1, query.max_tokens)), base.conventions)
+            said = shortened(said, max(1, query.length))
         if changes.get("temperature", base.temperature):
             changes.setdefault("seed", secrets.randbits(64))
-        settings, engine = base.override(changes), self.engines[preset]
+        settings = resolve(said.override(changes), base.conventions)
         if engine.accepts(settings):
             return settings
-        names = [k for k, v in changes.items() if _needs_compiling(engine, base, {k: v})]
+        names = [k for k, v in changes.items() if _needs_compiling(engine, said, {k: v})]
         names = names or [*changes] or ["max_tokens"]
         raise ApiError(
             f"{' and '.join(names)} would need another program than that of the preset {preset}, "
@@ -143,7 +149,7 @@ class ServedModel:
                 raise PromptTooLong(message, field)
 
         texts = [request.prompt or "", request.suffix]
-        texts += [each["role"] + each["content"] for each in request.messages or ()]
+        texts += [turn["role"] + turn["content"] for turn in request.messages or ()]
         check(sum(map(len, texts)), limit * CHARACTERS_A_TOKEN, "characters")
         with blaming(field):
             continues = settings.continue_final_message
@@ -162,7 +168,7 @@ def _reads_bytes(generator: Generator) -> bool:
     return False
 
 
-def _needs_compiling(engine: Engine, base: Resolved, change: Mapping[str, Any]) -> bool:
+def _needs_compiling(engine: Engine, said: Settings, change: Mapping[str, Any]) -> bool:
     with suppress(InputError):  # The change makes sense only beside another.
-        return not engine.accepts(base.override(change))
+        return not engine.accepts(resolve(said.override(change), engine.settings.conventions))
     return False

@@ -1,11 +1,8 @@
 """Chooses what a server compiles: its presets, their batch sizes and the longest prompt."""
 
-from __future__ import annotations
-
 import logging
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -21,12 +18,6 @@ ROOMY_PROMPTS, TIGHT_PROMPTS = (2048, 1024), (1024, 512, 256, 64)
 the latter with memory for one sequence."""
 
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Preset:
-    settings: Resolved
-    slots: int
 
 
 def served_settings(
@@ -45,8 +36,10 @@ def served_settings(
 
 def extra_settings(generator: Generator, default: Resolved) -> dict[str, Resolved]:
     """The shipped presets that are served beside the defaults, when no config is named."""
+    if generator.checkpoint.conventions.causality:
+        return {}
     extras = {}
-    for name in () if generator.checkpoint.conventions.causality else EXTRAS:
+    for name in EXTRAS:
         with suppress(InputError):  # A flag such as --speculate may rule one out.
             extras[name] = generator.resolve(apply_config(name, default.said))
     return extras
@@ -62,21 +55,21 @@ def prompt_limit(generator: Generator, settings: Sequence[Resolved], asked: int 
                 f"context of {generator.context_length} tokens"
             )
         return asked
-    candidates = [(each, generator.most_slots) for each in ROOMY_PROMPTS]
-    for limit, slots in [*candidates, *((each, 1) for each in TIGHT_PROMPTS)]:
+    candidates = [(limit, generator.most_slots) for limit in ROOMY_PROMPTS]
+    for limit, slots in [*candidates, *((limit, 1) for limit in TIGHT_PROMPTS)]:
         if generator.slots_that_fit(settings, min(limit, longest)) >= slots:
             break
     return min(limit, longest)
 
 
-def sized(
+def batch_sizes(
     generator: Generator,
     chosen: Mapping[str, Resolved],
     extras: Mapping[str, Resolved],
     limit: int,
     reserved: int = 0,
-) -> dict[str, Preset]:
-    """The chosen presets get equal batches, and the extras share the memory that is left."""
+) -> dict[str, int]:
+    """Each preset's batch size: the chosen get equal ones, and the extras share what is left."""
     plan, needed = generator.plan, [*chosen.values()]
     slots = generator.slots_that_fit(needed, limit, reserved)
     if slots < (least := generator.batch_size or 1):
@@ -87,10 +80,10 @@ def sized(
             f"tokens need {gib:.1f} GiB more on a device; try a smaller --max-prompt-tokens, "
             "--batch-size or --gen-length, fewer configs, or --quantize int8"
         )
-    presets = {name: Preset(each, slots) for name, each in chosen.items()}
+    sizes = dict.fromkeys(chosen, slots)
     reserved += generator.batch_bytes(needed, limit, slots)
     if slots := generator.slots_that_fit([*extras.values()], limit, reserved):
-        return presets | {name: Preset(each, slots) for name, each in extras.items()}
+        return sizes | dict.fromkeys(extras, slots)
     if extras:
         log.info("no memory is left for %s: --config serves one instead", " and ".join(extras))
-    return presets
+    return sizes

@@ -86,22 +86,22 @@ class Choice:
             ]
             return {"content": content, "refusal": None}
         return {
-            "tokens": [each.name for each in tokens],
-            "token_logprobs": [each.logprob for each in tokens],
+            "tokens": [token.name for token in tokens],
+            "token_logprobs": [token.logprob for token in tokens],
             "top_logprobs": [
-                None if each.logprob is None else {each.name: each.logprob, **each.best}
-                for each in tokens
+                None if token.logprob is None else {token.name: token.logprob, **token.best}
+                for token in tokens
             ],
-            "text_offset": [*accumulate((each.length for each in tokens), initial=0)][:-1],
+            "text_offset": [*accumulate((token.length for token in tokens), initial=0)][:-1],
         }
 
 
 def envelope(query: Query, model: str) -> Json:
     """The fields that a reply has beside its choices, and that all its chunks share."""
-    kind = "chat.completion" + ".chunk" * query.stream if query.chat else "text_completion"
+    of_a_chat = "chat.completion.chunk" if query.stream else "chat.completion"
     return {
         "id": f"{'chatcmpl' if query.chat else 'cmpl'}-{uuid.uuid4().hex}",
-        "object": kind,
+        "object": of_a_chat if query.chat else "text_completion",
         "created": int(time.time()),
         "model": model,
     }
@@ -109,6 +109,6 @@ def envelope(query: Query, model: str) -> Json:
 
 def usage_of(choices: Items[Choice]) -> dict[str, int]:
     """A prompt counts once, however many answers it has."""
-    prompt = sum(each.sequence.context_length for each in choices if not each.sequence.sample)
-    answers = sum(each.result.tokens for each in choices if each.result)
+    prompt = sum(choice.sequence.context_length for choice in choices if not choice.sequence.sample)
+    answers = sum(choice.result.tokens for choice in choices if choice.result)
     return {"prompt_tokens": prompt, "completion_tokens": answers, "total_tokens": prompt + answers}

@@ -14,9 +14,8 @@ import uvicorn
 
 from jax_slowfast.errors import InputError
 from jax_slowfast.io.terminal import notice
-from jax_slowfast.serving.app import build_app
+from jax_slowfast.serving.app import Guard, build_app
 from jax_slowfast.serving.dispatcher import Dispatcher
-from jax_slowfast.serving.guard import Guard
 from jax_slowfast.serving.model import ServedModel
 from jax_slowfast.serving.service import Service
 
@@ -85,14 +84,14 @@ def _stop_on_a_signal(server: uvicorn.Server) -> None:
 
     def stop(*_: object) -> None:
         server.should_exit = True
-        for each in SIGNALS:
-            signal.signal(each, signal.SIG_DFL)
+        for number in SIGNALS:
+            signal.signal(number, signal.SIG_DFL)
         log.info("stopping once the requests in flight are answered")
 
-    for each in SIGNALS:
-        signal.signal(each, stop)
+    for number in SIGNALS:
+        signal.signal(number, stop)
 
 
 def _summary(model: ServedModel) -> str:
-    presets = ", ".join(f"{name} (batch {each.slots})" for name, each in model.presets.items())
+    presets = ", ".join(f"{name} (batch {slots})" for name, slots in model.slots.items())
     return f"{model.name}, with prompts of up to {model.prompt_limit} tokens, as {presets}"

@@ -6,12 +6,49 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+
 from jax_slowfast.serving.dispatcher import Dispatcher
 from jax_slowfast.serving.errors import ApiError
-from jax_slowfast.serving.metrics import Metrics
 from jax_slowfast.serving.model import ServedModel
 
 Value = TypeVar("Value")
+SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600)
+
+
+class Metrics:
+    """The figures at /metrics, for Prometheus."""
+
+    def __init__(self) -> None:
+        self.registry = CollectorRegistry()
+        ProcessCollector(registry=self.registry)
+        self.requests = Counter(
+            "slowfast_requests",
+            "Requests for completions by status, which is 499 if the client left",
+            ["status"],
+            registry=self.registry,
+        )
+        self.tokens = Counter(
+            "slowfast_tokens", "Tokens of answered requests", ["kind"], registry=self.registry
+        )
+        self.first_text, self.duration = (
+            Histogram(f"slowfast_{name}_seconds", text, buckets=SECONDS, registry=self.registry)
+            for name, text in [
+                ("time_to_first_text", "From a request's arrival to its first text"),
+                ("request_duration", "From a request's arrival to the end of its answers"),
+            ]
+        )
+        self._sequences = Gauge(
+            "slowfast_sequences",
+            "Sequences that have a slot, or wait for one",
+            ["preset", "state"],
+            registry=self.registry,
+        )
+
+    def observe(self, model: ServedModel) -> None:
+        for preset, engine in model.engines.items():
+            self._sequences.labels(preset, "running").set(engine.running)
+            self._sequences.labels(preset, "waiting").set(engine.waiting)
 
 
 class Worker:
@@ -37,14 +74,10 @@ class Service:
     def start(self, dispatcher: Dispatcher) -> None:
         self._dispatcher = dispatcher
 
-    def check_ready(self) -> None:
-        if self._dispatcher is None:
-            raise ApiError("the model is still loading", status=503, code="not_ready")
-
     @property
     def dispatcher(self) -> Dispatcher:
-        self.check_ready()
-        assert self._dispatcher
+        if self._dispatcher is None:
+            raise ApiError("the model is still loading", status=503, code="not_ready")
         return self._dispatcher
 
     @property

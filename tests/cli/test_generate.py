@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 import pytest
-from support import REFERENCE, TRACES, edit_json, thinned, without_compiling
+from support import REFERENCE, TRACES, edit_json, without_compiling
 
 from jax_slowfast import generate
 from jax_slowfast.cli import runtime
@@ -19,6 +19,7 @@ TINY = ["--model", str(REFERENCE / "llada-tiny"), "--gen-length", "64", "--batch
 TINY += ["--mesh", "data=1"]
 SAMPLED = [*TINY, "--temperature", "1"]
 CASES = [TRACES[index] for index in (2, 1, 0)]
+ROWS = [{"prompt_ids": trace["prompt_ids"]} for trace in CASES]
 # A test runner in the background passes on that SIGINT is to be ignored.
 AS_IN_A_TERMINAL = """
 import runpy, signal
@@ -32,7 +33,16 @@ COMMAND = [sys.executable, "-c", AS_IN_A_TERMINAL]
 def in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(Path(generate.__file__).parents[1]))
     monkeypatch.chdir(tmp_path)
-    write_rows("in.jsonl", [{"prompt_ids": trace["prompt_ids"]} for trace in CASES])
+    write_rows("in.jsonl", ROWS)
+
+
+@pytest.fixture(scope="module")
+def whole(tmp_path_factory):
+    """The output of a sampled run that nothing interrupts."""
+    folder = tmp_path_factory.mktemp("whole")
+    write_rows(folder / "in.jsonl", ROWS)
+    assert run(f"--input={folder}/in.jsonl", f"--output={folder}/out.jsonl", base=SAMPLED) == 0
+    return (folder / "out.jsonl").read_text()
 
 
 def write_rows(name, rows):
@@ -49,9 +59,13 @@ def run(*flags, base=TINY):
 
 @pytest.mark.slow
 def test_each_row_may_have_settings_of_its_own(capsys):
-    own = [{}, {"temperature": 1, "seed": 3, "max_tokens": 24}, {"sampler": "fixed", "steps": 8}]
-    own.append({"max_tokens": 10**6})
-    write_rows("in.jsonl", [{"prompt": "w1 w2", **each} for each in own])
+    changes = [
+        {},
+        {"temperature": 1, "seed": 3, "max_tokens": 24},
+        {"sampler": "fixed", "steps": 8},
+    ]
+    changes.append({"max_tokens": 10**6})
+    write_rows("in.jsonl", [{"prompt": "w1 w2", **change} for change in changes])
     assert run() == 0
     assert capsys.readouterr().err.count("--row-settings applies them") == 1
     plain = parse_rows(Path("out.jsonl").read_text())
@@ -131,7 +145,8 @@ def test_one_prompt_prints_its_answer_alone(capsys):
         [f"w{token}" for token in trace[name]] for name in ("prompt_ids", "token_ids")
     )
     prompt = ["<|bos|>" if word == "w196" else word for word in prompt]
-    assert generate.main([*TINY, "--prompt", " ".join(prompt), "--stop", f" {answer[3]}"]) == 0
+    flags = ["--sampler", "slowfast", "--prompt", " ".join(prompt), "--stop", f" {answer[3]}"]
+    assert generate.main([*TINY, *flags]) == 0
     assert capsys.readouterr() == (" ".join(answer[:3]) + "\n", "")
 
 
@@ -191,9 +206,7 @@ def test_overwrite_replaces_everything():
 
 
 @pytest.mark.parametrize("torn", [0, 3, 40, -1])
-def test_resume_computes_only_what_is_missing(torn):
-    assert run(base=SAMPLED) == 0
-    whole = Path("out.jsonl").read_text()
+def test_resume_computes_only_what_is_missing(whole, torn):
     lines = whole.splitlines(keepends=True)
     Path("out.jsonl").write_text(lines[2] + lines[0][:torn])
     assert run("--resume", "--stats", "stats.json", base=SAMPLED) == 0
@@ -201,9 +214,8 @@ def test_resume_computes_only_what_is_missing(torn):
     assert json.loads(Path("stats.json").read_text())["rows"] == 2
 
 
-def test_resume_refuses_to_mix_runs(capsys):
-    assert run() == 0
-    whole = Path("out.jsonl").read_text()
+def test_resume_refuses_to_mix_runs(whole, capsys):
+    Path("out.jsonl").write_text(whole)
     write_rows("changed.jsonl", [{"prompt": "w1"}] * 3)
     write_rows("fewer.jsonl", [{"prompt_ids": CASES[0]["prompt_ids"]}])
     for flags, cause in [
@@ -213,7 +225,7 @@ def test_resume_refuses_to_mix_runs(capsys):
         (["--input", "changed.jsonl"], "input"),
         (["--input", "fewer.jsonl"], "input"),
     ]:
-        assert run("--resume", *flags) == 2
+        assert run("--resume", *flags, base=SAMPLED) == 2
         assert cause in capsys.readouterr().err
         assert Path("out.jsonl").read_text() == whole
 
@@ -245,6 +257,7 @@ def test_a_resumed_run_tries_failed_rows_again():
         ("--input in.jsonl --stats -", "not a regular file"),
         ("--input rows.txt", "name it .jsonl"),
         ("--input rows.json", "name it .jsonl"),
+        ("--raw", "give --prompt or --input"),
         ("--prompt w1 --stop ---", "with ="),
         ("--prompt w1 --config ~nobody-at-all/x", "neither a file"),
         ("--prompt w1 --model ~nobody-at-all/x", "neither a folder"),
@@ -273,10 +286,11 @@ def test_results_of_format_version_1_still_resume():
 
 
 @pytest.mark.parametrize(
-    ("sent", "status"), thinned([(signal.SIGINT, 130), (signal.SIGKILL, -9)], 2)
+    ("sent", "status"),
+    [(signal.SIGINT, 130), pytest.param(signal.SIGKILL, -9, marks=pytest.mark.slow)],
 )
 def test_an_interrupted_run_keeps_its_rows(sent, status):
-    write_rows("in.jsonl", [{"prompt": f"w{index % 190}"} for index in range(20_000)])
+    write_rows("in.jsonl", [{"prompt": f"w{index % 190}"} for index in range(2000)])
     output = Path("out.jsonl")
     with subprocess.Popen(
         [*COMMAND, *SAMPLED, "--input", "in.jsonl", "--output", output], stderr=subprocess.PIPE
@@ -300,9 +314,7 @@ def test_an_interrupted_run_keeps_its_rows(sent, status):
 
 
 @pytest.mark.slow
-def test_a_full_disk_keeps_the_rows_for_resume():
-    assert run(base=SAMPLED) == 0
-    whole = Path("out.jsonl").read_text()
+def test_a_full_disk_keeps_the_rows_for_resume(whole):
     # A write past this limit is cut short and then fails, as on a full disk. It leaves a full batch
     # to do, since a smaller one may round in another way.
     code = f"""

@@ -22,7 +22,7 @@ TOKENIZER = generator("demo").checkpoint.tokenizer
 def generated(requests, **settings):
     """Give at least two, so that every call runs the same program."""
     results = sf.TextModel(generator("demo")).generate_many(requests, **SETTINGS | settings)
-    return sorted(results, key=lambda each: (each.index, each.sample))
+    return sorted(results, key=lambda result: (result.index, result.sample))
 
 
 def ask(server, messages=None, extra=None, **fields):
@@ -43,7 +43,7 @@ def test_answers_are_those_of_generate_whoever_shares_the_batch(server):
     )
     with ThreadPoolExecutor(6) as clients:
         replies = list(clients.map(lambda m, n: ask(server, m, max_tokens=n), chats, lengths))
-    assert {each.finish_reason for each in expected} == {"eos", "length"}
+    assert {result.finish_reason for result in expected} == {"eos", "length"}
     for reply, result, chat in zip(replies, expected, chats, strict=True):
         type(reply).model_validate(reply.to_dict())
         (choice,), prompt = reply.choices, len(sf.TextModel(generator("demo")).encode(chat))
@@ -54,16 +54,16 @@ def test_answers_are_those_of_generate_whoever_shares_the_batch(server):
     assert len({reply.id for reply in replies}) == 6
 
     scored = ask(server, chats[0], logprobs=True, max_completion_tokens=48).choices[0].logprobs
-    assert "".join(each.token for each in scored.content) == expected[0].text + "<|endoftext|>"
-    found = [math.exp(each.logprob) for each in scored.content]
+    assert "".join(entry.token for entry in scored.content) == expected[0].text + "<|endoftext|>"
+    found = [math.exp(entry.logprob) for entry in scored.content]
     assert found == pytest.approx(expected[0].confidence, abs=1e-4)
 
 
 def test_a_seed_gives_generates_draws_and_none_gives_new_ones(server):
     drawing = {"temperature": 3, "top_p": 0.99, "n": 3}
-    expected = [each.text for each in generated([QUESTION], **drawing, seed=7)]
+    expected = [result.text for result in generated([QUESTION], **drawing, seed=7)]
     reply = ask(server, **drawing, seed=7)
-    assert [(each.index, each.message.content) for each in reply.choices] == [*enumerate(expected)]
+    assert [(c.index, c.message.content) for c in reply.choices] == [*enumerate(expected)]
     assert reply.usage.prompt_tokens == ask(server).usage.prompt_tokens
     assert len({text_of(server, temperature=50, max_tokens=8) for _ in range(3)}) == 3
     assert text_of(server, temperature=50, top_p=0) == text_of(server, temperature=0, top_p=0.5)
@@ -75,12 +75,12 @@ def test_completions_take_prompts_as_they_are_and_fill_in(server):
     for prompts in ([RAW, begun], [TOKENIZER.encode(RAW), TOKENIZER.encode(begun)]):
         reply = create(model="demo", prompt=prompts, n=2, echo=True)
         type(reply).model_validate(reply.to_dict())
-        assert [each.text for each in reply.choices[:2]] == [RAW + whole] * 2
-        assert all(each.text.startswith(f"{begun} 9 - 4 = 5.") for each in reply.choices[2:])
+        assert [choice.text for choice in reply.choices[:2]] == [RAW + whole] * 2
+        assert all(c.text.startswith(f"{begun} 9 - 4 = 5.") for c in reply.choices[2:])
 
     suffixes = [f". Then add: {left} + 6 = {left + 6}." for left in (5, 2)]
-    asked = [sf.Request(prompt_ids=TOKENIZER.encode(begun), suffix=each) for each in suffixes]
-    expected = generated(Customised(**vars(each), changes={"gen_length": 5}) for each in asked)
+    asked = [sf.Request(prompt_ids=TOKENIZER.encode(begun), suffix=text) for text in suffixes]
+    expected = generated(Customised(**vars(r), changes={"gen_length": 5}) for r in asked)
     assert expected[0].confidence != pytest.approx(expected[1].confidence, abs=1e-2)
     for suffix, result in zip(suffixes, expected, strict=True):
         reply = create(model="demo", prompt=begun, suffix=suffix, max_tokens=5, logprobs=0)
@@ -99,12 +99,12 @@ def test_a_stream_adds_up_to_the_whole_answer(server):
             server.step()
         chunks.append(next(stream))
     *chunks, last = [*chunks, *stream]
-    choices = [each.choices[0] for each in chunks]
+    choices = [chunk.choices[0] for chunk in chunks]
     assert choices[0].delta.role == "assistant" and choices[1].delta.content
-    assert "".join(each.delta.content for each in choices) == whole.choices[0].message.content
-    assert [each.finish_reason for each in choices] == [None] * (len(chunks) - 1) + ["stop"]
+    assert "".join(c.delta.content for c in choices) == whole.choices[0].message.content
+    assert [choice.finish_reason for choice in choices] == [None] * (len(chunks) - 1) + ["stop"]
     assert (last.choices, last.usage) == ([], whole.usage)
-    assert {(each.id, each.object) for each in chunks} == {(last.id, "chat.completion.chunk")}
+    assert {(c.id, c.object) for c in chunks} == {(last.id, "chat.completion.chunk")}
 
     stop, create = "Then add: 5", server.client.completions.create
     before, found, _ = whole.choices[0].message.content.partition(stop)
@@ -125,18 +125,18 @@ def test_a_diffusing_stream_shows_the_canvas_after_each_step(server):
             canvases.append(next(stream).choices[0])
     *canvases, last = canvases
     assert (last.delta.content, last.finish_reason) == (whole.message.content, "stop")
-    masks = [each.canvas.count(None) for each in canvases]
+    masks = [shown.canvas.count(None) for shown in canvases]
     assert len(masks) > 1 and masks == sorted(set(masks), reverse=True)
-    for each in canvases:
-        assert len(each.canvas) == SETTINGS["gen_length"]
-        assert each.delta.content == "".join("░" if p is None else p for p in each.canvas)
+    for shown in canvases:
+        assert len(shown.canvas) == SETTINGS["gen_length"]
+        assert shown.delta.content == "".join("░" if p is None else p for p in shown.canvas)
 
 
 def test_a_request_steers_only_its_own_answer(server):
     plain, (eleven,) = text_of(server), TOKENIZER.encode(" 11")
     steering = [{"logit_bias": {eleven: -100}}, {"extra": {"ban": ["11"]}}, {}]
     with ThreadPoolExecutor(3) as clients:
-        biased, banned, other = clients.map(lambda each: text_of(server, **each), steering)
+        biased, banned, other = clients.map(lambda fields: text_of(server, **fields), steering)
     assert plain.endswith("#### 11") and other == plain
     assert " 11" not in biased and " 11" not in banned
     assert ask(server, extra={"min_length": 48}).choices[0].finish_reason == "length"
@@ -186,5 +186,5 @@ def test_lm_evals_chat_client(server, monkeypatch, clients):
     chats = [messages for messages, _ in unseen_chats(3, shots=0)]
     options = {"until": ["####"], "do_sample": False}
     asked = [Instance("generate_until", {}, (lm.apply_chat_template(c), options), 0) for c in chats]
-    expected = generated(sf.Request(messages=each, stop="####") for each in chats)
-    assert lm.generate_until(asked) == [each.text for each in expected]
+    expected = generated(sf.Request(messages=chat, stop="####") for chat in chats)
+    assert lm.generate_until(asked) == [result.text for result in expected]

@@ -22,7 +22,7 @@ FLAGS += [r"--regex=[^#]*#### \d{1,2}\x1b\[35m\[red\]\.*"]
 WITHOUT_THE_EXTRA = """
 import sys
 sys.modules.update(dict.fromkeys(["starlette", "uvicorn", "prometheus_client"]))
-from jax_slowfast.cli.dispatch import main
+from jax_slowfast.__main__ import main
 main()
 """
 LEFT, UP, CTRL_C, CTRL_D = "\x1b[D", "\x1b[A", "\x03", "\x04"

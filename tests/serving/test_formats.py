@@ -86,7 +86,9 @@ def test_others_are_answered_while_an_automaton_is_built(server):
 
 @pytest.mark.slow
 def test_a_preset_that_speculates_is_served_and_refuses_a_regex():
-    settings = sf.Settings(sampler="threshold", speculate=1, gen_length=8)
+    settings = generator("demo").resolve(
+        sf.Settings(sampler="threshold", speculate=1, gen_length=8)
+    )
     model = ServedModel(generator("demo"), {"drafts": settings}, {}, max_prompt_tokens=64)
     assert not model.engines["drafts"]._scheduler.constraints
     query = read_query(json.dumps({"messages": user(), "regex": "a"}).encode(), chat=True)

@@ -36,6 +36,11 @@ REFUSED = [
     ("max_completion_tokens", "differ", {"max_tokens": 4, "max_completion_tokens": 5}),
     ("stop", "up to 32 texts", {"stop": ["a"] * 33}),
     ("stop", "256 characters", {"stop": "a" * 257}),
+    ("stream", "true or false, not 1", {"stream": 1}),
+    ("stream_options", "include_usage must be", {"stream_options": {"include_usage": "yes"}}),
+    ("logprobs", "true or false", {"logprobs": 1}),
+    ("seed", "whole number", {"seed": 2**64}),
+    ("echo", "not supported", {"echo": True}),
     ("diffusing", "needs stream", {"diffusing": True}),
     ("response_format", "must have the type", {"response_format": {"type": "xml"}}),
     (None, "outside the model's vocabulary", {"logit_bias": {"640": 1}}),
@@ -52,6 +57,9 @@ REFUSED_COMPLETIONS = [
     ("prompt", "must be text", {"prompt": 7}),
     (None, "outside the model's vocabulary", {"prompt": [640]}),
     ("prompt", "too long", {"prompt": "a", "suffix": " secret" * 64}),
+    ("suffix", "must be text", {"prompt": "a", "suffix": 1}),
+    ("messages", "not supported", {"prompt": "a", "messages": user()}),
+    ("n", "over the limit of 128", {"prompt": ["a", "b"], "n": 65}),
     ("prompt", "over the limit of 128", {"prompt": ["a"] * 129}),
     ("logprobs", "causal by token", {"prompt": "a", "echo": True, "logprobs": 1}),
 ]
@@ -66,6 +74,12 @@ def test_a_bad_field_is_named(server):
             status, reply = server.call(path, base | fields)
             assert (status, reply["error"]["param"]) == (400, param), reply
             assert message in reply["error"]["message"]
+    for code, fields in [
+        ("unsupported_parameter", {"presence_penalty": 0.5}),
+        ("unknown_parameter", {"temprature": 1}),
+        ("context_length_exceeded", {"messages": user("secret " * 64)}),
+    ]:
+        assert server.call(CHAT, {"messages": user(), **fields})[1]["error"]["code"] == code
     with pytest.raises(openai.BadRequestError) as refusal:
         server.client.chat.completions.create(model="demo", messages=user(), **REFUSED[0][2])
     assert (refusal.value.type, refusal.value.param) == ("invalid_request_error", "tools")
@@ -114,7 +128,7 @@ def test_the_key_guards_all_but_health_and_the_page(server):
 
 def test_a_text_that_spells_the_mask_changes_no_other_threads_tokens():
     tokenizer = generator("demo").checkpoint.tokenizer
-    mask, end = (tokenizer.specials[each] for each in (tokenizer.mask_id, *tokenizer.end_ids))
+    mask, end = (tokenizer.specials[token] for token in (tokenizer.mask_id, *tokenizer.end_ids))
     texts = [mask * 3, f"a{end}"] * 1000
     with ThreadPoolExecutor(4) as threads:
         found = list(threads.map(tokenizer.encode, texts))

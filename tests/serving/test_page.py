@@ -22,7 +22,7 @@ def page(server):
         page.goto(server.url)
         yield page
     assert trouble == []
-    paths = {each.removeprefix(server.url) for each in requests}
+    paths = {url.removeprefix(server.url) for url in requests}
     assert paths == {"/", "/v1/models", "/v1/chat/completions"}
 
 

@@ -33,7 +33,7 @@ def check_that_it_waits_for_its_programs(server):
 
 def check_the_host_header(server):
     hosts = ["localhost:1", "[::1]:1", "site.example", "localhost.example"]
-    assert [server.call("/v1/models", Host=each)[0] for each in hosts] == [200, 200, 403, 403]
+    assert [server.call("/v1/models", Host=host)[0] for host in hosts] == [200, 200, 403, 403]
 
 
 def check_logprobs(server):
@@ -47,7 +47,7 @@ def check_logprobs(server):
     assert scored["text"] == "".join(found["tokens"]) == tokenizer.decode(ids)
     assert len(found["tokens"]) == 4 + 8 and found["token_logprobs"][0] is None
     assert found["token_logprobs"][1:] == pytest.approx(expected["token_logprobs"][1:], abs=1e-3)
-    others = [len(each) - 1 for each in found["top_logprobs"][1:]]
+    others = [len(top) - 1 for top in found["top_logprobs"][1:]]
     assert any(others[:-8]) and not any(others[-8:])
 
 

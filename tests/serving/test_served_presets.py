@@ -14,12 +14,12 @@ def test_the_prompt_limit_and_the_extra_presets_give_way_to_memory(monkeypatch):
     demo, causal = Generator(Checkpoint("demo"), mesh="data=1"), generator("nemotron-tiny")
     chosen = presets.served_settings(demo, [], {"gen_length": 48})
     extras, needed = presets.extra_settings(demo, chosen["default"]), [*chosen.values()]
-    assert {name: each.gen_length for name, each in extras.items()} == {"balanced": 48, "fast": 48}
+    assert {k: v.gen_length for k, v in extras.items()} == {"balanced": 48, "fast": 48}
     assert presets.extra_settings(causal, causal.resolve(sf.Settings())) == {}
 
     def served():
         limit = presets.prompt_limit(demo, needed, None)
-        return limit, {k: v.slots for k, v in presets.sized(demo, chosen, extras, limit).items()}
+        return limit, presets.batch_sizes(demo, chosen, extras, limit)
 
     assert served() == (2048, {"default": 8, "balanced": 8, "fast": 8})
     for limit, slots in [(1024, 8), (1024, 3), (64, 1)]:
@@ -28,4 +28,4 @@ def test_the_prompt_limit_and_the_extra_presets_give_way_to_memory(monkeypatch):
         demo = Generator(demo.checkpoint, mesh="data=1")
         assert served() == (limit, {"default": slots})
     with pytest.raises(sf.InputError, match="smaller --max-prompt-tokens"):
-        presets.sized(demo, chosen, extras, 2048)
+        presets.batch_sizes(demo, chosen, extras, 2048)
