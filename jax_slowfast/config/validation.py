@@ -6,6 +6,7 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic import (
     BaseModel,
+    ConfigDict,
     Field,
     PlainValidator,
     TypeAdapter,
@@ -35,8 +36,10 @@ EXPECTED = {
 """By pydantic's type of error. A union or a bound needs `expecting` or `within`."""
 
 
-class Fields(BaseModel, strict=True, frozen=True, extra="forbid", defer_build=True):
+class Fields(BaseModel):
     """The base of a model. No value is coerced, and an unknown key gets a suggestion."""
+
+    model_config = ConfigDict(strict=True, frozen=True, extra="forbid", defer_build=True)
 
     @model_validator(mode="before")
     @classmethod
