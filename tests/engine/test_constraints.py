@@ -125,7 +125,6 @@ def in_bytes(tmp_path_factory):
             ("nemotron-tiny", {"sampler": "autoregressive"}),
         ],
         8,
-        pytest.mark.slow,
     ),
 )
 def test_every_answer_that_ends_by_itself_is_valid(in_bytes, name, options):
