@@ -170,7 +170,7 @@ def test_the_manuals_examples(monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("as_a_user_has_it")
-@pytest.mark.parametrize("page", ["constraints", "extending", "steering", "training"])
+@pytest.mark.parametrize("page", ["constraints", "settings", "extending", "steering", "training"])
 def test_the_examples_on_the_other_pages(page, registries, monkeypatch, tmp_path, capsys):
     monkeypatch.setattr(jax, "local_devices", lambda: jax.devices()[:1])
     monkeypatch.chdir(tmp_path)
@@ -179,6 +179,9 @@ def test_the_examples_on_the_other_pages(page, registries, monkeypatch, tmp_path
     names, printed = runpy.run_path("page.py"), capsys.readouterr().out
     if page == "constraints":
         assert 0 <= int(printed) <= 20
+    elif page == "settings":
+        first, *others = names["results"]
+        assert others == [first] * 2 and first.text.endswith("#### 11")
     elif page == "extending":
         assert names["revised"].steps < 24
         assert names["by_name"] == names["by_object"]

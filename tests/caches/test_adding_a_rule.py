@@ -15,7 +15,7 @@ ROOT = Path(__file__).parents[2]
 
 @pytest.mark.slow
 def test_one_file_and_one_line_give_a_rule_with_its_own_flag(tmp_path):
-    section = (ROOT / "docs" / "development.md").read_text().partition("## Adding")[2]
+    section = (ROOT / "docs" / "development.md").read_text().split("## Adding")[1]
     code, command = re.findall(r"```\w+\n(.*?)```", section, re.DOTALL)
     for folder in ("jax_slowfast", "configs"):
         shutil.copytree(ROOT / folder, tmp_path / folder)
