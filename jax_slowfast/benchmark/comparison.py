@@ -39,13 +39,14 @@ def compare(
     def answer(settings: Settings, _round: int = 0) -> tuple[Tally, list[Result]]:
         return (tally := Tally(generator)), tally.answer(requests, settings, raw=raw)
 
-    figures = {name: _warm_up_figures(*answer(each), each) for name, each in configs.items()}
-    seconds = interleaved({name: partial(answer, each) for name, each in configs.items()}, rounds)
+    runs = {name: partial(answer, settings) for name, settings in configs.items()}
+    figures = {name: _warm_up_figures(*run(), configs[name]) for name, run in runs.items()}
+    seconds = interleaved(runs, rounds)
     if profile:
         with jax.profiler.trace(profile, create_perfetto_trace=True):
-            for name, settings in configs.items():
+            for name, run in runs.items():
                 with jax.profiler.TraceAnnotation(name):
-                    answer(settings)
+                    run()
     peak = _process_peak_bytes()  # Before the rates' own arrays are made.
 
     model = generator.model
@@ -54,10 +55,10 @@ def compare(
         for _ in range(2):  # The first pass of each shape is slow.
             steps[name] = list(_steps(generator, settings, requests[0], raw))
     rates = rates.best(Rates.measure(model))
-    for name, own in figures.items():
-        own["seconds"] = seconds[name]
-        own["tokens_per_second"] = own["tokens"] / median(seconds[name])
-        own["passes_by_width"] = list(_by_width(steps[name], rates, model))
+    for name, config in figures.items():
+        config["seconds"] = seconds[name]
+        config["tokens_per_second"] = config["tokens"] / median(seconds[name])
+        config["passes_by_width"] = list(_by_width(steps[name], rates, model))
     return {
         "format_version": FORMAT_VERSION,
         "kind": "slowfast bench",
@@ -71,12 +72,12 @@ def compare(
 
 def combined(models: Sequence[dict[str, Any]]) -> dict[str, Any]:
     """The first model's figures with all models' configs, each against an autoregressive one."""
-    configs = {name: own for model in models for name, own in model["configs"].items()}
-    by_token = [own for own in configs.values() if own["settings"]["sampler"] == "autoregressive"]
-    for own in configs.values():
-        if by_token and own not in by_token:
+    configs = {name: run for model in models for name, run in model["configs"].items()}
+    by_token = [run for run in configs.values() if run["settings"]["sampler"] == "autoregressive"]
+    for run in configs.values():
+        if by_token and run not in by_token:
             token = median(by_token[0]["seconds"]) / by_token[0]["positions_written"]
-            own["break_even"] = median(own["seconds"]) / own["steps"] / token
+            run["break_even"] = median(run["seconds"]) / run["steps"] / token
     peak = max(model["process_peak_bytes"] for model in models)
     return {**models[0], "process_peak_bytes": peak, "configs": configs}
 

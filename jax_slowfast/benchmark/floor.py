@@ -77,7 +77,7 @@ class Rates:
         weights = total_bytes(model) - (0 if model.head is None else total_bytes(model.embedding))
         if sizes := model.architecture.experts:  # And at least one token's experts.
             experts = total_bytes(
-                [each.mixture.experts for each in model.layers if each.spec.routed]
+                [layer.mixture.experts for layer in model.layers if layer.spec.routed]
             )
             weights -= experts - experts * sizes.chosen // sizes.count
         return {

@@ -16,30 +16,30 @@ IN_TURN = "The models ran one after another, so a change in the machine's load s
 def report(figures: Mapping[str, Any]) -> str:
     configs, rates = figures["configs"], figures["rates"]
     first = next(iter(configs.values()))["seconds"]
-    dtypes = dict.fromkeys(own["dtype"] for own in configs.values())
+    dtypes = dict.fromkeys(config["dtype"] for config in configs.values())
     precision = ", ".join(filter(None, [*dtypes, figures["quantize"]]))
-    races = any("break_even" in own for own in configs.values())
+    races = any("break_even" in config for config in configs.values())
     runs = (
         {
             "config": name,
-            "batch": own["batch_size"],
-            "seconds": with_spread(own["seconds"]),
-            "speed-up": ratios(first, own["seconds"]),
-            "tokens/s": f"{own['tokens_per_second']:.1f}",
-            "tokens/pass": own["tokens"] / own["passes"],
-            **(_race(own) if races else {}),
-            "positions computed": own["rows_computed"],
-            "compile seconds": f"{own['compile_seconds']:.1f}",
-            "peak GiB": own["peak_bytes"] / GIB,
+            "batch": config["batch_size"],
+            "seconds": with_spread(config["seconds"]),
+            "speed-up": ratios(first, config["seconds"]),
+            "tokens/s": f"{config['tokens_per_second']:.1f}",
+            "tokens/pass": config["tokens"] / config["passes"],
+            **(_race(config) if races else {}),
+            "positions computed": config["rows_computed"],
+            "compile seconds": f"{config['compile_seconds']:.1f}",
+            "peak GiB": config["peak_bytes"] / GIB,
         }
-        for name, own in configs.items()
+        for name, config in configs.items()
     )
     parts = [
         f"Prompts: {figures['prompts']}, on {figures['device']} in {precision}. "
         f"Rounds: {len(first)}, as the median with the range.",
         "\n".join(markdown(runs)),
-        *[BREAK_EVEN] * races,
-        *[IN_TURN] * (len({own["model"] for own in configs.values()}) > 1),
+        races and BREAK_EVEN,
+        len({config["model"] for config in configs.values()}) > 1 and IN_TURN,
         "Peak memory is the compiler's figure for one device. "
         f"The whole run's was measured at {figures['process_peak_bytes'] / GIB:.2f} GiB.",
         f"The first prompt's passes at batch 1, against "
@@ -47,17 +47,17 @@ def report(figures: Mapping[str, Any]) -> str:
         f"{rates['bytes_per_second'] / 1e9:,.1f} GB/s as measured in this run:",
         "\n".join(markdown(_passes(configs))),
     ]
-    return "\n\n".join(parts) + "\n"
+    return "\n\n".join(part for part in parts if part) + "\n"
 
 
-def _race(own: Mapping[str, Any]) -> dict[str, Any]:
-    written = own["positions_written"] / own["steps"]
-    return {"tokens/step": written, "breaks even at": own.get("break_even", "")}
+def _race(config: Mapping[str, Any]) -> dict[str, Any]:
+    written = config["positions_written"] / config["steps"]
+    return {"tokens/step": written, "breaks even at": config.get("break_even", "")}
 
 
 def _passes(configs: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
-    for name, own in configs.items():
-        for group in own["passes_by_width"]:
+    for name, config in configs.items():
+        for group in config["passes_by_width"]:
             yield {
                 "config": name,
                 "positions": group["rows"],

@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from itertools import islice
 from pathlib import Path
 
+from jax_slowfast.benchmark.comparison import combined, compare
 from jax_slowfast.benchmark.report import report
 from jax_slowfast.cli import flags, shell
 from jax_slowfast.cli.launch import OpenModel, launch
-from jax_slowfast.cli.lineup import Lineup
+from jax_slowfast.cli.lineup import lineup
 from jax_slowfast.config.presets import load_settings
 from jax_slowfast.config.values import Values
 from jax_slowfast.demo.problems import MOST_SHOTS, unseen_chats
@@ -55,24 +56,22 @@ def _start(argv: Sequence[str] | None) -> int:
 def _bench(arguments: argparse.Namespace, scratch: Path, open_model: OpenModel) -> int:
     for name in arguments.config or ():  # This refuses what only evaluate reads.
         load_settings(name)
-    lineup = Lineup(arguments, "bench", Prompting(), DEFAULT_CONFIGS)
     output = OutputFile(arguments.output, scratch) if arguments.output else None
     if output:
         output.check("--output", {"input": arguments.input})
         output.check_replaceable("--output", "timings", rb'[^}]*"kind": "slowfast bench"')
     given = _requests(arguments, scratch)
+    entries = lineup(arguments, open_model, "bench", Prompting(), DEFAULT_CONFIGS)
     if arguments.profile:
         Path(arguments.profile).mkdir(parents=True, exist_ok=True)
 
-    from jax_slowfast.benchmark.comparison import combined, compare
-
     models = []
-    for generator, _, candidates in lineup.entries(open_model):
+    for generator, _, candidates in entries:
         chats = generator.checkpoint.tokenizer.chats and not arguments.raw
         models.append(
             compare(
                 generator,
-                {each.label: each.settings for each in candidates},
+                {candidate.label: candidate.settings for candidate in candidates},
                 given or _demo_requests(arguments.limit, as_chats=chats),
                 raw=arguments.raw,
                 rounds=arguments.rounds,

@@ -8,15 +8,19 @@ from collections import defaultdict
 from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+from jax_slowfast.config.validation import validate
 from jax_slowfast.config.values import Values
 from jax_slowfast.engine.generator import Generator
 from jax_slowfast.errors import InputError, suggestion
-from jax_slowfast.evaluation import sandbox
-from jax_slowfast.evaluation.benchmarks import BENCHMARKS
 from jax_slowfast.evaluation.configs import Prompting
-from jax_slowfast.evaluation.prompt_set import PromptSet
+from jax_slowfast.evaluation.tasks import sandbox
+from jax_slowfast.evaluation.tasks.benchmarks import BENCHMARKS, benchmark_named
 from jax_slowfast.io.text import expanded
+
+if TYPE_CHECKING:  # It needs the eval extra.
+    from jax_slowfast.evaluation.prompt_set import PromptSet
 
 
 def add_benchmark_flags(group: argparse._ArgumentGroup, *, required: bool) -> None:
@@ -58,20 +62,18 @@ class Benchmarks:
         self.names = list(dict.fromkeys(",".join(arguments.tasks).replace(",", " ").split()))
         _check(arguments, self.names)
         self._files, self._limit = _data_files(arguments.data, self.names), arguments.limit
+        asked = {name: vars(arguments).get(name) for name in ("shots", "bos", "raw", "draws")}
+        self.prompting = validate(Prompting, asked)
 
     def prompt_set(
         self, name: str, prompting: Prompting, generator: Generator, scratch: Path
     ) -> PromptSet:
-        from jax_slowfast.evaluation.local_data import LocalData
         from jax_slowfast.evaluation.prompt_set import PromptSet
-        from jax_slowfast.evaluation.tasks import load_suite
+        from jax_slowfast.evaluation.tasks.local_data import LocalData
 
         logging.getLogger("lm_eval").setLevel(logging.ERROR)  # It warns of flags that we lack.
-        rows, examples = self._files[name], self._files[f"{name}.train"]
-        local = LocalData(name, rows, examples, scratch) if rows else None
-        chat = generator.checkpoint.tokenizer.chats and not prompting.raw
-        suite = load_suite(name, prompting, local, self._limit, chat=chat)
-        return PromptSet(suite, prompting, generator, scratch, chat=chat)
+        local = LocalData(name, self._files[name], self._files[f"{name}.train"], scratch)
+        return PromptSet(local, prompting, self._limit, generator.checkpoint.tokenizer)
 
 
 def _check(arguments: argparse.Namespace, names: Sequence[str]) -> None:
@@ -79,7 +81,7 @@ def _check(arguments: argparse.Namespace, names: Sequence[str]) -> None:
         raise InputError("--tasks and --output must not be empty")
     if arguments.limit is not None:
         Values(int, 1, 10**6).check("--limit", arguments.limit)
-    if coding := [name for name in names if name in BENCHMARKS and BENCHMARKS[name].runs_code]:
+    if coding := [name for name in names if benchmark_named(name).program]:
         if not arguments.run_code:
             raise InputError(
                 f"{coding[0]} runs model-written code with your rights: add --run-code to allow it"

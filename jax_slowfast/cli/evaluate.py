@@ -9,8 +9,7 @@ from pathlib import Path
 from jax_slowfast.cli import flags, shell
 from jax_slowfast.cli.benchmarks import Benchmarks, add_benchmark_flags, need_eval_extra
 from jax_slowfast.cli.launch import OpenModel, launch
-from jax_slowfast.cli.lineup import Lineup
-from jax_slowfast.evaluation.configs import Prompting
+from jax_slowfast.cli.lineup import lineup
 from jax_slowfast.evaluation.requests import DRAWS
 from jax_slowfast.io.terminal import notice, print_utf8, printable
 
@@ -48,15 +47,16 @@ def _evaluate(
     argv: Sequence[str], arguments: argparse.Namespace, scratch: Path, open_model: OpenModel
 ) -> int:
     benchmarks = Benchmarks(arguments)
-    asked = Prompting(None, arguments.shots, arguments.bos, arguments.raw, arguments.draws)
-    lineups = {name: Lineup(arguments, name, asked) for name in benchmarks.names}
+    lineups = {
+        name: lineup(arguments, open_model, name, benchmarks.prompting) for name in benchmarks.names
+    }
 
-    from jax_slowfast.evaluation.comparison import Comparison
+    from jax_slowfast.evaluation.comparison import Comparison  # It needs the eval extra.
 
     plans = [
         (generator, benchmarks.prompt_set(name, prompting, generator, scratch), candidates)
-        for name, lineup in lineups.items()
-        for generator, prompting, candidates in lineup.entries(open_model)
+        for name, entries in lineups.items()
+        for generator, prompting, candidates in entries
     ]
     comparison = Comparison(arguments.output, scratch, overwrite=arguments.overwrite)
     for plan in plans:

@@ -1,9 +1,8 @@
 """Which models a comparison runs, and under which configs."""
 
-from __future__ import annotations
-
 import argparse
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -11,14 +10,15 @@ from jax_slowfast.cli import flags
 from jax_slowfast.cli.launch import OpenModel
 from jax_slowfast.config.settings import Settings
 from jax_slowfast.engine.generator import Generator
-from jax_slowfast.errors import InputError
+from jax_slowfast.errors import InputError, Unsupported
 from jax_slowfast.evaluation.configs import (
     Candidate,
     Prompting,
     as_baseline,
-    model_labels,
+    label_of,
     read_candidates,
     read_config,
+    unique,
 )
 
 
@@ -28,53 +28,49 @@ class Entry(NamedTuple):
     candidates: list[Candidate]
 
 
-class Lineup:
+def lineup(
+    arguments: argparse.Namespace,
+    open_model: OpenModel,
+    task: str,
+    prompting: Prompting,
+    defaults: Sequence[str | None] = (None,),
+) -> list[Entry]:
     """Every model under every config. Beside others, an autoregressive model runs only once.
 
-    It checks the configs at once, and opens no model until it is asked for its entries.
+    With no --config, a bidirectional model runs `defaults`, and a causal one its own.
     """
+    given = flags.given_settings(arguments)
+    Settings(**given)  # A bad flag or config is refused before any model is fetched.
+    for config in arguments.config or ():
+        read_config(config, task)
 
-    def __init__(
-        self,
-        arguments: argparse.Namespace,
-        task: str,
-        prompting: Prompting,
-        defaults: Sequence[str | None] = (None,),
-    ) -> None:
-        """With no --config, a bidirectional model runs `defaults`, and a causal one its own."""
-        self._arguments, self._task, self._prompting = arguments, task, prompting
-        self._defaults = defaults
-        self._given = flags.given_settings(arguments)
-        Settings(**self._given)
-        for config in arguments.config or ():
-            read_config(config, task)
+    @contextmanager
+    def naming(generator: Generator, kind: type[InputError]) -> Iterator[None]:
+        try:
+            yield
+        except kind as error:
+            model = f"{generator.checkpoint.name}: " if arguments.versus else ""
+            raise kind(f"{model}{error}") from None
 
-    def entries(self, open_model: OpenModel) -> list[Entry]:
-        names = [self._arguments.model, *dict.fromkeys(self._arguments.versus)]
-        generators = [open_model(), *map(open_model, names[1:])]
-        if len(names) == 1:
-            return [self._entry(generators[0])]
-        diffusing = {g: self._entry(g) for g in generators if g.checkpoint.family.has_mask}
-        first = next(iter(diffusing.values()), None) or self._entry(generators[0])
-        entries = []
-        for generator, label in zip(generators, model_labels(names), strict=True):
-            own = diffusing.get(generator) or Entry(
-                generator, first.prompting, [as_baseline(first.candidates[0])]
-            )
-            try:
-                for each in own.candidates:
-                    generator.resolve(each.settings.override({"n": None}))
-            except InputError as error:
-                raise InputError(f"{generator.checkpoint.name}: {error}") from None
-            labelled = [
-                replace(each, label=f"{label}.{each.label}", ascii_label="")
-                for each in own.candidates
-            ]
-            entries.append(own._replace(candidates=labelled))
-        return entries
-
-    def _entry(self, generator: Generator) -> Entry:
+    def entry_for(generator: Generator) -> Entry:
         conventions = generator.checkpoint.conventions
-        configs = self._arguments.config or ([None] if conventions.causality else self._defaults)
-        read = read_candidates(configs, self._task, self._given, self._prompting, conventions)
-        return Entry(generator, *read)
+        configs = arguments.config or ([None] if conventions.causality else defaults)
+        with naming(generator, Unsupported):
+            return Entry(generator, *read_candidates(configs, task, given, prompting, conventions))
+
+    names = [arguments.model, *dict.fromkeys(arguments.versus)]
+    generators = [open_model(), *map(open_model, names[1:])]
+    if len(names) == 1:
+        return [entry_for(generators[0])]
+    diffusing = {g: entry_for(g) for g in generators if g.checkpoint.family.has_mask}
+    first = next(iter(diffusing.values()), None) or entry_for(generators[0])
+    baseline = first._replace(candidates=[as_baseline(first.candidates[0])])
+    entries, labels = [], unique(label_of(name)[:48] for name in names)
+    for generator, label in zip(generators, labels, strict=True):
+        entry = diffusing.get(generator, baseline)
+        with naming(generator, InputError):
+            for candidate in entry.candidates:
+                generator.resolve(candidate.settings.override({"n": None}))
+        labelled = [replace(c, label=f"{label}.{c.label}") for c in entry.candidates]
+        entries.append(Entry(generator, entry.prompting, labelled))
+    return entries

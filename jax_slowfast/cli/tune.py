@@ -5,7 +5,6 @@ import time
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
 from jax_slowfast.cli import flags, shell
 from jax_slowfast.cli.benchmarks import Benchmarks, add_benchmark_flags, need_eval_extra
@@ -13,17 +12,14 @@ from jax_slowfast.cli.launch import OpenModel, launch
 from jax_slowfast.config.values import Values
 from jax_slowfast.engine.request import stored_fields
 from jax_slowfast.errors import InputError
-from jax_slowfast.evaluation.configs import Prompting
 from jax_slowfast.io.files import OutputFile
 from jax_slowfast.io.terminal import notice, printable
+from jax_slowfast.jobs.fingerprints import digest, model_digest
+from jax_slowfast.tuning.evaluator import Evaluator
+from jax_slowfast.tuning.journal import Journal
+from jax_slowfast.tuning.objectives import Agreement, Objective, TaskScore
 
 MOST_ROWS = 100_000
-
-
-class Outputs(NamedTuple):
-    config: OutputFile
-    journal: OutputFile
-    plot: OutputFile
 
 
 def build_parser() -> shell.Parser:
@@ -69,29 +65,30 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _start(argv: Sequence[str] | None) -> int:
     began, arguments = time.monotonic(), flags.parse(build_parser, argv)
     _check(arguments)
-    need_eval_extra("tune", "optuna", "matplotlib", *["lm_eval"] * bool(arguments.tasks))
+    need_eval_extra("tune", "optuna", "matplotlib", *(["lm_eval"] if arguments.tasks else []))
     return launch(arguments, partial(_tune, began))
 
 
 def _tune(began: float, arguments: argparse.Namespace, scratch: Path, open_model: OpenModel) -> int:
-    from jax_slowfast.jobs.fingerprints import digest, model_digest
-    from jax_slowfast.tuning.evaluator import Evaluator
-    from jax_slowfast.tuning.journal import Journal
-    from jax_slowfast.tuning.objectives import Agreement, Objective, TaskScore
-    from jax_slowfast.tuning.report import Report
+    # These need the eval extra.
+    from jax_slowfast.tuning.report import OPENING, Report
     from jax_slowfast.tuning.search import Search
     from jax_slowfast.tuning.space import Space
 
-    outputs, generator = _outputs(arguments, scratch), open_model()
+    config_file, journal_file, plot_file = _outputs(arguments, scratch)
+    if arguments.resume:
+        ours = rb'[^}]*"description": "' + OPENING.encode()
+        config_file.check_replaceable("--output", "tuned config", ours)
+    generator = open_model()
     space = Space(flags.given_settings(arguments), generator.checkpoint.conventions)
     for settings in (space.fixed.said, space.plain):
         generator.resolve(settings)
     objective: Objective
     if arguments.tasks:
         benchmarks = Benchmarks(arguments)
-        prompting = Prompting(None, arguments.shots, arguments.bos, arguments.raw)
         prompt_sets = [
-            benchmarks.prompt_set(name, prompting, generator, scratch) for name in benchmarks.names
+            benchmarks.prompt_set(name, benchmarks.prompting, generator, scratch)
+            for name in benchmarks.names
         ]
         objective = TaskScore(prompt_sets, space.plain)
     else:
@@ -107,20 +104,20 @@ def _tune(began: float, arguments: argparse.Namespace, scratch: Path, open_model
         "choice of settings": digest([space.held, *code] if code else space.held),
         "device or batch size": digest([generator.setup, generator.context_length]),
     }
-    journal = Journal(outputs.journal, fingerprint)
-    if arguments.resume and outputs.journal.path.exists():
-        journal.resume()
+    journal = Journal(file=journal_file, fingerprint=fingerprint)
+    if arguments.resume and journal_file.path.exists():
+        journal = journal.resumed()
     evaluator = Evaluator(
         generator, objective, raw, journal.plain, space.plain.seed, arguments.limit
     )
     search = Search(evaluator, space, journal, arguments.max_loss, began, 60 * arguments.time_limit)
     report = Report(search, search.run(arguments.trials))
 
-    outputs.config.write(report.config())
-    report.plot(outputs.plot.path)
-    outputs.plot.publish()
+    config_file.write(report.config())
+    report.plot(plot_file.path)
+    plot_file.publish()
     print(printable("\n".join(report.sentences())))
-    notice(f"wrote {outputs.config.name} for --config, and {outputs.plot.name}")
+    notice(f"wrote {config_file.name} for --config, and {plot_file.name}")
     return 0
 
 
@@ -140,19 +137,14 @@ def _check(arguments: argparse.Namespace) -> None:
             raise InputError("sampled answers never agree: with a temperature, tune needs --tasks")
 
 
-def _outputs(arguments: argparse.Namespace, scratch: Path) -> Outputs:
-    from jax_slowfast.tuning.report import OPENING
-
+def _outputs(arguments: argparse.Namespace, scratch: Path) -> list[OutputFile]:
     stem = arguments.output.removesuffix(".json")
     names = arguments.output, f"{stem}.search.json", f"{stem}.frontier.png"
-    outputs = Outputs(*(OutputFile(name, scratch) for name in names))
+    outputs = [OutputFile(name, scratch) for name in names]
     for file in outputs:
         file.check("--output", {"input": arguments.input})
         if file.path.exists() and not (arguments.resume or arguments.overwrite):
             raise InputError(
                 f"{file.name} exists: add --resume to go on, or --overwrite to start anew"
             )
-    if arguments.resume:
-        ours = rb'[^}]*"description": "' + OPENING.encode()
-        outputs.config.check_replaceable("--output", "tuned config", ours)
     return outputs

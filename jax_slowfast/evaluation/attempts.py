@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import Any
 
-from jax_slowfast.demo.problems import final_number, one_ending
+from jax_slowfast.evaluation.tasks.benchmarks import Benchmark
 from jax_slowfast.jobs.fingerprints import digest
 
 NOTHING_FOUND = "[invalid]"
@@ -36,27 +36,25 @@ def majority_vote(
         return None
     scores, n = [], len(attempts[0])
     for number, values in enumerate(attempts):
-        own = ballots[number * n : (number + 1) * n]
-        leaders = Counter(filter(None, own)).most_common(1)
-        scores.append(values[own.index(leaders[0][0])] if leaders else values[0])
+        votes = ballots[number * n : (number + 1) * n]
+        leaders = Counter(filter(None, votes)).most_common(1)
+        scores.append(values[votes.index(leaders[0][0])] if leaders else values[0])
     return fmean(scores)
 
 
-def ballot(task: Any, metric: str, extracted: Sequence[Any]) -> str | None:
-    """The same for answers that the metric reads alike. None for one that says nothing."""
+def ballot(benchmark: Benchmark, task: Any, metric: str, extracted: Sequence[Any]) -> str | None:
+    """A digest that answers share if the metric reads them alike. None means no vote."""
     text: Any = extracted[0]
     if metric == "pass@1" or not isinstance(text, str) or text == NOTHING_FOUND:
         return None  # Right programs seldom share a text.
-    if task.task_name == "demo":
-        text = final_number(text)
-    elif task.task_name == "demo_exact":
-        text = one_ending(text)
+    if benchmark.extract:
+        text = benchmark.extract(text)
     elif metric == "math_verify":
         from math_verify import parse
 
         text = next(iter(parse(text)), None)
     else:
-        listed = (each for each in task.config.metric_list or () if each["metric"] == metric)
+        listed = (entry for entry in task.config.metric_list or () if entry["metric"] == metric)
         options: dict[str, Any] = next(listed, {})
         for pattern in options.get("regexes_to_ignore") or ():
             text = re.sub(pattern, "", text)

@@ -1,6 +1,7 @@
 """Runs every benchmark under every config and model, and keeps the output folder current."""
 
 import json
+import re
 from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
@@ -8,8 +9,7 @@ from typing import Any
 
 from jax_slowfast.engine.generator import Generator
 from jax_slowfast.evaluation import report
-from jax_slowfast.evaluation.configs import Candidate
-from jax_slowfast.evaluation.paired import paired_difference
+from jax_slowfast.evaluation.configs import Candidate, unique
 from jax_slowfast.evaluation.prompt_set import PromptSet
 from jax_slowfast.evaluation.task_run import TaskRun
 from jax_slowfast.io import gcs
@@ -24,9 +24,8 @@ class Comparison:
     def __init__(self, folder: str, scratch: Path, *, overwrite: bool) -> None:
         self.folder, self.scratch, self.overwrite = folder, scratch, overwrite
         self._runs: dict[Generator, list[TaskRun]] = {}
-        self._firsts: dict[str, TaskRun] = {}
-        """For each task, the run that the others are compared with."""
         self._figures: dict[str, list[dict[str, Any]]] = {}
+        """Of each task, under each config that has ended."""
         if not gcs.is_remote(folder):
             Path(folder).mkdir(parents=True, exist_ok=True)
         self._results = self._file("results.json")
@@ -39,23 +38,25 @@ class Comparison:
     ) -> None:
         """Resumes from the answers that the folder holds, or refuses them, before any work."""
         runs = self._runs.setdefault(generator, [])
-        for candidate in candidates:
-            answers, former = (
-                self._file(f"{prompts.suite.name}.{label}.answers.jsonl")
-                for label in (candidate.label, candidate.ascii_label or candidate.label)
-            )
-            owned = candidate.ascii_label in (each.label for each in candidates)
-            if former.path.exists() and not (answers.path.exists() or owned):
-                answers = former
+        labels = [candidate.label for candidate in candidates]
+        for candidate, former in zip(candidates, _labels_in_release_0_1(labels), strict=True):
+            answers = self._file(f"{prompts.name}.{candidate.label}.answers.jsonl")
+            if former not in labels and not answers.path.exists():
+                earlier = self._file(f"{prompts.name}.{former}.answers.jsonl")
+                answers = earlier if earlier.path.exists() else answers
             runs.append(TaskRun(prompts, candidate, generator, answers))
             if not self.overwrite:
                 runs[-1].resume()
 
     def run(self, command: Sequence[str]) -> None:
         """One model at a time is in memory."""
+        firsts: dict[str, TaskRun] = {}
         for generator, runs in self._runs.items():
             for run in runs:
-                self._add_figures(run)
+                task = run.prompts.name
+                run.run(self._file(f"{task}.{run.candidate.label}.samples.jsonl"))
+                run.compare_with(firsts.setdefault(task, run))
+                self._figures.setdefault(task, []).append(run.figures)
                 self._write(command)
             generator.unload()
         picture = self._file("results.png")
@@ -64,29 +65,12 @@ class Comparison:
 
     @property
     def table(self) -> str:
-        return report.markdown(
-            ", ".join(each.checkpoint.title for each in self._runs), self._figures
-        )
+        titles = ", ".join(generator.checkpoint.title for generator in self._runs)
+        return report.markdown(titles, self._figures)
 
     @property
     def errors(self) -> int:
         return sum(figures["errors"] for configs in self._figures.values() for figures in configs)
-
-    def _add_figures(self, run: TaskRun) -> None:
-        task = run.prompts.suite.name
-        figures = run.run(self._file(f"{task}.{run.candidate.label}.samples.jsonl"))
-        self._figures.setdefault(task, []).append(figures)
-        base, first = self._firsts.setdefault(task, run), self._figures[task][0]
-        paired = run is not base and figures["is_share"] and first["is_share"]
-        figures["difference"] = (
-            paired_difference(run.by_row or [], base.by_row or []) if paired else None
-        )
-        figures.update(run.wording.compared_with(base.wording))
-        figures["speed_up"] = (
-            first["generate_seconds"] / figures["generate_seconds"]
-            if run.failed == base.failed and len(run.failed) < figures["requests"]
-            else None
-        )
 
     def _write(self, command: Sequence[str]) -> None:
         compared: dict[str, Any] = {}
@@ -112,3 +96,8 @@ class Comparison:
 
     def _file(self, name: str) -> OutputFile:
         return OutputFile(f"{self.folder.rstrip('/')}/{name}", self.scratch)
+
+
+def _labels_in_release_0_1(labels: Sequence[str]) -> list[str]:
+    """It named its files in ASCII alone, which is all that sets an older folder apart."""
+    return unique(re.sub(r"[^\w.-]", "-", label, flags=re.ASCII) for label in labels)

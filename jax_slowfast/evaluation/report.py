@@ -5,6 +5,10 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
+from matplotlib.figure import Figure
+from matplotlib.font_manager import FontProperties, findfont, get_font
+from matplotlib.ticker import LogFormatter
+
 from jax_slowfast.evaluation.wording import score_hides_repeats
 from jax_slowfast.io import tables
 from jax_slowfast.io.tables import Row
@@ -66,9 +70,6 @@ def markdown(model: str, tasks: Mapping[str, Sequence[Row]]) -> str:
 
 
 def plot(tasks: Mapping[str, Sequence[Row]], path: Path) -> None:
-    from matplotlib.figure import Figure
-    from matplotlib.ticker import LogFormatter
-
     across = min(4, len(tasks))
     down = -(-len(tasks) // across)
     figure = Figure(figsize=(4 * across + 2, 3.5 * down), layout="constrained")
@@ -88,6 +89,12 @@ def plot(tasks: Mapping[str, Sequence[Row]], path: Path) -> None:
         axes.set(xlabel=f"speed-up over {_drawable(configs, 0)}", ylabel=f"score{unit}")
         if not any(figures["speed_up"] for figures in configs):
             axes.set_xlim(1, 10)  # A log scale needs a positive range.
+    save_speed_up_plot(figure, path)
+
+
+def save_speed_up_plot(figure: Figure, path: Path) -> None:
+    """Writes plain numbers on each log scale, and gives the figure its last plot's legend."""
+    for axes in figure.axes:
         axes.xaxis.set_major_formatter("{x:g}")
         axes.xaxis.set_minor_formatter(LogFormatter(minor_thresholds=(1.5, 0.5)))
         axes.grid(alpha=0.3)
@@ -97,10 +104,8 @@ def plot(tasks: Mapping[str, Sequence[Row]], path: Path) -> None:
 
 def _drawable(configs: Sequence[Row], number: int) -> str:
     """A config's name or, if the plot's font lacks its letters, its place in the table."""
-    from matplotlib.font_manager import FontProperties, findfont, get_font
-
     letters, name = get_font(findfont(FontProperties())).get_charmap(), configs[number]["config"]
-    return name if all(ord(each) in letters for each in name) else f"config {number + 1}"
+    return name if all(ord(letter) in letters for letter in name) else f"config {number + 1}"
 
 
 def _warnings(tasks: Mapping[str, Sequence[Row]]) -> Iterator[str]:
@@ -122,7 +127,7 @@ def _cells(task: str, figures: Row) -> dict[str, str]:
     published = figures["published"]
     return {
         "task": task,
-        "config": figures["config"] + " †" * (figures["released"] is False),
+        "config": figures["config"] + (" †" if figures["released"] is False else ""),
         "rows": str(figures["rows"]),
         "metric": _escaped(figures["metric"].rpartition(",")[0].replace("_", " ")),
         "score": score,

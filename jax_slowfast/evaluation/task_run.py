@@ -2,13 +2,12 @@
 
 import json
 from collections import Counter
-from dataclasses import asdict
 from pathlib import PurePath
 
 from jax_slowfast.engine.generator import Generator
 from jax_slowfast.errors import PromptTooLong
-from jax_slowfast.evaluation.attempts import majority_vote, pass_at_k
 from jax_slowfast.evaluation.configs import Candidate
+from jax_slowfast.evaluation.paired import paired_difference
 from jax_slowfast.evaluation.prompt_set import PromptSet
 from jax_slowfast.evaluation.scores import Scores
 from jax_slowfast.evaluation.wording import Wording
@@ -36,7 +35,8 @@ class TaskRun:
             likelihoods=prompts.is_likelihood,
         )
         self.answers = _TimedFile(answers, self.job.tally)
-        self.by_row: list[float] | None = None
+        self.figures: Row = {}
+        self.by_row: list[float] = []
         """The main metric's value for each problem."""
         self.wording = Wording([])
         self.failed: set[tuple[str, int]] = set()
@@ -46,32 +46,38 @@ class TaskRun:
         if self.answers.path.exists():
             self.job.resume(self.answers)
 
-    def run(self, samples: OutputFile) -> Row:
-        """Computes the answers that are missing, scores them all, and gives the figures."""
-        suite, title = self.prompts.suite, f"{self.prompts.suite.name}, {self.candidate.label}"
-        scores = Scores(self.settings.n or 1)
-        self.job.run(self.answers, self.prompts.size * scores.n, title)
-        scored = scores.add(self.prompts.problems(), read_json_lines(self.answers.path))
+    def run(self, samples: OutputFile) -> None:
+        """Computes the answers that are missing, scores them all, and sets the figures."""
+        prompts, title = self.prompts, f"{self.prompts.name}, {self.candidate.label}"
+        scores = Scores(prompts.benchmark, self.settings.n or 1)
+        self.job.run(self.answers, prompts.request_count * scores.n, title)
+        scored = scores.add(prompts.problems(), read_json_lines(self.answers.path))
+        total = prompts.problem_count * scores.n
         with samples.path.open("w") as file:
-            for sample in progress(
-                scored, title=f"{title}: scoring", total=len(suite) * scores.n, leave=False
-            ):
+            for sample in progress(scored, title=f"{title}: scoring", total=total, leave=False):
                 print(json.dumps(sample, default=str), file=file)
         samples.publish()
-        main = scores.main_metric(suite.metric)
-        self.by_row = scores.by_row(main)
+        self.by_row = scores.by_row(scores.main_metric())
         self.wording = Wording(map(self._text, read_json_lines(self.answers.path)))
-        return {
+        self.figures = {
             "config": self.candidate.label,
             **self.job.stats(),
             **self._totals(scores.failures),
-            **scores.figures(main),
-            **_over_attempts(scores, main),
+            **scores.figures(),
             "repeats": self.wording.repeats,
-            **self.prompts.record(),
+            **prompts.record(),
             "released": self.candidate.released,
             "published": self._published(),
         }
+
+    def compare_with(self, first: "TaskRun") -> None:
+        """Adds the figures that are relative to the task's first run, which may be this one."""
+        ours, theirs = self.figures, first.figures
+        paired = first is not self and ours["is_share"] and theirs["is_share"]
+        ours["difference"] = paired_difference(self.by_row, first.by_row) if paired else None
+        ours.update(self.wording.compared_with(first.wording))
+        alike = self.failed == first.failed and len(self.failed) < ours["requests"]
+        ours["speed_up"] = theirs["generate_seconds"] / ours["generate_seconds"] if alike else None
 
     def _text(self, row: Row) -> str | None:
         return None if self.prompts.is_likelihood or "error" in row else row["text"]
@@ -82,8 +88,10 @@ class TaskRun:
         setups, positions = set(), 0
         for row in read_json_lines(self.answers.path):
             totals.update(counts_of(row), generate_seconds=row["seconds"])
-            totals["too_long"] += "error" in row and row.get("error_code") == PromptTooLong.code
-            self.failed.update([(row["id"], row.get("sample", 0))] if "error" in row else [])
+            # Rows of earlier releases have no code, but a run always retries those that failed.
+            totals["too_long"] += row.get("error_code") == PromptTooLong.code
+            if "error" in row:
+                self.failed.add((row["id"], row.get("sample", 0)))
             setups.add(row["timed_on"])
             positions += len(row["token_ids"])
         totals["requests"] = totals.pop("rows")
@@ -106,16 +114,7 @@ class TaskRun:
         if not published or altered or self.settings != self.candidate.settings:
             return None
         ours, theirs = (PurePath(name).name.lower() for name in (checkpoint.name, published.model))
-        return asdict(published) if ours == theirs else None
-
-
-def _over_attempts(scores: Scores, main: str) -> Row:
-    if scores.n == 1 or not (attempts := scores.attempts(main)):
-        return {}
-    return {
-        "pass_at_k": pass_at_k(attempts),
-        "majority_vote": majority_vote(attempts, scores.ballots[main]),
-    }
+        return published.model_dump() if ours == theirs else None
 
 
 class _TimedFile(ResultFile):

@@ -54,8 +54,8 @@ class Wording:
 
     @property
     def repeats(self) -> float | None:
-        """The share of the answers that have one."""
-        found = [each[1] for each in self._answers if each]
+        """The share of the answers that have a repeat."""
+        found = [answer[1] for answer in self._answers if answer]
         return fmean(found) if found else None
 
     def compared_with(self, first: Self) -> Row:
@@ -63,7 +63,7 @@ class Wording:
         pairs = [pair for pair in zip(self._answers, first._answers, strict=True) if all(pair)]
         if first is self or not pairs:
             return {"same_answers": None, "repeats_difference": None}
-        ours, theirs = ([each[1] for each in side] for side in zip(*pairs, strict=True))
+        ours, theirs = ([repeat for _, repeat in side] for side in zip(*pairs, strict=True))
         return {
             "same_answers": fmean(a == b for a, b in pairs),
             "repeats_difference": paired_difference(ours, theirs),

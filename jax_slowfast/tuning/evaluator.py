@@ -60,18 +60,18 @@ class Evaluator:
 
     def plain_points(self) -> float:
         """The plain sampler's score, or its share of answers with text."""
-        return 100 * fmean(baseline_score(each) for each in self.plain.outcomes if each is not None)
+        return 100 * fmean(baseline_score(self.plain.outcomes[row]) for row in self._answered())
 
     def rows(self, *, held_out: bool) -> list[int]:
-        answered = (row for row, each in enumerate(self.plain.outcomes) if each is not None)
-        return [row for n, row in enumerate(answered) if (n % HELD_OUT_EVERY == 1) == held_out]
+        numbered = enumerate(self._answered())
+        return [row for n, row in numbered if (n % HELD_OUT_EVERY == 1) == held_out]
 
     def rounds(
         self, run: Run, settings: Settings, rows: Sequence[int], deadline: float
     ) -> Iterator[None]:
         """Continues `run` on `rows`, and yields after each round. A round cut short is lost."""
         rows = rows[len(run.outcomes) :]
-        # No round is short, since a short input gets a smaller batch, and so another program.
+        # A short round would get a smaller batch, and so compile another program.
         for part in np.array_split(rows, max(1, len(rows) // self.round_size)) if rows else []:
             self._round(run, settings, [self.order[row] for row in part], deadline)
             yield
@@ -83,8 +83,11 @@ class Evaluator:
         score = Loss.of([*map(score_of, run.outcomes, plain)], [*map(score_of, plain, plain)])
         if not (run.knows_repeats and self.plain.knows_repeats):
             return Losses(score, None)
-        clean = [not each for each in run.repeats], [not self.plain.repeats[row] for row in rows]
-        return Losses(score, Loss.of(*clean))
+        clean = [not repeat for repeat in run.repeats]
+        return Losses(score, Loss.of(clean, [not self.plain.repeats[row] for row in rows]))
+
+    def _answered(self) -> list[int]:
+        return [row for row, outcome in enumerate(self.plain.outcomes) if outcome is not None]
 
     def _round(self, run: Run, settings: Settings, asked: list[int], deadline: float) -> None:
         tally, ascending = Tally(self.generator), sorted(asked)
@@ -107,6 +110,6 @@ class Evaluator:
         outcomes: dict[int, Outcome] = dict(zip(ascending, found, strict=True))
         flags, requests = map(has_repeat, texts), self.objective.requests
         repeats = {row: any([*islice(flags, len(requests[row]))]) for row in ascending}
-        run.outcomes += [outcomes[row] for row in asked]
-        run.repeats += [repeats[row] for row in asked]
+        run.outcomes.extend(outcomes[row] for row in asked)
+        run.repeats.extend(repeats[row] for row in asked)
         run.seconds.append(tally.seconds)

@@ -1,10 +1,11 @@
 """All that a search has measured, kept in a file so that it can go on."""
 
 import json
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import Annotated, Any
 
+from pydantic import Field
+
+from jax_slowfast.config.validation import Fields, expecting, validate
 from jax_slowfast.errors import InputError
 from jax_slowfast.io.files import OutputFile
 from jax_slowfast.io.text import read_json_object
@@ -15,15 +16,14 @@ FORMAT_VERSION = 2
 KIND = "slowfast tune"
 
 
-@dataclass
-class Run:
+class Run(Fields):
     """One choice of settings on some rows, a round of them at a time."""
 
-    point: dict[str, Any] = field(default_factory=dict)
-    outcomes: list[Outcome] = field(default_factory=list)
-    seconds: list[float] = field(default_factory=list)
+    point: dict[str, Any] = Field(default_factory=dict)
+    outcomes: list[Annotated[Outcome, expecting("scores or digests")]] = Field(default_factory=list)
+    seconds: list[float] = Field(default_factory=list)
     """Of each round, without compiling."""
-    repeats: list[bool] = field(default_factory=list)
+    repeats: list[bool] = Field(default_factory=list)
     """Whether each row's answer says a word twice in a row."""
 
     @property
@@ -36,17 +36,17 @@ class Run:
         return sum(self.seconds) / len(self.outcomes)
 
 
-@dataclass
-class Journal:
-    file: OutputFile
-    fingerprint: Mapping[str, str]
+class Journal(Fields, extra="ignore", arbitrary_types_allowed=True):
+    file: OutputFile = Field(exclude=True)
+    fingerprint: dict[str, str]
     """What the measurements depend on, by the name that a message gives it."""
-    plain: Run = field(default_factory=Run)
-    candidates: list[Run] = field(default_factory=list)
-    held_out: list[Run] = field(default_factory=list)
+    plain: Run = Field(default_factory=Run)
+    candidates: list[Run] = Field(default_factory=list)
+    held_out: list[Run] = Field(default_factory=list, alias="finalists")
     """The candidates that were tested on the held-out rows."""
 
-    def resume(self) -> None:
+    def resumed(self) -> "Journal":
+        """The journal in the file, if it is of the same search as this new one."""
         entries, cannot = read_json_object(self.file.path), f"cannot resume {self.file.name}"
         if entries.get("kind") != KIND:
             raise InputError(f"{cannot}: it is not from this command")
@@ -56,27 +56,18 @@ class Journal:
                 f"and this release reads up to {FORMAT_VERSION}"
             )
         try:
-            changed = [
-                k for k, ours in self.fingerprint.items() if entries["fingerprint"][k] != ours
-            ]
-            self.plain = Run(**entries["plain"])
-            self.candidates = [Run(**each) for each in entries["candidates"]]
-            self.held_out = [Run(**each) for each in entries["finalists"]]
-        except (KeyError, TypeError):
-            raise InputError(f"{cannot}: it is damaged; use --overwrite") from None
+            parts = {name: entries.get(name) for name in self.model_dump(by_alias=True)}
+            stored = validate(Journal, parts | {"file": self.file})
+        except InputError as error:
+            raise InputError(f"{cannot}: it is damaged ({error}); use --overwrite") from None
+        changed = [k for k, ours in self.fingerprint.items() if stored.fingerprint.get(k) != ours]
         if changed:
             raise InputError(
                 f"{cannot}: it came from another {changed[0]}; "
                 "restore that, or use --overwrite or another output"
             )
+        return stored
 
     def save(self) -> None:
-        entries = {
-            "format_version": FORMAT_VERSION,
-            "kind": KIND,
-            "fingerprint": self.fingerprint,
-            "plain": asdict(self.plain),
-            "candidates": [asdict(each) for each in self.candidates],
-            "finalists": [asdict(each) for each in self.held_out],
-        }
-        self.file.write(json.dumps(entries) + "\n")
+        header = {"format_version": FORMAT_VERSION, "kind": KIND}
+        self.file.write(json.dumps(header | self.model_dump(by_alias=True)) + "\n")

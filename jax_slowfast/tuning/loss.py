@@ -46,14 +46,14 @@ class Losses(NamedTuple):
 
     @property
     def measured(self) -> list[Loss]:
-        return [each for each in self if each]
+        return [loss for loss in self if loss]
 
     @property
     def points(self) -> float:
-        return max(each.points for each in self.measured)
+        return max(loss.points for loss in self.measured)
 
     def clears(self, budget: float) -> bool:
-        return all(each.clears(budget) for each in self.measured)
+        return all(loss.clears(budget) for loss in self.measured)
 
     def is_hopeless(self, budget: float, all_rows: int) -> bool:
-        return any(each.is_hopeless(budget, all_rows) for each in self.measured)
+        return any(loss.is_hopeless(budget, all_rows) for loss in self.measured)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from itertools import groupby, islice
-from typing import TYPE_CHECKING, Any, Protocol
+from itertools import groupby
+from typing import TYPE_CHECKING, Protocol
 
 from jax_slowfast.config.settings import Settings
 from jax_slowfast.engine.request import Request, Result
@@ -13,7 +13,7 @@ from jax_slowfast.errors import InputError
 from jax_slowfast.jobs.fingerprints import digest
 
 if TYPE_CHECKING:  # Agreement needs no harness.
-    from jax_slowfast.evaluation.prompt_set import PromptSet
+    from jax_slowfast.evaluation.prompt_set import Problem, PromptSet
 
 Answer = Callable[[Sequence[Request], Settings], list[Result]]
 Outcome = float | str | None
@@ -49,7 +49,9 @@ class Agreement:
 
     def __init__(self, requests: Iterable[Request]) -> None:
         # A prompt that came twice could be both searched on and held out.
-        self.requests = list({repr(replace(each, id=0)): [each] for each in requests}.values())
+        self.requests = list(
+            {repr(replace(request, id=0)): [request] for request in requests}.values()
+        )
 
     def ask(self, rows: Sequence[int], settings: Settings, answer: Answer) -> list[Outcome]:
         results = answer([self.requests[row][0] for row in rows], settings)
@@ -62,29 +64,21 @@ class TaskScore:
     plain_result = "The plain sampler scores {:.1f}"
 
     def __init__(self, prompt_sets: Sequence[PromptSet], plain: Settings) -> None:
-        self.measure = "score on " + ", ".join(prompts.suite.name for prompts in prompt_sets)
-        self._problems: list[tuple[PromptSet, Any]] = []
+        self.measure = "score on " + ", ".join(prompts.name for prompts in prompt_sets)
+        self._problems: list[tuple[PromptSet, Problem]] = []
         self.requests: list[list[Request]] = []
         for prompts in prompt_sets:
             if prompts.is_likelihood:
-                raise InputError(
-                    f"{prompts.suite.name} is a likelihood task, which uses no sampler"
-                )
+                raise InputError(f"{prompts.name} is a likelihood task, which uses no sampler")
             prompts.settings(plain)  # This refuses a mix of kinds.
-            requests = (row.request for row in prompts)
-            for prompted in prompts.problems():
-                self._problems.append((prompts, prompted))
-                self.requests.append(
-                    list(islice(requests, sum(i.repeats for i in prompted.instances)))
-                )
+            self._problems += [(prompts, problem) for problem in prompts.problems()]
+            self.requests += prompts.requests()
 
     def ask(self, rows: Sequence[int], settings: Settings, answer: Answer) -> list[Outcome]:
-        by_task = groupby(rows, lambda row: self._problems[row][0])
-        return [
-            each
-            for prompts, own in by_task
-            for each in self._score(prompts, [*own], settings, answer)
-        ]
+        outcomes = []
+        for prompts, task_rows in groupby(rows, lambda row: self._problems[row][0]):
+            outcomes += self._score(prompts, [*task_rows], settings, answer)
+        return outcomes
 
     def _score(
         self, prompts: PromptSet, rows: list[int], settings: Settings, answer: Answer
@@ -96,13 +90,9 @@ class TaskScore:
             {"error": result.error} if result.error else {"text": result.text}
             for result in answer(requests, prompts.settings(settings))
         )
-        # Made anew, since scoring stores the answers in a problem's instances.
-        prompted = (self._problems[row][1] for row in rows)
-        scorer = Scores()
-        samples = list(
-            scorer.add((p.problem.with_prompt(p.context, prompts.chat) for p in prompted), answers)
-        )
-        scores = scorer.by_row(scorer.main_metric(prompts.suite.metric))
-        if scores is None or not all(0 <= score <= 1 for score in scores):
-            raise InputError(f"{prompts.suite.name} has no score from 0 to 1 for each row")
+        scorer = Scores(prompts.benchmark)
+        samples = list(scorer.add((self._problems[row][1] for row in rows), answers))
+        scores = scorer.by_row(scorer.main_metric())
+        if not (scores and all(0 <= score <= 1 for score in scores)):
+            raise InputError(f"{prompts.name} has no score from 0 to 1 for each row")
         return [None if "error" in s else score for s, score in zip(samples, scores, strict=True)]

@@ -6,8 +6,11 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from matplotlib.figure import Figure
+
 from jax_slowfast.config.presets import FORMAT_VERSION
 from jax_slowfast.decoding.resolve import resolve
+from jax_slowfast.evaluation.report import save_speed_up_plot
 from jax_slowfast.tuning.journal import Run
 from jax_slowfast.tuning.loss import Loss
 from jax_slowfast.tuning.search import HeldOut, Search
@@ -67,10 +70,10 @@ class Report:
             yield f"{count} candidates were tested on those rows, so that interval is optimistic."
         if search.cut_short:
             yield "The time ran out on a faster one: add --resume to finish it."
-        if all(each.most <= budget for each in losses.measured):
+        if all(loss.most <= budget for loss in losses.measured):
             yield "That confirms the budget."
         else:
-            needed = max(each.rows_needed(budget) for each in losses.measured)
+            needed = max(loss.rows_needed(budget) for loss in losses.measured)
             yield "That is too few rows to tell whether it keeps the budget" + (
                 f": at this loss, about {10 * math.ceil(needed / 10)} held-out rows would do."
                 if needed < math.inf
@@ -78,18 +81,15 @@ class Report:
             )
 
     def plot(self, path: Path) -> None:
-        from matplotlib.figure import Figure
-        from matplotlib.ticker import LogFormatter
-
         search, figure = self.search, Figure(figsize=(8, 4.5), layout="constrained")
         axes = figure.add_subplot(xscale="log", xlabel="speed-up over the plain sampler")
         measure = search.evaluator.objective.measure
         axes.set_ylabel(f"points lost in {measure},\nor to repeats if more", parse_math=False)
         points: dict[bool, list[tuple[float, float]]] = {True: [], False: []}
-        for each in (each for each in search.journal.candidates if each.outcomes):
-            points[search.is_complete(each)].append(
-                (self._speed_up(each), search.loss(each).points)
-            )
+        for run in search.journal.candidates:
+            if run.outcomes:
+                place = self._speed_up(run), search.loss(run).points
+                points[search.is_complete(run)].append(place)
 
         def draw(places: Sequence[tuple[float, float]], style: str, **how: Any) -> None:
             axes.plot([x for x, _ in places], [y for _, y in places], style, **how)
@@ -107,11 +107,7 @@ class Report:
             )
         axes.set_yscale("symlog", linthresh=max(1, 2 * search.budget))
         axes.yaxis.set_major_formatter("{x:g}")
-        axes.xaxis.set_major_formatter("{x:g}")
-        axes.xaxis.set_minor_formatter(LogFormatter(minor_thresholds=(1.5, 0.5)))
-        axes.grid(alpha=0.3)
-        figure.legend(loc="outside right upper")
-        figure.savefig(path, format="png", dpi=150)
+        save_speed_up_plot(figure, path)
 
     def _speed_up(self, run: Run) -> float:
         return self.search.evaluator.plain.seconds_per_row / run.seconds_per_row

@@ -55,7 +55,7 @@ class Search:
             self._retry_dropped()
             self._explore(trials)
         tested = filter(None, map(self._confirm, self.leaders()))
-        return next((each for each in tested if each.loss.points <= self.budget), None)
+        return next((result for result in tested if result.loss.points <= self.budget), None)
 
     def loss(self, candidate: Run) -> Losses:
         return self.evaluator.loss(candidate, self.evaluator.rows(held_out=False))
@@ -66,11 +66,10 @@ class Search:
     def leaders(self) -> list[Run]:
         """The candidates that cleared the budget on all the search's rows, fastest first."""
         complete = filter(self.is_complete, self.journal.candidates)
-        cleared = (each for each in complete if self.loss(each).clears(self.budget))
-        faster = (
-            each for each in cleared if each.seconds_per_row < self.evaluator.plain.seconds_per_row
-        )
-        return sorted(faster, key=lambda each: each.seconds_per_row)
+        cleared = (run for run in complete if self.loss(run).clears(self.budget))
+        plain = self.evaluator.plain
+        faster = (run for run in cleared if run.seconds_per_row < plain.seconds_per_row)
+        return sorted(faster, key=lambda run: run.seconds_per_row)
 
     def _deadline(self, share: float) -> float:
         return self.began + share * self.time_limit
@@ -78,7 +77,7 @@ class Search:
     def _search_ends(self) -> float:
         """Early enough for the leader to do the held-out rows, with a margin of 50%."""
         rows = len(self.evaluator.rows(held_out=True))
-        needed = max((1.5 * rows * each.seconds_per_row for each in self.leaders()[:1]), default=0)
+        needed = max((1.5 * rows * run.seconds_per_row for run in self.leaders()[:1]), default=0)
         return min(self._deadline(SEARCH_ENDS), self._deadline(1) - needed)
 
     def _run_plain(self) -> None:
@@ -88,13 +87,14 @@ class Search:
                 evaluator.run_plain(self.space.plain, self._deadline(PLAIN_ENDS), self.journal.save)
         done, failed = len(plain.outcomes), plain.outcomes.count(None)
         if failed:
-            notice(f"note: {failed} rows are left out, as they fail" + _because(evaluator.failure))
-        if done < len(evaluator.order):
+            reason = f": {evaluator.failure}" if evaluator.failure else ""
+            notice(f"note: {failed} rows are left out, as they fail{reason}")
+        if out_of_time := done < len(evaluator.order):
             notice(
                 f"note: the plain sampler had time for {done} of the {len(evaluator.order)} rows"
             )
         if done - failed < FEWEST_ROWS:
-            advice = "; raise --time-limit, and add --resume" * (done < len(evaluator.order))
+            advice = "; raise --time-limit, and add --resume" if out_of_time else ""
             raise InputError(f"too few rows have an answer from the plain sampler{advice}")
         if (points := evaluator.plain_points()) <= self.budget:
             found = evaluator.objective.plain_result.format(points)
@@ -106,9 +106,9 @@ class Search:
     def _retry_dropped(self) -> None:
         """Goes on with the candidates that a smaller budget dropped."""
         dropped = (c for c in self.journal.candidates if c.outcomes and not self.is_complete(c))
-        for each in sorted(dropped, key=lambda each: each.seconds_per_row):
-            if not self._is_beaten(each):
-                self._try(each)
+        for run in sorted(dropped, key=lambda run: run.seconds_per_row):
+            if not self._is_beaten(run, self.leaders()):
+                self._try(run)
                 self.journal.save()
 
     def _explore(self, trials: int) -> None:
@@ -120,18 +120,15 @@ class Search:
             numbers, title="search", total=trials, initial=numbers.start, unit="trial"
         ):
             compiling, now = usage.compile_seconds, time.monotonic()
-            if candidates and (
-                now + longest_compile > self._search_ends()
-                or (
-                    number >= len(self.space.starts)
-                    and 2 * (compiling - compiled_before) > now - began
-                )
-            ):
+            no_time_to_compile = now + longest_compile > self._search_ends()
+            mostly_compiling = 2 * (compiling - compiled_before) > now - began
+            is_start = number < len(self.space.starts)
+            if candidates and (no_time_to_compile or (mostly_compiling and not is_start)):
                 study.enqueue_trial(self._compiled_shape(number))
-            elif number < len(self.space.starts):
+            elif is_start:
                 study.enqueue_trial(self.space.starts[number])
             trial = study.ask()
-            candidates.append(self._try(Run(self.space.draw(trial))))
+            candidates.append(self._try(Run(point=self.space.draw(trial))))
             study.tell(trial, self._cost(candidates[-1]))
             self.journal.save()
             longest_compile = max(longest_compile, usage.compile_seconds - compiling)
@@ -141,33 +138,34 @@ class Search:
         optuna.logging.set_verbosity(optuna.logging.ERROR)
         seed = (self.evaluator.seed + len(self.journal.candidates)) % 2**32
         study = optuna.create_study(sampler=optuna.samplers.TPESampler(seed=seed))
-        for each in self.journal.candidates:
-            ranges = {name: self.space.ranges[name] for name in each.point}
-            cost = self._cost(each)
-            study.add_trial(create_trial(params=each.point, distributions=ranges, value=cost))
+        for run in self.journal.candidates:
+            ranges = {name: self.space.ranges[name] for name in run.point}
+            cost = self._cost(run)
+            study.add_trial(create_trial(params=run.point, distributions=ranges, value=cost))
         return study
 
     def _compiled_shape(self, number: int) -> Point:
         """The static settings of one of the two best so far, which need no new program."""
         shapes: dict[object, Point] = {}
-        for each in sorted(self.journal.candidates, key=self._cost):
-            shape = {name: each.point[name] for name in STATIC if name in each.point}
-            shapes.setdefault(self.space.program(each.point), shape)
+        for run in sorted(self.journal.candidates, key=self._cost):
+            shape = {name: run.point[name] for name in STATIC if name in run.point}
+            shapes.setdefault(self.space.program(run.point), shape)
         return random.Random(number).choice(list(shapes.values())[:2])
 
     def _try(self, run: Run) -> Run:
         rows, settings = self.evaluator.rows(held_out=False), self.space.settings(run.point)
+        leaders = self.leaders()
         try:
             for _ in self.evaluator.rounds(run, settings, rows, self._search_ends()):
-                if self._is_beaten(run):
+                if self._is_beaten(run, leaders):
                     break
         except InputError as error:  # Its KV cache may not fit in memory, for one.
-            notice(f"note: a candidate cannot run{_because(str(error))}")
+            notice(f"note: a candidate cannot run: {error}")
         return run
 
-    def _is_beaten(self, run: Run) -> bool:
+    def _is_beaten(self, run: Run, leaders: list[Run]) -> bool:
         rounds, all_rows = len(run.seconds), len(self.evaluator.rows(held_out=False))
-        limits = (TOO_SLOW * sum(each.seconds[:rounds]) for each in self.leaders()[:1])
+        limits = (TOO_SLOW * sum(leader.seconds[:rounds]) for leader in leaders[:1])
         slow = any(sum(run.seconds) > limit for limit in limits)
         return slow or self.loss(run).is_hopeless(self.budget, all_rows)
 
@@ -184,14 +182,12 @@ class Search:
         """None if there is no time for it, or the held-out rows have been used too often."""
         tried = self.journal.held_out
         rows, settings = self.evaluator.rows(held_out=True), self.space.settings(candidate.point)
-        run = next((each for each in tried if self.space.settings(each.point) == settings), None)
+        run = next((run for run in tried if self.space.settings(run.point) == settings), None)
         if run is None:
-            if (
-                sum(self.evaluator.loss(each, rows).points > self.budget for each in tried)
-                >= MOST_MISSES
-            ):
+            misses = sum(self.evaluator.loss(run, rows).points > self.budget for run in tried)
+            if misses >= MOST_MISSES:
                 return None
-            run = Run(candidate.point)
+            run = Run(point=candidate.point)
         try:
             for _ in self.evaluator.rounds(run, settings, rows, self._deadline(1)):
                 if len(run.seconds) == 1:
@@ -201,7 +197,3 @@ class Search:
             self.cut_short = True
             return None
         return HeldOut(settings, run, self.evaluator.loss(run, rows))
-
-
-def _because(reason: str | None) -> str:
-    return f": {reason}" if reason else ""

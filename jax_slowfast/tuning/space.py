@@ -94,14 +94,14 @@ class Space:
         ranges, starts = RANGES, STARTS
         if all(start["sampler"] != checked.sampler for start in STARTS):
             ranges, starts = _for_another_sampler(checked.sampler)
-        self.ranges = {name: each for name, each in ranges.items() if name not in self.held}
+        self.ranges = {name: values for name, values in ranges.items() if name not in self.held}
         if checked.speculate and "cache" in self.ranges:
             self.ranges["cache"] = _one_of(
                 *(c for c in SEARCHED_CACHES if c in caches_that_allow_drafts())
             )
         self.starts = [
             {name: value for name, value in start.items() if self._offers(name, value)}
-            for start in ({"defer_repeats": False} | each for each in starts)
+            for start in ({"defer_repeats": False} | point for point in starts)
             if start["sampler"] == self.held.get("sampler", start["sampler"])
         ]
 
@@ -138,7 +138,7 @@ class Space:
 def _for_another_sampler(sampler: str) -> tuple[dict[str, BaseDistribution], list[Point]]:
     """Its own settings are searched where it lists values for them, from their defaults on."""
     options = {name: option for name, (_, option) in declared(SAMPLERS.classes[sampler]).items()}
-    own = {name: _one_of(*each.search) for name, each in options.items() if each.search}
-    shared = {name: each for name, each in RANGES.items() if OPTIONS[name].kind != "sampler"}
-    start = _NEAR | {name: options[name].default for name in own} | {"sampler": sampler}
-    return shared | own, [start, start | _PROMPT_ONLY, start | {"cache": "none"}]
+    listed = {name: _one_of(*option.search) for name, option in options.items() if option.search}
+    shared = {name: values for name, values in RANGES.items() if OPTIONS[name].kind != "sampler"}
+    start = _NEAR | {name: options[name].default for name in listed} | {"sampler": sampler}
+    return shared | listed, [start, start | _PROMPT_ONLY, start | {"cache": "none"}]

@@ -75,7 +75,8 @@ class Study:
 
     def _tune(self, chats: Sequence[Chat], seed: int, scratch: Path) -> Settings:
         plain = Run(outcomes=[1.0] * len(chats), repeats=[False] * len(chats), seconds=[math.inf])
-        journal = Journal(OutputFile(str(scratch / "search.json"), scratch), {}, plain)
+        file = OutputFile(str(scratch / "search.json"), scratch)
+        journal = Journal(file=file, fingerprint={}, plain=plain)
         evaluator = self._evaluator(chats, plain, seed)
         limits = self.arguments.max_loss, time.monotonic(), 60 * self.arguments.time_limit
         search = Search(

@@ -67,14 +67,15 @@ def _needed(source: str, wanted: set[str]) -> str:
         statements = ast.parse(source).body
 
     def text(statement: ast.stmt) -> str:
-        first = min(each.lineno for each in [statement, *getattr(statement, "decorator_list", [])])
+        decorators = getattr(statement, "decorator_list", [])
+        first = min(node.lineno for node in [statement, *decorators])
         return "\n".join(lines[first - 1 : statement.end_lineno])
 
     kept: set[ast.stmt] = {s for s in statements if isinstance(s, ast.Import | ast.ImportFrom)}
-    while found := [each for each in statements if each not in kept and _defined(each) & wanted]:
+    while found := [node for node in statements if node not in kept and _defined(node) & wanted]:
         kept.update(found)
-        wanted = wanted.union(*(_globals(text(each)) for each in found))
-    return "\n".join(text(each) for each in statements if each in kept)
+        wanted = wanted.union(*(_globals(text(node)) for node in found))
+    return "\n".join(text(node) for node in statements if node in kept)
 
 
 def _defined(statement: ast.stmt) -> set[str]:
@@ -98,4 +99,5 @@ def _globals(source: str) -> set[str]:
         return set()
     for table in tables:
         tables += table.get_children()
-    return {each.get_name() for table in tables for each in table.get_symbols() if each.is_global()}
+    symbols = (symbol for table in tables for symbol in table.get_symbols())
+    return {symbol.get_name() for symbol in symbols if symbol.is_global()}

@@ -32,18 +32,11 @@ def _is_an_option(answer: str, row: Mapping[str, Any]) -> bool:
     return answer in list(ascii_uppercase[: len(row["options"])])
 
 
-_DEMO = Gold("answer", _marked, lambda text, _: re.search(r"#### \d", text), "#### and a number")
-GOLDS = {
-    "gsm8k": Gold("answer", _spaced, _ends_in_a_number, "a number, alone or after ####"),
-    "demo": _DEMO,
-    "demo_exact": _DEMO._replace(
-        can_match=lambda text, _: re.search(r"\S\s+#### \d+$", text), form="a whole solution"
-    ),
-    "math": Gold(
-        "solution", str, lambda text, _: re.search(r"\\(boxed|fbox)", text), "in \\boxed{}"
-    ),
-    "mmlu_pro": Gold(
-        "answer", lambda text: text.strip().upper(), _is_an_option, "an option's letter"
-    ),
-    "bbh": Gold("target", str.strip, lambda text, _: text and "\n" not in text, "one line of text"),
-}
+NUMBER = Gold("answer", _spaced, _ends_in_a_number, "a number, alone or after ####")
+MARKED = Gold("answer", _marked, lambda text, _: re.search(r"#### \d", text), "#### and a number")
+SOLUTION = Gold(
+    "answer", _marked, lambda text, _: re.search(r"\S\s+#### \d+$", text), "a whole solution"
+)
+BOXED = Gold("solution", str, lambda text, _: re.search(r"\\(boxed|fbox)", text), "in \\boxed{}")
+LETTER = Gold("answer", lambda text: text.strip().upper(), _is_an_option, "an option's letter")
+LINE = Gold("target", str.strip, lambda text, _: text and "\n" not in text, "one line of text")

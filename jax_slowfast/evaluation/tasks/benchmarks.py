@@ -1,7 +1,11 @@
 """The benchmarks that have a short name here: the paper's eight, and the demo's."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+
+from jax_slowfast.demo.problems import final_number, one_ending
+from jax_slowfast.evaluation.tasks import gold, programs
+from jax_slowfast.evaluation.tasks.gold import Gold
 
 
 @dataclass(frozen=True)
@@ -15,20 +19,23 @@ class Benchmark:
     """The score, as the harness's `metric,filter`. The default is the task's first."""
     fields: Mapping[str, type] = field(default_factory=dict)
     """What each row of a local file must have."""
-    runs_code: bool = False
+    gold: Gold | None = None
+    program: Callable[..., str] | None = None
+    """For a benchmark that runs code: makes a problem and its answer into a program."""
+    extract: Callable[[str], object] | None = None
+    """For a benchmark of the demo's problems: the part of an answer that must be right."""
 
 
 def _texts(*names: str) -> dict[str, type]:
     return dict.fromkeys(names, str)
 
 
-DEMOS = ("demo", "demo_exact")
-"""The first reads an answer's final number, and the second all of it."""
+_QUESTION = _texts("question", "answer")
 _FLEXIBLE = "exact_match,flexible-extract"
 _WRONG = [f"Incorrect Answer {number}" for number in (1, 2, 3)]
 
 BENCHMARKS = {
-    "gsm8k": Benchmark("gsm8k", "gsm8k", 4, _FLEXIBLE, _texts("question", "answer")),
+    "gsm8k": Benchmark("gsm8k", "gsm8k", 4, _FLEXIBLE, _QUESTION, gold.NUMBER),
     "gpqa": Benchmark(
         "gpqa_main_generative_n_shot",
         "gpqa/generative",
@@ -42,6 +49,7 @@ BENCHMARKS = {
         4,
         "math_verify,none",
         _texts("problem", "solution"),
+        gold.BOXED,
     ),
     "mmlu": Benchmark(
         "mmlu_generative",
@@ -54,11 +62,26 @@ BENCHMARKS = {
         "mmlu_pro",
         0,
         fields={"options": list, **_texts("question", "answer", "category")},
+        gold=gold.LETTER,
     ),
-    "bbh": Benchmark("bbh", "bbh/cot_fewshot", 3, fields=_texts("input", "target")),
-    "mbpp": Benchmark("mbpp", "mbpp", 3, fields={"text": str, "test_list": list}, runs_code=True),
+    "bbh": Benchmark("bbh", "bbh/cot_fewshot", 3, fields=_texts("input", "target"), gold=gold.LINE),
+    "mbpp": Benchmark(
+        "mbpp", "mbpp", 3, fields={"text": str, "test_list": list}, program=programs.mbpp
+    ),
     "humaneval": Benchmark(
-        "humaneval", "humaneval", 0, fields=_texts("prompt", "test", "entry_point"), runs_code=True
+        "humaneval",
+        "humaneval",
+        0,
+        fields=_texts("prompt", "test", "entry_point"),
+        program=programs.humaneval,
     ),
-    **{name: Benchmark(name, shots=0, fields=_texts("question", "answer")) for name in DEMOS},
+    "demo": Benchmark("demo", shots=0, fields=_QUESTION, gold=gold.MARKED, extract=final_number),
+    "demo_exact": Benchmark(
+        "demo_exact", shots=0, fields=_QUESTION, gold=gold.SOLUTION, extract=one_ending
+    ),
 }
+
+
+def benchmark_named(name: str) -> Benchmark:
+    """A name that is not ours is the harness's."""
+    return BENCHMARKS.get(name, Benchmark(name))

@@ -1,6 +1,5 @@
 """The harness tasks that are defined here: the demo's, and the two that run code."""
 
-import ast
 import copy
 import random
 from collections.abc import Callable
@@ -12,10 +11,13 @@ from typing import Any
 import datasets
 from lm_eval.tasks import TaskManager
 
-from jax_slowfast.demo.problems import Split, draw_problem, final_number, is_wholly_right
-from jax_slowfast.evaluation import programs, sandbox
+from jax_slowfast.demo.problems import Split, draw_problem
+from jax_slowfast.evaluation.tasks import sandbox
+from jax_slowfast.io.text import read_json
 
 HARNESS_TASKS = Path(str(files("lm_eval.tasks")))
+MBPP_EXAMPLES = Path(__file__).with_name("mbpp_examples.json")
+"""The harness keeps them beside its scorer, which downloads and runs code on import."""
 DEMO_PROBLEMS = 1000
 
 Config = dict[str, Any]
@@ -28,18 +30,16 @@ def task_manager(folders: str) -> TaskManager:
     return TaskManager(include_path=paths, include_defaults=False)
 
 
-def demo(name: str, problems: int) -> Config:
+def demo(name: str, extract: Callable[[str], object], problems: int) -> Config:
     def rows(split: Split, count: int) -> datasets.Dataset:
         rng = random.Random(0)
         drawn = (draw_problem(rng, split) for _ in range(count))
         return datasets.Dataset.from_list(
-            [{"question": each.question, "answer": each.solution} for each in drawn]
+            [{"question": problem.question, "answer": problem.solution} for problem in drawn]
         )
 
     def is_right(problem: Config, answer: str) -> bool:
-        if name == "demo_exact":
-            return is_wholly_right(answer, problem["answer"])
-        return final_number(answer) == final_number(problem["answer"]) is not None
+        return extract(answer) == extract(problem["answer"]) is not None
 
     return {
         "task": name,
@@ -53,11 +53,11 @@ def demo(name: str, problems: int) -> Config:
     }
 
 
-def code(name: str, *, chat: bool) -> Config:
-    """The harness's own prompts, without its scorer, which downloads and runs code on import."""
+def code(name: str, to_program: Callable[..., str], *, chat: bool) -> Config:
+    """The harness's own prompts, with a scorer that runs each program within limits."""
     config: Any = copy.deepcopy(task_manager(name).task_index[name].cfg)
     if name == "mbpp":
-        config["fewshot_config"]["samples"] = _mbpp_examples()
+        config["fewshot_config"]["samples"] = read_json(MBPP_EXAMPLES)["examples"]
     if chat:
         # A whole function would be cut at the strings that end a completion.
         config["generation_kwargs"]["until"] = []
@@ -69,7 +69,7 @@ def code(name: str, *, chat: bool) -> Config:
 
     def to_programs(answers: list[list[str]], problems: list[Config]) -> list[str]:
         pairs = zip(problems, answers, strict=True)
-        return [getattr(programs, name)(problem, own[0], chat=chat) for problem, own in pairs]
+        return [to_program(problem, texts[0], chat=chat) for problem, texts in pairs]
 
     steps = [{"function": "custom", "filter_fn": to_programs}]
     config["filter_list"] = [{"name": "program", "filter": steps}]
@@ -81,10 +81,3 @@ def _scored(metric: str, is_right: Callable[[Config, str], bool]) -> Config:
         "metric_list": [{"metric": metric, "aggregation": "mean", "higher_is_better": True}],
         "process_results": lambda problem, answers: {metric: float(is_right(problem, answers[0]))},
     }
-
-
-def _mbpp_examples() -> list[Config]:
-    """The standard three, read from the module that cannot be imported."""
-    module = ast.parse((HARNESS_TASKS / "mbpp" / "utils.py").read_text(encoding="utf-8"))
-    functions: Any = {getattr(each, "name", None): each for each in module.body}
-    return ast.literal_eval(functions["list_fewshot_samples"].body[-1].value)

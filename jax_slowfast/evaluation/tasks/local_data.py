@@ -5,15 +5,15 @@ import re
 import tempfile
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import datasets
 
 from jax_slowfast.errors import InputError, suggestion
-from jax_slowfast.evaluation.gold import GOLDS
-from jax_slowfast.evaluation.own_tasks import Config
+from jax_slowfast.evaluation.tasks.benchmarks import benchmark_named
+from jax_slowfast.evaluation.tasks.built_in import Config
 from jax_slowfast.io.files import readable
 from jax_slowfast.io.records import records
 from jax_slowfast.io.terminal import notice
@@ -24,27 +24,25 @@ KINDS = {str: "text", list: "a list", int: "a whole number"}
 
 @dataclass(frozen=True)
 class LocalData:
+    """A name of `--tasks`, with the files that `--data` gives for it, if any."""
+
     name: str
     files: Sequence[str]
     example_files: Sequence[str]
     scratch: Path
+    digests: dict[str, str] = field(default_factory=dict)
+    """The SHA-256 of each file that has been read."""
 
-    def overrides(
-        self, configs: Mapping[str, Config], fields: Mapping[str, type], shots: int | None
-    ) -> tuple[dict[str, Config], dict[str, str]]:
-        """What each subtask with rows must change in its config, and each file's SHA-256."""
+    def overrides(self, configs: Mapping[str, Config], shots: int | None) -> dict[str, Config]:
+        """What each subtask with rows must change in its config."""
         subjects = {task: _plain(_subject_of(config)) for task, config in configs.items()}
-        digests: dict[str, str] = {}
-        tests, examples = (
-            self._read(files, fields, set(subjects.values()), digests)
-            for files in (self.files, self.example_files)
-        )
-        changes = {
+        tests = self._read(self.files, set(subjects.values()))
+        examples = self._read(self.example_files, set(subjects.values()))
+        return {
             task: self._changes(configs[task], tests[subject], examples[subject], shots)
             for task, subject in subjects.items()
             if tests[subject]
         }
-        return changes, digests
 
     def _changes(
         self, config: Config, tests: list[Config], examples: list[Config], shots: int | None
@@ -71,14 +69,9 @@ class LocalData:
             )
         return changes
 
-    def _read(
-        self,
-        files: Sequence[str],
-        fields: Mapping[str, type],
-        subjects: Collection[str],
-        digests: dict[str, str],
-    ) -> dict[str, list[Config]]:
-        rows, gold = defaultdict(list), GOLDS.get(self.name)
+    def _read(self, files: Sequence[str], subjects: Collection[str]) -> dict[str, list[Config]]:
+        benchmark, rows = benchmark_named(self.name), defaultdict(list)
+        fields, gold = benchmark.fields, benchmark.gold
         for file in files:
             path, count, hopeless = readable(file, self.scratch), 0, []
             for place, row in _rows_of(path, file):
@@ -93,7 +86,8 @@ class LocalData:
                 count += 1
                 if gold:
                     row[gold.field] = gold.tidy(row[gold.field])
-                    hopeless += [] if gold.can_match(row[gold.field], row) else [place]
+                    if not gold.can_match(row[gold.field], row):
+                        hopeless.append(place)
             if gold and hopeless:
                 notice(
                     f"warning: no answer can match the {gold.field} of {len(hopeless)} rows in "
@@ -101,7 +95,7 @@ class LocalData:
                 )
             if not count:
                 raise InputError(f"{file} holds no rows")
-            digests[file] = hashlib.sha256(path.read_bytes()).hexdigest()
+            self.digests[file] = hashlib.sha256(path.read_bytes()).hexdigest()
         return rows
 
     def _stored(self, rows: list[Config]) -> datasets.Dataset:
@@ -127,13 +121,13 @@ def _rows_of(path: Path, name: str) -> Iterator[tuple[str, Any]]:
     """BBH's own files hold their rows under `examples`."""
     for place, row in records(path, name):
         if isinstance(row, dict) and "canary" in row and isinstance(row.get("examples"), list):
-            yield from ((f"example {n}", each) for n, each in enumerate(row["examples"], 1))
+            yield from ((f"example {n}", inner) for n, inner in enumerate(row["examples"], 1))
         else:
             yield place, row
 
 
 def _read_fields(row: Any, fields: Mapping[str, type]) -> None:
-    """Checks them. Tools save a number as text, and text that looks like one as a number."""
+    """Checks and converts them: tools save a number as text, and the reverse."""
     if not isinstance(row, dict):
         raise InputError("a row must be a JSON object")
     for name, kind in fields.items():
