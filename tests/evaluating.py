@@ -1,15 +1,20 @@
 """Short cuts for the tests of `evaluate`, and a few made-up rows in each benchmark's schema."""
 
 import json
+from contextlib import nullcontext
 from pathlib import Path
+from unittest import mock
 
 from support import REFERENCE
 
 from jax_slowfast import evaluate
 from jax_slowfast.engine.generator import Generator
 from jax_slowfast.engine.request import Result
+from jax_slowfast.evaluation import report
+from jax_slowfast.evaluation.tasks import built_in
 
 TINY = ["--model", str(REFERENCE / "llada-tiny"), "--context-length", "4096", "--mesh", "data=1"]
+SHORT = ["--gen-length", "8", "--sampler", "fixed", "--batch-size", "1", "--raw"]
 NUMBERS = range(2, 9)
 
 
@@ -82,15 +87,23 @@ def data_flags(task, folder):
     return ["--tasks", task, "--data", f"{task}={file}", *examples, "--run-code"]
 
 
-def results(folder, *flags, status=0):
-    assert evaluate.main([*map(str, flags), "--output", str(folder)]) == status
+def results(folder, *flags, status=0, plot=False):
+    """The plot takes a third of a short run's time, so it is drawn only if asked for."""
+    with nullcontext() if plot else mock.patch.object(report, "plot"):
+        assert evaluate.main([*map(str, flags), "--output", str(folder)]) == status
     return json.loads((folder / "results.json").read_text())
+
+
+def with_few_harness_tasks(monkeypatch):
+    """Lets a few folders stand for all of the harness's, whose 14,000 files take long to index."""
+    real, few = built_in.task_manager, "arc gsm8k mbpp wikitext"
+    monkeypatch.setattr(built_in, "task_manager", lambda folders: real(folders or few))
 
 
 def answer_with(monkeypatch, answers):
     """Has the model give these texts in turn, each cut at its request's stop strings."""
 
-    def generate_many(self, requests, settings, *, raw, longest):
+    def generate_many(self, requests, settings, *, raw, longest=0):
         for index, request in enumerate(requests):
             text = next(answers)
             for stop in request.stops:

@@ -22,8 +22,8 @@ def test_a_comparison_with_a_profile(tmp_path, capsys, monkeypatch):
     plain, rows = figures["slowfast"], len(trace["prompt_ids"]) + 64
     assert (plain["passes"], plain["rows_computed"]) == (trace["steps"], trace["steps"] * rows)
     assert len(plain["seconds"]) == 2
-    assert [(each["rows"], each["passes"]) for each in plain["passes_by_width"]] == [(rows, 14)]
-    assert [each["rows"] for each in figures["fast-dllm"]["passes_by_width"]] == [rows, 32]
+    assert [(group["rows"], group["passes"]) for group in plain["passes_by_width"]] == [(rows, 14)]
+    assert [group["rows"] for group in figures["fast-dllm"]["passes_by_width"]] == [rows, 32]
     assert f"| slowfast | {rows} | 14 | " in capsys.readouterr().out
     (profile,) = tmp_path.glob("profile/**/*.xplane.pb")
     assert all(scope in profile.read_bytes() for scope in (b"tiled_pass", b"/mlp/", b"/head/"))

@@ -10,24 +10,34 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from evaluating import ROWS, TINY, answer_with, data_flags, read_rows, results, write_rows
+from evaluating import (
+    ROWS,
+    SHORT,
+    TINY,
+    answer_with,
+    data_flags,
+    read_rows,
+    results,
+    with_few_harness_tasks,
+    write_rows,
+)
 from scipy.stats import binom, binomtest
 from support import SCRIPT, without_compiling
 
 from jax_slowfast import evaluate
 from jax_slowfast.engine.generator import Generator
 from jax_slowfast.evaluation import report
-from jax_slowfast.evaluation.benchmarks import BENCHMARKS, DEMOS
 from jax_slowfast.evaluation.configs import Prompting, read_candidates
-from jax_slowfast.evaluation.own_tasks import task_manager
 from jax_slowfast.evaluation.paired import paired_difference
+from jax_slowfast.evaluation.tasks import built_in
+from jax_slowfast.evaluation.tasks.benchmarks import BENCHMARKS
 from jax_slowfast.io import progress
 
 DEMO = ["--tasks", "demo", "--gen-length", "64", "--mesh", "data=1", "--limit", "8"]
 
 
 def test_a_comparison_loads_the_model_once_and_writes_everything(tmp_path, capsys):
-    found = results(tmp_path, *DEMO, "--config", "baseline", "--config", "fast")
+    found = results(tmp_path, *DEMO, "--config", "baseline", "--config", "fast", plot=True)
     slow, fast = found["tasks"]["demo"], found["compared"]["fast"]["demo"]
     assert slow["load_seconds"] > 0 == fast["load_seconds"]
     assert slow["score"] >= 0.75 and slow["rows"] == 8 and slow["canvas_tokens"] == 512
@@ -36,7 +46,7 @@ def test_a_comparison_loads_the_model_once_and_writes_everything(tmp_path, capsy
     assert capsys.readouterr().out == (tmp_path / "results.md").read_text()
     assert (tmp_path / "results.png").read_bytes().startswith(b"\x89PNG")
     samples = read_rows(tmp_path / "demo.fast.samples.jsonl")
-    assert np.mean([each["metrics"]["exact_match,none"] for each in samples]) == fast["score"]
+    assert np.mean([row["metrics"]["exact_match,none"] for row in samples]) == fast["score"]
 
     # The settings in the results are a config that repeats the run.
     (tmp_path / "again.json").write_text(json.dumps(fast["settings"]))
@@ -74,13 +84,13 @@ def test_an_interrupted_run_computes_only_the_rest(tmp_path, monkeypatch, capsys
 
 @pytest.mark.slow
 def test_empty_answers_and_long_prompts_are_counted(tmp_path, capsys):
-    rows = [{"question": text, "answer": "#### 1"} for text in ("w1", "w1 " * 5000)]
+    rows = [{"question": text, "answer": "#### 1"} for text in ("w1", "w1 " * 20)]
     flags = ["--tasks", "gsm8k", "--data", f"gsm8k={write_rows(tmp_path / 'in.jsonl', rows)}"]
-    flags += ["--shots", 0, "--gen-length", 8]
+    flags += [*SHORT, "--shots", 0, "--context-length", 24]
     figures = results(tmp_path / "out", *TINY, *flags, status=1)["tasks"]["gsm8k"]
     assert (figures["rows"], figures["too_long"], figures["canvas_tokens"]) == (2, 1, 8)
     assert "| too long |" in capsys.readouterr().out
-    longer = results(tmp_path / "out", *TINY, *flags, "--context-length", 8192)["tasks"]["gsm8k"]
+    longer = results(tmp_path / "out", *TINY, *flags, "--context-length", 48)["tasks"]["gsm8k"]
     assert (longer["resumed_rows"], longer["errors"], longer["requests"]) == (1, 0, 2)
     with pytest.MonkeyPatch.context() as patch:
         answer_with(patch, [" \n", "#### 1"])
@@ -90,8 +100,8 @@ def test_empty_answers_and_long_prompts_are_counted(tmp_path, capsys):
 
 @pytest.mark.slow
 def test_the_table_says_when_speeds_do_not_compare(tmp_path, capsys):
-    flags = [*DEMO, "--limit", 2, "--config", "fast"]
-    (tmp_path / "whole.json").write_text('{"sampler": "fixed", "early_stop": false}')
+    flags = [*TINY, *SHORT, "--tasks", "demo", "--limit", 1, "--config", "baseline"]
+    (tmp_path / "whole.json").write_text('{"early_stop": false}')
     results(tmp_path, *flags)
     assert "**" not in capsys.readouterr().out
     found = results(tmp_path, *flags, "--config", tmp_path / "whole.json", "--batch-size", 2)
@@ -102,10 +112,16 @@ def test_the_table_says_when_speeds_do_not_compare(tmp_path, capsys):
 
 def test_a_task_whose_rows_all_failed_has_no_speed_up(tmp_path, capsys):
     flags = [*DEMO, "--config", "slowfast", "--config", "fast", "--context-length", 70]
-    found = results(tmp_path, *flags, status=1)["compared"]["fast"]["demo"]
+    found = results(tmp_path, *flags, status=1, plot=True)["compared"]["fast"]["demo"]
     assert (found["too_long"], found["speed_up"]) == (8, None)
     table = capsys.readouterr().out
     assert report.NO_SPEED_UP in table and report.LIKELIHOOD not in table and "×" not in table
+
+    # Earlier releases stored no error_code.
+    rows = read_rows(answers := tmp_path / "demo.fast.answers.jsonl")
+    assert {row.pop("error_code") for row in rows} == {"context_length_exceeded"}
+    write_rows(answers, rows)
+    assert results(tmp_path, *flags, status=1)["compared"]["fast"]["demo"]["too_long"] == 8
 
 
 def test_gold_answers_are_read_alike_and_hopeless_ones_are_named(tmp_path, monkeypatch, capsys):
@@ -128,7 +144,7 @@ def test_configs_keep_names_in_any_script_and_resume_from_their_old_ones(
         Path(f"{name}.json").write_text("{}")
     flags = [*DEMO, "--config", "快速.json", "--config", "慢速.json"]
     answer_with(monkeypatch, ["#### 1"] * 16)
-    results(Path("out"), *flags)
+    results(Path("out"), *flags, plot=True)
     assert "| demo | 快速 |" in capsys.readouterr().out
     Path("out/demo.慢速.answers.jsonl").rename("out/demo.--_.answers.jsonl")
     assert results(Path("out"), *flags)["compared"]["慢速"]["demo"]["resumed_rows"] == 8
@@ -138,8 +154,11 @@ def test_configs_keep_names_in_any_script_and_resume_from_their_old_ones(
 
 
 def test_no_named_benchmark_needs_the_index_of_all_tasks():
-    for name, benchmark in BENCHMARKS.items():
-        assert name in DEMOS or benchmark.task in task_manager(benchmark.folders).task_index
+    for benchmark in BENCHMARKS.values():
+        assert (
+            benchmark.extract
+            or benchmark.task in built_in.task_manager(benchmark.folders).task_index
+        )
 
 
 def test_a_scorer_that_fails_costs_one_row(tmp_path, monkeypatch):
@@ -166,7 +185,8 @@ def test_the_output_may_be_a_bucket(bucket, monkeypatch):
 
 @pytest.mark.slow
 def test_prompts_and_answers_do_not_pile_up_in_memory(tmp_path, monkeypatch):
-    answer_with(monkeypatch, (f"{number} " * 2000 for number in itertools.count()))
+    monkeypatch.setattr(built_in, "DEMO_PROBLEMS", 400)
+    answer_with(monkeypatch, (str(number).ljust(8000, "x") for number in itertools.count()))
 
     def peak(rows):
         tracemalloc.start()
@@ -177,7 +197,7 @@ def test_prompts_and_answers_do_not_pile_up_in_memory(tmp_path, monkeypatch):
             tracemalloc.stop()
 
     results(tmp_path, *DEMO)
-    assert peak(1000) - peak(100) < 900 * 1000  # Each answer is about 8000 bytes.
+    assert peak(400) - peak(100) < 300 * 1000  # Each answer is 8000 bytes.
 
 
 def test_the_paired_interval_covers_the_truth():
@@ -185,7 +205,7 @@ def test_the_paired_interval_covers_the_truth():
     outcomes = np.array([(1, 1), (1, 0), (0, 1), (0, 0)])
     draws = rng.choice(outcomes, (2000, 100), p=[0.7, 0.01, 0.04, 0.25])
     intervals = [paired_difference(*draw.T.tolist()) for draw in draws]
-    assert 0.94 <= np.mean([each["low"] <= -0.03 <= each["high"] for each in intervals]) <= 0.99
+    assert 0.94 <= np.mean([ends["low"] <= -0.03 <= ends["high"] for ends in intervals]) <= 0.99
 
 
 @pytest.mark.parametrize(("lost", "rows"), [(0, 2), (0, 200), (3, 200), (7, 8)])
@@ -243,6 +263,7 @@ def test_a_mistake_is_told_in_one_line_and_nothing_is_written(
     tmp_path, monkeypatch, capsys, flags, cause
 ):
     monkeypatch.chdir(tmp_path)
+    with_few_harness_tasks(monkeypatch)
     write_rows("rows.jsonl", ROWS["gsm8k"])
     write_rows("one.jsonl", [{"question": "One?", "answer": "#### 1"}])
     write_rows("bbh.jsonl", [{"input": "1 + 1", "target": "2"}])
@@ -250,6 +271,42 @@ def test_a_mistake_is_told_in_one_line_and_nothing_is_written(
     (message,) = capsys.readouterr().err.splitlines()
     assert cause in message
     assert not Path("out").exists()
+
+
+@pytest.mark.parametrize(
+    ("section", "cause"),
+    [
+        (3, "demo must be an object, not 3"),
+        ({"shot": 1}, "unknown setting 'shot'; did you mean shots?"),
+        ({"shots": True}, "shots must be a whole number from 0 to 1024, not True"),
+        ({"task": 1}, "task must be text, not 1"),
+        ({"released": "yes"}, "released must be true or false, not 'yes'"),
+        ({"published": {"model": "a", "score": 1}}, "published.tokens_per_second is missing"),
+        ({"published": {"scor": 1}}, "unknown key 'scor'; did you mean score?"),
+    ],
+)
+def test_a_mistake_in_a_config_is_named_before_the_model_is_opened(
+    tmp_path, capsys, section, cause
+):
+    (config := tmp_path / "mine.json").write_text(json.dumps({"benchmarks": {"demo": section}}))
+    assert evaluate.main([*DEMO, "--config", str(config), "--output", str(tmp_path)]) == 2
+    assert capsys.readouterr().err == f"error: {config}: {cause}\n"
+
+
+@pytest.mark.slow
+def test_without_the_extra_the_commands_give_help_and_ask_for_it():
+    program = """
+import contextlib, sys
+sys.modules.update(dict.fromkeys(["lm_eval", "datasets", "matplotlib", "optuna"]))
+from jax_slowfast import bench, evaluate, tune
+for command in bench, evaluate, tune:
+    with contextlib.suppress(SystemExit):
+        command.main(["--help"])
+for command in evaluate, tune:
+    assert command.main(["--tasks", "demo", "--output", "out"]) == 2
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert (done.stdout.count("usage:"), done.stderr.count("needs the eval extra")) == (3, 2)
 
 
 def test_another_program_s_results_are_left_alone(tmp_path):
@@ -260,7 +317,7 @@ def test_another_program_s_results_are_left_alone(tmp_path):
 
 @pytest.mark.slow
 def test_the_command_runs_as_a_module(tmp_path):
-    flags = [*TINY, *data_flags("humaneval", tmp_path), "--gen-length", "8"]
+    flags = [*TINY, *data_flags("humaneval", tmp_path), *SHORT]
     command = [sys.executable, "-m", "jax_slowfast.evaluate", *flags, "--output", tmp_path / "out"]
     done = subprocess.run(command, capture_output=True, text=True)
     assert (done.returncode, without_compiling(done.stderr)) == (0, "")

@@ -64,9 +64,9 @@ def test_the_baseline_keeps_a_processor_and_its_settings(registries):
         def __call__(self, logits, position, canvas):
             return logits + self.shift
 
-    own = {"processor": "shift", "shift": 3, "regex": "a"}
-    found = as_baseline(Candidate("a", Settings(cache="dllm", **own), None, None)).settings
-    assert found == Settings(sampler="autoregressive", **own)
+    steering = {"processor": "shift", "shift": 3, "regex": "a"}
+    found = as_baseline(Candidate("a", Settings(cache="dllm", **steering))).settings
+    assert found == Settings(sampler="autoregressive", **steering)
 
 
 @pytest.mark.slow
@@ -112,7 +112,8 @@ def test_a_config_that_one_model_cannot_follow_is_refused_with_its_name(baseline
 def test_tune_searches_only_what_a_block_causal_model_can_follow(baseline, tmp_path, capsys):
     (tmp_path / "p.txt").write_text("\n".join(f"w{n} w{n + 1}" for n in range(12)))
     flags = ["--input", "p.txt", "--output", "t.json", "--max-loss", "99", "--trials", "2"]
-    assert tune.main(["--model", SDAR, *SMALL, *flags]) == 0
-    assert generate.main(["--model", SDAR, "--config", "t.json", "--input", "in.jsonl"]) == 0
+    sdar = ["--model", SDAR, *SMALL, "--batch-size", "1"]
+    assert tune.main([*sdar, *flags]) == 0
+    assert generate.main([*sdar, "--config", "t.json", "--input", "p.txt"]) == 0
     assert tune.main(["--model", baseline, *SMALL, *flags, "--overwrite"]) == 2
     assert "autoregressive" in capsys.readouterr().err

@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from evaluating import answer_with
 from support import REFERENCE, thinned
 
 from jax_slowfast import tune
@@ -39,8 +40,9 @@ def test_the_command_writes_a_config_and_resumes(prompts, tmp_path, capsys, rows
 
 
 @pytest.mark.slow
-def test_a_plain_sampler_with_nothing_to_lose_is_refused(prompts, tmp_path, capsys):
-    flags = f"--tasks demo --limit 6 --output t.json {ONE_PROGRAM} --gen-length 4"
+def test_a_plain_sampler_with_nothing_to_lose_is_refused(prompts, tmp_path, monkeypatch, capsys):
+    answer_with(monkeypatch, ["Mia begins with"] * 6)
+    flags = f"--tasks demo --limit 6 --output t.json {ONE_PROGRAM}"
     assert tune.main(flags.split()) == 2
     assert "The plain sampler scores 0.0" in capsys.readouterr().err
     assert not (tmp_path / "t.json").exists()

@@ -1,6 +1,10 @@
 """Each benchmark, from its rows to its score."""
 
 import itertools
+import json
+import runpy
+import sys
+from unittest import mock
 
 import datasets
 import numpy as np
@@ -8,11 +12,13 @@ import pytest
 from evaluating import (
     RIGHT_ANSWERS,
     ROWS,
+    SHORT,
     TINY,
     answer_with,
     data_flags,
     read_rows,
     results,
+    with_few_harness_tasks,
     write_rows,
 )
 from support import SCRIPT, save_adapter, thinned
@@ -20,20 +26,28 @@ from support import SCRIPT, save_adapter, thinned
 from jax_slowfast import evaluate
 from jax_slowfast.checkpoint.reader import Checkpoint
 from jax_slowfast.config.presets import presets
-from jax_slowfast.evaluation.benchmarks import BENCHMARKS
 from jax_slowfast.evaluation.configs import Prompting, read_candidates
+from jax_slowfast.evaluation.tasks.benchmarks import BENCHMARKS
+from jax_slowfast.evaluation.tasks.built_in import HARNESS_TASKS, MBPP_EXAMPLES
 
-SHORT = ["--gen-length", "8", "--sampler", "fixed", "--batch-size", "1", "--raw"]
 WRONG = "    pass  # So the answer is unknown.\n"
 
 
 def right_then_wrong(folder, monkeypatch, task, flags, right=None):
     """The figures of a model that gives the reference answers. One that gives others scores 0."""
-    answer_with(monkeypatch, itertools.repeat(WRONG))
-    assert results(folder, *TINY, *flags, "--overwrite")["tasks"][task]["score"] == 0
-    docs = [sample["doc"] for sample in read_rows(folder / f"{task}.default.samples.jsonl")]
-    answer_with(monkeypatch, map(right or RIGHT_ANSWERS[task], docs))
-    return results(folder, *TINY, *flags, "--overwrite")["tasks"][task]
+    samples = folder / f"{task}.baseline.samples.jsonl"
+    samples.unlink(missing_ok=True)
+
+    def answers():
+        # Two configs share one set of prompts. The first one's samples hold the rows.
+        while not samples.exists():
+            yield WRONG
+        yield from map(right or RIGHT_ANSWERS[task], (row["doc"] for row in read_rows(samples)))
+
+    answer_with(monkeypatch, answers())
+    found = results(folder, *TINY, *flags, *["--config", "baseline"] * 2, "--overwrite")
+    assert found["tasks"][task]["score"] == 0
+    return found["compared"]["baseline_"][task]
 
 
 @pytest.mark.parametrize("task", thinned(ROWS, 3))
@@ -43,6 +57,12 @@ def test_each_benchmark_runs_and_tells_right_from_wrong(tmp_path, monkeypatch, t
     assert (real["rows"], real["shots"]) == (len(ROWS[task]), BENCHMARKS[task].shots)
     assert real["steps"] > 0
     assert right_then_wrong(tmp_path / "out", monkeypatch, task, flags)["score"] == 1
+
+
+def test_the_mbpp_examples_are_the_harness_s(monkeypatch):
+    monkeypatch.setitem(sys.modules, "evaluate", mock.Mock())  # It would download a metric.
+    theirs = runpy.run_path(str(HARNESS_TASKS / "mbpp" / "utils.py"))["list_fewshot_samples"]()
+    assert json.loads(MBPP_EXAMPLES.read_text())["examples"] == theirs
 
 
 def fenced(doc):
@@ -104,7 +124,8 @@ def test_without_a_file_the_rows_come_from_the_hub(tmp_path, monkeypatch, capsys
 
 
 @pytest.mark.slow
-def test_another_harness_task_by_likelihood(tmp_path):
+def test_another_harness_task_by_likelihood(tmp_path, monkeypatch):
+    with_few_harness_tasks(monkeypatch)
     rows = [
         {"question": "w1 w2", "choices": {"text": ["w3", "w4 w5"], "label": ["A", "B"]}}
         | {"answerKey": key}
@@ -140,13 +161,28 @@ def test_a_published_figure_stands_only_beside_its_own_model_and_settings(
     assert "published score" in table and "| 76.50 | 17.15 |" in table and "dream †" in table
     early = results(tmp_path / "out", *flags, "--model", model, "--early-stop")["tasks"]["gsm8k"]
     assert (early["published"]["score"], early["published"]["tokens_per_second"]) == (76.5, None)
-    for change in (["--shots", 2], ["--temperature", 1], ["--bos"], ["--quantize", "int8"], TINY):
+    for change in (["--shots", 2], ["--quantize", "int8"], TINY):
         changed = results(tmp_path / "out", *flags, "--model", model, *change)
         assert changed["tasks"]["gsm8k"]["published"] is None
         assert changed["compared"]["dream"]["gsm8k"]["released"] is False
     adapter = save_adapter(tmp_path / "lora", {"model.norm.weight": np.ones(112, np.float32)})
     tuned = results(tmp_path / "out", *flags, "--model", model, "--adapter", adapter)
     assert (tuned["adapter"], tuned["tasks"]["gsm8k"]["published"]) == (str(adapter), None)
+
+
+@pytest.mark.parametrize(
+    ("flags", "prompting", "stands"),
+    [
+        ({}, {}, True),
+        ({"temperature": 1}, {}, False),
+        ({}, {"shots": 2}, False),
+        ({}, {"bos": True}, False),
+    ],
+)
+def test_a_published_figure_goes_when_a_flag_changes_the_answers(flags, prompting, stands):
+    configs = ["authors/dream-slowfast"]
+    _, (candidate,) = read_candidates(configs, "gsm8k", flags, Prompting(**prompting), SCRIPT)
+    assert (candidate.published is not None) == stands
 
 
 def test_the_authors_intervals_and_bos():
@@ -164,7 +200,7 @@ def test_the_authors_intervals_and_bos():
     llada = "15/1/0 15/5/0.25 15/1/0 15/1/0 15/1/0 5/1/0 5/1/0 10/1/0"
     assert " ".join(column("llada-slowfast-cache", intervals)) == llada
     dream = ["100/8", "100/8", "100/4", "100/2", "25/2", "25/4", "25/8", "5/1"]
-    assert column("dream-slowfast-cache", intervals) == [f"{each}/0.25" for each in dream]
+    assert column("dream-slowfast-cache", intervals) == [f"{pair}/0.25" for pair in dream]
     assert column("dream-slowfast", lambda prompting, _: prompting.bos) == [0, 0, 1, 1, 1, 0, 0, 0]
 
 

@@ -4,7 +4,7 @@ import psutil
 import pytest
 from evaluating import ROWS, TINY, answer_with, read_rows, results, write_rows
 
-from jax_slowfast.evaluation import programs, sandbox
+from jax_slowfast.evaluation.tasks import programs, sandbox
 
 (PROBLEM,) = ROWS["humaneval"]
 WHOLE = "def twice(n):\n    return 2 * n\n"
@@ -67,7 +67,7 @@ pathlib.Path({str(tmp_path / "pid")!r}).write_text(str(child.pid))
     assert sandbox.runs_to_its_end(program)
     assert [path.name for path in tmp_path.iterdir()] == ["pid"]
     pid = int((tmp_path / "pid").read_text())
-    children = [each for each in psutil.process_iter() if each.pid == pid]
+    children = [process for process in psutil.process_iter() if process.pid == pid]
     _, alive = psutil.wait_procs(children, timeout=5)
     assert all(child.status() == psutil.STATUS_ZOMBIE for child in alive)
 

@@ -12,26 +12,29 @@ from support import REFERENCE, generator
 
 from jax_slowfast import TextModel
 from jax_slowfast.config.settings import Settings
+from jax_slowfast.demo.problems import final_number
 from jax_slowfast.errors import InputError
-from jax_slowfast.evaluation import own_tasks
 from jax_slowfast.evaluation.requests import settings_for
+from jax_slowfast.evaluation.tasks import built_in
 from jax_slowfast.harness import SlowFastLM
+
+SHORT = {"sampler": "fixed", "gen_length": 16}
 
 
 def tiny_lm(**settings):
     folder = str(REFERENCE / "llada-tiny")
-    return SlowFastLM(folder, mesh="data=1", batch_size=2, **{"gen_length": 16, **settings})
+    return SlowFastLM(folder, mesh="data=1", batch_size=1, **SHORT | settings)
 
 
 def asking(*options):
-    return [Instance("generate_until", {}, ("w1 w2", each), 0) for each in options]
+    return [Instance("generate_until", {}, ("w1 w2", asked), 0) for asked in options]
 
 
 def test_the_harness_and_the_command_give_the_same_prompts_answers_and_score(tmp_path):
     found = lm_eval.simple_evaluate(
         model="slowfast",
         model_args="pretrained=demo,config=fast,gen_length=64,mesh=data=1",
-        tasks=[ConfigurableTask(config=own_tasks.demo("demo", 8))],
+        tasks=[ConfigurableTask(config=built_in.demo("demo", final_number, 8))],
         task_manager=TaskManager(include_defaults=False),
         num_fewshot=1,
         apply_chat_template=True,
@@ -43,14 +46,14 @@ def test_the_harness_and_the_command_give_the_same_prompts_answers_and_score(tmp
     assert found["results"]["demo"]["exact_match,none"] == ours["score"] >= 0.75
     assert found["config"]["settings"] == ours["settings"]
     samples = read_rows(tmp_path / "demo.fast.samples.jsonl")
-    assert [(each["arguments"][0][0], each["resps"][0]) for each in found["samples"]["demo"]] == [
-        (each["prompt"], each["responses"]) for each in samples
+    assert [(row["arguments"][0][0], row["resps"][0]) for row in found["samples"]["demo"]] == [
+        (row["prompt"], row["responses"]) for row in samples
     ]
     assert get_model("dummy")
 
 
 def test_each_request_has_its_own_stop_strings_and_length():
-    whole = TextModel(generator("llada-tiny")).generate("w1 w2", raw=True, gen_length=16).text
+    whole = TextModel(generator("llada-tiny")).generate("w1 w2", raw=True, **SHORT).text
     stop = whole.split()[3]
     options = {"max_gen_toks": 999}, {"until": stop}, {"until": ["none"], "max_gen_toks": 4}
     uncut, stopped, short = tiny_lm().generate_until(asking(*options))
@@ -89,6 +92,11 @@ def test_likelihoods_and_a_prompt_that_is_too_long():
     assert model.get_model_info()["errors"] == 1
     with pytest.raises(InputError, match="rolling likelihood"):
         model.loglikelihood_rolling([])
+
+
+def test_with_no_sampler_named_it_runs_the_default_preset():
+    found, wanted = (SlowFastLM(config=name).get_model_info() for name in (None, "default"))
+    assert found["settings"] == wanted["settings"]
 
 
 def test_a_reply_can_be_begun_for_the_model():

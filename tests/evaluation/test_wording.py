@@ -3,11 +3,11 @@
 import pytest
 from evaluating import answer_with, results
 
-from jax_slowfast.evaluation.own_tasks import demo
+from jax_slowfast.demo.problems import unseen_chats
 from jax_slowfast.evaluation.wording import Wording, has_repeat
 
 ROWS = 40
-SOLUTIONS = list(demo("demo", ROWS)["custom_dataset"]()["test"]["answer"])
+SOLUTIONS = [problem.solution for _, problem in unseen_chats(ROWS, shots=0)]
 
 
 @pytest.mark.parametrize(

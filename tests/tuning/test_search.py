@@ -5,9 +5,9 @@ import random
 from types import SimpleNamespace
 
 import pytest
-from support import SCRIPT, generator
+from support import SCRIPT, edit_json, generator, resolved
 
-from jax_slowfast.config.presets import load_settings
+from jax_slowfast.decoding.resolve import resolve
 from jax_slowfast.engine.request import Request, Result
 from jax_slowfast.engine.usage import Usage
 from jax_slowfast.errors import InputError
@@ -62,9 +62,10 @@ def search(tmp_path, monkeypatch):
     def run(model, budget=1, trials=30, seconds=1e9, resume=False, objective=Agreement):
         monkeypatch.setattr(searching, "time", model)
         monkeypatch.setattr(evaluating, "time", model)
-        journal = Journal(OutputFile(str(tmp_path / "journal"), tmp_path), {"input": "same"})
+        file = OutputFile(str(tmp_path / "journal"), tmp_path)
+        journal = Journal(file=file, fingerprint={"input": "same"})
         if resume:
-            journal.resume()
+            journal = journal.resumed()
         prompts = objective(Request(str(row)) for row in range(len(model.needs)))
         evaluator = Evaluator(model, prompts, False, journal.plain, seed=0, limit=10**6)
         search = Search(evaluator, Space(HELD, SCRIPT), journal, budget, model.now, seconds)
@@ -115,6 +116,24 @@ def test_a_search_from_before_repeats_were_counted_says_so(search, tmp_path):
     assert report.winner and "did not count repeats" in said(report)
 
 
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"kind": "slowfast bench"}, "not from this command"),
+        ({"format_version": 3}, "reads up to 2"),
+        ({"fingerprint": {"input": "other"}}, "came from another input"),
+        ({"finalists": ...}, r"damaged \(finalists must be a list"),
+        ({"plain": {"seconds": ["1"]}}, r"damaged \(plain.seconds.0 must be a number"),
+        ({"plain": {"outcomes": [[]]}}, r"damaged \(outcomes must be scores or digests"),
+    ],
+)
+def test_a_journal_that_cannot_be_resumed_says_why(search, tmp_path, changes, cause):
+    search(Model([0] * 9), trials=1)
+    edit_json(tmp_path / "journal", **changes)
+    with pytest.raises(InputError, match=cause):
+        search(Model([0] * 9), resume=True)
+
+
 def test_enough_rows_confirm_the_budget(search):
     assert "That confirms the budget" in said(search(Model(spread(1290)), trials=1))
 
@@ -123,10 +142,10 @@ def test_bad_candidates_stop_early_and_only_the_winner_sees_the_held_out_rows(se
     report = search(model := Model(spread(300)))
     evaluator, candidates = report.search.evaluator, report.search.journal.candidates
     held_out = [evaluator.order[row] for row in evaluator.rows(held_out=True)]
-    asked = [(row, each) for row, each in model.asked if each.sampler != "fixed"]
-    assert [each for row, each in asked if row in held_out] == [report.settings] * 100
+    asked = [(row, settings) for row, settings in model.asked if settings.sampler != "fixed"]
+    assert [settings for row, settings in asked if row in held_out] == [report.settings] * 100
     assert {row for row, _ in asked[-100:]} == set(held_out)
-    wrong = {len(each.outcomes) for each in candidates if each.point["threshold"] < 0.75}
+    wrong = {len(run.outcomes) for run in candidates if run.point["threshold"] < 0.75}
     assert wrong == {34}
     assert "too few rows to tell" in said(report) and "about 430 held-out rows" in said(report)
     assert paired_difference([1] * 430, [1] * 430)["high"] < 0.01
@@ -139,7 +158,7 @@ def test_a_winner_that_fails_on_held_out_rows_is_not_written(search):
     assert report.settings.threshold == 0.99
     assert "2 candidates were tested" in said(report)
     report = search(Model([2 * (row in held_out) for row in range(90)]))
-    assert report.settings == load_settings("baseline")
+    assert resolve(report.settings, SCRIPT).in_force() == resolved(sampler="fixed").in_force()
     assert "the plain sampler's settings" in said(report)
     assert len(report.search.journal.held_out) <= 4 and "steps" not in json.loads(report.config())
 
@@ -165,7 +184,7 @@ def test_a_killed_search_goes_on_from_its_journal(search, rows_before_the_kill):
     with pytest.raises(KeyboardInterrupt):
         search(Killed(spread(300)))
     report = search(model := Model(spread(300)), resume=True)
-    plain = sum(each.sampler == "fixed" for _, each in model.asked)
+    plain = sum(settings.sampler == "fixed" for _, settings in model.asked)
     assert plain == (0 if rows_before_the_kill > 300 else 300 - 68)
     assert len(report.search.journal.candidates) == 30
     assert 0.8 <= report.settings.threshold <= 0.83
@@ -196,7 +215,7 @@ def test_the_search_leaves_time_for_a_winner_that_is_barely_faster(search):
     assert report.winner and len(report.search.journal.candidates) < 1000
 
 
-def test_a_finalist_that_the_time_cuts_short_is_named_and_resumed(search):
+def test_a_held_out_run_that_the_time_cuts_short_is_named_and_resumed(search):
     class Stalled(Model):
         def monotonic(self):
             return self.now + 1e9 * (len(self.asked) > 300 + 200 + 40)
