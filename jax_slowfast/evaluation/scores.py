@@ -109,12 +109,12 @@ class Scores:
     def figures(self) -> Row:
         main = self.main_metric()
         rows, attempts = self.by_row(main), self._attempts(main)
-        subtasks = {
+        subtasks: Row = {
             task.task_name: {"score": _score(main, {task: values}), "rows": len(values) // self.n}
             for task, values in self._values[main].items()
         }
         metrics = {key: _score(key, tasks) for key, tasks in self._values.items()}
-        figures = {
+        figures: Row = {
             "score": metrics[main],
             "stderr": statistics.stdev(rows) / math.sqrt(len(rows)) if len(rows) > 1 else None,
             "rows": sum(subtask["rows"] for subtask in subtasks.values()),
