@@ -15,8 +15,7 @@ from flax import nnx, struct
 from safetensors.numpy import save_file
 
 from jax_slowfast.checkpoint.reader import Checkpoint
-from jax_slowfast.checkpoint.stacks import unstacked
-from jax_slowfast.checkpoint.tensors import parameters
+from jax_slowfast.checkpoint.tensors import parameters, unstacked
 from jax_slowfast.config.settings import settings_from
 from jax_slowfast.decoding.resolve import resolve
 from jax_slowfast.engine.batch.scheduler import Scheduler, context_width_for

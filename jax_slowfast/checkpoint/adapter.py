@@ -10,11 +10,17 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-from jax_slowfast.checkpoint.lora import LoraConfig
-from jax_slowfast.checkpoint.published import read_shapes, read_tensor
-from jax_slowfast.checkpoint.source import ADAPTER_CONFIG, Source
-from jax_slowfast.checkpoint.stacks import is_stack, published_shapes, unstacked
-from jax_slowfast.checkpoint.tensors import Shape, Tensors, some
+from jax_slowfast.checkpoint.lora import Adapter
+from jax_slowfast.checkpoint.published import open_file, read_shapes
+from jax_slowfast.checkpoint.source import ADAPTER_CONFIG
+from jax_slowfast.checkpoint.tensors import (
+    Shape,
+    Tensors,
+    is_stack,
+    published_shapes,
+    some,
+    unstacked,
+)
 from jax_slowfast.errors import InputError
 from jax_slowfast.models.families.base import Family
 
@@ -34,14 +40,6 @@ class Update(NamedTuple):
     """An embedding is [in, out]."""
 
 
-class Adapter:
-    def __init__(self, name: str, source: Source) -> None:
-        self.name, self.source = name, source
-        if not (source.folder / ADAPTER_CONFIG).is_file():
-            raise InputError(f"{name} is not a PEFT adapter: it has no {ADAPTER_CONFIG}")
-        self.config = LoraConfig(source.folder / ADAPTER_CONFIG)
-
-
 class Changes:
     """What an adapter does to a base of these `shapes`. Each of its tensors must find a place.
 
@@ -50,7 +48,7 @@ class Changes:
 
     def __init__(self, adapter: Adapter, shapes: Mapping[str, Shape], family: Family) -> None:
         adapter.source.fetch([ADAPTER_WEIGHTS])
-        self._path, self._config = adapter.source.folder / ADAPTER_WEIGHTS, adapter.config
+        self._path, self._adapter = adapter.source.folder / ADAPTER_WEIGHTS, adapter
         if not self._path.is_file():
             raise InputError(
                 f"{adapter.name} has no {ADAPTER_WEIGHTS}; pickled weights are never loaded"
@@ -113,7 +111,7 @@ class Changes:
             if stored in self._unplaced:
                 self._replacements[name] = self._take(stored, shape)
                 return
-        if any(f".{saved}." in f".{name}" for saved in self._config.saved_modules):
+        if any(f".{saved}." in f".{name}" for saved in self._adapter.saved_modules):
             raise InputError(
                 f"the adapter lacks the tensor {PREFIX}{name}, which modules_to_save calls for"
             )
@@ -125,11 +123,11 @@ class Changes:
         if a not in self._unplaced and b not in self._unplaced:
             return
         outputs, inputs = shape[::-1] if transposed else shape
-        rank, scale = self._config.rank(module), self._config.scale(module)
+        rank, scale = self._adapter.rank(module), self._adapter.scale(module)
         self._digest.update(json.dumps([module, scale]).encode())
         a, b = self._take(a, (rank, inputs)), self._take(b, (outputs, rank))
         magnitude = None
-        if self._config.dora:
+        if self._adapter.dora:
             magnitude = f"{PREFIX}{module}.lora_magnitude_vector"
             if magnitude not in self._unplaced:
                 raise InputError(f"the adapter lacks the tensor {magnitude}, which use_dora needs")
@@ -152,7 +150,9 @@ class Changes:
         return stored
 
     def _read(self, stored: str) -> np.ndarray:
-        return read_tensor(self._path, stored).astype(np.float32, copy=False)
+        # Opened anew each time, so that the pages of tensors already read are let go.
+        with open_file(self._path) as file:
+            return file.get_tensor(stored).astype(np.float32, copy=False)
 
 
 class MergedTensors:

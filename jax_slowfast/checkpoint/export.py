@@ -34,9 +34,7 @@ def write_shards(folder: Path, tensors: Iterable[tuple[str, np.ndarray]]) -> Non
         except SafetensorError as error:
             raise OSError(str(error)) from None
         shards.append(list(shard))
-        dtypes |= {
-            each.dtype.name for name, each in shard.items() if not name.endswith(ROUTER_BIAS)
-        }
+        dtypes |= {a.dtype.name for name, a in shard.items() if not name.endswith(ROUTER_BIAS)}
         total += sum(tensor.nbytes for tensor in shard.values())
         shard.clear()
 
@@ -59,7 +57,7 @@ def copy_code(source: Source, folder: Path) -> None:
     """The Python files that the configs' `auto_map` names, for transformers. We never run them."""
     paths = (folder / name for name in ("config.json", TOKENIZER_CONFIG))
     maps = [read_json_object(path).get("auto_map") for path in paths if path.is_file()]
-    if not (names := {f"{each}.py" for each in re.findall(r'"(\w+)\.\w+"', json.dumps(maps))}):
+    if not (names := {f"{module}.py" for module in re.findall(r'"(\w+)\.\w+"', json.dumps(maps))}):
         return
     source.fetch(["*.py"])
     if missing := {name for name in names if not (source.folder / name).is_file()}:

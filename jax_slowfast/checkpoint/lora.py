@@ -1,11 +1,11 @@
-"""What a PEFT adapter_config.json says, with the defaults of peft's own code."""
+"""A PEFT adapter, and what its adapter_config.json says, with the defaults of peft's own code."""
 
 import json
 import re
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
+from jax_slowfast.checkpoint.source import ADAPTER_CONFIG, Source
 from jax_slowfast.config.values import Values
 from jax_slowfast.errors import InputError
 from jax_slowfast.io.text import read_json_object
@@ -26,8 +26,11 @@ PLAIN_STARTS = (None, True, False, "gaussian", "eva", "orthogonal")
 """Values of init_lora_weights. Others, such as PiSSA, rewrite the base weights before training."""
 
 
-class LoraConfig:
-    def __init__(self, path: Path) -> None:
+class Adapter:
+    def __init__(self, name: str, source: Source) -> None:
+        self.name, self.source = name, source
+        if not (path := source.folder / ADAPTER_CONFIG).is_file():
+            raise InputError(f"{name} is not a PEFT adapter: it has no {ADAPTER_CONFIG}")
         config = self._config = ConfigFile(read_json_object(path), path.name)
         config.require("peft_type", "LORA", default=None)
         for key, value in config.entries.items():
@@ -66,4 +69,4 @@ class LoraConfig:
 
 
 def _first_match(patterns: Mapping[re.Pattern[str], Any], module: str, default: Any) -> Any:
-    return next((value for each, value in patterns.items() if each.fullmatch(module)), default)
+    return next((value for rule, value in patterns.items() if rule.fullmatch(module)), default)

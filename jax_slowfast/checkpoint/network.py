@@ -66,7 +66,7 @@ class NetworkTensors:
     def _merged(self, path: str) -> Any:
         if path not in self._adapters:
             return self._weights[path]
-        down, up = (each.astype(jnp.float32) for each in self._adapters[path])
+        down, up = (factor.astype(jnp.float32) for factor in self._adapters[path])
         change = jnp.einsum("ir,ro->oi", down, up, precision=precision_for(jnp.float32))
         return self._weights[path].astype(jnp.float32) + change
 

@@ -2,77 +2,92 @@
 
 import logging
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from jax_slowfast.checkpoint.names import match_names, quantized
 from jax_slowfast.checkpoint.source import Source
-from jax_slowfast.checkpoint.tensors import Shape, sampled_rows, some
+from jax_slowfast.checkpoint.tensors import (
+    Shape,
+    check_shapes,
+    fingerprint_of,
+    is_stack,
+    members,
+    published_shapes,
+    sampled_rows,
+    some,
+)
 from jax_slowfast.errors import InputError
 from jax_slowfast.io.text import read_json_object
+from jax_slowfast.models.families.base import Family
 
 INDEX, SINGLE = "model.safetensors.index.json", "model.safetensors"
 FLOATS = ("BF16", "F16", "F32", "F64")
 OPEN_BYTES = 64 * 2**20
 """A file is opened anew after so many, to let go of the pages that were read. To do that for each
 tensor would take minutes where there are thousands, and a header to match."""
+WRAPPERS = {"_orig_mod", "module", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
+"""What torch.compile, data parallelism and activation checkpointing put into a name."""
+BASE_PREFIX = "model."
+"""transformers adds or drops it, to load a model without its head into one with, or back."""
+BUFFERS = ("inv_freq", "cos_cached", "sin_cached", "position_ids")
+"""Tables that older code saved, and that follow from the config."""
+QUANTIZED_PARTS = ("qweight", "qzeros", "absmax", "weight_scale", "weight_scale_inv", "SCB")
 
 log = logging.getLogger(__name__)
 
 
-class Stored(NamedTuple):
-    path: Path
-    name: str
-
-
 class PublishedTensors:
-    """Opening reads the headers alone. Tensors go by their names in `needed`."""
+    """Opening reads the headers alone, and checks that the tensors make just these `shapes`."""
 
-    def __init__(self, source: Source, needed: Collection[str]) -> None:
-        files = _find_tensors(source)
-        names = match_names(files, needed)
-        self._stored = {ours: Stored(files[name], name) for ours, name in names.items()}
-        shapes: dict[str, Shape] = {}
-        for path in sorted(set(files.values())):
-            shapes |= read_shapes(path, [name for name in names.values() if files[name] == path])
-        self.shapes = {ours: shapes[name] for ours, name in names.items()}
+    def __init__(self, source: Source, shapes: Mapping[str, Shape], family: Family) -> None:
+        self.shapes, needed = shapes, published_shapes(shapes)
+        self._files = files = _find_tensors(source)
+        self._names = names = _match_names(files, {*needed, family.head_name})
         self._open: tuple[Path, Any] | None = None
         self._bytes_read = 0
+        found: dict[str, Shape] = {}
+        for path in sorted(set(files.values())):
+            found |= read_shapes(path, [name for name in names.values() if files[name] == path])
+        if family.head_name in names.keys() - needed.keys():
+            self._tie(family.head_name, family.embedding_name)
+        check_shapes({ours: found[name] for ours, name in names.items()}, needed)
 
     def read(self, name: str) -> np.ndarray:
-        tensor = self._file_of(name).get_tensor(self._stored[name].name)
+        if is_stack(name):
+            return np.stack([*map(self.read, members(name, self.shapes[name][0]))])
+        tensor = self._file_of(name).get_tensor(self._names[name])
         self._bytes_read += tensor.nbytes
         if self._bytes_read >= OPEN_BYTES:
             self._open = None
         return tensor
 
-    def sample(self, name: str) -> np.ndarray:
-        """The rows that a fingerprint covers."""
-        tensor = self._file_of(name).get_slice(self._stored[name].name)
-        return np.concatenate(
-            [tensor[n : n + 1] for n in sampled_rows(self.shapes[name][0]).tolist()]
-        )
+    def fingerprint(self) -> str:
+        return fingerprint_of(self._sampled_rows())
 
-    def tie(self, head: str, embedding: str) -> None:
+    def _sampled_rows(self) -> Iterator[np.ndarray]:
+        for name, shape in sorted(self.shapes.items()):
+            names = members(name, shape[0]) if is_stack(name) else [name]
+            for member in (names[n] for n in sampled_rows(len(names))):
+                tensor = self._file_of(member).get_slice(self._names[member])
+                yield from (tensor[n : n + 1] for n in sampled_rows(tensor.get_shape()[0]).tolist())
+
+    def _tie(self, head: str, embedding: str) -> None:
         """Trainers save a tied pair under either name, or under both."""
-        if head not in self.shapes:
-            return
-        if embedding in self.shapes and not np.array_equal(self.read(head), self.read(embedding)):
+        if embedding in self._names and not np.array_equal(self.read(head), self.read(embedding)):
             raise InputError(
                 f"config.json ties the head to the embedding, but the tensor {head} differs "
                 f"from {embedding}: if they were trained apart, turn the tying off there"
             )
-        self._stored.setdefault(embedding, self._stored.pop(head))
-        self.shapes.setdefault(embedding, self.shapes.pop(head))
+        self._names.setdefault(embedding, self._names.pop(head))
 
     def _file_of(self, name: str) -> Any:
-        path, opened = self._stored[name].path, self._open
+        path, opened = self._files[self._names[name]], self._open
         if opened is None or opened[0] != path:
-            opened = path, _open(path)
+            opened = path, open_file(path)
             self._open, self._bytes_read = opened, 0
         return opened[1]
 
@@ -95,29 +110,53 @@ def _find_tensors(source: Source) -> dict[str, Path]:
 
     files: dict[str, Path] = {}
     for path in (folder / shard for shard in shards):
-        with _open(path) as file:
+        with open_file(path) as file:
             for name in file.keys():  # noqa: SIM118
                 if (other := files.setdefault(name, path)) != path:
                     raise InputError(f"the tensor {name} is in both {other.name} and {path.name}")
     return files
 
 
+def _match_names(stored: Iterable[str], needed: Collection[str]) -> dict[str, str]:
+    """The name that a training tool saved, by the one that the family publishes.
+
+    A surplus tensor is kept in the result only if it would be an error.
+    """
+    found: dict[str, str] = {}
+    modules = set(map(_module, needed))
+    for name in stored:
+        parts = [part for part in name.split(".") if part not in WRAPPERS]
+        if set(parts) & set(QUANTIZED_PARTS):
+            raise quantized(f"it holds {name}")
+        plain = ".".join(parts)
+        forms = plain, BASE_PREFIX + plain, plain.removeprefix(BASE_PREFIX)
+        ours = next((form for form in forms if _module(form) in modules), plain)
+        if not ours.endswith(BUFFERS) and (other := found.setdefault(ours, name)) != name:
+            raise InputError(f"the checkpoint holds both {other} and {name}")
+    # A layer's tensor, a bias or an adapter's matrix could not be left out without harm.
+    layers = {stack for name in needed if (stack := _stack(name))}
+    unused = [
+        name
+        for name in found
+        if _module(name) not in modules and _stack(name) not in layers and "lora_" not in name
+    ]
+    # With tensors missing, the others are what the message must show. A tied head may be.
+    if unused and len(found) - len(unused) >= len(needed) - 1:
+        log.warning("the model has no use for the checkpoint's tensor %s", some(unused))
+        return {ours: name for ours, name in found.items() if ours not in unused}
+    return found
+
+
 def read_shapes(path: Path, names: Collection[str] | None = None) -> dict[str, Shape]:
     """From the header of one file, for all its tensors or these, which must be floats."""
     shapes = {}
-    with _open(path) as file:
+    with open_file(path) as file:
         for name in file.keys() if names is None else names:
             header = file.get_slice(name)
             if header.get_dtype() not in FLOATS:
                 raise quantized(f"the tensor {name} is {header.get_dtype()}")
             shapes[name] = tuple(header.get_shape())
     return shapes
-
-
-def read_tensor(path: Path, name: str) -> np.ndarray:
-    # Opened anew each time, so that the pages of tensors already read are let go.
-    with _open(path) as file:
-        return file.get_tensor(name)
 
 
 def read_index(path: Path) -> dict[str, str]:
@@ -133,7 +172,24 @@ def read_index(path: Path) -> dict[str, str]:
     return listed
 
 
-def _open(path: Path) -> Any:
+def quantized(sign: str) -> InputError:
+    return InputError(
+        f"the checkpoint is quantized ({sign}), and only float weights can be read: "
+        "use the model that it was made from, with --quantize int8 if memory is short"
+    )
+
+
+def _module(name: str) -> str:
+    return re.sub(r"\d+", "0", name).rpartition(".")[0]
+
+
+def _stack(name: str) -> str | None:
+    """What stands before a layer's number, with or without the base's prefix."""
+    found = re.match(r"(.*?)\.\d+\.", name)
+    return found[1].replace(BASE_PREFIX, "") if found else None
+
+
+def open_file(path: Path) -> Any:
     try:
         return safe_open(path, framework="numpy")
     except (SafetensorError, OSError) as error:

@@ -8,14 +8,13 @@ from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
-from jax_slowfast.checkpoint.adapter import Adapter, Changes, MergedTensors
+from jax_slowfast.checkpoint.adapter import Changes, MergedTensors
+from jax_slowfast.checkpoint.lora import Adapter
 from jax_slowfast.checkpoint.manifest import MANIFEST, Manifest
-from jax_slowfast.checkpoint.names import quantized
 from jax_slowfast.checkpoint.network import NetworkTensors
-from jax_slowfast.checkpoint.published import INDEX, SINGLE, PublishedTensors
+from jax_slowfast.checkpoint.published import INDEX, SINGLE, PublishedTensors, quantized
 from jax_slowfast.checkpoint.quantized import QuantizedTensors
 from jax_slowfast.checkpoint.source import ADAPTER_CONFIG, Source
-from jax_slowfast.checkpoint.stacks import StackedTensors, published_shapes
 from jax_slowfast.checkpoint.tensors import SCALE, Shape, Tensors, check_shapes, load, place
 from jax_slowfast.checkpoint.tokenizer import (
     TEMPLATE,
@@ -58,6 +57,7 @@ class Checkpoint:
             raise InputError(f"quantize must be int8, not {quantize!r}")
         self.name, self.source, self._adapter = _find(name, adapter)
         self.adapter = self._adapter.name if self._adapter else None
+        self._sources = [self.source, self._adapter.source] if self._adapter else [self.source]
         if not (self.source.folder / "config.json").is_file():
             raise InputError(f"{self.name} is not a checkpoint: it has no config.json")
         self.config = ConfigFile(read_json_object(self.source.folder / "config.json"))
@@ -65,7 +65,7 @@ class Checkpoint:
         for key in ("quantization_config", "quantization"):
             if how := self.config.entries.get(key):
                 method = how.get("quant_method") if isinstance(how, dict) else None
-                raise quantized(f"config.json has {key}" + f" for {method}" * bool(method))
+                raise quantized(f"config.json has {key}" + (f" for {method}" if method else ""))
         self.family = self._choose_family(variant)
         self._manifest = Manifest.read(self.source.folder)
         self._stored_quantize = self._manifest.quantize if self._manifest else None
@@ -145,11 +145,10 @@ class Checkpoint:
     @cached_property
     def generation_config(self) -> Path | None:
         """The adapter's, or else the base's. Only its end tokens are read."""
-        sources = (each.source for each in (self._adapter, self) if each)
-        paths = (
-            each.folder / GENERATION_CONFIG for each in sources if each.holds(GENERATION_CONFIG)
-        )
-        return next(paths, None)
+        for source in reversed(self._sources):
+            if source.holds(GENERATION_CONFIG):
+                return source.folder / GENERATION_CONFIG
+        return None
 
     @property
     def tensors(self) -> Tensors:
@@ -165,16 +164,12 @@ class Checkpoint:
 
             tensors = ConvertedTensors(self.source, self._manifest)
         else:
-            needed = {*published_shapes(self._float_shapes), self.family.head_name}
-            published = PublishedTensors(self.source, needed)
-            if self.description.architecture.tied_head:
-                published.tie(self.family.head_name, self.family.embedding_name)
-            tensors = StackedTensors(published, self._float_shapes)
+            tensors = PublishedTensors(self.source, self._float_shapes, self.family)
         if self._changes:
             tensors = MergedTensors(tensors, self._changes)
         if self.quantize != self._stored_quantize:
             tensors = QuantizedTensors(tensors, self.placements)
-        check_shapes(tensors.shapes, {name: each.shape for name, each in self.placements.items()})
+        check_shapes(tensors.shapes, {name: shape for name, (shape, _) in self.placements.items()})
         return tensors
 
     @cached_property
@@ -209,12 +204,12 @@ class Checkpoint:
 
     @property
     def _float_shapes(self) -> dict[str, Shape]:
-        return {k: each.shape for k, each in self.placements.items() if not k.endswith(SCALE)}
+        return {k: shape for k, (shape, _) in self.placements.items() if not k.endswith(SCALE)}
 
     def _choose_family(self, variant: str | None) -> Family:
         """The config notes an unusual variant, so that fingerprints and saved copies hold it."""
         family = family_of(self.config)
-        origins = [each.source.origin for each in (self, self._adapter) if each]
+        origins = [source.origin for source in self._sources]
         name = variant_of(family, variant or self.config.text(VARIANT_KEY), origins)
         entries = {k: v for k, v in self.config.entries.items() if k != VARIANT_KEY}
         self.config = ConfigFile(entries | ({VARIANT_KEY: name} if name else {}))
@@ -231,7 +226,7 @@ class Checkpoint:
         try:
             return Changes(adapter, self._float_shapes, self.family)
         except InputError as error:
-            if (base := adapter.config.base) in (None, self.name):
+            if (base := adapter.base) in (None, self.name):
                 raise
             raise InputError(
                 f"{error} (the model is {self.name}, and the adapter names {base})"
@@ -249,11 +244,11 @@ def _find(name: str, adapter_name: str | None) -> tuple[str, Source, Adapter | N
         raise InputError(f"{name} is itself an adapter: convert it first, to put another on top")
 
     adapter = Adapter(name, source)
-    base, advice = adapter.config.base, f"name the base as the model, with --adapter {name}"
+    base, advice = adapter.base, f"name the base as the model, with --adapter {name}"
     if base is None:
         raise InputError(f"{name} is an adapter with no base_model_name_or_path: {advice}")
     try:
-        source = Source.find(base, revision=adapter.config.revision)
+        source = Source.find(base, revision=adapter.revision)
     except InputError as error:
         raise InputError(
             f"{name} is an adapter whose base is missing ({error}): {advice}"

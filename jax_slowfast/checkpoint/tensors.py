@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
@@ -104,6 +104,33 @@ def _fill(weights: Mapping[str, nnx.Param], path: str, part: np.ndarray | jax.Ar
 @partial(jax.jit, donate_argnames="stack")
 def _with_layer(stack: jax.Array, weight: jax.Array, layer: int) -> jax.Array:
     return jax.lax.dynamic_update_slice_in_dim(stack, weight, layer, 0)
+
+
+def is_stack(name: str) -> bool:
+    """Experts are published as a tensor each, and used as one stack for each of a layer's matrices.
+
+    A stack is named as its members are, with * for the expert's number.
+    """
+    return ".*." in name
+
+
+def members(name: str, count: int) -> list[str]:
+    return [name.replace("*", str(expert)) for expert in range(count)]
+
+
+def published_shapes(shapes: Mapping[str, Shape]) -> dict[str, Shape]:
+    found: dict[str, Shape] = {}
+    for name, shape in shapes.items():
+        found |= (
+            dict.fromkeys(members(name, shape[0]), shape[1:]) if is_stack(name) else {name: shape}
+        )
+    return found
+
+
+def unstacked(name: str, tensor: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:
+    if is_stack(name):
+        return zip(members(name, len(tensor)), tensor, strict=True)
+    return iter([(name, tensor)])
 
 
 def check_shapes(found: Mapping[str, Shape], needed: Mapping[str, Shape]) -> None:

@@ -60,7 +60,7 @@ class Tokenizer:
         self.chat_is_forced = chat and bool(self.plain_markers)
         self.chats = bool(template) and (chat or not self.plain_markers)
         end_ids = [*description.end_ids, *(added[end] for end in turn_ends if end in added)]
-        self.generation_end_ids = [each for each in generation_end_ids if each not in end_ids]
+        self.generation_end_ids = [token for token in generation_end_ids if token not in end_ids]
         """Those that generation_config.json alone names."""
         self.end_ids = tuple(dict.fromkeys(end_ids + self.generation_end_ids))
         self.end_texts = tuple(
@@ -69,12 +69,12 @@ class Tokenizer:
         """Ends of a reply that are not single tokens, and so must be stop strings."""
 
         tokens = self.backend.added_tokens_decoder
-        self.specials = {token: each.content for token, each in tokens.items() if each.special}
+        self.specials = {n: token.content for n, token in tokens.items() if token.special}
         """The tokens that `decode` leaves out."""
 
         self.vocab_size = vocab_size = description.architecture.vocab_size
         named = description.mask_id, self.backend.mask_token_id, added.get("<|mask|>")
-        mask_id = next((each for each in named if each is not None), vocab_size)
+        mask_id = next((token for token in named if token is not None), vocab_size)
         if family.has_mask and mask_id >= vocab_size:
             raise InputError(f"{folder} names no mask token within the model's vocabulary")
         self.mask_id: int = mask_id if family.has_mask else vocab_size
@@ -82,9 +82,7 @@ class Tokenizer:
         self._bos: list[int] = []
         """What the tokenizer puts before plain text, which a causal model was trained to expect."""
         if family.causality is Causality.TOKENS:
-            self._bos = [
-                each for each in self.backend.encode("")[:1] if each == self.backend.bos_token_id
-            ]
+            self._bos = [n for n in self.backend.encode("")[:1] if n == self.backend.bos_token_id]
 
     def encode(self, text: str) -> list[int]:
         """The text's own tokens. Where it spells the mask token, that stays ordinary text."""
@@ -162,7 +160,7 @@ def read_template(source: Source) -> str | None:
         return None
     template = read_json_object(source.folder / TOKENIZER_CONFIG).get("chat_template")
     if isinstance(template, list):  # Of named ones, as transformers once saved them.
-        template = {each["name"]: each["template"] for each in template}.get("default")
+        template = {entry["name"]: entry["template"] for entry in template}.get("default")
     return template
 
 

@@ -16,28 +16,12 @@ from jax_slowfast.checkpoint.export import copy_code, write_json, write_shards
 from jax_slowfast.checkpoint.manifest import MANIFEST, Manifest
 from jax_slowfast.checkpoint.network import restored
 from jax_slowfast.checkpoint.reader import GENERATION_CONFIG, Checkpoint
-from jax_slowfast.checkpoint.stacks import unstacked
-from jax_slowfast.checkpoint.tensors import ROUTER_BIAS, some
+from jax_slowfast.checkpoint.tensors import ROUTER_BIAS, some, unstacked
 from jax_slowfast.errors import InputError
 from jax_slowfast.io import gcs
 from jax_slowfast.io.locks import lock_beside, locked
 from jax_slowfast.io.text import expanded, read_json_object
 from jax_slowfast.models.families import VARIANT_KEY, variant_of
-
-
-def convert(
-    source: str,
-    output: str | Path,
-    *,
-    dtype: str | None = None,
-    quantize: str | None = None,
-    adapter: str | None = None,
-    variant: str | None = None,
-    published: bool = False,
-) -> None:
-    _check_free(output)  # Before any download.
-    checkpoint = Checkpoint(source, quantize=quantize, adapter=adapter, variant=variant)
-    write(checkpoint, output, dtype=dtype, published=published)
 
 
 def write(
@@ -48,7 +32,7 @@ def write(
         raise InputError(f"dtype must be float32 or bfloat16, not {dtype!r}")
     if published and checkpoint.quantize:
         raise InputError("the published layout has no int8: start from the float weights")
-    _check_free(output)
+    check_free(output)
     # Both are checked before anything is written.
     _ = checkpoint.tokenizer, checkpoint.tensors
 
@@ -64,7 +48,7 @@ def write(
             raise InputError(f"cannot write {output}: {_cause(error)}") from None
 
 
-def _check_free(output: str | Path) -> None:
+def check_free(output: str | Path) -> None:
     if not str(output):
         raise InputError("the folder to write has no name")
     if not gcs.is_remote(str(output)):
@@ -90,7 +74,7 @@ def _moving_in(path: Path, name: object) -> Iterator[Path]:
     beside = path if (fills := path.exists()) else path.parent
     with locked(beside / lock_beside(path).name, str(name)):
         _check_unused(path, name)
-        for leftover in (each for each in beside.iterdir() if _is_partial(each, path)):
+        for leftover in (entry for entry in beside.iterdir() if _is_partial(entry, path)):
             shutil.rmtree(leftover)  # With the lock held, it can only be a killed run's.
         with tempfile.TemporaryDirectory(dir=beside, prefix=f".{path.name}.partial-") as scratch:
             yield (folder := Path(scratch, "checkpoint"))
@@ -104,7 +88,7 @@ def _moving_in(path: Path, name: object) -> Iterator[Path]:
 def _check_unused(path: Path, name: object) -> None:
     if path.exists() and not path.is_dir():
         raise InputError(f"{name} exists: name a new or empty folder")
-    entries = {each.name for each in path.glob("*") if not _is_partial(each, path)}
+    entries = {entry.name for entry in path.glob("*") if not _is_partial(entry, path)}
     if entries := entries - {lock_beside(path).name}:
         raise InputError(f"{name} exists, and holds {some(entries)}: name a new or empty folder")
 
@@ -152,7 +136,7 @@ def _write(
         if published:
             copy_code(checkpoint.source, folder)
             names = checkpoint.placements
-            write_shards(folder, (each for name in names for each in unstacked(name, read(name))))
+            write_shards(folder, (pair for name in names for pair in unstacked(name, read(name))))
             return
         # Orbax is slow to import.
         from jax_slowfast.checkpoint.converted import write_tensors

@@ -6,6 +6,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from threading import current_thread, main_thread
 
+from jax_slowfast.checkpoint.reader import Checkpoint
+from jax_slowfast.checkpoint.writer import check_free, write
 from jax_slowfast.cli import shell
 from jax_slowfast.cli.flags import add_variant_flag
 from jax_slowfast.io.terminal import notice
@@ -36,16 +38,14 @@ def _convert(argv: Sequence[str] | None) -> int:
     add_variant_flag(parser)
     arguments = parser.parse(argv)
 
-    from jax_slowfast.checkpoint.writer import convert
-
-    options = {
-        name: getattr(arguments, name) for name in ("dtype", "quantize", "adapter", "variant")
-    }
-    options["published"] = arguments.format == "safetensors"
+    check_free(arguments.output)  # Before any download.
+    options = {name: getattr(arguments, name) for name in ("quantize", "adapter", "variant")}
+    checkpoint = Checkpoint(arguments.source, **options)
+    published = arguments.format == "safetensors"
     # Orbax logs the traceback of each write that fails, and then raises the error as well.
     logging.getLogger("absl").setLevel(logging.CRITICAL)
     with _sigterm_as_interrupt():
-        convert(arguments.source, arguments.output, **options)
+        write(checkpoint, arguments.output, dtype=arguments.dtype, published=published)
     notice(f"wrote {arguments.output}")
     return 0
 

@@ -1,3 +1,4 @@
+import jax
 import numpy as np
 import pytest
 from support import REFERENCE, load_model
@@ -24,10 +25,10 @@ def test_converted_or_on_load_it_is_the_same_int8_model(tmp_path, name):
     assert stored.fingerprint() == on_load.fingerprint() != Checkpoint(source).fingerprint()
 
     reference = np.load(REFERENCE / f"{name}-logits.npz")
-    logits = []
+    logits, call = [], jax.jit(lambda model: model(reference["token_ids"]))
     for model in (load_model(stored, mesh="model=2"), load_model(on_load, mesh="model=2")):
         matrices = [w for path, w in parameters(model).items() if "layers" in path and w.ndim == 2]
         assert {str(weight.dtype) for weight in matrices} == {"int8"}
-        logits.append(np.asarray(model(reference["token_ids"])))
+        logits.append(np.asarray(call(model)))
     np.testing.assert_equal(*logits)
     assert 0 < abs(logits[0] - reference["logits"]).mean() < 0.05

@@ -8,8 +8,8 @@ import pytest
 from support import A2D_SIZES, REFERENCE, edit_json, generator, publish, save_adapter, tiny
 
 import jax_slowfast as sf
+from jax_slowfast import convert
 from jax_slowfast.checkpoint.reader import Checkpoint
-from jax_slowfast.checkpoint.writer import convert
 from jax_slowfast.config.settings import Settings
 from jax_slowfast.decoding.resolve import resolve
 from jax_slowfast.models.causality import Causality
@@ -79,14 +79,15 @@ def test_an_adapters_path_tells_the_variant_too(tmp_path):
     assert Checkpoint(base, adapter=str(adapter)).family.causality is Causality.RESPONSE_BLOCKS
 
 
-@pytest.mark.parametrize("published", [False, True])
-def test_a_copy_remembers_its_variant(tmp_path, published):
+@pytest.mark.parametrize("layout", ["orbax", "safetensors"])
+def test_a_copy_remembers_its_variant(tmp_path, layout):
     source = str(publish(tmp_path / "plain", "a2d-qwen3", A2D_SIZES))
-    convert(source, tmp_path / "copy", variant="bd3lm", published=published)
+    flags = ["--format", layout]
+    assert convert.main([source, str(tmp_path / "copy"), "--variant", "bd3lm", *flags]) == 0
     copy = Checkpoint(str(tmp_path / "copy"))
     assert copy.family.causality is Causality.RESPONSE_BLOCKS
     assert copy.fingerprint() == Checkpoint(source, variant="bd3lm").fingerprint()
-    convert(source, tmp_path / "beside-bd3lm", published=published)
+    assert convert.main([source, str(tmp_path / "beside-bd3lm"), *flags]) == 0
     usual = Checkpoint(str(tmp_path / "beside-bd3lm"))
     assert (usual.family.causality, usual.fingerprint()) == (None, Checkpoint(source).fingerprint())
 

@@ -15,7 +15,7 @@ from support import A2D_SIZES, REFERENCE, load_model, publish, sample, save_adap
 
 import jax_slowfast as sf
 from jax_slowfast.checkpoint.reader import Checkpoint
-from jax_slowfast.checkpoint.writer import convert
+from jax_slowfast.checkpoint.writer import write
 from jax_slowfast.models.architecture import Architecture
 from jax_slowfast.models.hardware import Hardware
 from jax_slowfast.models.kernels import cuda_experts, tpu_experts
@@ -104,7 +104,7 @@ def test_experts_in_int8_lie_whole_on_the_devices_of_a_mesh():
 
 
 def test_experts_come_back_bit_for_bit_through_either_format(tmp_path):
-    convert(str(LLADA2), tmp_path / "orbax", dtype="bfloat16")
+    write(Checkpoint(str(LLADA2)), tmp_path / "orbax", dtype="bfloat16", published=False)
     model = sf.load(tmp_path / "orbax", dtype="bfloat16", mesh="data=1")
     model = model.with_network(model.network)
     model.save(tmp_path / "saved")
