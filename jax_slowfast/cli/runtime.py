@@ -7,7 +7,6 @@ from pathlib import Path
 import jax
 
 from jax_slowfast.engine.devices.memory import GPU_SHARE
-from jax_slowfast.engine.devices.program_cache import replace_damaged_programs
 from jax_slowfast.io.folders import cache_folder
 from jax_slowfast.io.terminal import notice
 
@@ -25,7 +24,6 @@ def prepare_jax() -> None:
         os.environ["XLA_CLIENT_MEM_FRACTION"] = str(GPU_SHARE)
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder("programs")))
-    replace_damaged_programs()
 
 
 def note_idle_accelerator() -> None:

@@ -81,6 +81,7 @@ class Generator(LoadedModel):
                     request.id_or(index),
                     parts,
                     conventions,
+                    self.checkpoint.family.scoring,
                     request.draws,
                     key,
                     block_length,

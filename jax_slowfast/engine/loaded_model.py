@@ -22,16 +22,14 @@ from jax_slowfast.decoding.recipe import build_recipe
 from jax_slowfast.decoding.resolve import Resolved, resolve
 from jax_slowfast.engine.batch.program import signature
 from jax_slowfast.engine.batch.scheduler import context_width_for
-from jax_slowfast.engine.devices.environment import environment
 from jax_slowfast.engine.devices.memory import MemoryPlan
 from jax_slowfast.engine.devices.program_cache import avoid_cached_programs_off_chip_0
 from jax_slowfast.engine.devices.replicas import Replicas
-from jax_slowfast.engine.devices.verdicts import vetted
 from jax_slowfast.engine.likelihood.scorer import Scorer
 from jax_slowfast.engine.text.detokenizer import Detokenizer
 from jax_slowfast.engine.text.encoder import Encoder
 from jax_slowfast.engine.text.grammar import Constraint
-from jax_slowfast.engine.usage import Usage
+from jax_slowfast.engine.usage import Usage, environment
 from jax_slowfast.errors import InputError
 from jax_slowfast.models.transformer import Transformer, abstract_model
 
@@ -55,8 +53,7 @@ class LoadedModel:
     ) -> None:
         self.checkpoint = checkpoint
         plan = MemoryPlan.choose(checkpoint.description.architecture, dtype=dtype, mesh=mesh)
-        hardware = vetted(plan.hardware, plan.architecture, plan.dtype, plan.replicas[0].devices[0])
-        self.plan = replace(plan, hardware=hardware)
+        self.plan = plan.vetted()
         self.dtype = self.plan.dtype
         self.batch_size = None if batch_size is None else COUNT.check("batch_size", batch_size)
         self.most_slots = self.batch_size or (8 if self.plan.platform == "cpu" else 32)

@@ -1,11 +1,16 @@
-"""What an engine has spent its time on."""
+"""What an engine has spent its time on, and what it runs on."""
 
+import platform
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
+from importlib.metadata import version
+from typing import Any
 
-SET_UP = ("load_seconds", "compile_seconds")
+import jax
+
+import jax_slowfast
 
 
 @dataclass
@@ -35,24 +40,15 @@ class Usage:
         self.compile_seconds += time.perf_counter() - began
 
 
-class SharedUsage:
-    """Adds the other hosts' usage to host 0's, over one share of work each."""
-
-    def __init__(self, usage: Usage) -> None:
-        self._usage, self._before = usage, replace(usage)
-        self._latest: dict[int, Mapping[str, float]] = {}
-
-    def add(self, reports: Mapping[int, Mapping[str, float]], waited: float) -> None:
-        """Counts add up. Hosts set up side by side, so that time counts only if host 0 waited."""
-        for host, report in reports.items():
-            earlier, self._latest[host] = self._latest.get(host, {}), report
-            for name in report.keys() - SET_UP:
-                self._grow(name, report[name] - earlier.get(name, 0))
-        for name in SET_UP:
-            longest = max((report[name] for report in self._latest.values()), default=0)
-            seconds = max(0, min(waited, longest - self._usage.since(self._before)[name]))
-            self._grow(name, seconds)
-            waited -= seconds
-
-    def _grow(self, name: str, amount: float) -> None:
-        setattr(self._usage, name, getattr(self._usage, name) + amount)
+def environment() -> dict[str, Any]:
+    """The device and the versions, for a run's record."""
+    packages = {name: version(name) for name in ("jax", "jaxlib", "flax", "transformers")}
+    return {
+        "device": jax.local_devices()[0].device_kind,
+        "hosts": jax.process_count(),
+        "versions": {
+            "jax_slowfast": jax_slowfast.__version__,
+            "python": platform.python_version(),
+            **packages,
+        },
+    }

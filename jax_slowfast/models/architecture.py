@@ -85,8 +85,8 @@ class Architecture:
     kv_heads: int
     layers: tuple[LayerSpec, ...]
     norm_eps: float
-    own_head_size: int | None = None
-    """None means `width // heads`."""
+    head_dim: int | None = None
+    """The head size, where the config gives one. None means `width // heads`."""
     norm: Literal["rms", "layer"] = "rms"
     activation: Literal["silu", "gelu"] = "silu"
     qkv_bias: bool = False
@@ -106,16 +106,16 @@ class Architecture:
     This is the mask of a plain call. The loop takes its own from the settings."""
 
     def __post_init__(self) -> None:
-        if self.own_head_size and self.own_head_size % 2:
-            raise InputError(f"RoPE needs an even head size, not {self.own_head_size}")
-        if not self.own_head_size and self.width % (2 * self.heads):
+        if self.head_dim and self.head_dim % 2:
+            raise InputError(f"RoPE needs an even head size, not {self.head_dim}")
+        if not self.head_dim and self.width % (2 * self.heads):
             raise InputError(f"width {self.width} does not make {self.heads} heads of even size")
         if self.heads % self.kv_heads:
             raise InputError(f"{self.heads} heads cannot share {self.kv_heads} key heads evenly")
 
     @property
     def head_size(self) -> int:
-        return self.own_head_size or self.width // self.heads
+        return self.head_dim or self.width // self.heads
 
     @property
     def query_width(self) -> int:

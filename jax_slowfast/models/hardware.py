@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
+import jax
 import jax.numpy as jnp
 from jax.sharding import AbstractMesh, Mesh
 from jax.typing import DTypeLike
@@ -60,6 +62,19 @@ class Hardware:
     def bandwidth_bound(self) -> bool:
         """Whether a small pass is limited by reading the weights, so they must be read once."""
         return self.platform != "cpu"
+
+    @property
+    def shards(self) -> int:
+        """How many devices share a replica's weights."""
+        return self.mesh.size if self.mesh else 1
+
+    def per_shard(self, kernel: Callable[..., Any], inputs: Any, output: Any) -> Callable[..., Any]:
+        """XLA cannot split a kernel, so each device runs it on its part, as these specs say."""
+        if self.shards == 1:
+            return kernel
+        return jax.shard_map(
+            kernel, mesh=self.mesh, in_specs=inputs, out_specs=output, check_vma=False
+        )
 
     def kernel_for(self, work: str, dtype: DTypeLike) -> str:
         """Whose kernel does it. The devices' own are for bfloat16."""

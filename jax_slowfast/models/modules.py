@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -64,8 +66,6 @@ class Norm(nnx.Module):
 
 
 class Mlp(nnx.Module):
-    """down(activation(gate(h)) · up(h))."""
-
     def __init__(
         self, architecture: Architecture, units: int, rngs: nnx.Rngs, experts: int | None = None
     ) -> None:
@@ -76,17 +76,15 @@ class Mlp(nnx.Module):
         self.down = linear(units, architecture.width)
 
     def __call__(self, h: Float[Array, "*T D"]) -> Float[Array, "*T D"]:
-        return gated(self.gate, self.up, self.down, h, self.activation)
+        return gated(self, h)
 
 
 def gated(
-    gate: Callable[[Array], Array],
-    up: Callable[[Array], Array],
-    down: Callable[[Array], Array],
-    h: Float[Array, "*T D"],
-    activation: str,
+    mlp: Any, h: Float[Array, "*T D"], product: Callable[[Linear, Array], Array] = operator.call
 ) -> Float[Array, "*T D"]:
-    return down(ACTIVATIONS[activation](gate(h)) * up(h))
+    """down(activation(gate(h)) · up(h)). A kernel for experts brings its own `product`."""
+    units = ACTIVATIONS[mlp.activation](product(mlp.gate, h)) * product(mlp.up, h)
+    return product(mlp.down, units)
 
 
 def _for_each_token(vector: nnx.Param, like: Float[Array, "*T D"]) -> Float[Array, "*T D"]:

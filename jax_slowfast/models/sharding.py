@@ -61,7 +61,7 @@ class MeshShape(NamedTuple):
                 f"which has {len(devices)}"
             )
         grid = np.array(devices[:count]).reshape(self)
-        return [Mesh(own, ("model",), axis_types=(AxisType.Auto,)) for own in grid]
+        return [Mesh(group, ("model",), axis_types=(AxisType.Auto,)) for group in grid]
 
 
 def indivisible_sizes(architecture: Architecture, shards: int) -> list[str]:

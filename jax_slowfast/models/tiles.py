@@ -128,9 +128,9 @@ def copy_runs(
     source = jnp.pad(source, [(0, size), (0, 0)])
 
     def copy_tile(index: Int[Array, ""], target: Shaped[Array, "P C"]) -> Shaped[Array, "P C"]:
-        owner, start, count = (each[index] for each in tiles)
+        owner, start, count = (column[index] for column in tiles)
         place, new = Tile(places[owner] + start - runs.starts[owner], size), Tile(start, size)
-        is_own = jnp.arange(size)[:, None] < count
-        return place.write(target, jnp.where(is_own, new.read(source), place.read(target)))
+        in_run = jnp.arange(size)[:, None] < count
+        return place.write(target, jnp.where(in_run, new.read(source), place.read(target)))
 
     return jax.lax.fori_loop(0, (tiles.counts > 0).sum(), copy_tile, target)

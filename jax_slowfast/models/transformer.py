@@ -56,11 +56,12 @@ class Layer(nnx.Module):
         if spec.routed:
             self.mixture = Mixture(architecture, rngs, hardware)
         else:
+            self.activation = architecture.activation
             self.gate = linear(width, mlp_width)
             self.up = linear(width, mlp_width)
             self.down = linear(mlp_width, width)
 
-    def each(self, visit: Callable[[Layer, ArrayLike, Carry], Carry], carry: Carry) -> Carry:
+    def scan(self, visit: Callable[[Layer, ArrayLike, Carry], Carry], carry: Carry) -> Carry:
         """Passes `carry` through each layer of the stack, with its index there."""
         if self.depth == 1:
             return visit(self, 0, carry)
@@ -96,9 +97,7 @@ class Layer(nnx.Module):
         """The layer's output, from its input and what attention gave."""
         x += self.out(attended)
         h = self.mlp_norm(x)
-        if self.spec.routed:
-            return x + self.mixture(h, real)
-        return x + gated(self.gate, self.up, self.down, h, self.architecture.activation)
+        return x + (self.mixture(h, real) if self.spec.routed else gated(self, h))
 
     @jax.jit  # So that Python traces one layer and not all of them.
     def __call__(
@@ -119,9 +118,9 @@ class Layer(nnx.Module):
 
         def outputs(tokens: Any) -> Float[Array, "B W D"]:
             queries = self._split(self.queries(h[tokens], self.rotation(positions[tokens])))
-            own = None if limits is None else limits[tokens]
+            ends = None if limits is None else limits[tokens]
             attended = attend(
-                queries, positions[tokens], seen, self.spec.window, self.hardware, own
+                queries, positions[tokens], seen, self.spec.window, self.hardware, ends
             )
             return self.finish(x[tokens], attended.reshape(*queries.shape[:2], -1))
 
@@ -215,7 +214,7 @@ class Transformer(nnx.Module):
 
         x = self.embed(tokens)
         for layer in self.layers:
-            x = layer.each(visit, x)
+            x = layer.scan(visit, x)
         return x
 
     def is_last(self, layer: Layer) -> bool:

@@ -9,7 +9,6 @@ each layer again, and so keeps only the layers' inputs.
 from __future__ import annotations
 
 from functools import partial
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -112,17 +111,13 @@ def token_log_probs(
     return _log_probs(network, conventions, canvas, scored, remat=remat)
 
 
-class Filled(NamedTuple):
-    canvas: Canvas
-    scored: Bool[Array, "B G"]
-
-
 def _filled(
     conventions: Conventions,
     canvas: Canvas,
     response: Int[Array, "B G"],
     lengths: Int[Array, " B"] | None,
-) -> Filled:
+) -> tuple[Canvas, Bool[Array, "B G"]]:
+    """The canvas with the response in it, and the positions to score."""
     if conventions.causality:
         raise InputError(
             "these losses are for bidirectional models: a block-causal or autoregressive one "
@@ -144,8 +139,7 @@ def _filled(
         canvas = canvas.replace(real=real, positions=jnp.where(real, positions, 0))
     response = jnp.where(canvas.to_write, response, canvas.response)
     response = checked_tokens(response, conventions.vocab_size)
-    filled = canvas.with_response(response)
-    return Filled(filled, canvas.to_write & (response != conventions.mask_id))
+    return canvas.with_response(response), canvas.to_write & (response != conventions.mask_id)
 
 
 def _log_probs(

@@ -35,7 +35,7 @@ def render(
         "given": sorted(given(frames)),
         "revised": list(_revised(frames, tokenizer)),
         "steps": [_step(frame) for frame in frames],
-        "principles": [each._asdict() for each in principles(frames, last.result.tokens)],
+        "principles": [found._asdict() for found in principles(frames, last.result.tokens)],
     }
     page, style, script = (
         files(__package__).joinpath(f"page.{kind}").read_text("utf-8")

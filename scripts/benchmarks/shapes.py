@@ -31,7 +31,7 @@ SHAPES = {
         kv_heads=4,
         layers=tuple(LayerSpec(6e5, rotary_size=64, routed=n > 0) for n in range(20)),
         norm_eps=1e-6,
-        own_head_size=128,
+        head_dim=128,
         qk_norm=True,
         rope_in_float32=False,
         experts=Experts(
@@ -56,7 +56,7 @@ SHAPES = {
         kv_heads=8,
         layers=(LayerSpec(1e6),) * 36,
         norm_eps=1e-6,
-        own_head_size=128,
+        head_dim=128,
         qk_norm=True,
         rope_in_float32=False,
         causal_block=4,

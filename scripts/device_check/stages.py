@@ -18,12 +18,12 @@ import jax
 from jax_slowfast.benchmark.floor import Pass, Rates, wait_seconds
 from jax_slowfast.cli.runtime import prepare_jax
 from jax_slowfast.config.settings import Settings
-from jax_slowfast.engine.devices.environment import environment
 from jax_slowfast.engine.devices.memory import GIB, GPU_SHARE, MemoryPlan
 from jax_slowfast.engine.devices.verdicts import LOOPS_IN_GRAPHS, Verdict
 from jax_slowfast.engine.engine import Engine
 from jax_slowfast.engine.generator import Generator
 from jax_slowfast.engine.request import Request
+from jax_slowfast.engine.usage import environment
 from jax_slowfast.io.tables import print_table
 from jax_slowfast.jobs.tally import Tally
 from scripts.absent_devices.targets import TARGETS

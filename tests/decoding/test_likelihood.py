@@ -18,7 +18,7 @@ PROMPT = "w1 w2 w3"
 
 def score(model, texts, draws=128, prompt=PROMPT, **settings):
     requests = [Continuation(prompt, id=text, text=text, draws=draws) for text in texts]
-    return sorted(model.score_many(requests, exactly(**settings)), key=lambda each: each.index)
+    return sorted(model.score_many(requests, exactly(**settings)), key=lambda result: result.index)
 
 
 def exact(name, text, cfg_scale):

@@ -81,7 +81,6 @@ def test_traces_match_with_the_layers_stacked_as_on_a_tpu(monkeypatch, mesh, cas
             ("llada2-mini", "exact", "v5p", False),
         ],
         6,
-        pytest.mark.slow,
     ),
 )
 def test_the_full_size_loop_lowers_for_a_tpu(shape, cache, target, int8):
@@ -227,11 +226,11 @@ def test_a_job_that_cannot_fit_is_told_before_the_weights_load(
     assert "out of memory" in message and advice in message
 
 
-@pytest.mark.parametrize("own", [{}, {"XLA_PYTHON_CLIENT_MEM_FRACTION": "0.5"}])
-def test_commands_take_most_of_a_gpu_unless_the_user_chose(monkeypatch, own):
-    monkeypatch.setattr(runtime.os, "environ", {"JAX_COMPILATION_CACHE_DIR": "", **own})
+@pytest.mark.parametrize("chosen", [{}, {"XLA_PYTHON_CLIENT_MEM_FRACTION": "0.5"}])
+def test_commands_take_most_of_a_gpu_unless_the_user_chose(monkeypatch, chosen):
+    monkeypatch.setattr(runtime.os, "environ", {"JAX_COMPILATION_CACHE_DIR": "", **chosen})
     runtime.prepare_jax()
-    assert runtime.os.environ.get("XLA_CLIENT_MEM_FRACTION") == (None if own else "0.92")
+    assert runtime.os.environ.get("XLA_CLIENT_MEM_FRACTION") == (None if chosen else "0.92")
 
 
 def test_a_gpu_that_jax_cannot_size_is_asked_through_nvidia_smi(tmp_path, monkeypatch):

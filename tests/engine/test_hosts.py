@@ -13,12 +13,12 @@ from evaluating import ROWS, TINY, read_rows, results, write_rows
 from support import REFERENCE, without_compiling
 
 from jax_slowfast import generate
-from jax_slowfast.engine.devices.hosts import Hosts
-from jax_slowfast.engine.usage import SharedUsage, Usage
+from jax_slowfast.engine.devices.hosts import Hosts, SharedUsage
+from jax_slowfast.engine.usage import Usage
 from jax_slowfast.errors import InputError
 
-FLAGS = ["--model", str(REFERENCE / "llada-tiny"), "--gen-length", "64", "--batch-size", "2"]
-FLAGS += ["--temperature", "1", "--input", "in.txt", "--output", "out.jsonl"]
+FLAGS = ["--model", str(REFERENCE / "llada-tiny"), "--gen-length", "8", "--batch-size", "2"]
+FLAGS += ["--sampler", "fixed", "--temperature", "1", "--input", "in.txt", "--output", "out.jsonl"]
 IMPATIENT = """
 from jax_slowfast.engine.devices import hosts
 hosts.SILENCE_SECONDS = 10
@@ -119,7 +119,7 @@ def test_each_host_keeps_its_programs_and_takes_a_rows_own_settings(start, monke
     ended = finish(start("--input", "in.jsonl", "--row-settings", "--no-early-stop"))
     assert ended == [("", "", 0)] * 2
     assert [len(row["token_ids"]) for row in read_rows("out.jsonl")] == [6, 3]
-    assert list(Path("other/programs").glob("*-cache"))
+    assert list(Path("other/programs").glob("*-host"))
 
 
 def test_the_stats_cover_all_hosts():

@@ -1,42 +1,75 @@
-"""JAX's compilation cache, where it is damaged or unsafe."""
+"""JAX's compilation cache, where it is damaged, unsafe, or closed to a host."""
 
-import os
-import subprocess
-import sys
-from pathlib import Path
+import logging
+from functools import partial
 from types import SimpleNamespace
 
 import jax
 import numpy as np
 import pytest
+from support import on_devices
 
 from jax_slowfast.engine.devices import program_cache
-
-COMPILE = """
-from jax_slowfast.cli.runtime import jax, prepare_jax
-prepare_jax()
-jax.jit(lambda x: x + 1)(1.0)
-"""
+from jax_slowfast.engine.devices.replicas import Replicas
 
 
-@pytest.mark.slow
-def test_a_damaged_program_is_replaced(tmp_path):
-    def run():
-        changes = {"JAX_COMPILATION_CACHE_DIR": str(tmp_path)}
-        changes["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
-        return subprocess.run(
-            [sys.executable, "-c", COMPILE],
-            env=os.environ | changes,
-            cwd=Path(__file__).parents[2],
-            capture_output=True,
-            check=True,
-        )
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    """An empty cache that takes every program."""
+    monkeypatch.setattr(logging.getLogger("jax_slowfast"), "propagate", True)
 
-    run()
-    (entry,) = tmp_path.glob("*lambda*-cache")
+    def update(options):
+        for name, value in options.items():
+            jax.config.update(name, value)
+        program_cache.compilation_cache.reset_cache()
+
+    options = {"jax_compilation_cache_dir": str(tmp_path)}
+    options["jax_persistent_cache_min_compile_time_secs"] = 0
+    before = {name: getattr(jax.config, name) for name in options}
+    update(options)
+    yield tmp_path
+    update(before)
+
+
+def check_a_new_program(models, factor=2):
+    """A new function each time, so that JAX does not have it in memory."""
+
+    def scaled(model):
+        return factor * model.embedding[...]
+
+    replicas = Replicas(*models)
+    traces = {replica: partial(jax.jit(scaled).trace, replica.model) for replica in replicas}
+    for model, program in zip(models, replicas.compile("a test", traces), strict=True):
+        np.testing.assert_array_equal(program(model), factor * np.asarray(model.embedding[...]))
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_damaged_program_is_replaced(folder, caplog):
+    caplog.set_level(logging.INFO, "jax_slowfast")
+    models = on_devices("llada-tiny", "data=1")
+    check_a_new_program(models)
+    (entry,) = folder.glob("*scaled*-cache")
     entry.write_bytes(entry.read_bytes()[:20])
-    assert b"Error reading" not in run().stderr
+    check_a_new_program(models)
     assert len(entry.read_bytes()) > 20
+    check_a_new_program(models)
+    assert caplog.text.count("was damaged") == 1
+    assert not jax.config.jax_raise_persistent_cache_errors
+
+
+@pytest.mark.parametrize("mesh", ["data=2", "data=2,model=2"])
+def test_the_other_hosts_keep_their_programs_too(folder, monkeypatch, mesh):
+    models = on_devices("llada-tiny", mesh)
+    check_a_new_program(models)  # As host 0, on a disk that they share.
+    monkeypatch.setattr(jax, "process_index", lambda: 1)
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 1000)  # So JAX writes no more.
+    check_a_new_program(models)
+    entry, _ = folder.glob("*-host")
+    entry.write_bytes(entry.read_bytes()[:20])
+    check_a_new_program(models)
+    check_a_new_program(models, factor=3)
+    monkeypatch.delattr(jax.stages.Lowered, "compile")
+    check_a_new_program(models)
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ from jax_slowfast.models.kernels import cuda, cuda_experts, packed, trials
 from jax_slowfast.models.transformer import abstract_model
 from scripts.benchmarks.shapes import SHAPES
 
-SIZES = replace(SHAPES["3m"], heads=6, kv_heads=2, own_head_size=32)
+SIZES = replace(SHAPES["3m"], heads=6, kv_heads=2, head_dim=32)
 HARDWARE = Hardware(kernel="cuda", query_tiles=(32,), cores=16)
 interpreted = partial(cuda.attend, interpret=True)
 

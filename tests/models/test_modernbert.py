@@ -8,6 +8,7 @@ from support import load_model
 
 from jax_slowfast import generate
 from jax_slowfast.checkpoint.reader import Checkpoint
+from jax_slowfast.models.hardware import SMALL_ON_A_CPU, Hardware
 
 pytestmark = pytest.mark.external
 
@@ -32,7 +33,8 @@ def test_logits_match_transformers():
     assert errors.max() < 2e-3 and errors.mean() < 5e-5
 
 
-def test_the_large_model_knows_what_water_is_made_of(capsys):
+def test_the_large_model_knows_what_water_is_made_of(capsys, monkeypatch):
+    monkeypatch.setattr(Hardware, "of", lambda *_: SMALL_ON_A_CPU)  # One size of tile to compile.
     flags = ["--model", "answerdotai/ModernBERT-large", "--gen-length", "8"]
     assert generate.main([*flags, "--prompt", "Water is made of hydrogen and"]) == 0
     assert capsys.readouterr().out.startswith(" oxygen.")

@@ -5,6 +5,7 @@ import pytest
 from support import A2D_SIZES, edit_json, load_model
 
 from jax_slowfast.checkpoint.reader import Checkpoint
+from jax_slowfast.models.hardware import Hardware
 
 pytestmark = [pytest.mark.external, pytest.mark.filterwarnings("ignore:::peft")]
 TOKENS = np.random.default_rng(0).integers(0, 200, (1, 48))
@@ -95,9 +96,11 @@ def test_llada_moe_matches_transformers_qwen3_moe_under_a_bidirectional_mask(tmp
     assert error(Checkpoint(str(tmp_path)), bidirectional_logits(model)) < 1e-4
 
 
-def test_smollm2_gives_transformers_greedy_tokens_on_20_chats():
+def test_smollm2_gives_transformers_greedy_tokens_on_20_chats(monkeypatch):
     from scripts.benchmarks.check_autoregressive import MODEL, compare
 
+    # In a stack, one layer is compiled in place of 30.
+    monkeypatch.setattr(Hardware, "of", lambda *_: Hardware(stacks_layers=True))
     (row,) = compare(MODEL, length=12, batches=[20], rounds=1)
     assert row["same answers"] == row["of"] == 20
 

@@ -119,7 +119,7 @@ def run_example(name, *arguments):
     return subprocess.check_output(command, env=os.environ | {"XLA_FLAGS": ""}, text=True)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_the_fine_tuned_demo_has_the_new_wording(tmp_path, capsys):
     run_example("finetune.py", tmp_path / "tuned")
     flags = ["--model", str(tmp_path / "tuned"), "--gen-length", "48", "--mesh", "data=1"]
@@ -131,7 +131,7 @@ def test_the_fine_tuned_demo_has_the_new_wording(tmp_path, capsys):
     )
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_grpo_raises_the_reward():
     before, after = map(float, re.search(r"from (\S+) to (\S+)", run_example("grpo.py")).groups())
     assert after > before + 0.2

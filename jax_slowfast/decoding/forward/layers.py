@@ -115,7 +115,7 @@ def run_layers(
         return stages.run(buffers, plan.picks, last)
 
     for layer, cache in zip(model.layers, caches or [None] * len(model.layers), strict=True):
-        buffers = layer.each(visit, buffers._replace(cache=cache))
+        buffers = layer.scan(visit, buffers._replace(cache=cache))
         updated.append(buffers.cache)
     return buffers.hidden, caches and tuple(filter(None, updated))
 

@@ -11,10 +11,11 @@ import itertools
 import json
 import os
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
+from jax._src.distributed import global_state
 
 from jax_slowfast import __version__
 from jax_slowfast.checkpoint.reader import Checkpoint
@@ -22,7 +23,7 @@ from jax_slowfast.config.registry import REGISTRIES
 from jax_slowfast.config.settings import Settings, settings_from
 from jax_slowfast.engine.generator import Generator
 from jax_slowfast.engine.request import Continuation, Customised, Likelihood, Request, Result
-from jax_slowfast.engine.usage import SharedUsage
+from jax_slowfast.engine.usage import Usage
 from jax_slowfast.errors import InputError, is_out_of_memory
 
 SILENCE_SECONDS = 30
@@ -30,7 +31,8 @@ SILENCE_SECONDS = 30
 POLL_SECONDS = 0.02
 RESULT_TYPES = {"generate_many": Result, "score_many": Likelihood}
 """The generator's methods that hosts share, with what each gives."""
-REQUEST_TYPES = {each.__name__: each for each in (Request, Customised, Continuation)}
+REQUEST_TYPES = {kind.__name__: kind for kind in (Request, Customised, Continuation)}
+SET_UP = ("load_seconds", "compile_seconds")
 
 
 class Hosts:
@@ -59,16 +61,12 @@ class Hosts:
                 f"cannot join the other hosts ({error}): "
                 "outside a known cluster, give --coordinator, --hosts and --host-index"
             ) from None
-        # JAX has no public name for its store or for a host's id there. On a TPU slice,
-        # `jax.process_index()` is another number.
-        from jax._src.distributed import global_state
-
+        # JAX has no public name for its store or for a host's id there, so both are read from its
+        # private state. On a TPU slice, `jax.process_index()` is another number.
         self._store: Any = global_state.client
         self.index, self.count = global_state.process_id, global_state.num_processes
         self._sent = itertools.count()
         jax.local_devices()  # Finding the devices waits for every host, so all do it now.
-        # From here on JAX reads the id only to let host 0 alone write to the compilation cache.
-        global_state.process_id = 0
 
     @property
     def followers(self) -> range:
@@ -89,6 +87,29 @@ class Hosts:
     def dismiss(self, status: int) -> None:
         for host in self.followers:
             self.send(host, status=status)
+
+
+class SharedUsage:
+    """Adds the other hosts' usage to host 0's, over one share of work each."""
+
+    def __init__(self, usage: Usage) -> None:
+        self._usage, self._before = usage, dataclasses.replace(usage)
+        self._latest: dict[int, Mapping[str, float]] = {}
+
+    def add(self, reports: Mapping[int, Mapping[str, float]], waited: float) -> None:
+        """Counts add up. Hosts set up side by side, so that time counts only if host 0 waited."""
+        for host, report in reports.items():
+            earlier, self._latest[host] = self._latest.get(host, {}), report
+            for name in report.keys() - SET_UP:
+                self._grow(name, report[name] - earlier.get(name, 0))
+        for name in SET_UP:
+            longest = max((report[name] for report in self._latest.values()), default=0)
+            seconds = max(0, min(waited, longest - self._usage.since(self._before)[name]))
+            self._grow(name, seconds)
+            waited -= seconds
+
+    def _grow(self, name: str, amount: float) -> None:
+        setattr(self._usage, name, getattr(self._usage, name) + amount)
 
 
 class Leader(Generator):
@@ -135,9 +156,9 @@ class Leader(Generator):
                 hosts.send(
                     host, method=method, share=share, settings=vars(settings), options=options
                 )
-            own = window[:: hosts.count]
-            pending, usage = len(window) - len(own), SharedUsage(self.usage)
-            ours = _answer(getattr(super(), method), own, settings, options)
+            local = window[:: hosts.count]
+            pending, usage = len(window) - len(local), SharedUsage(self.usage)
+            ours = _answer(getattr(super(), method), local, settings, options)
             while (result := next(ours, None)) or pending:
                 began = time.perf_counter()
                 messages = list(self._messages(wait=not result))
@@ -162,10 +183,8 @@ def follow(hosts: Hosts, open_generator: Callable[[], Generator]) -> int:
         hosts.send(0, host=hosts.index, identity=_identity(generator))
         while "status" not in (inbox := inbox or hosts.receive(wait=True))[-1]:
             order = inbox.pop(0)
-            method, before = (
-                getattr(generator, order["method"]),
-                dataclasses.replace(generator.usage),
-            )
+            method = getattr(generator, order["method"])
+            before = dataclasses.replace(generator.usage)
             share = [(n, REQUEST_TYPES[kind](**fields)) for n, kind, fields in order["share"]]
             settings = settings_from(**order["settings"])
             for result in _answer(method, share, settings, order["options"]):
@@ -197,7 +216,7 @@ def _answer(
 
 def _identity(generator: Generator) -> list[Any]:
     model = generator.checkpoint.fingerprint(), generator.dtype, generator.context_length
-    return [*model, [each.digests for each in REGISTRIES], __version__]
+    return [*model, [registry.digests for registry in REGISTRIES], __version__]
 
 
 def _has_node_to_itself() -> bool:

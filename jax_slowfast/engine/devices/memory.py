@@ -6,13 +6,14 @@ import math
 import subprocess
 from bisect import bisect_right
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
+import psutil
 from jax.sharding import Mesh
 
 from jax_slowfast.config.values import LONGEST
@@ -20,6 +21,7 @@ from jax_slowfast.decoding.forward.kv_cache import cache_shapes
 from jax_slowfast.decoding.forward.passes import pass_shapes
 from jax_slowfast.decoding.head.predict import head_tile
 from jax_slowfast.decoding.recipe import Recipe
+from jax_slowfast.engine.devices.verdicts import vetted
 from jax_slowfast.errors import InputError
 from jax_slowfast.models.architecture import Architecture
 from jax_slowfast.models.hardware import Hardware
@@ -74,15 +76,21 @@ class MemoryPlan:
                 raise InputError(
                     f"mesh model={shapes[0].model} does not divide the model's {', '.join(sizes)}"
                 )
-        for each in [dtype] if dtype else DTYPES[devices[0].platform != "cpu" :]:
+        default_dtypes = DTYPES if devices[0].platform == "cpu" else ("bfloat16",)
+        for tried in [dtype] if dtype else default_dtypes:
             for shape in shapes:
                 room = capacity or _capacity(devices[0], shape.data * shape.model)
                 replicas = shape.replicas(devices)
                 hardware = Hardware.of(replicas[0], architecture)
-                plan = cls(architecture, each, replicas, hardware, room)
+                plan = cls(architecture, tried, replicas, hardware, room)
                 if plan.weight_bytes <= WEIGHTS_SHARE * room:
                     return plan
         return plan
+
+    def vetted(self) -> MemoryPlan:
+        """With only the kernels that work on these devices. If all do, its shapes are kept."""
+        hardware = vetted(self.hardware, self.architecture, self.dtype, self.replicas[0].devices[0])
+        return self if hardware == self.hardware else replace(self, hardware=hardware)
 
     @cached_property
     def models(self) -> list[Transformer]:
@@ -108,7 +116,7 @@ class MemoryPlan:
         length, item = width + recipe.gen_length, np.dtype(model.embedding.dtype).itemsize
         sequences = slots * recipe.slots_per_sequence * recipe.canvases
         shapes = pass_shapes(model.hardware, recipe, sequences, length)
-        tile = max(each.token_tiles[0] if each.token_tiles else each.recomputed for each in shapes)
+        tile = max(size.token_tiles[0] if size.token_tiles else size.recomputed for size in shapes)
         candidates = head_tile(model.hardware, recipe, slots * recipe.canvases)
         # Counted in numbers, of which each stage keeps a few copies.
         widest = max(sizes.width, sizes.query_width)
@@ -176,8 +184,6 @@ def _capacity(device: Any, devices_used: int) -> int:
         return limit
     if device.platform != "cpu":
         return int(GPU_SHARE * _gpu_bytes())
-    import psutil
-
     limits = [path.read_text().strip() for path in CONTAINER_LIMITS if path.is_file()]
     return (
         min([psutil.virtual_memory().total, *map(int, filter(str.isdigit, limits))]) // devices_used

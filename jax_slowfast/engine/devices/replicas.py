@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 
+from jax_slowfast.engine.devices.program_cache import compile_program
 from jax_slowfast.engine.usage import Usage
 from jax_slowfast.models.interface import MaskPredictor
 from jax_slowfast.models.sharding import shape_of
@@ -53,8 +54,11 @@ class Replicas(list[Replica]):
         with self.usage.compiling():
             for replica in traces:  # A GPU's autotuner needs room for a copy of each input.
                 replica.take_spare_cache()
-            lowered = {replica: trace().lower() for replica, trace in traces.items()}
-            programs = [replica.thread.submit(each.compile) for replica, each in lowered.items()]
+            programs = []
+            for replica, trace in traces.items():
+                traced = trace()
+                arguments = traced.lower(), traced.fun_name, replica.model
+                programs.append(replica.thread.submit(compile_program, *arguments))
             if wait(programs, QUIET_SECONDS).not_done:
                 log.info("compiling %s; on a large model this takes a minute or two", title)
             return [program.result() for program in programs]

@@ -77,16 +77,15 @@ def vetted(hardware: Hardware, sizes: Architecture, dtype: str, device: Any) -> 
         hardware = replace(hardware, loops_in_graphs=Verdict(device, LOOPS_IN_GRAPHS).read() == "")
     if hardware.kernel == "portable" or dtype != "bfloat16":
         return hardware
-    shards = hardware.mesh.size if hardware.mesh else 1
-    heads, kv_heads = sizes.heads // shards, sizes.kv_heads // shards
-    own = replace(sizes, heads=heads, kv_heads=kv_heads, own_head_size=sizes.head_size)
+    heads, kv_heads = sizes.heads // hardware.shards, sizes.kv_heads // hardware.shards
+    shard = replace(sizes, heads=heads, kv_heads=kv_heads, head_dim=sizes.head_size)
     alone = replace(hardware, mesh=None)
     rejected = set()
     for kernel in trials.trials_for(hardware, sizes):
-        verdict = _verdict_on(kernel, own, device)
-        if fault := _judged(verdict, kernel, alone, own, device):
+        verdict = _verdict_on(kernel, shard, device)
+        if fault := _judged(verdict, kernel, alone, shard, device):
             rejected.add(kernel)
-            advice = f"; delete {verdict.path} to try it again" * verdict.path.exists()
+            advice = f"; delete {verdict.path} to try it again" if verdict.path.exists() else ""
             message = "the kernel for %s fails on this device (%s), so a slower one is used%s"
             log.warning(message, kernel, fault, advice)
     return replace(hardware, rejected=frozenset(rejected))
@@ -167,6 +166,6 @@ def _kernels_digest() -> str:
 
 if __name__ == "__main__":
     kernel, hardware, sizes, number = pickle.load(sys.stdin.buffer)
-    (device,) = (each for each in jax.local_devices() if each.local_hardware_id == number)
+    (device,) = (gpu for gpu in jax.local_devices() if gpu.local_hardware_id == number)
     print(REPLY + UNFINISHED)
     print(REPLY + _try(kernel, hardware, sizes, device))

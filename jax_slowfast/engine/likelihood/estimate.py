@@ -12,6 +12,7 @@ from jax_slowfast.engine.likelihood.masking import LogProbs, MaskedBatch, draw_c
 from jax_slowfast.engine.request import Likelihood
 from jax_slowfast.engine.text.detokenizer import NON_FINITE
 from jax_slowfast.models.causality import Causality
+from jax_slowfast.models.families.base import Scoring
 from jax_slowfast.models.interface import Conventions
 
 Mask = Bool[np.ndarray, " L"]
@@ -26,6 +27,7 @@ class Estimate:
         id: str | int,
         parts: Sequence[Sequence[int]],
         conventions: Conventions,
+        scoring: Scoring,
         draws: int,
         key: Sequence[int],
         block_length: int | None = None,
@@ -33,7 +35,7 @@ class Estimate:
         self.index, self.id, self.conventions = index, id, conventions
         self.tokens = np.array([token for part in parts for token in part], np.int32)
         self.start, self.length = len(parts[0]), len(parts[1])
-        self.like_dream = conventions.rules == "dream"
+        self.checks_greedy = scoring.checks_greedy
         self.scored: dict[bytes, LogProbs] = {}
         """By mask, so that one which is drawn twice costs one pass."""
         self.exact, self.block_length = conventions.causality is Causality.TOKENS, block_length
@@ -44,14 +46,14 @@ class Estimate:
         if self.exact:
             self.draws = [(np.ones(self.length, bool), 1)]
             return
-        rng, draw = np.random.default_rng(key), draw_rates if self.like_dream else draw_counts
+        rng = np.random.default_rng(key)
+        draw = draw_rates if scoring.masks_by_chance else draw_counts
         blocks = [self.ends == end for end in np.unique(self.ends)]
         for block in blocks:
-            for own, rate in zip(
-                *draw(rng, int(block.sum()), -(-draws // len(blocks))), strict=True
-            ):
+            masks, rates = draw(rng, int(block.sum()), -(-draws // len(blocks)))
+            for in_block, rate in zip(masks, rates, strict=True):
                 mask = block.copy()
-                mask[block] = own
+                mask[block] = in_block
                 self.draws.append((mask, rate / len(blocks)))
         if conventions.causality and blocks:  # The rest of the last block is not known: masks.
             rest = 0, int(self.ends[-1]) - self.length
@@ -107,12 +109,9 @@ class Estimate:
         )
 
     def _check_greedy(self) -> tuple[bool, Mask]:
-        """Whether greedy unmasking gives the continuation, and the next mask that needs a pass.
-
-        Dream's own code says that no continuation is greedy.
-        """
+        """Whether greedy unmasking gives the continuation, and the next mask that needs a pass."""
         mask, nothing = np.ones(self.length, bool), np.zeros(self.length, bool)
-        if self.like_dream:
+        if not self.checks_greedy:
             return False, nothing
         while mask.any() and (scored := self.scored.get(mask.tobytes())):
             if self.exact:

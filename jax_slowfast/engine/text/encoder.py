@@ -76,7 +76,7 @@ class Encoder:
         """The prompt, continuation and closing tokens, split as the models' own code does."""
         tokenizer, prompt = self.checkpoint.tokenizer, request.prompt or ""
         closing = list(tokenizer.closing_ids)
-        if self.checkpoint.family.shifted:
+        if self.checkpoint.family.scoring.adds_bos_and_eos:
             prompt, closing = tokenizer.with_bos(prompt), [tokenizer.end_ids[0]]
         whole = tokenizer.encode_prompt(prompt + request.text)
         split = len(whole)

@@ -29,7 +29,7 @@ FAMILIES = {
     "qwen2": llama.QWEN2,
     "qwen3": llama.QWEN3,
 }
-VARIANTS = list(dict.fromkeys(name for each in FAMILIES.values() for name in each.variants))
+VARIANTS = list(dict.fromkeys(name for family in FAMILIES.values() for name in family.variants))
 VARIANT_KEY = "slowfast_variant"
 """In a config.json that this product wrote, so that the folder's name no longer matters."""
 REFUSED = {

@@ -27,6 +27,17 @@ class Description:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Scoring:
+    """How the authors' code estimates a continuation's likelihood. The defaults are LLaDA's."""
+
+    masks_by_chance: bool = False
+    """A draw masks each position at some rate, and not an exact number of them."""
+    checks_greedy: bool = True
+    """Without the check, no continuation counts as greedy."""
+    adds_bos_and_eos: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
 class Family:
     """`Conventions` explains the fields that the two share."""
 
@@ -48,6 +59,7 @@ class Family:
     tempered_confidence: bool = False
     strict_threshold: bool = False
     has_mask: bool = True
+    scoring: Scoring = field(default_factory=Scoring)
     causality: Causality | None = None
     defaults: Mapping[str, Any] = field(default_factory=dict)
     variants: Mapping[str, "Family | None"] = field(default_factory=dict)

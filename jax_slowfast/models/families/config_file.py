@@ -42,7 +42,7 @@ class ConfigFile:
         if value is None:
             return default
         ids = value if isinstance(value, list) and value else [value]
-        return tuple(Values(int).check(f"{key} in {self.file}", each) for each in ids)
+        return tuple(Values(int).check(f"{key} in {self.file}", token) for token in ids)
 
     def section(self, key: str) -> "ConfigFile":
         entries = self.entries.get(key) or {}

@@ -3,7 +3,7 @@
 from typing import Any
 
 from jax_slowfast.models.architecture import Architecture, LayerSpec
-from jax_slowfast.models.families.base import Description, Family
+from jax_slowfast.models.families.base import Description, Family, Scoring
 from jax_slowfast.models.families.config_file import ConfigFile
 
 LAYER = "model.layers.{}"
@@ -76,4 +76,5 @@ DREAM = Family(
     rules="dream",
     shifted=True,
     tempered_confidence=True,
+    scoring=Scoring(masks_by_chance=True, checks_greedy=False, adds_bos_and_eos=True),
 )

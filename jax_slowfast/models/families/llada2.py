@@ -37,7 +37,7 @@ def describe(config: ConfigFile) -> Description:
     architecture = decoder_architecture(
         config,
         LayerSpec(0),
-        own_head_size=config.size("head_dim", 128),
+        head_dim=config.size("head_dim", 128),
         qk_norm=config.flag("use_qk_norm", True),
         experts=experts,
     )

@@ -37,7 +37,7 @@ def describe(
     mask_ids = config.token_ids("mask_token_id")
     return Description(
         architecture=decoder_architecture(
-            config, spec or layer_spec(config), own_head_size=head_size, **switches
+            config, spec or layer_spec(config), head_dim=head_size, **switches
         ),
         context_length=config.size("max_position_embeddings", 32768),
         mask_id=mask_ids[0] if mask_ids else None,

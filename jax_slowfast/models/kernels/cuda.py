@@ -64,7 +64,7 @@ def attend(
     key_starts, first = key_range.starts[sequence], key_range.first[sequence]
     table = jnp.stack([sequence, starts, counts, key_starts, lengths, first], 1)
 
-    def own_split(*shape: int) -> pl.BlockSpec:
+    def split_spec(*shape: int) -> pl.BlockSpec:
         return pl.BlockSpec((None, *shape), lambda head, tile, split: (split, *[0] * len(shape)))
 
     key_head = pl.BlockSpec((len(key_range.keys), head_size), lambda head, *_: (0, head))
@@ -74,7 +74,7 @@ def attend(
         partial(_kernel, grid=grid, key_tile=32 if is_tall else 64, window=window),
         grid=(kv_heads, len(counts), grid.splits),
         in_specs=[pl.no_block_spec, key_head, key_head, *[pl.no_block_spec] * 4],
-        out_specs=[own_split(tokens * heads, head_size), own_split(tokens * heads)],
+        out_specs=[split_spec(tokens * heads, head_size), split_spec(tokens * heads)],
         out_shape=[
             jax.ShapeDtypeStruct((grid.splits, tokens * heads, head_size), queries.vectors.dtype),
             jax.ShapeDtypeStruct((grid.splits, tokens * heads), jnp.float32),

@@ -27,10 +27,11 @@ def mix(
     experts: Mlp, h: Float[Array, "T D"], pairs: Pairs, *, rows: int, interpret: bool = False
 ) -> Float[Array, "T D"]:
     count = len(pairs.order)
-    table, places = jnp.stack(cut_into_tiles(pairs.runs, rows, count), 1), jnp.arange(count)
+    table = jnp.stack(cut_into_tiles(pairs.runs, rows, count), 1)
 
-    def product(linear: Linear, sources: Int[Array, " T*C"], x: Array) -> Float[Array, "T*C O"]:
+    def product(linear: Linear, x: Array) -> Float[Array, "T*C O"]:
         """Each pair reads one row of `x`. A tile's worth of padding keeps the last in bounds."""
+        sources = jnp.arange(count) if linear is experts.down else pairs.tokens
         outputs = linear.weight.shape[1]
         scales = None if linear.scale is None else linear.scale[...]
         return pl.pallas_call(
@@ -42,9 +43,7 @@ def mix(
             name="expert_product",
         )(x, linear.weight[...], scales, table, jnp.pad(sources, (0, rows)))[:count]
 
-    gate, up = (partial(product, each, pairs.tokens) for each in (experts.gate, experts.up))
-    outputs = gated(gate, up, partial(product, experts.down, places), h, experts.activation)
-    return pairs.summed(outputs, len(h))
+    return pairs.summed(gated(experts, h, product), len(h))
 
 
 def _kernel(

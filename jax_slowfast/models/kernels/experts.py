@@ -65,19 +65,15 @@ def mix(
     count = len(experts.gate.weight)
     kernel = _kernel(hardware, experts, h, load=-(-routes.chosen.size // count))
 
-    def own_share(experts: Mlp, h: Float[Array, "T D"], routes: Routes) -> Float[Array, "T D"]:
-        own = len(experts.gate.weight)
-        chosen = routes.chosen - own * jax.lax.axis_index("model")
-        return jax.lax.psum(
-            kernel(experts, h, Pairs.of(Routes(chosen, routes.weights), own)), "model"
-        )
+    def shard_sum(experts: Mlp, h: Float[Array, "T D"], routes: Routes) -> Float[Array, "T D"]:
+        held = len(experts.gate.weight)
+        chosen = routes.chosen - held * jax.lax.axis_index("model")
+        pairs = Pairs.of(Routes(chosen, routes.weights), held)
+        return jax.lax.psum(kernel(experts, h, pairs), "model")
 
-    if hardware.mesh is None or hardware.mesh.size == 1:
+    if hardware.shards == 1:
         return kernel(experts, h, Pairs.of(routes, count)).astype(h.dtype)
-    specs = jax.P("model"), jax.P(), jax.P()
-    shared = jax.shard_map(
-        own_share, mesh=hardware.mesh, in_specs=specs, out_specs=jax.P(), check_vma=False
-    )
+    shared = hardware.per_shard(shard_sum, (jax.P("model"), jax.P(), jax.P()), jax.P())
     return shared(experts, h, routes).astype(h.dtype)
 
 
@@ -109,7 +105,7 @@ def portable(
         tiles = cut_into_tiles(runs, size, len(pairs.order))
 
         def add_tile(index: Array, mixed: Array, tiles: Any = tiles, size: int = size) -> Array:
-            owner, start, count = (each[index] for each in tiles)
+            owner, start, count = (column[index] for column in tiles)
             rows = jnp.arange(size)
             tokens = jnp.where(rows < count, pairs.tokens[start + rows], len(h) + rows)
             output = jax.tree.map(lambda stack: stack[owner], experts)(h[tokens])
@@ -129,8 +125,7 @@ def differentiable(experts: Mlp, h: Float[Array, "T D"], routes: Routes) -> Floa
         weight = weight if linear.scale is None else weight * linear.scale[...][..., None]
         return jax.lax.ragged_dot(x, weight.mT, pairs.runs.counts, precision_for(x.dtype))
 
-    gate, up, down = (partial(product, each) for each in (experts.gate, experts.up, experts.down))
-    outputs = gated(gate, up, down, h[pairs.tokens], experts.activation).astype(jnp.float32)
+    outputs = gated(experts, h[pairs.tokens], product).astype(jnp.float32)
     mixed = jnp.zeros(h.shape, jnp.float32).at[pairs.tokens].add(outputs * pairs.weights[:, None])
     return mixed.astype(h.dtype)
 

@@ -32,22 +32,17 @@ def attend(
     """softmax(q·k / √E) v over the keys of all the ranges. H/K query heads share a key head."""
     kernel = _kernel(hardware, queries.vectors.dtype, head_size, window)
     kernel = partial(kernel, head_size=head_size, tiles=tiles)
-    if hardware.mesh is not None and hardware.mesh.size > 1:
-        # XLA cannot split a kernel, so each device is given its own heads.
-        heads: Any = jax.P(None, "model")
-        whole: Any = jax.P()
-        specs = Queries(heads, *[whole] * 3), *[KeyRange(heads, heads, *[whole] * 4)] * len(ranges)
-        kernel = jax.shard_map(
-            kernel, mesh=hardware.mesh, in_specs=specs, out_specs=heads, check_vma=False
-        )
-    return kernel(queries, *ranges)[0]
+    heads: Any = jax.P(None, "model")
+    whole: Any = jax.P()
+    specs = Queries(heads, *[whole] * 3), *[KeyRange(heads, heads, *[whole] * 4)] * len(ranges)
+    return hardware.per_shard(kernel, specs, heads)(queries, *ranges)[0]
 
 
 def _range_by_range(
     kernel: Callable[..., Attended], queries: Queries, *ranges: KeyRange, **options: Any
 ) -> Attended:
     """Merges the results of a kernel that takes one range."""
-    found = (kernel(queries, each, **options) for each in ranges)
+    found = (kernel(queries, key_range, **options) for key_range in ranges)
     return merged(*map(jnp.stack, zip(*found, strict=True)))
 
 

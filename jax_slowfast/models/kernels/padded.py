@@ -7,7 +7,7 @@ differentiate. These can be differentiated, and neither holds all the scores at 
 from __future__ import annotations
 
 from functools import partial
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -44,14 +44,8 @@ def attend(
     fusable = queries.shape[-1] in (64, 128) and window is None and limits is None
     if hardware.kernel_for("padded attention", queries.dtype) != "cuda" or not fusable:
         return portable(queries, positions, kv, window, limits)
-    kernel: Any = cudnn
-    if hardware.mesh is not None and hardware.mesh.size > 1:
-        # XLA cannot split a kernel, so each device is given its own heads.
-        own_queries, own_keys = jax.P(None, None, "model"), jax.P(None, "model")
-        specs = (own_queries, own_keys, own_keys, jax.P())
-        kernel = jax.shard_map(
-            kernel, mesh=hardware.mesh, in_specs=specs, out_specs=own_queries, check_vma=False
-        )
+    query_heads, key_heads = jax.P(None, None, "model"), jax.P(None, "model")
+    kernel = hardware.per_shard(cudnn, (query_heads, key_heads, key_heads, jax.P()), query_heads)
     return kernel(queries, kv.keys, kv.values, kv.visible)
 
 
@@ -97,7 +91,8 @@ def portable(
         return attend_chunk((queries, positions, limits))
 
     def split(x: Array) -> Array:
-        return _padded(x, 1, chunks).reshape(batch, chunks, -1, *x.shape[2:]).swapaxes(0, 1)
+        x = jnp.pad(x, [(0, 0), (0, -count % chunks), *[(0, 0)] * (x.ndim - 2)])
+        return x.reshape(batch, chunks, -1, *x.shape[2:]).swapaxes(0, 1)
 
     mixed = jax.lax.map(attend_chunk, jax.tree.map(split, (queries, positions, limits)))
     return mixed.swapaxes(0, 1).reshape(batch, -1, *queries.shape[2:])[:, :count]
@@ -120,8 +115,3 @@ def cudnn(
         key_value_seq_lengths=jnp.maximum(visible.sum(1, dtype=jnp.int32), 1),
         implementation=implementation,
     )
-
-
-def _padded(x: Array, axis: int, multiple: int) -> Array:
-    ends = [(0, -length % multiple if each == axis else 0) for each, length in enumerate(x.shape)]
-    return jnp.pad(x, ends)

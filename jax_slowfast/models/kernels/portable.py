@@ -40,14 +40,14 @@ def attend(
 
     def attend_sequence(index: Int[Array, ""], attended: Attended) -> Attended:
         sequence = order[index]
-        own = [KeyRange(*each[:2], *(part[sequence] for part in each[2:])) for each in ranges]
+        seen = [KeyRange(k, v, *(part[sequence] for part in rest)) for k, v, *rest in ranges]
 
         def attend_tile(tile: Tile, attended: Attended) -> Attended:
             real = tile.indices < queries.counts[sequence]
             indices = jnp.where(real, starts[sequence], tokens) + tile.indices
             vectors = attended[0][indices].reshape(tile.size, heads, head_size)
             limits = jnp.where(real, queries.limits[indices], 0)
-            found = _over_keys(vectors, limits, queries.positions[indices], own, window)
+            found = _over_keys(vectors, limits, queries.positions[indices], seen, window)
             return jax.tree.map(lambda a, new: a.at[indices].set(new, mode="drop"), attended, found)
 
         # A large tile is so much more efficient that it pays when half full.
@@ -105,11 +105,11 @@ def _over_keys(
     zeros = jnp.zeros(grouped.shape[1:], jnp.float32)
     empty = Softmax(zeros[..., :1] + MASKED_SCORE, zeros[..., :1], zeros)
     softmaxes = [empty] * halves
-    for each in ranges:
-        is_wide = count >= WIDE_QUERIES and len(each.keys) >= WIDE_KEY_TILE
+    for key_range in ranges:
+        is_wide = count >= WIDE_QUERIES and len(key_range.keys) >= WIDE_KEY_TILE
         key_tiles = [WIDE_KEY_TILE, KEY_TILE] if is_wide else [KEY_TILE]
-        seen = jnp.clip(limits.max() - each.first, 0, each.lengths)
-        softmaxes = for_tiles(seen, key_tiles, partial(add_keys, each), softmaxes)
+        seen = jnp.clip(limits.max() - key_range.first, 0, key_range.lengths)
+        softmaxes = for_tiles(seen, key_tiles, partial(add_keys, key_range), softmaxes)
     peak, total, weighted = jax.tree.map(lambda *parts: jnp.stack(parts), *softmaxes)
     total = jnp.maximum(total, 1)  # It is less only where the range is empty.
     output = (weighted / total).astype(vectors.dtype).reshape(heads, count, size)

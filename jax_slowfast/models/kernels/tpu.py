@@ -37,7 +37,7 @@ def block_sizes(tile: int, heads: int, kv_heads: int, vmem_bytes: int) -> tuple[
         return fetched + 4 * (sums + scores)
 
     sizes = [(min(size, tile), keys) for size, keys in BLOCKS]
-    return next((each for each in sizes if needed(*each) <= USABLE * vmem_bytes), sizes[-1])
+    return next((pair for pair in sizes if needed(*pair) <= USABLE * vmem_bytes), sizes[-1])
 
 
 def attend(
@@ -60,15 +60,15 @@ def attend(
     key_ends = key_starts + jnp.where(counts > 0, key_range.lengths[sequence], 0)
     key_ends = jnp.minimum(key_ends, limits.max(1))
 
-    def own_block(tile: Any, step: Any, starts: Any, ends: Any) -> tuple[Any, int]:
+    def key_block_of(tile: Any, step: Any, starts: Any, ends: Any) -> tuple[Any, int]:
         # Past its range, a tile stays on its last block, which is then not fetched again.
         last = jax.lax.div(jnp.maximum(ends[tile] - 1, 0), key_block)
         return jnp.minimum(jax.lax.div(starts[tile], key_block) + step, last), 0
 
-    def own_tile(*shape: int) -> pl.BlockSpec:
+    def tile_spec(*shape: int) -> pl.BlockSpec:
         return pl.BlockSpec((None, *shape), lambda tile, *_: (tile, 0, 0))
 
-    key_spec = pl.BlockSpec((key_block, key_range.keys.shape[1]), own_block)
+    key_spec = pl.BlockSpec((key_block, key_range.keys.shape[1]), key_block_of)
     by_head, rows = partial(tpu.VMEM, dtype=jnp.float32), heads // kv_heads * size
     vectors = jnp.zeros((indices.size, width), queries.vectors.dtype)
     vectors = copy_runs(queries.vectors, packed, vectors, tiled.starts, size)
@@ -77,8 +77,8 @@ def attend(
         grid_spec=tpu.PrefetchScalarGridSpec(
             num_scalar_prefetch=2,
             grid=(len(counts), pl.cdiv(key_range.positions.shape[1], key_block) + 1),
-            in_specs=[own_tile(size, width), own_tile(size, 1), key_spec, key_spec],
-            out_specs=[own_tile(size, width), own_tile(size, heads)],
+            in_specs=[tile_spec(size, width), tile_spec(size, 1), key_spec, key_spec],
+            out_specs=[tile_spec(size, width), tile_spec(size, heads)],
             scratch_shapes=[by_head((kv_heads, rows, n)) for n in (1, 1, head_size)],
         ),
         out_shape=[
@@ -163,10 +163,10 @@ def _kernel(
         column = jax.lax.broadcasted_iota(jnp.int32, log_sums.shape, 1)
         logs = jnp.zeros(log_sums.shape, jnp.float32)
         for head in range(kv_heads * group):
-            own = head // group, pl.ds(head % group * size, size)
-            total = jnp.maximum(totals[own], 1)  # It is less only where the range is empty.
-            output[:, channels(head)] = (weighted[own] / total).astype(output.dtype)
-            logs = jnp.where(column == head, peaks[own] + jnp.log(total), logs)
+            place = head // group, pl.ds(head % group * size, size)
+            total = jnp.maximum(totals[place], 1)  # It is less only where the range is empty.
+            output[:, channels(head)] = (weighted[place] / total).astype(output.dtype)
+            logs = jnp.where(column == head, peaks[place] + jnp.log(total), logs)
         log_sums[...] = logs
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from functools import partial
 from typing import Any
 
 import jax
@@ -33,9 +32,8 @@ def grouped(
         weight = linear.weight[...]
         return gmm(x, weight, sizes, x.dtype, tiling, transpose_rhs=True, interpret=interpret)
 
-    gate, up, down = (partial(product, each) for each in (experts.gate, experts.up, experts.down))
     x = h[jnp.pad(pairs.tokens, (0, -count % PAIRS))]
-    return pairs.summed(gated(gate, up, down, x, experts.activation)[:count], len(h))
+    return pairs.summed(gated(experts, x, product)[:count], len(h))
 
 
 def dense(experts: Mlp, h: Float[Array, "T D"], pairs: Pairs) -> Float[Array, "T D"]:
@@ -44,15 +42,14 @@ def dense(experts: Mlp, h: Float[Array, "T D"], pairs: Pairs) -> Float[Array, "T
     shares = jnp.zeros((len(h), len(pairs.runs.counts)), jnp.float32)
     shares = shares.at[pairs.tokens, owners].add(pairs.weights, mode="drop")
 
-    def product(subscripts: str, linear: Linear, x: Array) -> Float[Array, "X O"]:
+    def product(linear: Linear, x: Float[Array, "*X I"]) -> Float[Array, "X O"]:
+        subscripts = "xi,xoi->xo" if linear is experts.down else "i,xoi->xo"
         weight = linear.weight[...].astype(x.dtype)
         y = jnp.einsum(subscripts, x, weight, precision=precision_for(x.dtype))
         return y if linear.scale is None else y * linear.scale[...]
 
     def mix_token(token: tuple[Float[Array, " D"], Float[Array, " X"]]) -> Float[Array, " D"]:
         x, share = token
-        gate, up = (partial(product, "i,xoi->xo", each) for each in (experts.gate, experts.up))
-        down = partial(product, "xi,xoi->xo", experts.down)
-        return (share[:, None] * gated(gate, up, down, x, experts.activation)).sum(0)
+        return (share[:, None] * gated(experts, x, product)).sum(0)
 
     return jax.lax.map(mix_token, (h, shares), batch_size=DENSE_TOKENS)

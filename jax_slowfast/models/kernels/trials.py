@@ -55,8 +55,8 @@ def try_attention(hardware: Hardware, sizes: Architecture) -> Errors:
 
     def attend(window: int | None, tile: int, hardware: Hardware, vectors: Any, arrays: Any) -> Any:
         ranges = [
-            KeyRange(*own, *map(jnp.asarray, (starts, length, first, key_positions)))
-            for own, length, first in zip(arrays, lengths, (0 * starts, lengths[0]), strict=True)
+            KeyRange(*kv, *map(jnp.asarray, (starts, length, first, key_positions)))
+            for kv, length, first in zip(arrays, lengths, (0 * starts, lengths[0]), strict=True)
         ]
         queries = Queries(vectors, *map(jnp.asarray, (counts, limits, positions)))
         options: dict[str, Any] = {"head_size": sizes.head_size, "window": window, "tiles": (tile,)}
@@ -66,7 +66,7 @@ def try_attention(hardware: Hardware, sizes: Architecture) -> Errors:
         for tile in hardware.query_tiles:
             # A GPU splits the keys only if it has more cores than there are blocks.
             for cores in sorted({1, hardware.cores}):
-                case = f"tile {tile}, window {window}" + f", {cores} cores" * (cores > 1)
+                case = f"tile {tile}, window {window}" + (f", {cores} cores" if cores > 1 else "")
                 run, tried = partial(attend, window, tile), replace(hardware, cores=cores)
                 yield case, _error(run, tried, vectors, arrays)
 
@@ -104,7 +104,7 @@ def _error(run: Callable[..., Any], hardware: Hardware, *inputs: Any) -> float:
         )
 
     found, expected = (
-        np.asarray(jax.jit(partial(run, replace(each, mesh=None)))(*cast(dtype)), np.float32)
-        for each, dtype in ((hardware, jnp.bfloat16), (Hardware(), jnp.float32))
+        np.asarray(jax.jit(partial(run, replace(side, mesh=None)))(*cast(dtype)), np.float32)
+        for side, dtype in ((hardware, jnp.bfloat16), (Hardware(), jnp.float32))
     )
     return float(np.nan_to_num(abs(found - expected) / (1 + abs(expected)), nan=np.inf).max())
