@@ -50,6 +50,6 @@ def dense(experts: Mlp, h: Float[Array, "T D"], pairs: Pairs) -> Float[Array, "T
 
     def mix_token(token: tuple[Float[Array, " D"], Float[Array, " X"]]) -> Float[Array, " D"]:
         x, share = token
-        return (share[:, None] * gated(experts, x, product)).sum(0)
+        return (share[:, None] * gated(experts, x, product).astype(jnp.float32)).sum(0)
 
     return jax.lax.map(mix_token, (h, shares), batch_size=DENSE_TOKENS)
