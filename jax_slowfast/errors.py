@@ -2,7 +2,6 @@
 
 import difflib
 from collections.abc import Iterable
-from typing import ClassVar
 
 LENGTH_LIMITS = ("max_new_tokens", "max_tokens", "max_completion_tokens", "max_gen_toks")
 """What other libraries call `gen_length`."""
@@ -18,7 +17,7 @@ OTHER_NAMES = {
 class InputError(ValueError):
     """A bad setting, file, request or checkpoint. The message names the cause."""
 
-    code: ClassVar[str | None] = None
+    code: str | None = None
     """What a failed result and the server call this kind of error."""
 
     def __init__(self, message: object = "", field: str | None = None) -> None:

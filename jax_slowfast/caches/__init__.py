@@ -1,7 +1,7 @@
-"""Cache rules: which positions a step recomputes. Each file registers one, in --help's order."""
+"""Cache rules: which positions a step recomputes. They are registered in --help's order."""
 
 # isort: skip_file
-from jax_slowfast.caches import none, dllm, prefix, dual, rolling  # noqa: F401
+from jax_slowfast.caches import none, dllm, by_block  # noqa: F401
 from jax_slowfast.caches.base import EXACT, CacheRule
 from jax_slowfast.config.registry import register
 

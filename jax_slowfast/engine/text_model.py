@@ -88,8 +88,7 @@ class TextModel:
         """Answers one prompt, or raises `InputError`."""
         chosen = _chosen(config, settings)
         (result,) = self._generator.generate_many([_request(prompt)], chosen, raw=raw)
-        if result.error:
-            raise InputError(result.error)
+        _raise_if_failed(result)
         return result
 
     def generate_many(
@@ -120,9 +119,7 @@ class TextModel:
         """Yields a frame after each step. The last has the result that `generate` would give."""
         chosen = _chosen(config, settings)
         for frame in self._generator.stream(_request(prompt), chosen, raw=raw):
-            result = frame.result if isinstance(frame, Frame) else frame
-            if result and result.error:
-                raise InputError(result.error)
+            _raise_if_failed(frame.result if isinstance(frame, Frame) else frame)
             assert isinstance(frame, Frame)
             yield frame
 
@@ -139,6 +136,13 @@ class TextModel:
         ids, tokenizer = np.asarray(token_ids).tolist(), self._generator.checkpoint.tokenizer
         end = next((place for place, token in enumerate(ids) if token in tokenizer.end_ids), None)
         return tokenizer.decode(ids[:end])
+
+
+def _raise_if_failed(result: Result | None) -> None:
+    if result and result.error:
+        error = InputError(result.error)
+        error.code = result.error_code
+        raise error
 
 
 def _request(prompt: Prompt) -> Request:

@@ -17,7 +17,6 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, UInt32
 
 from jax_slowfast.config.registry import SAMPLERS, Configurable
 from jax_slowfast.pytrees import PyTree, static
-from jax_slowfast.samplers.ranking import ranks
 
 UNSET: Any = None
 """The default of fields that the loop always sets before a sampler sees them."""
@@ -152,6 +151,16 @@ def key_at(seed: UInt32[Array, " 2"], step: ArrayLike, position: ArrayLike) -> P
     """All of a sequence's draws come from here, and so do not depend on its batch."""
     key = jax.random.wrap_key_data(seed, impl="threefry2x32")
     return jax.random.fold_in(jax.random.fold_in(key, step), position)
+
+
+def ranks(scores: Float[Array, "*B N"]) -> Int[Array, "*B N"]:
+    """How many others come before each score: the higher, and the equal at a lower index.
+
+    It uses no sort, which takes a TPU's compiler seconds for each use.
+    """
+    this, other = scores[..., :, None], scores[..., None, :]
+    earlier = jax.lax.broadcast_to_rank(jnp.tri(scores.shape[-1], k=-1, dtype=bool), this.ndim)
+    return jnp.where(earlier, other >= this, other > this).sum(-1)
 
 
 def surest(scores: Float[Array, " G"], count: ArrayLike) -> Bool[Array, " G"]:

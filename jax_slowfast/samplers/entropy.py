@@ -14,8 +14,7 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 from jax_slowfast.config.registry import Context, register, setting
 from jax_slowfast.config.values import NON_NEGATIVE
 from jax_slowfast.pytrees import static
-from jax_slowfast.samplers.base import Block, Distribution, Sampler
-from jax_slowfast.samplers.ranking import ranks
+from jax_slowfast.samplers.base import Block, Distribution, Sampler, ranks
 
 
 @register("entropy")

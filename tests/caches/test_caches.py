@@ -22,10 +22,9 @@ from support import (
 )
 
 from jax_slowfast.caches.base import CacheRule, Recompute
+from jax_slowfast.caches.by_block import DualCache, PrefixCache
 from jax_slowfast.caches.dllm import DllmCache
-from jax_slowfast.caches.dual import DualCache
 from jax_slowfast.caches.none import NoCache
-from jax_slowfast.caches.prefix import PrefixCache
 from jax_slowfast.decoding import loop
 from jax_slowfast.decoding.canvas import lay_out
 from jax_slowfast.decoding.forward import passes
@@ -37,8 +36,7 @@ from jax_slowfast.errors import InputError
 from jax_slowfast.models.architecture import Architecture, LayerSpec
 from jax_slowfast.models.hardware import GPU, TPU
 from jax_slowfast.models.transformer import Transformer
-from jax_slowfast.samplers.base import Block
-from jax_slowfast.samplers.ranking import ranks
+from jax_slowfast.samplers.base import Block, ranks
 from jax_slowfast.samplers.threshold import Threshold
 
 PROMPTS = [trace["prompt_ids"] for trace in TRACES[3:6]]

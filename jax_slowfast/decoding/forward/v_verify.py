@@ -5,7 +5,7 @@ from __future__ import annotations
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from jax_slowfast.samplers.ranking import ranks
+from jax_slowfast.samplers.base import ranks
 
 UNCHANGED = 0.9999
 """A cosine from here up counts as 1, so that rounding noise does not pick the positions."""
