@@ -83,6 +83,15 @@ def no_notice_of_compiling(monkeypatch):
 
 
 @pytest.fixture
+def default_promotion():
+    """For code that is written as a user would write it, such as the manual's."""
+    import jax
+
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        yield
+
+
+@pytest.fixture
 def registries(monkeypatch):
     """Forgets what a test registers."""
     from jax_slowfast.config import registry

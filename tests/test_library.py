@@ -133,15 +133,8 @@ assert not {"transformers", "lm_eval", "torch", "orbax", "starlette"} & sys.modu
     subprocess.run([sys.executable, "-c", code], check=True, cwd=ROOT)
 
 
-@pytest.fixture
-def as_a_user_has_it():
-    """The manual's examples are written for JAX's default rules of promotion."""
-    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-        yield
-
-
 @pytest.mark.slow
-@pytest.mark.usefixtures("as_a_user_has_it")
+@pytest.mark.usefixtures("default_promotion")
 def test_the_manuals_examples(monkeypatch):
     names, printed = {}, {}
     monkeypatch.setattr(jax, "local_devices", lambda: jax.devices()[:1])  # One replica will do.
@@ -169,7 +162,7 @@ def test_the_manuals_examples(monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.usefixtures("as_a_user_has_it")
+@pytest.mark.usefixtures("default_promotion")
 @pytest.mark.parametrize("page", ["constraints", "settings", "extending", "steering", "training"])
 def test_the_examples_on_the_other_pages(page, registries, monkeypatch, tmp_path, capsys):
     monkeypatch.setattr(jax, "local_devices", lambda: jax.devices()[:1])

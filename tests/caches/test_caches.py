@@ -215,7 +215,7 @@ def start(model, conventions, prompts, **options):
     ],
     ids=str,
 )
-def test_the_loop_traces_where_a_user_has_turned_on_64_bits(options):
+def test_the_loop_traces_where_a_user_has_turned_on_64_bits(options, default_promotion):
     model, conventions = tiny("dream-tiny")
     with jax.enable_x64(True):
         recipe = Recipe.build(exactly(gen_length=8, **options), conventions)

@@ -249,4 +249,4 @@ def test_where_no_automaton_can_follow_the_answer_a_constraint_is_refused(demo, 
     with pytest.raises(sf.InputError, match="need a byte-level tokenizer"):
         sf.TextModel(generator("llada-tiny")).generate("w1", regex="w1")
     with pytest.raises(sf.InputError, match="regex is refused: sampler self-speculative"):
-        in_bytes("nemotron-tiny").check(sf.Settings(sampler="self-speculative", regex="a"))
+        in_bytes("nemotron-tiny").resolve(sf.Settings(sampler="self-speculative", regex="a"))
