@@ -324,3 +324,11 @@ def test_mistakes_are_named(model):
     ]:
         with pytest.raises(sf.InputError, match=cause):
             mistake()
+
+
+def test_init_runs_under_a_jit_that_closes_over_a_canvas_on_a_device():
+    conventions = sf.Conventions(mask_id=0)
+    recipe = sf.Recipe.build(sf.Settings(sampler="threshold", gen_length=4), conventions)
+    canvas = jax.device_put(sf.lay_out([[2, 3]], 4, conventions.mask_id))
+    state = jax.jit(lambda key: sf.init(recipe, canvas, key))(jax.random.key(0))
+    assert state.running.tolist() == [True]

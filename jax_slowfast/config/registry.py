@@ -5,8 +5,8 @@ A registered class is a dataclass. Each field that is made by `setting` becomes 
 """
 
 import dataclasses
+import inspect
 import re
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple, Self, TypeVar
@@ -190,7 +190,8 @@ def register(name: str) -> Callable[[Class], Class]:
     """Gives a class a name, by which flags and configs choose it, and makes its settings known."""
     if not (isinstance(name, str) and re.fullmatch(r"\w[\w.-]*", name)):
         raise InputError(f'register takes a name of one word, as @register("mine"), not {name!r}')
-    caller = sys._getframe(1).f_globals.get("__name__", "")
+    frame: Any = inspect.currentframe()
+    caller = frame.f_back.f_globals.get("__name__", "")
 
     def add(cls: Class) -> Class:
         if not (isinstance(cls, type) and issubclass(cls, Configurable)):

@@ -129,7 +129,7 @@ class Settings:
     from_config: bool
     """A config is complete: the model's default preset does not lie beneath it."""
 
-    def __init__(self, **settings: Any) -> None:
+    def __init__(self, /, **settings: Any) -> None:
         # These come first, since a missing plugin explains its unknown settings.
         kinds, given = [registry.kind for registry in REGISTRIES], {}
         for name in sorted(settings, key=lambda name: name not in kinds):
@@ -143,15 +143,22 @@ class Settings:
     def override(self, changes: Mapping[str, Any]) -> "Settings":
         """These settings with `changes`, where None unsets one. Those made idle are dropped."""
         merged = {**self.given, **changes}
-        has_new_sampler = merged.get("sampler") != self.given.get("sampler", merged.get("sampler"))
+        changed = {name for name in changes if merged[name] is not None or name in self.given}
+        sampler = self.given.get("sampler")
+        has_new_sampler = sampler is not None and merged["sampler"] != sampler
+        # A config that names no sampler was written for SlowFast.
+        is_implied = self.from_config and sampler is None
+        leaves_slowfast = is_implied and merged.get("sampler") not in (None, "slowfast")
 
         def stays(name: str) -> bool:
             option = OPTIONS[name]
-            if has_new_sampler and (option.kind == "sampler" or name == "confidence"):
+            if name == "confidence":
+                return not (has_new_sampler or leaves_slowfast)
+            if has_new_sampler and option.kind == "sampler":
                 return False  # It was chosen for the old one.
             if name in CONSTRAINTS:  # One takes the other's place.
                 return not any(map(changes.get, CONSTRAINTS))
-            return (option.kind or option.needs) not in changes or option.applies(merged)
+            return (option.kind or option.needs) not in changed or option.applies(merged)
 
         kept = {name: value for name, value in self.given.items() if stays(name)}
         return settings_from({**kept, **changes}, from_config=self.from_config)

@@ -40,6 +40,9 @@ class Values:
     metavar: ClassVar[str | None] = None
     """For free text: what its flag takes."""
 
+    def __post_init__(self) -> None:
+        vars(self)["words"] = tuple(self.words)  # A list could not be hashed.
+
     def __str__(self) -> str:
         if self.kind is bool:
             return "true or false"

@@ -24,7 +24,8 @@ def begin(recipe: Recipe, canvas: Canvas, key: UInt32[Array, " 2"]) -> State:
     canvas, decoding = recipe.decoder.begin(recipe, canvas)
     zeros, blank = jnp.zeros(canvas.gen_length, jnp.int32), Predictions.blank((canvas.gen_length,))
     per_step = jnp.zeros(recipe.most_steps, jnp.int32)
-    given = zeros > 0 if canvas.given is None else canvas.given[canvas.context_width :]
+    nowhere = jnp.zeros(canvas.gen_length, bool)
+    given = nowhere if canvas.given is None else canvas.given[canvas.context_width :]
     response = jnp.where(given, canvas.response, recipe.decoder.noise(recipe, key, 0))
     sequence = State(
         canvas=canvas.with_response(response),
@@ -32,7 +33,7 @@ def begin(recipe: Recipe, canvas: Canvas, key: UInt32[Array, " 2"]) -> State:
         steps=jnp.int32(0),
         unmask_step=zeros - 1,
         final_step=zeros - 1,
-        revised=zeros > 0,
+        revised=nowhere,
         confidence=given.astype(jnp.float32),
         views=per_step,
         recomputed=per_step,
@@ -71,11 +72,11 @@ def commit(
     """Writes a pass's changes, notes what it cost, and sees whether the sequence has ended."""
     decoder, sampler, step = recipe.decoder, recipe.sampler, sequence.steps
     changes = decoder.changes(recipe, sequence, block, targets.candidates, predictions)
-    broken = jnp.isnan(predictions.confidence).any() | ~(targets.candidates.any() | sampler.revises)
-    commits, edits, remasks, finished = (
-        flags & ~broken
-        for flags in (*changes[:3], recipe.policy.finished(sequence, block, changes))
-    )
+    broken = jnp.isnan(predictions.confidence).any() | recipe.policy.is_stuck(targets.candidates)
+    commits = changes.commit & ~broken
+    edits = changes.edit & ~broken
+    remasks = changes.remask & ~broken
+    finished = recipe.policy.finished(sequence, block, changes) & ~broken
 
     def written(new: ArrayLike, blank: ArrayLike, old: Array) -> Array:
         return jnp.where(commits, new, jnp.where(remasks, blank, old))
@@ -97,10 +98,12 @@ def commit(
     )
     after = after.replace(decoding=decoder.advance(recipe, sequence, after, block, predictions))
 
-    following, settled = current_block(recipe, after), jnp.cumsum(after.open) == 0
+    following = current_block(recipe, after)
+    settled = jnp.cumsum(after.open) == 0  # The run of final tokens from the left.
     has_end = (settled & jnp.isin(response, jnp.array(recipe.end_ids, jnp.int32))).any()
     done = settled.all() | (recipe.early_stop & has_end & decoder.may_end(block, following))
     status = jnp.select([broken, done], [Status.NON_FINITE, Status.DONE], Status.RUNNING)
+    # A new block resets the sampler's memory.
     restart = partial(jnp.where, following.lo != block.lo)
     memory = jax.tree.map(restart, sampler.begin(following), changes.memory)
     return after.replace(status=status.astype(jnp.int32), memory=memory)
@@ -109,10 +112,8 @@ def commit(
 def current_block(recipe: Recipe, sequence: State) -> Block:
     """The block that holds the first position that may yet change."""
     size, canvas, to_write = recipe.block_length, sequence.canvas, sequence.canvas.to_write
-    position, start_of = (
-        jnp.arange(len(to_write)),
-        partial(recipe.decoder.block_start, recipe, canvas),
-    )
+    position = jnp.arange(len(to_write))
+    start_of = partial(recipe.decoder.block_start, recipe, canvas)
     start = start_of(sequence.open.argmax())
     lo, hi = jnp.maximum(start, 0), jnp.minimum(start + size, canvas.response_length)
     earlier, inside = to_write & (position < lo), to_write & (lo <= position) & (position < hi)

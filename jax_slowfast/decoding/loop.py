@@ -40,8 +40,7 @@ def init(recipe: Recipe, canvas: Canvas, key: PRNGKeyArray | None = None) -> Sta
     _refuse_explicit_axes(canvas)
     if canvas.gen_length != (asked := recipe.gen_length - recipe.overhang):
         raise InputError(f"the canvas has gen_length {canvas.gen_length}, and the settings {asked}")
-    if not isinstance(canvas.real, jax.core.Tracer):
-        prompts = canvas.is_prompt.sum(1)
+    if not isinstance(prompts := canvas.is_prompt.sum(1), jax.core.Tracer):
         has_suffix = bool((prompts < canvas.context_length).any())
         recipe.decoder.check_context(has_prompt=bool(prompts.all()), has_suffix=has_suffix)
     canvas = canvas.widened(recipe.overhang)
@@ -70,14 +69,15 @@ def step(
     _refuse_explicit_axes(model)
     if recipe.cache.uses_kv_cache != (store is not None):
         raise InputError("store must be the KV cache for this recipe: make it with init_store")
-    batch, batch_recipe = speculation.with_drafts(recipe, state)
-    blocks, targets = batch_recipe.vmap(choose_targets)(batch)
-    plan = batch_recipe.vmap(plan_pass)(batch, blocks, targets)
+    # Without speculation, these are `state` and `recipe`, and `commit_all` is `commit`.
+    drafted, drafted_recipe = speculation.with_drafts(recipe, state)
+    blocks, targets = drafted_recipe.vmap(choose_targets)(drafted)
+    plan = drafted_recipe.vmap(plan_pass)(drafted, blocks, targets)
     features, store, padding = forward(model, recipe, plan, store)
-    targets = targets._replace(candidates=targets.candidates & batch.running[:, None])
-    predictions = predict(model, batch_recipe, batch, features, targets.candidates)
+    targets = targets._replace(candidates=targets.candidates & drafted.running[:, None])
+    predictions = predict(model, drafted_recipe, drafted, features, targets.candidates)
     after = speculation.commit_all(
-        recipe, state, batch, blocks, targets, predictions, plan.recomputed
+        recipe, state, drafted, blocks, targets, predictions, plan.recomputed
     )
     after = after.replace(padding=after.padding.at[state.running.argmax()].add(padding))
     return choose(state.running, after, state), store

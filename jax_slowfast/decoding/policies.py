@@ -60,6 +60,10 @@ class Policy:
         """The positions that can no longer change after this pass."""
         return changes.commit
 
+    def is_stuck(self, candidates: Bool[Array, " G"]) -> Bool[Array, ""]:
+        """Whether the sequence would never end, since the sampler named nothing to predict."""
+        return ~candidates.any()
+
     def _selected(
         self, sequence: State, block: Block, candidates: Bool[Array, " G"], predictions: Predictions
     ) -> tuple[Changes, Bool[Array, " G"], Float[Array, " G"]]:
@@ -114,6 +118,9 @@ class Revising(Policy):
     def finished(self, sequence: State, block: Block, changes: Changes) -> Bool[Array, " G"]:
         return (block.masked | block.written) & _fills(block, changes) & ~changes.stay
 
+    def is_stuck(self, candidates: Bool[Array, " G"]) -> Bool[Array, ""]:
+        return jnp.bool(False)  # Its spare steps run out, and it is then given every mask.
+
     def _spare_steps(self, sequence: State) -> Int[Array, ""]:
         """Beyond one for each mask. An enforced grammar leaves none, as it reads final tokens."""
         most = sequence.canvas.response_length + self.sampler.extra_steps
@@ -130,6 +137,9 @@ class _Wrapping:
 
     def finished(self, sequence: State, block: Block, changes: Changes) -> Bool[Array, " G"]:
         return self.inner.finished(sequence, block, changes)
+
+    def is_stuck(self, candidates: Bool[Array, " G"]) -> Bool[Array, ""]:
+        return self.inner.is_stuck(candidates)
 
 
 @dataclass(frozen=True)

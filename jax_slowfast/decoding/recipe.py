@@ -45,7 +45,7 @@ class Recipe(PyTree):
     """A Threefry key's data, for draws that are given no key."""
     end_ids: tuple[int, ...] = static()
     gen_length: int = static()
-    """With the overhang."""
+    """The response's length plus `overhang`."""
     block_length: int = static()
     suffix_window: int | None = static(default=None)
     drafts: int = static(default=0)
@@ -76,7 +76,7 @@ class Recipe(PyTree):
 
     @property
     def measure(self) -> str:
-        """Of confidence."""
+        """The name of the confidence measure in force."""
         return self.confidence or self.sampler.default_confidence
 
     @property
@@ -90,11 +90,12 @@ class Recipe(PyTree):
         """Made when it is needed, so that `replace(sampler=...)` is enough."""
         sampler = self.sampler
         plain = Revising(sampler) if isinstance(sampler, RevisingSampler) else Policy(sampler)
+        # The switch is traced, so that sequences of one batch may differ in it.
         policy = DeferringRepeats(plain, self.defer_repeats, self.end_ids)
         return Constrained(policy) if self.bitmask_words else policy
 
     def check(self) -> None:
-        """Of a sampler that `replace` put in, which `resolve` never saw."""
+        """Refuses a sampler that `replace` put in, and that this recipe cannot run."""
         if self.drafts and self.sampler.revises:
             raise InputError(f"speculate cannot go with {type(self.sampler).__name__}: {NO_DRAFTS}")
         if isinstance(self.decoder, SamplerSettings) and type(self.sampler) is not Sampler:
@@ -127,11 +128,8 @@ class Recipe(PyTree):
 
 def build_recipe(settings: Resolved, room: int | None = None) -> Recipe:
     """For a canvas with `room` for a response, of which the settings may use less."""
-    conventions, decoder, length = (
-        settings.conventions,
-        settings.decoder,
-        room or settings.gen_length,
-    )
+    conventions, decoder = settings.conventions, settings.decoder
+    length = room or settings.gen_length
     block_length = settings.block_length or length
     overhang = decoder.overhang(length, block_length)
     context = settings.context(length + overhang)

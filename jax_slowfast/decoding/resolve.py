@@ -20,14 +20,14 @@ from jax_slowfast.models.causality import Causality
 from jax_slowfast.models.interface import Conventions
 
 LONGEST_BLOCK = 4096
-"""Of a causal model, whose canvas grows by a block."""
+"""The largest `block_length` of a causal model, whose canvas grows by a block."""
 NO_DRAFTS = "a draft takes committed tokens to be final, and this sampler revises them"
-_OF_THE_CACHE = "prompt_interval", "response_interval", "refresh_ratio"
-GIVES_WAY = {
+DLLM_SETTINGS = "prompt_interval", "response_interval", "refresh_ratio"
+DROPPED_FROM_PRESET = {
     "rules": ("high_confidence", "slow_threshold"),
-    "cache": _OF_THE_CACHE,
+    "cache": DLLM_SETTINGS,
     "refresh_ratio": ("response_interval",),
-    "speculate": ("cache", *_OF_THE_CACHE),
+    "speculate": ("cache", *DLLM_SETTINGS),
 }
 """The parts of the default preset that would undo a setting, or that it cannot go with."""
 
@@ -44,10 +44,8 @@ class Resolved(CommonSettings):
     @cached_property
     def rules(self) -> dict[str, Any]:
         """The sampler, the cache rule and any processor, by kind, with all their settings."""
-        context, used = (
-            self.context(self.gen_length),
-            (r for r in REGISTRIES if self.values[r.kind]),
-        )
+        context = self.context(self.gen_length)
+        used = (r for r in REGISTRIES if self.values[r.kind])
         return {r.kind: r.configure(self.values).with_defaults(context) for r in used}
 
     @property
@@ -81,7 +79,7 @@ class Resolved(CommonSettings):
     def refuse_n(self) -> None:
         """For the callers that give one answer to each request."""
         if (self.n or 1) > 1:
-            raise InputError("n is for the commands generate and evaluate, and for generate_many")
+            raise InputError("n is for generate_many, slowfast generate and slowfast evaluate")
 
     def context(self, canvas_length: int) -> Context:
         is_causal = self.conventions.causality is not None
@@ -143,7 +141,9 @@ def with_defaults(settings: Settings, conventions: Conventions) -> dict[str, Any
     """Every setting's value, unchecked: the user's, or the model's, or else the product's."""
     given, defaults = settings.given, {"sampler": "slowfast", "cache": "none"}
     if not (settings.from_config or "sampler" in given):  # A named sampler has its authors' own.
-        unset = {name for key, names in GIVES_WAY.items() if given.get(key) for name in names}
+        unset = {
+            name for key, names in DROPPED_FROM_PRESET.items() if given.get(key) for name in names
+        }
         defaults |= {k: v for k, v in conventions.preset.items() if k not in unset}
     values = {**defaults, **conventions.defaults, **given}
     if values["sampler"] == "autoregressive":

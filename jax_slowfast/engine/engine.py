@@ -54,7 +54,7 @@ class Engine:
         raw: bool = False,
         streams: bool = False,
     ) -> Sequence:
-        """The first half of `add_request`, for a caller that must add several or none."""
+        """Tokenises a request without queueing it, for a caller that must add several or none."""
         model, settings = self.model, settings or self.settings
         if isinstance(request, Customised):
             settings = settings.override(request.changes)
@@ -68,7 +68,7 @@ class Engine:
         return sequence
 
     def add(self, sequence: Sequence) -> None:
-        """The second half. After `reserve`, any thread may call it."""
+        """Queues an encoded sequence. After `reserve`, any thread may call it."""
         if self._scheduler and (self._is_reserved or self._scheduler.has_room_for(sequence)):
             self._scheduler.add(sequence)
         else:

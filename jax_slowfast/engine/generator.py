@@ -18,6 +18,8 @@ READ_AHEAD = 256
 
 
 class Generator(LoadedModel):
+    """A loaded model that answers requests, with a new `Engine` for each call."""
+
     @property
     def read_ahead(self) -> int:
         return READ_AHEAD * self.most_slots * len(self.plan.replicas)
@@ -40,7 +42,7 @@ class Generator(LoadedModel):
         with Engine(self, settings, longest=longest) as engine:
             while window := list(islice(numbered, self.read_ahead)):
                 for index, request in window:
-                    if failure := _added(engine, request, index, raw):
+                    if failure := _add_or_failure(engine, request, index, raw):
                         yield failure
                 while engine.waiting:
                     yield from map(self.detokenizer.result, engine.step())
@@ -52,7 +54,7 @@ class Generator(LoadedModel):
     ) -> Iterator[Frame | Result]:
         """A frame after each step or, for a request that cannot start, a result with the error."""
         with Engine(self, settings) as engine:
-            if failure := _added(engine, request, 0, raw, streams=True):
+            if failure := _add_or_failure(engine, request, 0, raw, streams=True):
                 yield failure
             while engine.has_work:
                 for output in engine.step():
@@ -99,7 +101,7 @@ class Generator(LoadedModel):
         return longest
 
 
-def _added(
+def _add_or_failure(
     engine: Engine, request: Request | InputError, index: int, raw: bool, streams: bool = False
 ) -> Result | None:
     """Queues the request, or else gives a result that says why it cannot run."""

@@ -60,7 +60,7 @@ def settings_for(instance: Instance, settings: Settings) -> Settings:
     changes = {}
     if options["do_sample"] and (temperature := float(options.get("temperature", 1))):
         changes["temperature"] = temperature
-        changes |= {key: options[key] for key in ("top_k", "top_p") if options.get(key)}
+        changes |= {key: options[key] for key in ("top_k", "top_p") if options.get(key, 0) > 0}
     return shortened(settings, options["max_gen_toks"] or LONGEST).override(changes)
 
 

@@ -37,7 +37,7 @@ FEATURES: dict[str, Any] = {
 
 def all_settings() -> Iterator[list[str]]:
     preset = load_settings("default").given
-    yield ["setting", "goes with", "values", "default", "in `default`", "meaning"]
+    yield ["setting", "goes with", "values", "default", "in the preset `default`", "meaning"]
     kinds = [None, "sampler", "cache"]
     for name, option in sorted(OPTIONS.items(), key=lambda item: kinds.index(item[1].kind)):
         meaning, _, default = option.help.partition(" (default: ")

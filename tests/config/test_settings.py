@@ -152,3 +152,18 @@ def test_settings_hold_only_what_was_said():
 @pytest.mark.parametrize("off", [0, -1, 0.0])
 def test_a_top_k_that_other_libraries_take_for_off_is_off(off):
     assert Settings(temperature=1, top_k=5).override({"top_k": off}) == Settings(temperature=1)
+
+
+def test_a_config_that_names_no_sampler_counts_as_slowfasts():
+    config = exactly(confidence="margin", high_confidence=0.7)
+    assert config.override({"sampler": "threshold"}).given == {"sampler": "threshold"}
+    assert config.override({"sampler": "slowfast"}).given == config.given | {"sampler": "slowfast"}
+
+
+def test_a_none_that_takes_nothing_back_drops_nothing():
+    assert Settings(prompt_interval=8).override({"cache": None}) == Settings(prompt_interval=8)
+
+
+def test_self_is_no_setting():
+    with pytest.raises(InputError, match="unknown setting 'self'"):
+        exactly().override({"self": 1})

@@ -91,10 +91,8 @@ class Runner:
 
     def admit(self, sequence: Sequence, recipe: Recipe) -> None:
         """Gives the sequence a free slot. It starts in the next call."""
-        free, arrivals = (
-            [n for n, sequence in enumerate(self.sequences) if not sequence],
-            self._arrivals,
-        )
+        free = [slot for slot, occupant in enumerate(self.sequences) if not occupant]
+        arrivals = self._arrivals
         slot = self._prefixes.best_slot(sequence.prompt, free) if self._prefixes else free[0]
         canvas: Any = lay_out(
             [sequence.prompt],

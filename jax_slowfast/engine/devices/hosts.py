@@ -15,7 +15,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
-from jax._src.distributed import global_state
 
 from jax_slowfast import __version__
 from jax_slowfast.checkpoint.reader import Checkpoint
@@ -63,6 +62,8 @@ class Hosts:
             ) from None
         # JAX has no public name for its store or for a host's id there, so both are read from its
         # private state. On a TPU slice, `jax.process_index()` is another number.
+        from jax._src.distributed import global_state
+
         self._store: Any = global_state.client
         self.index, self.count = global_state.process_id, global_state.num_processes
         self._sent = itertools.count()

@@ -88,10 +88,8 @@ class Detokenizer:
         settled, stops = self._settled(state, step + 1), self._stops(sequence)
         predicted, phase = jax.tree.map(lambda ring: ring[step % len(ring)], state.record)
         length = len(state.response)  # The last block may reach past it.
-        looked_at, end = (
-            np.flatnonzero(predicted.scores[:length] > -np.inf),
-            min(int(phase.end), length),
-        )
+        looked_at = np.flatnonzero(predicted.scores[:length] > -np.inf)
+        end = min(int(phase.end), length)
         pairs = zip(*(array[looked_at].tolist() for array in predicted[:2]), strict=True)
         known = ~state.masked & (state.unmask_step <= step)
         return Frame(

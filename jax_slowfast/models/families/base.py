@@ -39,7 +39,7 @@ class Scoring:
 
 @dataclass(frozen=True, kw_only=True)
 class Family:
-    """`Conventions` explains the fields that the two share."""
+    """`Conventions`, in `models/interface.py`, explains the fields that the two share."""
 
     describe: Callable[[ConfigFile], Description]
     tensor_names: Mapping[str, str]
@@ -59,6 +59,7 @@ class Family:
     tempered_confidence: bool = False
     strict_threshold: bool = False
     has_mask: bool = True
+    """False for an autoregressive model."""
     scoring: Scoring = field(default_factory=Scoring)
     causality: Causality | None = None
     defaults: Mapping[str, Any] = field(default_factory=dict)
