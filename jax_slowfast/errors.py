@@ -33,6 +33,18 @@ class PromptTooLong(InputError):
         return f"the prompt is too long: {super().__str__()}"
 
 
+class InvalidAnswer(InputError):
+    """It kept to the grammar, but not to a part of its schema that only the validator checks."""
+
+    code = "invalid_answer"
+
+
+class DeadEnd(InputError):
+    """An answer has come to where its regex or schema, with the other settings, leaves no token."""
+
+    code = "constraint_dead_end"
+
+
 class Unsupported(InputError):
     """A setting that would make sense on another kind of model, and not on this one."""
 

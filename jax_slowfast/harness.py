@@ -2,10 +2,9 @@
 
 import hashlib
 import json
-import logging
 import math
 import os
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -31,7 +30,8 @@ from jax_slowfast.evaluation.requests import (
     settings_for,
 )
 
-_LOG = logging.getLogger(__name__)
+COUNTS = "slowfast problems"
+"""The response cache's key for the counts that go with its answers."""
 
 
 @register_model("slowfast")
@@ -85,7 +85,7 @@ class SlowFastLM(LM):
         self._tokenizer = self._generator.checkpoint.tokenizer
         draws = COUNT.check("draws", draws)
         self._builder = RequestBuilder(self._tokenizer, bos, draws)
-        self._problems: Counter[str] = Counter(errors=0, empty_answers=0)
+        self._empty_answers = 0
 
     def generate_until(self, requests: Sequence[Instance]) -> list[str]:
         return self._answer(requests, "generate_until")
@@ -110,7 +110,7 @@ class SlowFastLM(LM):
 
     def get_model_info(self) -> dict[str, Any]:
         """What the harness adds to the `config` of its results."""
-        return {**self._identity(), **self._problems}
+        return {**self._identity(), "errors": 0, "empty_answers": self._empty_answers}
 
     def set_cache_hook(self, cache_hook: CacheHook) -> None:
         """Ties a response cache to this model and its settings, which the harness's keys omit."""
@@ -122,16 +122,18 @@ class SlowFastLM(LM):
                     "give use_cache another path"
                 )
             stored["slowfast"] = identity
-            self._problems = stored.get("slowfast problems", self._problems)
-            if failed := self._problems["errors"]:
-                _LOG.warning("the response cache holds %d requests that failed", failed)
+            counts = stored.get(COUNTS, {})
+            if counts.get("errors"):  # Releases before 0.3.0 stored a blank for a failed request.
+                for key in [k for k, v in stored.items() if v in ("", (-math.inf, False))]:
+                    del stored[key]
+                stored[COUNTS] = counts = {}
+            self._empty_answers = counts.get("empty_answers", 0)
         super().set_cache_hook(cache_hook)
 
-    def _count(self, problem: str) -> None:
-        """The harness caches a failed request's blank answer, so the count goes with it."""
-        self._problems[problem] += 1
+    def _count_empty_answer(self) -> None:
+        self._empty_answers += 1
         if self.cache_hook.dbdict is not None:
-            self.cache_hook.dbdict["slowfast problems"] = self._problems
+            self.cache_hook.dbdict[COUNTS] = {"empty_answers": self._empty_answers}
 
     def _identity(self) -> dict[str, Any]:
         self._generator.follow_network()
@@ -152,7 +154,7 @@ class SlowFastLM(LM):
         groups = defaultdict(list)
         for index, instance in enumerate(instances):
             groups[settings_for(instance, self._settings.said)].append(index)
-        responses: list[Any] = ["" if generates else (-math.inf, False)] * len(instances)
+        responses: list[Any] = [None] * len(instances)
         with tqdm(total=len(instances), desc=method, disable=None) as bar:
             for settings, indices in groups.items():
                 group = [requests[index] for index in indices]
@@ -163,12 +165,12 @@ class SlowFastLM(LM):
                 ):
                     bar.update()
                     index = indices[result.index]
-                    if result.error:
-                        self._count("errors")
-                        _LOG.warning("%s: %s", result.id, result.error)
-                    else:
-                        responses[index] = response_of(vars(result))
-                    if generates and not (result.error or result.text.strip()):
-                        self._count("empty_answers")
+                    if result.error:  # The harness has no way to mark it, and would score a blank.
+                        error = InputError(f"the request {result.id} failed: {result.error}")
+                        error.code = result.error_code
+                        raise error
+                    responses[index] = response_of(vars(result))
+                    if generates and not result.text.strip():
+                        self._count_empty_answer()
                     self.cache_hook.add_partial(method, instances[index].args, responses[index])
         return responses

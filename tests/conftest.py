@@ -48,13 +48,10 @@ def program_cache(tmp_path_factory, worker_id):
 
 @pytest.fixture(autouse=True)
 def room_for_programs():
-    """A compiled loop takes hundreds of memory maps, and XLA crashes at Linux's limit of 65,530."""
-    import jax
+    """The loop does this itself, but tests also compile hundreds of kernels and losses."""
+    from jax_slowfast.io.process import make_room_for_a_program
 
-    maps = Path("/proc/self/maps")
-    if maps.exists() and maps.read_bytes().count(b"\n") > 45_000:
-        jax.clear_caches()
-        gc.collect()
+    make_room_for_a_program()
 
 
 @pytest.fixture(autouse=True)

@@ -165,7 +165,7 @@ def publish(folder, model_type, entries):
     """A random checkpoint of any family, with the tiny Dream's tokenizer."""
     shutil.copytree(REFERENCE / "dream-tiny", folder, ignore=shutil.ignore_patterns("model*"))
     (folder / "config.json").write_text(json.dumps({"model_type": model_type, **entries}))
-    checkpoint = Checkpoint(str(folder))
+    checkpoint = Checkpoint(str(folder), variant="mdlm" if "a2d" in model_type else None)
     own = parameters(random_model(checkpoint.family, entries))
     tensors = dict(
         each

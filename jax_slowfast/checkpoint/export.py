@@ -59,7 +59,7 @@ def copy_code(source: Source, folder: Path) -> None:
     maps = [read_json_object(path).get("auto_map") for path in paths if path.is_file()]
     if not (names := {f"{module}.py" for module in re.findall(r'"(\w+)\.\w+"', json.dumps(maps))}):
         return
-    source.fetch(["*.py"])
+    source.fetch([], spare=["*.py"])
     if missing := {name for name in names if not (source.folder / name).is_file()}:
         log.warning("transformers will need %s, which the source lacks", some(missing))
     for name in names - missing:

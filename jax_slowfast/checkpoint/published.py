@@ -95,7 +95,11 @@ class PublishedTensors:
 def _find_tensors(source: Source) -> dict[str, Path]:
     """Each stored tensor's file. As in transformers, a single file goes before an index."""
     folder, listed = source.folder, None
-    if not source.holds(SINGLE):
+    if (folder / INDEX).is_file():  # Offline, the shards that were fetched will do.
+        source.fetch([], spare=[SINGLE])
+    else:
+        source.fetch([SINGLE])
+    if not (folder / SINGLE).is_file():
         if not source.holds(INDEX):
             raise InputError(
                 f"{folder} has neither {SINGLE} nor {INDEX}; pickled weights are never loaded"

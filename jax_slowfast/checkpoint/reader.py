@@ -3,6 +3,7 @@
 import copy
 import hashlib
 import json
+import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -17,6 +18,7 @@ from jax_slowfast.checkpoint.quantized import QuantizedTensors
 from jax_slowfast.checkpoint.source import ADAPTER_CONFIG, Source
 from jax_slowfast.checkpoint.tensors import SCALE, Shape, Tensors, check_shapes, load, place
 from jax_slowfast.checkpoint.tokenizer import (
+    SPARE_FILES,
     TEMPLATE,
     TOKENIZER_FILES,
     VOCABULARY_FILES,
@@ -27,13 +29,15 @@ from jax_slowfast.config.presets import load_settings
 from jax_slowfast.errors import InputError
 from jax_slowfast.io.text import read_json_object
 from jax_slowfast.models.causality import Causality
-from jax_slowfast.models.families import VARIANT_KEY, family_of, variant_of
+from jax_slowfast.models.families import VARIANT_KEY, check_variant, family_of, variant_named
 from jax_slowfast.models.families.base import Family
 from jax_slowfast.models.families.config_file import ConfigFile
 from jax_slowfast.models.interface import Conventions
 from jax_slowfast.models.transformer import Transformer, abstract_model
 
 GENERATION_CONFIG = "generation_config.json"
+
+log = logging.getLogger(__name__)
 
 
 class Checkpoint:
@@ -66,8 +70,8 @@ class Checkpoint:
             if how := self.config.entries.get(key):
                 method = how.get("quant_method") if isinstance(how, dict) else None
                 raise quantized(f"config.json has {key}" + (f" for {method}" if method else ""))
-        self.family = self._choose_family(variant)
         self._manifest = Manifest.read(self.source.folder)
+        self.family, self.variant = self._choose_family(variant)
         self._stored_quantize = self._manifest.quantize if self._manifest else None
         self.quantize = quantize or self._stored_quantize
         description = self.family.describe(self.config)
@@ -98,8 +102,10 @@ class Checkpoint:
 
     @cached_property
     def tokenizer_folder(self) -> Path:
-        self._tokenizer_source.fetch(TOKENIZER_FILES)
-        return self._tokenizer_source.folder
+        source = self._tokenizer_source
+        spare = SPARE_FILES if source.holds("tokenizer.json") else []
+        source.fetch([name for name in TOKENIZER_FILES if name not in spare], spare)
+        return source.folder
 
     @cached_property
     def _tokenizer_source(self) -> Source:
@@ -192,7 +198,7 @@ class Checkpoint:
         """The same for a checkpoint and its conversion. It covers the chat template too."""
         identity: list[object] = [self.config.entries, self.tensors.fingerprint(), self.quantize]
         # Only where they change something, so that stored fingerprints hold.
-        identity += filter(None, [self.tokenizer.generation_end_ids, self.tokenizer.chat_is_forced])
+        identity += filter(None, [self.tokenizer.further_end_ids, self.tokenizer.chat_is_forced])
         digest = hashlib.sha256(json.dumps(identity, sort_keys=True).encode())
         for content in self.tokenizer_files().values():
             digest.update(content)
@@ -206,14 +212,37 @@ class Checkpoint:
     def _float_shapes(self) -> dict[str, Shape]:
         return {k: shape for k, (shape, _) in self.placements.items() if not k.endswith(SCALE)}
 
-    def _choose_family(self, variant: str | None) -> Family:
-        """The config notes an unusual variant, so that fingerprints and saved copies hold it."""
+    def _choose_family(self, asked: str | None) -> tuple[Family, str | None]:
+        """The config notes an unusual variant, so that fingerprints hold it."""
         family = family_of(self.config)
-        origins = [source.origin for source in self._sources]
-        name = variant_of(family, variant or self.config.text(VARIANT_KEY), origins)
+        name = asked or self._own_variant(family)
+        if name is not None:
+            check_variant(family, name)
+        unusual = family.variants.get(str(name))
         entries = {k: v for k, v in self.config.entries.items() if k != VARIANT_KEY}
-        self.config = ConfigFile(entries | ({VARIANT_KEY: name} if name else {}))
-        return family.variants.get(str(name)) or family
+        self.config = ConfigFile(entries | ({VARIANT_KEY: name} if unusual else {}))
+        return unusual or family, name
+
+    def _own_variant(self, family: Family) -> str | None:
+        """By the config, or else by name. Where neither tells, the attention is never guessed."""
+        if not family.variants:
+            return None
+        origins, recorded = [s.origin for s in self._sources], self.config.text(VARIANT_KEY)
+        flags = " or ".join(f"--variant {name}" for name in family.variants)
+        if recorded and variant_named(family, origins[1:]) not in (None, recorded):
+            raise InputError(f"{self.name} is {recorded}, and its adapter another: give {flags}")
+        if name := recorded or variant_named(family, origins):
+            return name
+        usual = next(name for name, sibling in family.variants.items() if sibling is None)
+        if self._manifest:  # Conversions before 0.3.0 recorded only an unusual variant.
+            return usual
+        if any(other and other.causality != family.causality for other in family.variants.values()):
+            raise InputError(
+                f"neither the files nor the name of {self.name} say whether its attention is "
+                f"block-causal: give {flags}"
+            )
+        log.info("%s runs with %s's defaults; --variant chooses", self.name, usual)
+        return None
 
     def _fit(self, adapter: Adapter) -> Changes:
         if (name := self.family.draft_adapter) and name in adapter.source.origin:
@@ -224,13 +253,21 @@ class Checkpoint:
                 "that: start from the checkpoint that it was converted from"
             )
         try:
-            return Changes(adapter, self._float_shapes, self.family)
+            changes = Changes(adapter, self._float_shapes, self.family)
         except InputError as error:
             if (base := adapter.base) in (None, self.name):
                 raise
             raise InputError(
                 f"{error} (the model is {self.name}, and the adapter names {base})"
             ) from None
+        if adapter.base and not self.source.may_be(adapter.base):
+            log.warning(
+                "the adapter was trained on %s, and is merged into %s: unless those have the same "
+                "weights, its answers will differ from those that it was trained for",
+                adapter.base,
+                self.name,
+            )
+        return changes
 
 
 def _find(name: str, adapter_name: str | None) -> tuple[str, Source, Adapter | None]:

@@ -1,6 +1,8 @@
 """Where a checkpoint's files come from: a folder, the demo, the Hugging Face hub or a bucket."""
 
 import re
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,6 +14,7 @@ from jax_slowfast.io.text import expanded
 
 DEMO = "demo"
 DEMO_FOLDER = Path(__file__).parents[1] / "demo" / "model"
+HUB_ID = r"\w[\w.-]*/[\w.-]+"
 ADAPTER_CONFIG = "adapter_config.json"
 FIRST_FILES = ["config.json", MANIFEST, ADAPTER_CONFIG]
 """Enough to tell what a folder holds."""
@@ -36,7 +39,7 @@ class Source:
             return cls(path)
         if path.is_file():
             raise InputError(f"{name} is a file: name the {kind}'s folder")
-        if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name):
+        if not re.fullmatch(HUB_ID, name):
             others = f", a hub id nor {DEMO}" if kind == "model" else " nor a hub id"
             raise InputError(f"the {kind} {name!r} is neither a folder{others}")
         return cls(_download(name, FIRST_FILES, revision), name)
@@ -46,18 +49,36 @@ class Source:
         """The hub id, or the full path."""
         return self.hub_id or self.bucket_path or str(self.folder.resolve())
 
-    def holds(self, *names: str) -> bool:
-        """Whether it has any of the files, which are fetched."""
-        self.fetch(list(names))
-        return any((self.folder / name).is_file() for name in names)
+    def may_be(self, name: str) -> bool:
+        """Whether this hub id or path could mean this model. A copy is known by its folder."""
+        if (DEMO_FOLDER if name == DEMO else expanded(name)).resolve() == self.folder.resolve():
+            return True
+        origin, name = self.origin.lower(), name.lower().replace("\\", "/").rstrip("/")
+        if self.hub_id and re.fullmatch(HUB_ID, name):
+            return name == origin
+        ours, theirs = (
+            re.split("/|--", re.sub(r"/snapshots/\w+$", "", n))[-1] for n in (origin, name)
+        )
+        return ours == theirs
 
-    def fetch(self, names: list[str]) -> None:
-        """Downloads those of the named files that a remote model has."""
+    def holds(self, *names: str) -> bool:
+        """Whether it has any of the files. The first that it has is fetched."""
+        for name in names:
+            self.fetch([name])
+            if (self.folder / name).is_file():
+                return True
+        return False
+
+    def fetch(self, names: Sequence[str], spare: Sequence[str] = ()) -> None:
+        """Downloads those of the files that a remote model has. Offline, `spare` ones may lack."""
         if self.hub_id:
             # With the first files too, since the hub's client warns where no name matches.
             _download(self.hub_id, [*names, *FIRST_FILES], revision=self.folder.name)
+        if self.hub_id and spare:
+            with suppress(InputError):
+                _download(self.hub_id, [*spare, *FIRST_FILES], revision=self.folder.name)
         if self.bucket_path:
-            gcs.mirror(self.bucket_path, names)
+            gcs.mirror(self.bucket_path, [*names, *spare])
 
 
 def _download(hub_id: str, names: list[str], revision: str | None) -> Path:

@@ -2,8 +2,9 @@
 
 import re
 import threading
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import partial
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,15 @@ TOKENIZER_FILES = [
     TEMPLATE,
 ]
 VOCABULARY_FILES = ["tokenizer.json", "vocab.json"]
+SPARE_FILES = ["vocab.json", "merges.txt", "added_tokens.json", "special_tokens_map.json"]
+"""They repeat what a tokenizer.json and its config say."""
+AS_TEXT = "\ufdd0"
+"""A noncharacter. Inside a special token's spelling, it says that this is ordinary text.
+
+The mark lies in the text itself, since that passes through chat templates and through lm-eval.
+"""
+PIECE, JOINED = 65_536, 16
+"""Characters that are counted at a time, and the most tokens that a cut between them may add."""
 
 
 class Tokenizer:
@@ -60,9 +70,13 @@ class Tokenizer:
         self.chat_is_forced = chat and bool(self.plain_markers)
         self.chats = bool(template) and (chat or not self.plain_markers)
         end_ids = [*description.end_ids, *(added[end] for end in turn_ends if end in added)]
-        self.generation_end_ids = [token for token in generation_end_ids if token not in end_ids]
-        """Those that generation_config.json alone names."""
-        self.end_ids = tuple(dict.fromkeys(end_ids + self.generation_end_ids))
+        further = [token for token in generation_end_ids if token not in end_ids]
+        masks = description.mask_id, self.backend.mask_token_id
+        if (eos := self.backend.eos_token_id) not in (None, *end_ids, *further, *masks):
+            further.append(eos)
+        self.further_end_ids = further
+        """Those that only generation_config.json or the tokenizer names."""
+        self.end_ids = tuple(dict.fromkeys(end_ids + further))
         self.end_texts = tuple(
             end for end in turn_ends if self.chats and end in template and end not in added
         )
@@ -79,6 +93,12 @@ class Tokenizer:
             raise InputError(f"{folder} names no mask token within the model's vocabulary")
         self.mask_id: int = mask_id if family.has_mask else vocab_size
         self._mask_text: str | None = self.backend.convert_ids_to_tokens(self.mask_id)
+        reserved = {*self.specials, *self.end_ids, self.mask_id}
+        self._reserved = {n: tokens[n].content for n in reserved & tokens.keys()}
+        """The tokens that a message's text must not become."""
+        spellings = {*self._reserved.values(), *filter(None, [self._mask_text])}
+        self._spelling = _any_of(text for text in spellings if len(text) > 1)
+        self._marked = _any_of(_marked(text) for text in spellings if len(text) > 1)
         self._bos: list[int] = []
         """What the tokenizer puts before plain text, which a causal model was trained to expect."""
         if family.causality is Causality.TOKENS:
@@ -86,13 +106,17 @@ class Tokenizer:
 
     def encode(self, text: str) -> list[int]:
         """The text's own tokens. Where it spells the mask token, that stays ordinary text."""
-        first, *rest = text.split(self._mask_text) if self._mask_text else [text]
-        encode = partial(self.backend.encode, add_special_tokens=False, verbose=False)
-        with self._encoding:
-            ids = encode(first)
-            for piece in rest:
-                ids += encode(self._mask_text, split_special_tokens=True) + encode(piece)
-        return ids
+        if self._mask_text:
+            text = text.replace(self._mask_text, _marked(self._mask_text))
+        if not self._marked.search(text):
+            return self._encode(text)
+        return [token for piece in self._spelling.split(text) for token in self._plain(piece)]
+
+    def is_longer(self, text: str, limit: int) -> bool:
+        """Whether a long text surely has over `limit` tokens. Encoding it whole takes gigabytes."""
+        pieces = (text[start : start + PIECE] for start in range(0, len(text), PIECE))
+        counts = accumulate(len(self.encode(piece)) - JOINED for piece in pieces)
+        return len(text) > PIECE and any(count > limit for count in counts)
 
     def encode_prompt(self, text: str, *, templated: bool = False) -> list[int]:
         """A chat template writes the BOS token itself, if its model wants one."""
@@ -127,7 +151,7 @@ class Tokenizer:
             raise InputError("this model has no chat template: give a prompt in place of messages")
         try:
             return self.backend.apply_chat_template(
-                list(messages),
+                self._as_text(list(messages)),
                 add_generation_prompt=new_turn,
                 continue_final_message=not new_turn,
                 tokenize=False,
@@ -150,6 +174,40 @@ class Tokenizer:
 
         step = partial(DecodeStream(skip_special_tokens=True).step, self.backend.backend_tokenizer)
         return [None if token is None else step(token) or "" for token in ids]
+
+    def _as_text(self, value: Any) -> Any:
+        """With every special token that its texts spell marked as ordinary text."""
+        if isinstance(value, Mapping):
+            return {self._as_text(key): self._as_text(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [*map(self._as_text, value)]
+        if isinstance(value, str):
+            while self._spelling.search(value):  # One spelling may overlap the next.
+                value = self._spelling.sub(lambda found: _marked(found[0]), value)
+        return value
+
+    def _plain(self, text: str) -> list[int]:
+        """For a text between special tokens, in which some spellings may be marked."""
+        unmarked = self._marked.sub(lambda found: found[0].replace(AS_TEXT, ""), text)
+        ids = self._encode(unmarked, split_special_tokens=unmarked != text)
+        spelt = (n for n in ids if n in self._reserved and n != self.backend.unk_token_id)
+        if unmarked != text and (self.mask_id in ids or next(spelt, None) is not None):
+            # The vocabulary itself has the spelling, so it must be cut at the mark.
+            return [token for piece in text.split(AS_TEXT) for token in self._encode(piece)]
+        return ids
+
+    def _encode(self, text: str, **options: bool) -> list[int]:
+        with self._encoding:
+            return self.backend.encode(text, add_special_tokens=False, verbose=False, **options)
+
+
+def _marked(spelling: str) -> str:
+    return spelling[0] + AS_TEXT + spelling[1:]
+
+
+def _any_of(texts: Iterable[str]) -> re.Pattern[str]:
+    longest_first = sorted(texts, key=len, reverse=True)
+    return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
 
 
 def read_template(source: Source) -> str | None:

@@ -21,7 +21,7 @@ from jax_slowfast.errors import InputError
 from jax_slowfast.io import gcs
 from jax_slowfast.io.locks import lock_beside, locked
 from jax_slowfast.io.text import expanded, read_json_object
-from jax_slowfast.models.families import VARIANT_KEY, variant_of
+from jax_slowfast.models.families import VARIANT_KEY
 
 
 def write(
@@ -41,7 +41,7 @@ def write(
     path = expanded(output).resolve()
     with _uploading(str(output)) if remote else _moving_in(path, output) as folder:
         try:
-            _write(checkpoint, folder, dtype, published, str(output if remote else path))
+            _write(checkpoint, folder, dtype, published)
         except (OSError, ValueError) as error:  # TensorStore raises the latter.
             if isinstance(error, InputError):
                 raise
@@ -89,7 +89,7 @@ def _check_unused(path: Path, name: object) -> None:
     if path.exists() and not path.is_dir():
         raise InputError(f"{name} exists: name a new or empty folder")
     entries = {entry.name for entry in path.glob("*") if not _is_partial(entry, path)}
-    if entries := entries - {lock_beside(path).name}:
+    if entries := {name for name in entries if not name.startswith(lock_beside(path).stem)}:
         raise InputError(f"{name} exists, and holds {some(entries)}: name a new or empty folder")
 
 
@@ -109,14 +109,12 @@ def _taken_in_bucket(name: str) -> bool:
     return gcs.exists(name) and not unfinished
 
 
-def _write(
-    checkpoint: Checkpoint, folder: Path, dtype: str | None, published: bool, destination: str
-) -> None:
+def _write(checkpoint: Checkpoint, folder: Path, dtype: str | None, published: bool) -> None:
     folder.mkdir()
     shutil.copyfile(checkpoint.source.folder / "config.json", folder / "config.json")
-    entries, variants = checkpoint.config.entries, checkpoint.family.variants
-    if variant_of(checkpoint.family, None, [destination]):  # Its path would name a sibling.
-        entries = {**entries, VARIANT_KEY: next(k for k, v in variants.items() if v is None)}
+    entries = checkpoint.config.entries
+    if checkpoint.variant:  # So that its name no longer matters.
+        entries = {**entries, VARIANT_KEY: checkpoint.variant}
     if entries != read_json_object(folder / "config.json"):
         write_json(folder / "config.json", entries)
     if checkpoint.generation_config:

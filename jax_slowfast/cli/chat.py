@@ -5,6 +5,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import TextIO
 
 from prompt_toolkit import PromptSession
 from prompt_toolkit.output import create_output
@@ -50,7 +51,9 @@ def _chat(argv: Sequence[str] | None) -> int:
         max_prompt_tokens=arguments.max_prompt_tokens,
     )
     is_typed, status = sys.stdin.isatty(), 0
-    for text in filter(None, map(str.strip, _typed() if is_typed else _piped())):
+    # With no screen to draw the line on, the terminal itself shows what is typed.
+    screen = next((file for file in (sys.stderr, sys.stdout) if is_typed and file.isatty()), None)
+    for text in filter(None, map(str.strip, _typed(screen) if screen else _piped())):
         if text == "/exit":
             break
         if text == "/clear":
@@ -65,9 +68,9 @@ def _chat(argv: Sequence[str] | None) -> int:
     return status
 
 
-def _typed() -> Iterator[str]:
-    notice(KEYS)
-    session: PromptSession[str] = PromptSession("\n> ", output=create_output(sys.stderr))
+def _typed(screen: TextIO) -> Iterator[str]:
+    print(KEYS, file=screen, flush=True)
+    session: PromptSession[str] = PromptSession("\n> ", output=create_output(screen))
     while True:
         try:
             yield session.prompt()

@@ -18,7 +18,7 @@ from jax_slowfast.engine.request import Frame, Request, settings_of
 from jax_slowfast.errors import InputError
 from jax_slowfast.io.files import OutputFile
 from jax_slowfast.io.terminal import notice, print_utf8, printable
-from jax_slowfast.jobs.inputs import InputRow, setting_for
+from jax_slowfast.jobs.inputs import InputRow, looks_like_a_setting
 from jax_slowfast.jobs.job import Job
 from jax_slowfast.jobs.outputs import ResultFile, Sink, StandardOutput
 from jax_slowfast.jobs.samples import Samples
@@ -193,7 +193,7 @@ def _check_rows(rows: Iterable[InputRow], arguments: argparse.Namespace) -> int:
         raise InputError(f"{arguments.input} holds no prompts")
     if "prompt" in filled and not arguments.prompt_field:
         notice("note: rows with prompt and messages use the latter; --prompt-field chooses")
-    if (unused := sorted(filter(setting_for, filled))) and not arguments.row_settings:
+    if (unused := sorted(filter(looks_like_a_setting, filled))) and not arguments.row_settings:
         notice(
             f"note: fields that only pass through: {', '.join(unused)}; --row-settings applies them"
         )

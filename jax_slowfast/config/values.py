@@ -19,7 +19,7 @@ MOST_ITEMS = 4096
 LONGEST_CONSTRAINT = 65_536
 """The limit on the characters of a regex, or of a schema as compact JSON."""
 MOST_OBJECTS = 1000
-"""In a schema. llguidance follows $ref by recursion, and a depth of 1,600 ends the process."""
+"""In a schema. Grammars are built by recursion, and one that is far deeper ends the process."""
 
 
 def plain(value: Any) -> Any:

@@ -2,7 +2,7 @@
 
 Tokens are committed out of order, so no position can be judged until all before it are known.
 The sampler therefore runs freely, and after each pass the host's grammar matcher reads the run of
-final tokens from the left (`engine/text/grammar.py`). An answer that matches is never touched.
+final tokens from the left (`engine/constraints/`). An answer that matches is never touched.
 
 At the first token that leaves no way to a match, the sequence is *rewound*: that token and all
 after it become masks again. From then on its grammar is *enforced*. Each step commits the first

@@ -31,8 +31,9 @@ from jax_slowfast.decoding.head.predict import predict
 from jax_slowfast.decoding.recipe import Recipe
 from jax_slowfast.decoding.state import State, choose
 from jax_slowfast.errors import InputError
+from jax_slowfast.io.process import make_room_for_a_program
 from jax_slowfast.models.interface import MaskPredictor
-from jax_slowfast.models.transformer import Transformer
+from jax_slowfast.models.transformer import Transformer, is_causal
 
 
 def init(recipe: Recipe, canvas: Canvas, key: PRNGKeyArray | None = None) -> State:
@@ -66,9 +67,8 @@ def step(
 
     `store` is the KV cache. Under speculation, the pass may yield more commits.
     """
-    _refuse_explicit_axes(model)
-    if recipe.cache.uses_kv_cache != (store is not None):
-        raise InputError("store must be the KV cache for this recipe: make it with init_store")
+    _check_arguments(model, recipe, store)
+    make_room_for_a_program()  # Here, since each program that has the loop traces this once.
     # Without speculation, these are `state` and `recipe`, and `commit_all` is `commit`.
     drafted, drafted_recipe = speculation.with_drafts(recipe, state)
     blocks, targets = drafted_recipe.vmap(choose_targets)(drafted)
@@ -119,6 +119,14 @@ def sample(
     model = jax.lax.stop_gradient(model)
     state, _ = run(model, recipe, init(recipe, canvas, key), init_store(model, recipe, canvas))
     return state.cut(canvas.gen_length)
+
+
+def _check_arguments(model: MaskPredictor, recipe: Recipe, store: KVCache | None) -> None:
+    _refuse_explicit_axes(model)
+    if recipe.cache.uses_kv_cache != (store is not None):
+        raise InputError("store must be the KV cache for this recipe: make it with init_store")
+    if is_causal(model) and not recipe.decoder.causality:
+        raise InputError("this network is causal: build the recipe with its model's conventions")
 
 
 def _refuse_explicit_axes(arrays: Any) -> None:

@@ -22,13 +22,13 @@ from jax_slowfast.decoding.recipe import build_recipe
 from jax_slowfast.decoding.resolve import Resolved, resolve
 from jax_slowfast.engine.batch.program import signature
 from jax_slowfast.engine.batch.scheduler import context_width_for
+from jax_slowfast.engine.constraints.constraint import Constraint
 from jax_slowfast.engine.devices.memory import MemoryPlan
 from jax_slowfast.engine.devices.program_cache import avoid_cached_programs_off_chip_0
 from jax_slowfast.engine.devices.replicas import Replicas
 from jax_slowfast.engine.likelihood.scorer import Scorer
 from jax_slowfast.engine.text.detokenizer import Detokenizer
 from jax_slowfast.engine.text.encoder import Encoder
-from jax_slowfast.engine.text.grammar import Constraint
 from jax_slowfast.engine.usage import Usage, environment
 from jax_slowfast.errors import InputError
 from jax_slowfast.models.transformer import Transformer, abstract_model

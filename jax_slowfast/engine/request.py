@@ -79,7 +79,7 @@ class Result:
     finish_reason: FinishReason
     error: str | None = None
     error_code: str | None = None
-    """For the errors that have one: "context_length_exceeded" where the prompt is too long."""
+    """For the errors that have one, such as "context_length_exceeded"."""
     token_ids: list[int] = field(default_factory=list)
     unmask_step: list[int] = field(default_factory=list)
     confidence: list[float] = field(default_factory=list)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from jax_slowfast.decoding.resolve import Resolved
 from jax_slowfast.decoding.state import State
-from jax_slowfast.engine.text.grammar import Constraint
+from jax_slowfast.engine.constraints.constraint import Constraint
 from jax_slowfast.engine.text.template import Template
 from jax_slowfast.errors import InputError
 

@@ -12,6 +12,14 @@ Z_95 = NormalDist().inv_cdf(0.975)
 GRID = 10**6
 
 
+def wilson_interval(share: float, rows: int) -> tuple[float, float]:
+    """At 95%. Unlike the standard error, it does not vanish where all rows are right, or none."""
+    spread = Z_95**2 / rows
+    middle = (share + spread / 2) / (1 + spread)
+    margin = math.sqrt(spread * share * (1 - share) + spread**2 / 4) / (1 + spread)
+    return max(0, middle - margin), min(1, middle + margin)
+
+
 def paired_difference(ours: Sequence[float], theirs: Sequence[float]) -> dict[str, float]:
     """The mean difference of scores from 0 to 1, and its 95% interval."""
     differences = [a - b for a, b in zip(ours, theirs, strict=True)]

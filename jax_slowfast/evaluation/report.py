@@ -9,6 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.font_manager import FontProperties, findfont, get_font
 from matplotlib.ticker import LogFormatter
 
+from jax_slowfast.evaluation.paired import wilson_interval
 from jax_slowfast.evaluation.wording import score_hides_repeats
 from jax_slowfast.io import tables
 from jax_slowfast.io.tables import Row
@@ -18,6 +19,8 @@ LEGEND = (
     "with its 95% interval. Tokens are the answers' own, and canvas tokens are gen_length for each "
     "answer. The speed-up is in time for the whole task."
 )
+ALIKE = "Where all rows score alike, the score has its 95% interval in place of the error."
+FILTERS = "**A filter finds the answer in the text, and this task's filters disagree.**"
 WORDING = (
     "Repeats are the percentage of answers that say a word twice in a row, and same answers the "
     "percentage that equal the first config's."
@@ -49,6 +52,8 @@ def markdown(model: str, tasks: Mapping[str, Sequence[Row]]) -> str:
     stops = {figures["settings"]["early_stop"] for _, figures in rows if figures["steps"]}
     notes = [
         LEGEND,
+        any(_interval(figures) for _, figures in rows) and ALIKE,
+        any(_other_filters(figures) for _, figures in rows) and FILTERS,
         any(figures["repeats"] is not None for _, figures in rows) and WORDING,
         any("pass_at_k" in figures for _, figures in rows) and ATTEMPTS,
         len(setups) > 1 and MIXED_SETUPS,
@@ -77,10 +82,12 @@ def plot(tasks: Mapping[str, Sequence[Row]], path: Path) -> None:
         axes = figure.add_subplot(down, across, place, title=task, xscale="log")
         for number, figures in enumerate(configs):
             scale = 100 if figures["is_share"] else 1
+            score, error = figures["score"] or 0, figures["stderr"] or 0
+            low, high = _interval(figures) or (score - error, score + error)
             axes.errorbar(
                 figures["speed_up"] or math.nan,
-                scale * (figures["score"] or 0),
-                scale * (figures["stderr"] or 0),
+                scale * score,
+                [[scale * abs(score - low)], [scale * abs(high - score)]],
                 fmt="osD^vP*X"[number % 8],
                 capsize=3,
                 label=f" {_drawable(configs, number)}",  # One that starts with _ would be left out.
@@ -123,14 +130,22 @@ def _cells(task: str, figures: Row) -> dict[str, str]:
     score = " ± ".join(
         f"{scale * figures[name]:.2f}" for name in ("score", "stderr") if figures[name] is not None
     )
+    if interval := _interval(figures):
+        score = "{:.2f} ({:.2f} to {:.2f})".format(
+            *(100 * x for x in (figures["score"], *interval))
+        )
+    metric, _, filter_name = figures["metric"].rpartition(",")
+    others = _other_filters(figures)
     difference = {name: 100 * value for name, value in (figures["difference"] or {}).items()}
     published = figures["published"]
     return {
         "task": task,
         "config": figures["config"] + (" †" if figures["released"] is False else ""),
         "rows": str(figures["rows"]),
-        "metric": _escaped(figures["metric"].rpartition(",")[0].replace("_", " ")),
+        "metric": _escaped(metric.replace("_", " ")),
+        "filter": "" if filter_name == "none" and not others else _escaped(filter_name),
         "score": score,
+        "other filters": ", ".join(f"{_escaped(k)} {scale * v:.2f}" for k, v in others.items()),
         "difference": "{mean:+.2f} ({low:+.2f} to {high:+.2f})".format(**difference)
         if difference
         else "",
@@ -148,6 +163,21 @@ def _cells(task: str, figures: Row) -> dict[str, str]:
         "published score": f"{published['score']:.2f}" if published else "",
         "published canvas tokens/s": _number(published and published["tokens_per_second"]),
     }
+
+
+def _interval(figures: Row) -> tuple[float, float] | None:
+    """For a share whose rows all score alike, where a standard error of 0 would claim certainty."""
+    if figures["is_share"] and figures["score"] is not None and not figures["stderr"]:
+        return wilson_interval(figures["score"], figures["rows"])
+    return None
+
+
+def _other_filters(figures: Row) -> dict[str, float]:
+    """The same metric under the task's other filters, unless they all give the same score."""
+    metric, _, main = figures["metric"].rpartition(",")
+    found = ((*key.rpartition(",")[::2], score) for key, score in figures["metrics"].items())
+    scores = {k: v for name, k, v in found if name == metric and k != main and v is not None}
+    return scores if {*scores.values()} - {figures["score"]} else {}
 
 
 def _percent(share: float | None) -> str:

@@ -1,5 +1,6 @@
 """Lets only one process at a time write an output."""
 
+import errno
 import hashlib
 import os
 from collections.abc import Iterator
@@ -23,13 +24,14 @@ def lock_beside(path: Path) -> Path:
 
 @contextmanager
 def locked(file: Path, output: str) -> Iterator[None]:
-    """The system holds the lock, so a file that a killed run leaves behind blocks nothing."""
-    lock = filelock.FileLock(file, blocking=False)
+    """Refuses an output that another run is writing."""
     try:
-        lock.acquire()
-    except filelock.Timeout:
+        lock = acquired(file, seconds=0)
+    except filelock.Timeout as error:
+        by_file = error.lock_file != str(file)
         raise InputError(
             f"another run is writing {output}: wait for it to end, or choose another output"
+            + (f"; if it was killed, delete {error.lock_file}" if by_file else "")
         ) from None
     try:
         yield
@@ -37,3 +39,18 @@ def locked(file: Path, output: str) -> Iterator[None]:
         with suppress(OSError):
             file.unlink()
         lock.release()
+
+
+def acquired(file: Path, seconds: float) -> filelock.BaseFileLock:
+    """The system holds the lock, so a file that a killed run leaves behind blocks nothing.
+
+    Some NFS and Lustre mounts have no such locks. There the lock is a file that names its process.
+    """
+    lock: filelock.BaseFileLock = filelock.FileLock(file, seconds)
+    try:
+        lock.acquire()
+    except OSError as error:
+        if error.errno not in (errno.ENOLCK, errno.EOPNOTSUPP):
+            raise
+        (lock := filelock.SoftFileLock(file.with_suffix(".held.lock"), seconds)).acquire()
+    return lock

@@ -2,36 +2,69 @@
 
 import csv
 import json
-from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
 from functools import partial
 from importlib.util import find_spec
-from itertools import islice, tee
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from jax_slowfast.errors import InputError
+from jax_slowfast.io import delimited
 from jax_slowfast.io.text import ENCODING, not_utf8, parse_json, read_json, reading
 
 MAX_LINE = 4 * 2**20
 """Characters in one line or cell, far more than any model's context holds."""
-DELIMITERS = {".csv": ",", ".tsv": "\t"}
+DELIMITERS = {".csv": ",;\t", ".tsv": "\t,;", ".txt": "\t,;"}
+"""The likeliest first."""
 
 Records = Iterator[tuple[str, Any]]
 
 
-def records(path: Path, name: str, text_field: str = "prompt") -> Records:
-    """Each row of a file, unchecked, with its place for messages."""
+def records(path: Path, name: str, needed: Sequence[str], known: Collection[str] = ()) -> Records:
+    """Each row of a file, unchecked, with its place for messages.
+
+    A row has one of the `needed` fields at least, and bare text goes under the first. A table's
+    headers may spell these and the `known` ones in any case.
+    """
     kind = path.suffix.lower()
     if kind in (".xlsx", ".xls", ".ods"):
         raise InputError(f"{name} is a spreadsheet: save it as CSV in UTF-8")
     if kind in (".gz", ".zip", ".zst", ".bz2", ".xz"):
         raise InputError(f"{name} is compressed: unpack it first")
-    if kind in DELIMITERS:
-        return _delimited(path, name, DELIMITERS[kind])
     if kind == ".parquet":
-        return _parquet(path, name)
-    return {".json": _json_array, ".txt": _text}.get(kind, _json_lines)(path, name, text_field)
+        return _respelt(_parquet(path, name), name, [*needed, *known])
+    if kind not in DELIMITERS:
+        return (_json_array if kind == ".json" else _json_lines)(path, name, needed[0])
+
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
+    head = list(islice(_lines(path, name), delimited.TITLE_LINES))
+    layout = delimited.find_layout(head, DELIMITERS[kind], needed)
+    if kind == ".txt" and not (layout and delimited.is_plainly_a_header(head, layout)):
+        if delimited.looks_like_a_table(head):
+            raise InputError(
+                f"{name} looks like a table with no column {needed[0]}: if it is one, name the "
+                "column so or give --prompt-field, and if each line is a prompt, use .jsonl"
+            )
+        return _text(path, name, needed[0])
+    layout = layout or delimited.plain_layout(head, DELIMITERS[kind])
+    rows = delimited.rows(_lines(path, name), head, name, layout)
+    return _respelt(rows, name, [*needed, *known])
+
+
+def _respelt(rows: Records, name: str, fields: Collection[str]) -> Records:
+    """With headers spelt as the fields that they stand for. One that is spelt so already wins."""
+    spellings = {delimited.column_name(field): field for field in fields}
+    names: dict[str, str] = {}
+    for place, row in rows:
+        for header in (header for header in row if header not in names):
+            field = spellings.get(delimited.column_name(header), header)
+            if header in fields or field in row:
+                field = header
+            if twin := next((other for other in names if names[other] == field), None):
+                raise InputError(f"{name} has two columns for {field}: {twin!r} and {header!r}")
+            names[header] = field
+        yield place, type(row)((names[header], value) for header, value in row.items())
 
 
 def _json_array(path: Path, name: str, field: str) -> Records:
@@ -54,53 +87,6 @@ def _text(path: Path, name: str, field: str) -> Records:
             raise InputError(f"{name} looks like JSON Lines: name it .jsonl")
         if line.strip():
             yield f"line {number}", {field: line}
-
-
-def _delimited(path: Path, name: str, delimiter: str) -> Records:
-    """Cells are text, and an empty one is None."""
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
-    lines, seen = tee(f"{line}\n" for line in _lines(path, name))
-    # Where the header has spaces after its commas, those in the rows are no text either.
-    spaced = f"{delimiter} " in next(filter(str.strip, _lines(path, name)), "")
-    reader = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=spaced)
-    header: list[str] = []
-    first = 1
-    try:
-        for cells in reader:
-            tabs = [line.count("\t") for line in islice(seen, reader.line_num + 1 - first)]
-            # Many tools write TSV without quoting, and then a " does not join lines.
-            like_rows = {*tabs} - {0} == {len(header) - 1} and tabs[-1] and any(tabs[:-1])
-            if delimiter == "\t" and like_rows:
-                raise csv.Error(f'a " joins the {len(tabs)} lines from here, which look like rows')
-            if header and any(map(str.strip, cells[len(header) :])):
-                raise csv.Error(f"{len(cells)} cells under a header of {len(header)}")
-            if header and any(map(str.strip, cells)):
-                row = dict.fromkeys(header) | {
-                    k: v or None for k, v in zip(header, cells, strict=False)
-                }
-                yield f"line {first}", {key: value for key, value in row.items() if key or value}
-            elif any(map(str.strip, cells)):
-                header = _header(cells, name, delimiter)
-            first = reader.line_num + 1
-    except csv.Error as error:
-        raise InputError(
-            f"{name}, line {first}: {error}; the first line must name the columns, and a cell with "
-            f'{delimiter!r} or " in it must be in quotes, with each " doubled'
-        ) from None
-
-
-def _header(cells: list[str], name: str, delimiter: str) -> list[str]:
-    header = [cell.strip() for cell in cells]
-    for other in (",", "\t", ";"):
-        if other != delimiter and len(header) == 1 and other in header[0]:
-            raise InputError(
-                f"{name} has {other!r} between its columns: "
-                "a .csv file needs commas, and a .tsv file tabs"
-            )
-    for column, count in Counter(filter(None, header)).items():
-        if count > 1:
-            raise InputError(f"{name} has {count} columns named {column!r}")
-    return header
 
 
 def _parquet(path: Path, name: str) -> Records:

@@ -13,7 +13,8 @@ from jax_slowfast.config.settings import without_idle_filters
 from jax_slowfast.decoding.resolve import Resolved
 from jax_slowfast.engine.request import PROMPT_FIELDS, Customised, Request, field_for
 from jax_slowfast.errors import LENGTH_LIMITS, InputError, Unsupported
-from jax_slowfast.io.records import DELIMITERS, records
+from jax_slowfast.io.delimited import Cells, column_name
+from jax_slowfast.io.records import records
 from jax_slowfast.io.text import parse_json
 from jax_slowfast.jobs.fingerprints import spells_out_a_default
 
@@ -25,6 +26,10 @@ LISTS = ("stop", "messages", "prompt_ids", "template", "ban", "logit_bias")
 def setting_for(field: str) -> str | None:
     """The setting that a row's field stands for."""
     return field if field in OPTIONS else ALIASES.get(field)
+
+
+def looks_like_a_setting(field: str) -> bool:
+    return bool(setting_for(column_name(field)))
 
 
 class InputRow(NamedTuple):
@@ -47,11 +52,15 @@ class InputFile:
 
     def __iter__(self) -> Iterator[InputRow]:
         seen: dict[str, str] = {}
-        is_table = self.path.suffix.lower() in DELIMITERS
-        rows = records(self.path, self.name, self.prompt_field or "prompt")
+        needed = [self.prompt_field] if self.prompt_field else PROMPT_FIELDS
+        # A column that only passes through keeps its spelling.
+        settings = [*OPTIONS, *ALIASES, "do_sample"] if self.settings else []
+        rows = records(
+            self.path, self.name, needed, ["id", "stop", "suffix", "template", *settings]
+        )
         for index, (place, fields) in enumerate(rows):
             try:
-                row = self._row(fields, index, is_table)
+                row = self._row(fields, index, isinstance(fields, Cells))
             except InputError as error:
                 raise InputError(f"{self.name}, {place}: {error}") from None
             if (first := seen.setdefault(repr(row.request.id), place)) != place:

@@ -254,3 +254,8 @@ def abstract_model(
         return jax.ShapeDtypeStruct(array.shape, array.dtype if keeps else dtype)
 
     return jax.tree.map_with_path(cast, model)
+
+
+def is_causal(model: object) -> bool:
+    """Whether its own attention is causal, by token or by block. Another model cannot tell."""
+    return isinstance(model, Transformer) and model.architecture.causal_block is not None

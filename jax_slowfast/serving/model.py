@@ -11,11 +11,11 @@ from typing import Any
 from jax_slowfast.config.settings import Settings, shortened, without_idle_filters
 from jax_slowfast.decoding.resolve import Resolved, resolve
 from jax_slowfast.engine.batch.scheduler import context_width_for
+from jax_slowfast.engine.constraints.constraint import Constraint, vocabulary
 from jax_slowfast.engine.engine import Engine
 from jax_slowfast.engine.generator import Generator
 from jax_slowfast.engine.request import Request
 from jax_slowfast.engine.sequence import Sequence
-from jax_slowfast.engine.text.grammar import Constraint, vocabulary
 from jax_slowfast.errors import InputError, PromptTooLong
 from jax_slowfast.models.causality import Causality
 from jax_slowfast.serving.errors import ApiError

@@ -52,7 +52,9 @@ class Choice:
 
     def finish(self, result: Result) -> Json:
         if result.error:
-            raise ApiError(result.error, status=500)
+            # An error with a code comes of the request, and a client should not simply try again.
+            status = 400 if result.error_code else 500
+            raise ApiError(result.error, status=status, code=result.error_code)
         self.result = result
         return self._entry(self._unsent(result.text)) | {
             "finish_reason": "length" if result.finish_reason == "length" else "stop",

@@ -20,7 +20,7 @@ from jax_slowfast.decoding.canvas import Canvas, checked_tokens
 from jax_slowfast.engine.likelihood.masking import LEAST_RATE
 from jax_slowfast.errors import InputError
 from jax_slowfast.models.interface import Conventions, MaskPredictor
-from jax_slowfast.models.transformer import Transformer
+from jax_slowfast.models.transformer import Transformer, is_causal
 from jax_slowfast.samplers.base import surest
 
 
@@ -41,7 +41,7 @@ def diffusion_loss(
     """
     if (key is None) == (weights is None):
         raise InputError("give either a key, to draw the masks, or weights")
-    canvas, scored = _filled(conventions, canvas, response, lengths)
+    canvas, scored = _filled(network, conventions, canvas, response, lengths)
     if key is not None:
         rate_key, mask_key = jax.random.split(key)
         # The batch's rates are spread evenly, which lowers the variance.
@@ -73,7 +73,7 @@ def elbo(
     """
     if not (isinstance(draws, int) and draws > 0):
         raise InputError(f"draws must be a whole number from 1 up, and not traced: {draws!r}")
-    canvas, scored = _filled(conventions, canvas, response, lengths)
+    canvas, scored = _filled(network, conventions, canvas, response, lengths)
     total = scored.sum(1, keepdims=True, dtype=jnp.float32)
     offset_key, mask_key = jax.random.split(key)
     offsets = jax.random.uniform(offset_key, total.shape)
@@ -104,7 +104,7 @@ def token_log_probs(
 
     With a `key`, it also masks some of the prompt. A position that is not scored gives 0.
     """
-    canvas, scored = _filled(conventions, canvas, response, lengths)
+    canvas, scored = _filled(network, conventions, canvas, response, lengths)
     if key is not None:
         hidden = canvas.is_prompt & (jax.random.uniform(key, canvas.real.shape) < prompt_mask_rate)
         canvas = canvas.replace(tokens=jnp.where(hidden, conventions.mask_id, canvas.tokens))
@@ -112,13 +112,14 @@ def token_log_probs(
 
 
 def _filled(
+    network: MaskPredictor,
     conventions: Conventions,
     canvas: Canvas,
     response: Int[Array, "B G"],
     lengths: Int[Array, " B"] | None,
 ) -> tuple[Canvas, Bool[Array, "B G"]]:
     """The canvas with the response in it, and the positions to score."""
-    if conventions.causality:
+    if conventions.causality or is_causal(network):
         raise InputError(
             "these losses are for bidirectional models: a block-causal or autoregressive one "
             "must see clean text before each block"

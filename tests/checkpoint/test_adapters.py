@@ -1,6 +1,7 @@
 """PEFT LoRA adapters. `test_pytorch.py` compares them with peft's own modules."""
 
 import json
+import logging
 import shutil
 
 import huggingface_hub
@@ -99,6 +100,28 @@ def test_a_hub_adapter_names_its_base_and_the_revision(lora, tmp_path, monkeypat
     assert (checkpoint.name, checkpoint.adapter) == ("a/base", "a/lora")
     assert ("a/base", "v2") in calls and ("a/base", None) not in calls
     np.testing.assert_equal(stored(checkpoint), merged())
+
+
+@pytest.mark.parametrize(
+    ("model", "base", "is_other"),
+    [
+        ("a/instruct", "a/base", True),
+        ("b/base", "a/base", True),
+        (BASE, "a/base", True),
+        ("a/Base", "a/base", False),
+        ("a/base", "/hub/models--a--base/snapshots/0123abc", False),
+        (BASE, "a/LLaDA-tiny", False),
+        (BASE, BASE, False),
+    ],
+)
+def test_an_adapter_of_another_base_is_not_merged_in_silence(
+    lora, monkeypatch, caplog, model, base, is_other
+):
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", lambda *_, **__: BASE)
+    monkeypatch.setattr(logging.getLogger("jax_slowfast"), "propagate", True)
+    edit_json(lora / "adapter_config.json", base_model_name_or_path=base)
+    Checkpoint(model, adapter=str(lora))
+    assert (f"trained on {base}, and is merged into {model}" in caplog.text) == is_other
 
 
 def test_one_number_or_the_scale_changes_the_fingerprint(lora, tmp_path):
@@ -221,6 +244,6 @@ def test_bases_that_cannot_take_the_adapter_are_refused(lora, tmp_path):
     edit_json(rounded / "slowfast.json", quantize="int8")
     assert "already rounded to int8" in refusal(rounded, adapter=lora)
 
-    tied = publish(tmp_path / "tied", "a2d-qwen3", A2D_SIZES | {"tie_word_embeddings": True})
+    tied = publish(tmp_path / "tied-mdlm", "a2d-qwen3", A2D_SIZES | {"tie_word_embeddings": True})
     for name in ("lm_head.lora_A.weight", "model.embed_tokens.lora_embedding_A"):
         assert "head is tied" in refusal(tied, adapter=save_adapter(tmp_path / name, {name: A}))

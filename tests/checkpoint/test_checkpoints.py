@@ -228,6 +228,23 @@ def test_a_hub_id_fetches_the_config_first_and_then_one_revision(tmp_path, monke
     assert set(calls[1:]) == {("someone/dream", "0123abc")}
 
 
+def test_offline_a_listed_file_may_lack_unless_it_is_needed(tmp_path, monkeypatch):
+    snapshot = shutil.copytree(REFERENCE / "dream-tiny", tmp_path / "0123abc")
+    lacking = {"vocab.json", "merges.txt", "special_tokens_map.json", "model.safetensors"}
+
+    def offline(repo_id, *, allow_patterns, **_):
+        """As the hub's client does, once it has cached a listing of the repository."""
+        if missing := lacking.intersection(allow_patterns):
+            raise FileNotFoundError(f"the cached snapshot lacks {missing}")
+        return str(snapshot)
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", offline)
+    assert Checkpoint("someone/dream").fingerprint() == Checkpoint(str(snapshot)).fingerprint()
+    lacking.add("chat_template.jinja")
+    with pytest.raises(InputError, match=r"lacks .*chat_template"):
+        Checkpoint("someone/dream").fingerprint()
+
+
 @pytest.mark.parametrize(
     ("kind", "advice"),
     [

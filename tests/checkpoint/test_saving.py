@@ -42,7 +42,7 @@ def test_reading_and_saving_gives_the_same_bits(tmp_path, name, dtype, monkeypat
     monkeypatch.setattr("jax_slowfast.checkpoint.export.SHARD_BYTES", 40_000)
     source = {"demo": DEMO_FOLDER, "dream-tiny": REFERENCE / name}.get(name)
     if source is None:
-        source = publish(tmp_path / "in", name, BERT_SIZES if name == "modernbert" else A2D_SIZES)
+        source = publish(tmp_path / "mdlm", name, BERT_SIZES if name == "modernbert" else A2D_SIZES)
         edit_json(source / "tokenizer_config.json", mask_token="w1")
     model = sf.load(source, dtype=dtype, mesh="data=1")
     model.with_network(model.network).save(out := tmp_path / "out")

@@ -132,7 +132,17 @@ def test_gold_answers_are_read_alike_and_hopeless_ones_are_named(tmp_path, monke
     assert results(tmp_path / "out", *TINY, *flags)["tasks"]["gsm8k"]["score"] == 6 / 7
     table, notes = capsys.readouterr()
     assert "the answer of 1 rows" in notes and "first on line 7" in notes
-    assert "| exact match |" in table
+    assert "| exact match | flexible-extract | 85.71 ± 14.29 | strict-match 0.00 |" in table
+
+
+def test_rows_that_are_all_right_do_not_make_the_score_certain(tmp_path, monkeypatch, capsys):
+    file = write_rows(tmp_path / "in.jsonl", [{"question": "w1", "answer": "#### 11"}] * 10)
+    answer_with(monkeypatch, itertools.repeat("#### 11"))
+    flags = ["--tasks", "gsm8k", "--data", f"gsm8k={file}", "--shots", 0]
+    assert results(tmp_path / "out", *TINY, *flags, plot=True)["tasks"]["gsm8k"]["stderr"] == 0
+    table = capsys.readouterr().out
+    assert "| flexible-extract | 100.00 (72.25 to 100.00) |" in table
+    assert "other filters" not in table
 
 
 @pytest.mark.filterwarnings("error:Glyph")

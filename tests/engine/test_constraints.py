@@ -8,7 +8,9 @@ import string
 from dataclasses import replace
 from functools import cache
 
+import jax
 import jsonschema
+import numpy as np
 import pytest
 import tokenizers
 from evaluating import read_rows, write_rows
@@ -135,7 +137,7 @@ def test_every_answer_that_ends_by_itself_is_valid(in_bytes, name, options):
 @pytest.mark.external
 def test_every_answer_is_valid_with_dreams_own_tokenizer(shared, tmp_path):
     sizes = A2D_SIZES | {"vocab_size": 152_064, "mask_token_id": 151_666, "eos_token_id": 151_643}
-    folder = publish(tmp_path / "dream", "a2d-qwen2", sizes)
+    folder = publish(tmp_path / "mdlm", "a2d-qwen2", sizes)
     (folder / "tokenizer.json").unlink()
     for name in ("vocab.json", "merges.txt", "tokenizer_config.json", "added_tokens.json"):
         shutil.copyfile(shared / "published/Dream-v0-Instruct-7B" / name, folder / name)
@@ -185,8 +187,30 @@ def test_an_answer_with_no_way_on_fails_alone_and_one_without_room_says_so(demo)
     settings = exactly(gen_length=64, min_length=1)
     results = in_order(generator("demo").generate_many(requests, settings))
     assert [each.finish_reason for each in results] == ["error", "length", "eos"]
-    assert "no token was left that keeps to regex" in results[0].error
+    assert results[0].error.startswith("regex contradicts min_length: after ")
+    assert results[0].error_code == "constraint_dead_end"
     assert ("ab" * 90).startswith(results[1].text) and results[2].text in ("yes", "no")
+
+
+def test_a_valid_answer_stands_and_an_invalid_one_never_ends_as_eos(demo):
+    tokenizer = generator("demo").checkpoint.tokenizer
+
+    def written(text, **constraint):
+        script = np.array([*tokenizer.encode(text), *tokenizer.end_ids * 48][:48])
+        insists = jax.tree_util.Partial(insist, script)
+        return demo.generate(QUESTION, "baseline", gen_length=48, processor=insists, **constraint)
+
+    def insist(script, logits, position, canvas):
+        return logits.at[script[position]].add(100)
+
+    schema = {"properties": {"age": {"maximum": 0.75}, "city": {"type": "string"}}}
+    result = written(text := r'{"city": "caf\u00e9", "age": 0.70}', json_schema=schema)
+    assert (result.text, result.finish_reason) == (text, "eos")
+    result = written('"2023-02-29"', json_schema={"format": "date"})
+    assert re.fullmatch('"2023-02-2[0-8]"', result.text) and result.finish_reason == "eos"
+    with pytest.raises(sf.InputError, match=r"not satisfy json_schema: .*non-unique") as error:
+        written("[1, 1]", json_schema={"uniqueItems": True})
+    assert error.value.code == "invalid_answer"
 
 
 def test_the_command_takes_a_schema_as_a_file_as_json_or_in_a_row(tmp_path, capsys):
@@ -211,18 +235,12 @@ def test_the_command_takes_a_schema_as_a_file_as_json_or_in_a_row(tmp_path, caps
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"json_schema": {"not": {"type": "string"}}}, '"not"'),
-        ({"json_schema": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
-        ({"json_schema": {"items": {"if": {}, "then": {}}}}, '"if"'),
-        ({"json_schema": {"type": "array", "contains": {}}}, "contains"),
-        ({"json_schema": {"type": "object", "dependentRequired": {}}}, "dependentRequired"),
-        ({"json_schema": {"type": "string", "format": "colour"}}, "colour"),
-        ({"json_schema": {"oneOf": [{"type": "number"}, {"type": "integer"}]}}, "oneOf"),
         ({"json_schema": {"$ref": "other.json"}}, "other.json"),
-        ({"json_schema": {"not": {}, "x-guidance": {"lenient": True}}}, '"not"'),
-        ({"json_schema": {"type": "object", "minProperties": 2}}, "minProperties"),
-        ({"json_schema": {"type": "integer", "minimum": 2, "maximum": 1}}, "minimum"),
-        ({"json_schema": {"enum": [12345678901234567]}}, "12345678901234567 is beyond"),
+        ({"json_schema": {"$ref": "#/$defs/gone"}}, "gone"),
+        ({"json_schema": {"properties": {"a": {"type": "text"}}}}, "at /properties/a/type, "),
+        ({"json_schema": {"pattern": "(a"}}, "at /pattern, "),
+        ({"json_schema": {"not": {}, "x-guidance": {"lenient": True}}}, "no value satisfies it"),
+        ({"json_schema": {"type": "integer", "minimum": 2, "maximum": 1}}, "no value satisfies it"),
         ({"json_schema": [1]}, "must be an object"),
         ({"json_schema": {"const": "a" * 70_000}}, "over the limit of 65,536"),
         ({"json_schema": {f"{n:x}": {"$ref": f"#/{n + 1:x}"} for n in range(2600)}}, "objects"),

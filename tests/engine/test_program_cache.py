@@ -1,6 +1,7 @@
 """JAX's compilation cache, where it is damaged, unsafe, or closed to a host."""
 
 import logging
+import os
 from functools import partial
 from types import SimpleNamespace
 
@@ -91,3 +92,14 @@ def test_it_is_off_where_a_replica_leaves_out_a_tpus_chip_0(platform, ids, stays
     finally:
         jax.config.update("jax_enable_compilation_cache", True)
         program_cache.compilation_cache.reset_cache()
+
+
+@pytest.mark.parametrize("is_ours", [True, False])
+def test_our_own_folder_keeps_only_the_programs_read_last(folder, monkeypatch, is_ours):
+    monkeypatch.setattr(program_cache, "CACHE_BYTES", 250)
+    monkeypatch.setattr(program_cache, "cache_folder", lambda name: folder if is_ours else None)
+    for name, read_at in {"a": 30, "b": 10, "c": 20}.items():
+        (folder / name).write_bytes(bytes(100))
+        os.utime(folder / name, (read_at, 0))
+    check_a_new_program(on_devices("llada-tiny", "data=1"))
+    assert sorted(path.name for path in folder.glob("?")) == list("ac" if is_ours else "abc")

@@ -8,13 +8,25 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import SCRIPT, TRACES, assert_matches, finish, random_script, resolved, sample, tiny
+from support import (
+    SCRIPT,
+    TRACES,
+    assert_matches,
+    exactly,
+    finish,
+    random_script,
+    resolved,
+    sample,
+    tiny,
+)
 
+import jax_slowfast as sf
 from jax_slowfast.engine.batch import program
 from jax_slowfast.engine.batch.scheduler import Scheduler, context_width_for
 from jax_slowfast.engine.devices.replicas import Replicas
 from jax_slowfast.engine.sequence import Sequence
 from jax_slowfast.errors import InputError
+from jax_slowfast.io import process
 from jax_slowfast.samplers.base import Sampler
 
 CASES = [trace for trace in TRACES if trace["id"].startswith("llada-08")]
@@ -110,6 +122,28 @@ def test_the_programs_that_were_least_recently_used_are_let_go(monkeypatch):
         gc.collect()
     live = [each.fingerprint for each in jax.devices()[0].client.live_executables()]
     assert [live.count(each) for each in used] == [0, 1]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("way", ["engine", "sample", "jit"])
+def test_a_process_that_runs_short_of_memory_maps_lets_its_programs_go(monkeypatch, way):
+    monkeypatch.setattr(process, "SHARE", 0)
+    monkeypatch.setattr(program, "_programs", OrderedDict())
+    model, counts, step = random_script(0), [], jax.jit(sf.step)
+    for length in (2, 3, 4):
+        settings = exactly(sampler="threshold", gen_length=length)
+        recipe, canvas = (
+            sf.Recipe.build(settings, SCRIPT),
+            sf.lay_out([[2]], length, SCRIPT.mask_id),
+        )
+        if way == "engine":
+            sample(model, SCRIPT, [[2]], **settings.given)
+        elif way == "sample":
+            sf.sample(model, recipe, canvas)
+        else:
+            step(model, recipe, jax.jit(sf.init)(recipe, canvas))
+        counts.append(len(jax.devices()[0].client.live_executables()))
+    assert counts[2] <= counts[1]
 
 
 def test_each_sequence_has_its_own_numbers_and_nothing_compiles(scheduler, caplog):

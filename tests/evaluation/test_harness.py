@@ -85,11 +85,12 @@ def test_a_greedy_task_keeps_the_config_s_temperature_and_repeats_differ():
 
 def test_likelihoods_and_a_prompt_that_is_too_long():
     model = tiny_lm()
-    pairs = [("w1 " * 5000, "w2"), ("w1", " w2"), ("", "w2"), ("w1", "")]
-    found = model.loglikelihood([Instance("loglikelihood", {}, pair, 0) for pair in pairs])
-    assert [value for value, _ in found[::3]] == [float("-inf"), 0]
-    assert all(-50 < value < 0 for value, _ in found[1:3])
-    assert model.get_model_info()["errors"] == 1
+    pairs = [("w1", " w2"), ("", "w2"), ("w1", ""), ("w1 " * 5000, "w2")]
+    instances = [Instance("loglikelihood", {}, pair, 0) for pair in pairs]
+    *found, empty = (value for value, _ in model.loglikelihood(instances[:3]))
+    assert all(-50 < value < 0 for value in found) and empty == 0
+    with pytest.raises(InputError, match="failed: the prompt is too long"):
+        model.loglikelihood(instances)
     with pytest.raises(InputError, match="rolling likelihood"):
         model.loglikelihood_rolling([])
 
@@ -117,9 +118,13 @@ def test_the_response_cache_serves_one_model_and_its_settings_alone(tmp_path):
         CachingLM(tiny_lm(gen_length=8), path)
 
 
-def test_a_cached_failure_is_still_counted(tmp_path):
+def test_a_failed_request_fails_the_run_even_if_an_old_cache_holds_a_blank_for_it(tmp_path):
     too_long = [Instance("generate_until", {}, ("w1 " * 5000, {}), 0)]
+    CachingLM(old := tiny_lm(), path := str(tmp_path / "cache.db"))
+    old.cache_hook.add_partial("generate_until", too_long[0].args, "")
+    old.cache_hook.dbdict["slowfast problems"] = {"errors": 1, "empty_answers": 0}
+    old.cache_hook.dbdict.close()
     for model in (tiny_lm(), tiny_lm()):
-        assert CachingLM(model, str(tmp_path / "cache.db")).generate_until(too_long) == [""]
-        assert model.get_model_info()["errors"] == 1
+        with pytest.raises(InputError, match="failed: the prompt is too long"):
+            CachingLM(model, path).generate_until(too_long)
         model.cache_hook.dbdict.close()

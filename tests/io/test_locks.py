@@ -1,5 +1,8 @@
 """The second writer of an output is refused."""
 
+import errno
+import fcntl
+import os
 from pathlib import Path
 
 import pytest
@@ -42,3 +45,19 @@ def test_in_a_bucket_the_later_writer_yields(tmp_path, bucket):
         second.write("two")
     first.write("one, and more")
     assert (bucket / "b/out").read_text() == "one, and more"
+
+
+@pytest.mark.parametrize("code", [errno.ENOLCK, errno.EOPNOTSUPP])
+def test_where_the_system_has_no_locks_one_run_still_writes_and_no_other(
+    tmp_path, monkeypatch, code
+):
+    def refuse(*_):
+        raise OSError(code, os.strerror(code))
+
+    monkeypatch.setattr(fcntl, "flock", refuse)
+    file = lock_beside(tmp_path / "out")
+    with locked(file, "out"), pytest.raises(InputError, match="another run is writing out"):
+        locked(file, "out").__enter__()
+    assert list(tmp_path.iterdir()) == []
+    assert convert.main([f"{REFERENCE}/llada-tiny", str(tmp_path), "--format=safetensors"]) == 0
+    assert not list(tmp_path.glob(".*"))

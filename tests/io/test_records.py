@@ -36,7 +36,7 @@ def folder(tmp_path_factory):
 
 def read_back(path, text, encoding, ending):
     path.write_text(text, encoding, newline=ending)
-    return [row for _, row in records(path, path.name)]
+    return [row for _, row in records(path, path.name, ["prompt"])]
 
 
 @quickly
@@ -47,12 +47,12 @@ def test_rows_written_as_json_read_back_the_same(folder, rows, encoding, ending)
     assert read_back(folder / "a.json", json.dumps(rows, indent=1), encoding, ending) == rows
 
 
-@pytest.mark.parametrize("suffix", DELIMITERS)
+@pytest.mark.parametrize("suffix", [".csv", ".tsv"])
 @quickly
 @given(st.lists(st.tuples(TEXTS.filter(str.strip), TEXTS), max_size=3), ENCODINGS, ENDINGS)
 def test_rows_written_as_a_table_read_back_the_same(folder, suffix, cells, encoding, ending):
     text = io.StringIO()
-    writer = csv.writer(text, delimiter=DELIMITERS[suffix], lineterminator="\n")
+    writer = csv.writer(text, delimiter=DELIMITERS[suffix][0], lineterminator="\n")
     writer.writerows([("prompt", "note"), *cells])
     try:
         rows = read_back(folder / f"a{suffix}", text.getvalue(), encoding, ending)

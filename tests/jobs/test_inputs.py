@@ -3,6 +3,7 @@
 import csv
 import json
 
+import pyarrow.parquet
 import pytest
 from support import resolved
 
@@ -32,8 +33,16 @@ def read(tmp_path, name, content, field=None, settings=None):
         ("a.CSV", '\ufeff prompt ,\r\n\r\n"{}",\r\n,\r\n{},'.format(*PROMPTS)),
         ("a.tsv", "id\tprompt\n0.0\t{}\n\t{}\n".format(*PROMPTS)),
         ("spaced.csv", 'id, prompt\n0, "{}"\n1, {}'.format(*PROMPTS)),
+        ("upper.csv", 'ID,PROMPT\n0,"{}"\n1,{}'.format(*PROMPTS)),
+        ("semicolons.csv", "id;Prompt\n0;{}\n1;{}".format(*PROMPTS)),
+        ("hinted.csv", "sep=;\nid;prompt\n0;{}\n1;{}".format(*PROMPTS)),
+        ("title.csv", 'My prompts,\n,\nid,prompt\n0,"{}"\n1,{}'.format(*PROMPTS)),
+        ("title.tsv", "Prompts, March\nid\tprompt\n0\t{}\n1\t{}".format(*PROMPTS)),
+        ("excel.txt", 'id\tPrompt\r\n0\t"{}"\r\n1\t{}\r\n'.format(*PROMPTS)),
+        ("title.txt", "Mine\t\nid\tprompt\n0\t{}\n1\t{}".format(*PROMPTS)),
+        ("column.txt", 'prompt\r\n"{}"\r\n{}\r\n'.format(*PROMPTS)),
     ],
-    ids=range(10),
+    ids=range(18),
 )
 def test_every_way_of_saving_gives_the_same_rows(tmp_path, name, text):
     rows = read(tmp_path, name, text)
@@ -122,7 +131,9 @@ def test_a_cell_keeps_its_line_breaks_and_an_id_its_zeros(tmp_path):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("id;prompt\n1;a", "has ';' between its columns"),
+        ("id;question\n1;a", "no prompt .* in a row that has id, question"),
+        ("Prompt,PROMPT\na,b", "two columns for prompt: 'Prompt' and 'PROMPT'"),
+        ("question\na\nprompt\nb", "line 2: no prompt"),
         ("prompt\na\nb, c", "line 3: 2 cells under a header of 1"),
         ('prompt\n"a\nb', "line 2: unexpected end of data"),
         ("prompt,prompt\na,b", "2 columns named 'prompt'"),
@@ -208,3 +219,28 @@ def test_a_stray_quote_does_not_swallow_rows(tmp_path):
 def test_advice_fits_the_row(tmp_path, row, message):
     with pytest.raises(InputError, match=message):
         read(tmp_path, "a.jsonl", json.dumps(row))
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.parquet"])
+def test_a_tables_headers_match_in_any_case(tmp_path, name):
+    row = {"ID": "x", "prompt": "a", "Stop": "b", "Max_Tokens": "8", "Note": "c", "Prompt": "d"}
+    if name == "a.csv":
+        (tmp_path / name).write_text(f"{','.join(row)}\n{','.join(row.values())}")
+    else:
+        pyarrow.parquet.write_table(pyarrow.Table.from_pylist([row]), tmp_path / name)
+    ((request, extras),) = InputFile(tmp_path / name, name, settings=resolved())
+    assert (request.id, request.prompt, request.stops) == ("x", "a", ("b",))
+    assert request.changes == {"gen_length": 8}
+    assert extras == {"max_tokens": "8", "Note": "c", "Prompt": "d"}
+    # Without --row-settings it passes through as it is spelt, so stored rows still resume.
+    assert "Max_Tokens" in next(iter(InputFile(tmp_path / name, name))).extras
+
+
+def test_lines_of_prose_are_not_taken_for_a_table_and_a_doubt_is_named(tmp_path):
+    lines = ["Be prompt, prompt, prompt", "", "prompt", "Translate:\tHello"]
+    rows = read(tmp_path, "a.txt", "\n".join(lines))
+    assert [row.request.prompt for row in rows] == [*filter(None, lines)]
+    table = "Question\tAnswer\nWhy?\tBecause"
+    with pytest.raises(InputError, match="looks like a table with no column prompt"):
+        read(tmp_path, "a.txt", table)
+    assert read(tmp_path, "a.txt", table, "question")[0].request.prompt == "Why?"

@@ -34,7 +34,7 @@ LLAMA3 |= {"original_max_position_embeddings": 8192}
 
 @pytest.fixture
 def qwen3(tmp_path):
-    return publish(tmp_path / "qwen3", "a2d-qwen3", A2D_SIZES)
+    return publish(tmp_path / "qwen3-mdlm", "a2d-qwen3", A2D_SIZES)
 
 
 def test_qwen3_follows_the_plain_rules_under_a_cache():

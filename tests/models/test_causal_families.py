@@ -87,9 +87,23 @@ def test_a_copy_remembers_its_variant(tmp_path, layout):
     copy = Checkpoint(str(tmp_path / "copy"))
     assert copy.family.causality is Causality.RESPONSE_BLOCKS
     assert copy.fingerprint() == Checkpoint(source, variant="bd3lm").fingerprint()
-    assert convert.main([source, str(tmp_path / "beside-bd3lm"), *flags]) == 0
+    assert convert.main([source, str(tmp_path / "beside-bd3lm"), "--variant", "mdlm", *flags]) == 0
     usual = Checkpoint(str(tmp_path / "beside-bd3lm"))
-    assert (usual.family.causality, usual.fingerprint()) == (None, Checkpoint(source).fingerprint())
+    assert usual.family.causality is None and "slowfast_variant" not in usual.config.entries
+    assert usual.fingerprint() == Checkpoint(source, variant="mdlm").fingerprint()
+
+
+def test_where_nothing_tells_the_attention_the_variant_is_asked_for(tmp_path):
+    source = str(publish(tmp_path / "renamed", "a2d-qwen3", A2D_SIZES))
+    with pytest.raises(sf.InputError, match="give --variant mdlm or --variant bd3lm"):
+        sf.load(source)
+    copy = tmp_path / "copy"
+    assert convert.main([source, str(copy), "--variant", "mdlm"]) == 0
+    adapter = save_adapter(tmp_path / "bd3lm", {"model.norm.weight": np.ones(24, np.float32)})
+    with pytest.raises(sf.InputError, match="is mdlm, and its adapter another"):
+        sf.load(copy, adapter=adapter)
+    edit_json(copy / "config.json", slowfast_variant=...)  # As earlier releases converted it.
+    assert Checkpoint(str(copy)).family.causality is None
 
 
 def test_an_autoregressive_model_has_no_mask_and_no_other_sampler(tmp_path):

@@ -47,7 +47,7 @@ def saved_model(name, folder):
     else:
         model = shake(transformers.AutoModelForCausalLM.from_config(config))
         model.save_pretrained(folder)
-        edit_json(folder / "config.json", model_type=f"a2d-{kind}")
+        edit_json(folder / "config.json", model_type=f"a2d-{kind}", slowfast_variant="mdlm")
     return model
 
 

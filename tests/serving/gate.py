@@ -12,7 +12,7 @@ from functools import cache
 from pathlib import Path
 
 from jax_slowfast.engine.batch.scheduler import Scheduler
-from jax_slowfast.engine.text.grammar import Constraint
+from jax_slowfast.engine.constraints.constraint import Constraint
 
 step, constraint_of = Scheduler.step, Constraint.of
 

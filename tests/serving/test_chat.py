@@ -52,17 +52,28 @@ class Terminal:
 
 
 @pytest.fixture
-def at_a_terminal(tmp_path):
+def at_a_terminal(tmp_path, request):
     ours, theirs = pty.openpty()
     command = [sys.executable, "-c", WITHOUT_THE_EXTRA, "chat", GATE, *FLAGS]
     variables = {"TERM": "xterm", "COLUMNS": "300", "PROMPT_TOOLKIT_NO_CPR": "1"}
     environment = os.environ | variables | {"GATE": str(tmp_path / "gate")}
-    process = subprocess.Popen(command, stdin=theirs, stdout=theirs, stderr=theirs, env=environment)
+    errors = getattr(request, "param", theirs)
+    process = subprocess.Popen(command, stdin=theirs, stdout=theirs, stderr=errors, env=environment)
     os.close(theirs)
     yield process, Terminal(ours)
     process.kill()
     process.wait()
     os.close(ours)
+
+
+@pytest.mark.parametrize("at_a_terminal", [subprocess.DEVNULL], indirect=True)
+def test_what_is_typed_shows_though_standard_error_goes_elsewhere(at_a_terminal):
+    process, terminal = at_a_terminal
+    terminal.until(PROMPT)
+    terminal.type("/exit")
+    terminal.until("/exit")
+    terminal.type("\r")
+    assert process.wait(PATIENCE) == 0
 
 
 def test_at_a_terminal(at_a_terminal, tmp_path):

@@ -57,7 +57,7 @@ def test_the_clients_own_parser_takes_the_answer_whole_or_streamed(server):
 def test_what_cannot_be_followed_is_refused_by_name(server, tmp_path):
     (path := tmp_path / "schema.json").write_text('{"type": "integer"}')
     for param, message, fields in [
-        ("response_format", "uniqueItems", as_format({"type": "array", "uniqueItems": True})),
+        ("response_format", "at /minItems", as_format({"type": "array", "minItems": "two"})),
         ("response_format", "is refused", as_format({"$ref": path.as_uri()})),
         ("json_schema", "not valid JSON", {"json_schema": str(path)}),
         ("regex", "look-around", {"regex": "(?=a)a"}),
@@ -70,6 +70,21 @@ def test_what_cannot_be_followed_is_refused_by_name(server, tmp_path):
         status, reply = server.call(CHAT, {"messages": user(), **fields})
         assert (status, reply["error"]["param"]) == (400, param), reply
         assert message in reply["error"]["message"]
+
+
+def test_an_answer_that_cannot_keep_to_its_pattern_is_the_requests_fault(server):
+    for fields, code, cause in [
+        ({"regex": "7", "ban": ["7"]}, "constraint_dead_end", "regex contradicts ban"),
+        ({"regex": "7", "min_length": 5}, "constraint_dead_end", "regex contradicts min_length"),
+        (
+            as_format({"type": "string", "maxLength": 0, "pattern": "(?=a)"}),
+            "invalid_answer",
+            "(?=a)",
+        ),
+    ]:
+        status, reply = server.call(CHAT, {"messages": user(), **fields})
+        assert (status, reply["error"]["code"]) == (400, code), reply
+        assert cause in reply["error"]["message"]
 
 
 def test_others_are_answered_while_an_automaton_is_built(server):

@@ -113,6 +113,17 @@ def test_mistakes_are_named():
     assert jnp.isnan(found).any(1).tolist() == [True, False]
 
 
+@pytest.mark.parametrize("name", ["sdar-tiny", "nemotron-tiny"])
+def test_a_causal_network_is_refused_whatever_the_conventions_say(name):
+    (network, _, canvas), conventions = inputs(name), sf.Conventions(mask_id=198)
+    for loss in (sf.diffusion_loss, sf.elbo, sf.token_log_probs):
+        with pytest.raises(sf.InputError, match="for bidirectional models"):
+            loss(network, conventions, canvas, RESPONSE, jax.random.key(0))
+    recipe = sf.Recipe.build(sf.Settings(sampler="threshold", gen_length=4), conventions)
+    with pytest.raises(sf.InputError, match="this network is causal"):
+        sf.sample(network, recipe, canvas)
+
+
 def run_example(name, *arguments):
     """Without the tests' XLA flags, under which long runs are several times slower."""
     command = [sys.executable, Path(__file__).parents[2] / "examples" / name, *arguments]

@@ -26,12 +26,13 @@ from jax_slowfast.decoding.recipe import Recipe
 from jax_slowfast.decoding.state import State, Status, choose
 from jax_slowfast.engine.batch.prefixes import Shared
 from jax_slowfast.engine.devices.replicas import Replica
+from jax_slowfast.io.process import maps_are_scarce
 from jax_slowfast.models.interface import MaskPredictor
 from jax_slowfast.models.sharding import mesh_of, shape_of, sharded
 from jax_slowfast.models.transformer import Transformer
 
 KEPT_PROGRAMS = 32
-"""On a CPU each holds hundreds of memory maps, of which Linux allows a process 65,530."""
+"""On a CPU each holds tens of megabytes, and hundreds of memory maps."""
 
 
 class BatchShape(NamedTuple):
@@ -163,9 +164,12 @@ def program_for(replica: Replica, recipe: Recipe, shape: BatchShape) -> Program:
     """Models that differ only in their weights share one. The least recently used are let go."""
     key = replica.signature, signature(recipe), shape
     with _programs_lock:
-        _programs[key] = program = _programs.pop(key, None) or Program(replica.model, recipe, shape)
-        if len(_programs) > KEPT_PROGRAMS:
-            _programs.popitem(last=False)
+        if not (program := _programs.pop(key, None)):
+            program = Program(replica.model, recipe, shape)
+            kept = len(_programs) // 2 if maps_are_scarce() else KEPT_PROGRAMS - 1
+            while len(_programs) > kept:
+                _programs.popitem(last=False)
+        _programs[key] = program
     return program
 
 

@@ -25,9 +25,9 @@ from jax_slowfast.engine.batch.program import (
     program_for,
     stacked,
 )
+from jax_slowfast.engine.constraints.matcher import BatchMatcher
 from jax_slowfast.engine.devices.replicas import Replica
 from jax_slowfast.engine.sequence import Output, Sequence, random_key
-from jax_slowfast.engine.text.grammar import BatchMatcher
 from jax_slowfast.engine.usage import Usage
 
 

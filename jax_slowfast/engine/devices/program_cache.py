@@ -6,6 +6,7 @@ import os
 import platform
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -18,9 +19,12 @@ from jax.stages import Compiled, Lowered
 from jax_slowfast.engine.usage import environment
 from jax_slowfast.errors import is_out_of_memory
 from jax_slowfast.io.files import replacing
+from jax_slowfast.io.folders import cache_folder
 from jax_slowfast.models.interface import MaskPredictor
 from jax_slowfast.models.sharding import mesh_of
 from jax_slowfast.models.transformer import Transformer
+
+CACHE_BYTES = 2 * 2**30
 
 config: Any = jax.config
 log = logging.getLogger(__name__)
@@ -31,7 +35,7 @@ def avoid_cached_programs_off_chip_0(replicas: Sequence[Mesh]) -> None:
     at_risk = any(
         all(chip.platform == "tpu" and chip.id for chip in mesh.devices.flat) for mesh in replicas
     )
-    if at_risk and _cache_folder():
+    if at_risk and _folder_in_use():
         log.info("the compilation cache is off, since it is unsafe on a replica without chip 0")
         config.update("jax_enable_compilation_cache", False)
         compilation_cache.reset_cache()
@@ -39,15 +43,28 @@ def avoid_cached_programs_off_chip_0(replicas: Sequence[Mesh]) -> None:
 
 def compile_program(lowered: Lowered, name: str, model: MaskPredictor) -> Compiled:
     """Compiles the function of this name, which runs `model`, or loads it from the cache."""
-    if not (folder := _cache_folder()) or "://" in folder:
+    if not (folder := _folder_in_use()) or "://" in folder:
         return lowered.compile()
+    if Path(folder) == cache_folder("programs"):  # A folder that the user named is theirs to tidy.
+        _trim(Path(folder))
     if jax.process_index() and isinstance(model, Transformer):
         return _load_or_save(lowered, Path(folder), model)
     return _replace_if_damaged(lowered, Path(folder), name)
 
 
-def _cache_folder() -> str | None:
+def _folder_in_use() -> str | None:
     return config.jax_compilation_cache_dir if config.jax_enable_compilation_cache else None
+
+
+def _trim(folder: Path) -> None:
+    """Deletes the programs that were read longest ago. JAX's own cap needs file locks."""
+    with suppress(OSError):  # The folder is read-only, or another process is at the same work.
+        entries = [(path.stat(), path) for path in folder.iterdir() if path.is_file()]
+        entries.sort(key=lambda entry: max(entry[0].st_atime, entry[0].st_mtime), reverse=True)
+        totals = accumulate(status.st_size for status, _ in entries)
+        for total, (_, path) in zip(totals, entries, strict=True):
+            if total > CACHE_BYTES:
+                path.unlink()
 
 
 def _replace_if_damaged(lowered: Lowered, folder: Path, name: str) -> Compiled:

@@ -3,7 +3,7 @@
 import math
 from bisect import bisect_left
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import jax
 import numpy as np
@@ -16,9 +16,6 @@ from jax_slowfast.engine.text.stops import Stops
 
 NON_FINITE = "the model's logits were not finite: check its weights, or try float32"
 ALL_RULED_OUT = "; or else a ban or a processor has left no token to choose"
-NO_WAY_ON = (
-    "no token was left that keeps to {}: a ban or min_length ruled them out, or it is too complex"
-)
 
 
 @dataclass(frozen=True)
@@ -50,14 +47,11 @@ class Detokenizer:
         else:  # A template that ends in text is whole, and was not cut short.
             reason, length = "length" if state.canvas.to_write[-1] else "stop", len(ids)
         if state.status == Status.NON_FINITE and steps == state.steps:
-            is_steered = sequence.settings.ban or sequence.settings.processor
-            error = NON_FINITE + (ALL_RULED_OUT if is_steered else "")
-            if name := sequence.settings.constraint:
-                error = NO_WAY_ON.format(name) + f"; or else {NON_FINITE}"
+            error = self._why_no_token(sequence, ids)
             return Result.failure(sequence.index, sequence.id, error, sequence.sample)
 
         shown = slice(length if early_stop else None)
-        return Result(
+        result = Result(
             index=sequence.index,
             id=sequence.id,
             text=stops.text(ids),
@@ -72,6 +66,11 @@ class Detokenizer:
             sample=sequence.sample,
             holes=self._holes(sequence, ids, state.confidence[:length].tolist()),
         )
+        ends_turn = Stops(self.tokenizer, self.tokenizer.end_texts).are_in(ids[:length])
+        constraint = sequence.constraint if reason == "eos" or ends_turn else None
+        if constraint and (fault := constraint.fault_in(result.text)):
+            return replace(result, finish_reason="error", error=str(fault), error_code=fault.code)
+        return result
 
     def frames(self, output: Output) -> Iterator[Frame]:
         """One for each step of the latest forward pass. The first has that pass's time."""
@@ -108,6 +107,12 @@ class Detokenizer:
             seconds=seconds,
             result=result,
         )
+
+    def _why_no_token(self, sequence: Sequence, ids: list[int]) -> object:
+        settings, constraint = sequence.settings, sequence.constraint
+        if constraint and (dead_end := constraint.dead_end_after(ids, settings)):
+            return dead_end
+        return NON_FINITE + (ALL_RULED_OUT if settings.ban or settings.processor else "")
 
     def _holes(
         self, sequence: Sequence, ids: list[int], confidence: list[float]

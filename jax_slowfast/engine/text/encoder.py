@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from jax_slowfast.checkpoint.reader import Checkpoint
 from jax_slowfast.config.settings import shortened
 from jax_slowfast.decoding.resolve import Resolved, resolve
+from jax_slowfast.engine.constraints.constraint import Constraint
 from jax_slowfast.engine.request import Continuation, Request
 from jax_slowfast.engine.sequence import Sequence
-from jax_slowfast.engine.text.grammar import Constraint
 from jax_slowfast.engine.text.template import Template
 from jax_slowfast.errors import InputError, PromptTooLong
 
@@ -47,6 +47,7 @@ class Encoder:
 
     def sequence(self, request: Request, index: int, settings: Resolved, *, raw: bool) -> Sequence:
         tokenizer = self.checkpoint.tokenizer
+        self.check_size(request)
         prompt = self.prompt(request, raw=raw, continues=settings.continue_final_message)
         suffix = [*tokenizer.encode(request.suffix), *tokenizer.closing_ids]
         template = None
@@ -75,6 +76,7 @@ class Encoder:
     def continuation(self, request: Continuation) -> list[list[int]]:
         """The prompt, continuation and closing tokens, split as the models' own code does."""
         tokenizer, prompt = self.checkpoint.tokenizer, request.prompt or ""
+        self.check_size(request)
         closing = list(tokenizer.closing_ids)
         if self.checkpoint.family.scoring.adds_bos_and_eos:
             prompt, closing = tokenizer.with_bos(prompt), [tokenizer.end_ids[0]]
@@ -92,6 +94,18 @@ class Encoder:
             whole, split = [tokenizer.end_ids[0] if edge is None else edge, *whole], 1
         self._check(whole + closing)
         return [whole[:split], whole[split:], closing]
+
+    def check_size(self, request: Request) -> None:
+        """Refuses a text that is far too long, without tokenising all of it."""
+        texts = [request.prompt, request.suffix, *(request.template or ())]
+        texts += [text for turn in request.messages or () for text in turn.values()]
+        texts += [request.text] if isinstance(request, Continuation) else []
+        whole = "".join(text for text in texts if isinstance(text, str))
+        if self.checkpoint.tokenizer.is_longer(whole, self.context_length):
+            raise PromptTooLong(
+                f"its {len(whole):,} characters exceed the model's context of "
+                f"{self.context_length} tokens"
+            )
 
     def check_room(self, gen_length: int) -> None:
         description = self.checkpoint.description

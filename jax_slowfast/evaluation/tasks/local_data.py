@@ -74,7 +74,7 @@ class LocalData:
         fields, gold = benchmark.fields, benchmark.gold
         for file in files:
             path, count, hopeless = readable(file, self.scratch), 0, []
-            for place, row in _rows_of(path, file):
+            for place, row in _rows_of(path, file, [*fields] or ["prompt"]):
                 try:
                     _read_fields(row, fields)
                     subject = _subject(row, path.stem, subjects)
@@ -117,9 +117,9 @@ class LocalData:
         return datasets.load_from_disk(folder, keep_in_memory=False)
 
 
-def _rows_of(path: Path, name: str) -> Iterator[tuple[str, Any]]:
+def _rows_of(path: Path, name: str, fields: Sequence[str]) -> Iterator[tuple[str, Any]]:
     """BBH's own files hold their rows under `examples`."""
-    for place, row in records(path, name):
+    for place, row in records(path, name, fields, SUBJECT_FIELDS):
         if isinstance(row, dict) and "canary" in row and isinstance(row.get("examples"), list):
             yield from ((f"example {n}", inner) for n, inner in enumerate(row["examples"], 1))
         else:

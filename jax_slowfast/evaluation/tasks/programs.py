@@ -4,10 +4,12 @@ import ast
 import re
 import symtable
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-_FENCED = re.compile(r"^([ \t]*)[^\n]*?```[ \t]*(\w*)[^\n]*\n(.*?)(?:```|\Z)", re.S | re.M)
+_FENCED = re.compile(r"```+([^\n`]*)(.*?)(?:```+|\Z)", re.S)
+_PYTHON = re.compile(r"[ \t]*(python3?|py)?", re.I)
+_CLOSING = re.compile(r"```+[ \t]*$", re.M)
 _FUTURE = re.compile(r"^from __future__ import \w+\n", re.M)
 _OPENING = re.compile(r"(def|class|from|import) |@")
 
@@ -30,7 +32,7 @@ def _cleaned(prompt: str, answer: str, tests: str, *, chat: bool) -> str:
     # Such an import is valid only at the top, where the prompt is about to stand.
     futures, answer = _FUTURE.findall(answer), _FUTURE.sub("", answer)
     wanted, source = _globals(tests), prompt
-    for piece in _code_in(answer, wanted) if chat else [answer]:
+    for piece in _code_in(answer, wanted) if chat else [_CLOSING.sub("\n```", answer)]:
         source = _extended(source, piece, chat=chat)
     return "".join([*futures, _needed(source, wanted), "\n", tests])
 
@@ -38,15 +40,32 @@ def _cleaned(prompt: str, answer: str, tests: str, *, chat: bool) -> str:
 def _code_in(answer: str, wanted: set[str]) -> list[str]:
     """The fenced blocks up to the first that defines a tested function, or else all the text."""
     blocks = []
-    for margin, language, code in _FENCED.findall(answer):
-        if language.lower() in ("", "py", "python", "python3"):
-            # A block inside a list is indented as far as its fence.
-            blocks.append(
-                re.sub(f"(?m)^{margin}(?=.)", "", code) if code.startswith(margin) else code
-            )
-            if wanted.intersection(re.findall(r"(?m)^def (\w+)", blocks[-1])):
-                break
-    return blocks or [re.sub(r"^ (?=\S)|\[(BEGIN|DONE)\]", "", answer)]
+    for block in _fenced(answer):
+        blocks.append(block)
+        if _defines(block, wanted):
+            return blocks
+    bare = re.sub(r"^ (?=\S)|\[(BEGIN|DONE)\]", "", _CLOSING.sub("\n```", answer))
+    # A lone fence may close the code, and then what looks like a block is none.
+    return blocks if any(map(str.strip, blocks)) and not _defines(bare, wanted) else [bare]
+
+
+def _fenced(answer: str) -> Iterator[str]:
+    """The blocks of Python. Parallel decoding may leave no line break between fence and code."""
+    for found in _FENCED.finditer(answer):
+        opening, code = found[1], found[2].removeprefix("\n")
+        if glued := _PYTHON.sub("", opening, 1).rstrip():
+            if re.fullmatch(r"[\w+#-]+", glued):  # Another language.
+                continue
+            code = f"{re.sub(r'^ (?=[^ ])', '', glued)}\n{code}"
+        # A block inside a list is indented as far as its fence.
+        line = answer[: found.start()].rpartition("\n")[2]
+        margin = line.removesuffix(line.lstrip(" \t"))
+        is_indented = found[2].startswith(f"\n{margin}")
+        yield re.sub(f"(?m)^{margin}(?=.)", "", code) if is_indented else code
+
+
+def _defines(code: str, wanted: set[str]) -> bool:
+    return not wanted.isdisjoint(re.findall(r"(?m)^def (\w+)", code))
 
 
 def _extended(source: str, piece: str, *, chat: bool) -> str:

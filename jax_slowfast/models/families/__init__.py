@@ -64,17 +64,16 @@ def family_of(config: ConfigFile) -> Family:
     return FAMILIES[model_type]
 
 
-def variant_of(family: Family, asked: str | None, origins: Iterable[str]) -> str | None:
-    """The variant that was asked for, or else the last that these hub ids or paths name.
-
-    None stands for the family's usual one.
-    """
-    if asked is not None and asked not in family.variants:
-        known = f"this model's are {' and '.join(family.variants)}"
-        raise InputError(
-            f"there is no variant {asked!r}: {known if family.variants else 'this model has none'}"
-        )
+def variant_named(family: Family, origins: Iterable[str]) -> str | None:
+    """The last of the family's variants that these hub ids or paths name."""
     pattern = "|".join(map(re.escape, family.variants))
     named = re.findall(pattern, " ".join(origins).lower()) if pattern else []
-    name = asked or next(reversed(named), None)
-    return name if name and family.variants[name] else None
+    return next(reversed(named), None)
+
+
+def check_variant(family: Family, name: str) -> None:
+    if name not in family.variants:
+        known = f"this model's are {' and '.join(family.variants)}"
+        raise InputError(
+            f"there is no variant {name!r}: {known if family.variants else 'this model has none'}"
+        )

@@ -1,0 +1,155 @@
+"""A regex or a JSON Schema as an automaton over a model's tokens, which llguidance builds."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import takewhile
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from jax_slowfast.checkpoint.tokenizer import Tokenizer
+from jax_slowfast.decoding.resolve import Resolved
+from jax_slowfast.engine.text.stops import Stops
+from jax_slowfast.errors import DeadEnd, InputError, InvalidAnswer
+
+if TYPE_CHECKING:  # Loaded on first use, so that a run without a constraint needs neither library.
+    from llguidance import LLMatcher, LLTokenizer
+
+    from jax_slowfast.engine.constraints.languages import Language
+
+BUILDING = {"max_items_in_row": 50_000, "step_max_items": 2_000_000, "step_lexer_fuel": 20_000_000}
+"""llguidance's limits, at which a bitmask takes about a second."""
+FOLLOWING = BUILDING | {"initial_lexer_fuel": 10**12}
+"""Reading an answer burns the fuel for building, which a grammar is known to need little of."""
+
+
+@dataclass(frozen=True)
+class Constraint:
+    setting: str
+    language: Language
+    tokenizer: Tokenizer
+    stops: Stops
+
+    @classmethod
+    def of(
+        cls, settings: Resolved, tokenizer: Tokenizer, stops: tuple[str, ...] = ()
+    ) -> Constraint | None:
+        """Refuses one that cannot be followed."""
+        if not (name := settings.constraint):
+            return None
+        language = _language(tokenizer, name, getattr(settings, name))
+        return cls(name, language, tokenizer, Stops(tokenizer, stops))
+
+    def matcher(self) -> LLMatcher:
+        """The automaton before any token. Each is new, since copies share their limits."""
+        return _matcher(self.tokenizer, self.language, FOLLOWING)
+
+    def matches_up_to_a_stop(self, final: list[int]) -> bool:
+        """A stop string is no part of the answer, so it need not match."""
+        ids = list(takewhile(lambda n: n >= 0 and n not in self.tokenizer.end_ids, final))
+        if not self.stops.are_in(ids):
+            return False
+        ids, matcher = vocabulary(self.tokenizer).tokenize_str(self.stops.text(ids)), self.matcher()
+        return matcher.try_consume_tokens(ids) == len(ids) and matcher.is_accepting()
+
+    def fault_in(self, answer: str) -> InvalidAnswer | None:
+        """For an answer that has ended by itself."""
+        if fault := self.language.fault_in(answer):
+            return InvalidAnswer(f"the answer does not satisfy {self.setting}: {fault}")
+        return None
+
+    def dead_end_after(self, ids: Sequence[int], settings: Resolved) -> DeadEnd | None:
+        """Why no token may follow these, if that is so."""
+        matcher = self.matcher()
+        matcher.try_consume_tokens(list(ids))
+        bits = np.unpackbits(np.frombuffer(matcher.compute_bitmask(), np.uint8), bitorder="little")
+        if matcher.is_error():
+            cause = _cause(matcher.get_error())
+            return DeadEnd(f"{self.setting} cannot be followed past token {len(ids)}: {cause}")
+        ruled_out: dict[str, Collection[int]] = {
+            "min_length": self.tokenizer.end_ids if len(ids) < (settings.min_length or 0) else (),
+            "ban": [n for text in settings.ban or () for n in self.tokenizer.tokens_for(text)],
+        }
+        allowed = set(np.flatnonzero(bits).tolist())
+        if allowed.difference(*ruled_out.values()):
+            return None
+        names = " and ".join(name for name, tokens in ruled_out.items() if allowed & {*tokens})
+        return DeadEnd(
+            f"{self.setting} contradicts {names}: after {len(ids)} tokens, "
+            "every token that could keep to it is ruled out"
+        )
+
+
+@lru_cache(maxsize=4)
+def vocabulary(tokenizer: Tokenizer) -> LLTokenizer:
+    """Each token's bytes. A large vocabulary takes a second or two."""
+    from llguidance import LLTokenizer, TokenizerWrapper
+    from tokenizers.decoders import ByteLevel
+
+    # Other decoders add and drop spaces, so that a text is not its tokens' bytes in a row.
+    if not isinstance(tokenizer.backend.backend_tokenizer.decoder, ByteLevel):
+        raise InputError("regex and json_schema need a byte-level tokenizer, and this is not one")
+    return LLTokenizer(TokenizerWrapper(_Bytes(tokenizer)), eos_token=list(tokenizer.end_ids))
+
+
+class _Bytes:
+    """A tokenizer as llguidance takes one.
+
+    Left to itself, it takes every added token such as <tool_call> for a special one, and asks for
+    the tokens of a normalised text.
+    """
+
+    bos_token_id = None
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        from llguidance.hf import from_tokenizer
+
+        known, self.eos_token_id = len(tokenizer.backend), tokenizer.end_ids[0]
+        size = max(tokenizer.vocab_size, known)
+        self._plain = from_tokenizer(tokenizer.backend, size, self.eos_token_id, slices=[])
+        self.tokens = [self._plain.decode_bytes([token]) for token in range(size)]
+        hidden = {*tokenizer.specials, *tokenizer.end_ids, tokenizer.mask_id, *range(known, size)}
+        self.special_token_ids = sorted(token for token in hidden if token < size)
+        self._special = hidden
+
+    def __call__(self, text: str | bytes) -> list[int]:
+        text = text if isinstance(text, str) else text.decode()
+        ids = self._plain.tokenize_str(text)
+        is_exact = b"".join(self.tokens[token] for token in ids) == text.encode()
+        is_exact = is_exact and self._special.isdisjoint(ids)
+        return ids if is_exact else self._plain.greedy_tokenize(text)
+
+
+@lru_cache(maxsize=32)
+def _language(tokenizer: Tokenizer, setting: str, text: str) -> Language:
+    from jax_slowfast.engine.constraints import languages
+
+    vocabulary(tokenizer)
+    try:
+        language = (languages.of_regex if setting == "regex" else languages.of_schema)(text)
+    except InputError as error:
+        raise InputError(f"{setting} is refused: {error}") from None
+    trial = _matcher(tokenizer, language, BUILDING)
+    trial.compute_bitmask()
+    if trial.is_error():
+        raise InputError(f"{setting} is refused: {_cause(trial.get_error())}")
+    return language
+
+
+def _matcher(tokenizer: Tokenizer, language: Language, limits: dict[str, int]) -> LLMatcher:
+    from llguidance import LLMatcher, LLParserLimits
+
+    bounds = LLParserLimits(**limits)  # type: ignore[arg-type]
+    return LLMatcher(vocabulary(tokenizer), language.grammar, log_level=0, limits=bounds)
+
+
+def _cause(error: str) -> str:
+    """Without what speaks of the library's own grammar and state."""
+    if error.startswith("NoExtensionBias"):
+        return "no text matches it"
+    noise = r"(?m)^at \d+\(\d+\): |^ *\d* \| .*|^ *\^+$|<state>[\s\S]*"
+    return " ".join(re.sub(noise, "", error).split())[:500]

@@ -1,0 +1,281 @@
+"""A JSON Schema as a grammar in llguidance's Lark, which lets the valid answers through.
+
+llguidance's own translation fixes the order of properties, and misreads some numbers and escapes.
+This one starts from the validator's canonical form, in which `allOf`, `not` and `if` are mostly
+worked out. What a grammar cannot express is let through as well, for the validator to judge.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from decimal import Decimal
+from functools import reduce
+from typing import Any
+
+from jsonschema_rs import CanonicalSchema, canonicalize, is_valid
+from jsonschema_rs import canonical as views
+
+from jax_slowfast.engine.constraints import json_strings as strings
+from jax_slowfast.engine.constraints.json_numbers import INFINITY, Range, any_of, integers, numbers
+from jax_slowfast.engine.constraints.json_objects import Member, object_rules
+from jax_slowfast.errors import InputError
+
+MOST_RULES = 4000
+# White space is bounded, since a model that is kept from its own words may write nothing else.
+SPACE = r"(?:[ \t]{1,2}|(?:\r?\n){1,2}[ \t]{0,32})?"
+PUNCTUATION = {
+    "AROUND": r"(?:[ \t]|\r?\n){1,2}",
+    "COMMA": f"{SPACE},{SPACE}",
+    "COLON": f"{SPACE}:{SPACE}",
+    "OPEN_ARRAY": rf"\[{SPACE}",
+    "CLOSE_ARRAY": rf"{SPACE}\]",
+    "OPEN_OBJECT": rf"\{{{SPACE}",
+    "CLOSE_OBJECT": rf"{SPACE}\}}",
+}
+LEAP_YEAR = "[0-9]{2}(0[48]|[2468][048]|[13579][26])|([02468][048]|[13579][26])00"
+LEAP_DAYS = f"^(({LEAP_YEAR})-|....-([^0]|0[^2]|02-[^2]|02-2[^9]))"
+LEAP_SECONDS = r"(:[0-5][0-9][.Zz+-]|23:59:60(\.[0-9]+)?[Zz])"
+FORMATS = {
+    **dict.fromkeys(["duration", "email", "hostname", "ipv4", "ipv6", "uri", "uuid"]),
+    **{"date": LEAP_DAYS, "time": LEAP_SECONDS, "date-time": f"{LEAP_DAYS}.*{LEAP_SECONDS}"},
+}
+"""Those that llguidance knows, with a pattern for what it leaves unchecked."""
+
+
+def json_grammar(schema: CanonicalSchema) -> str:
+    return _Writer(schema).grammar()
+
+
+class _Writer:
+    """Gives each schema a rule. They wait in a list, since references may go round."""
+
+    def __init__(self, root: CanonicalSchema) -> None:
+        self._root, self._anything = root, canonicalize(True)
+        self._lines = [f"{name}: /{pattern}/" for name, pattern in PUNCTUATION.items()]
+        self._lines.append(f"CHARACTER: {strings.any_character()}")
+        self._rules: dict[CanonicalSchema, str] = {}
+        self._waiting: list[CanonicalSchema] = []
+        self._defined: dict[str, str] = {}
+
+    def grammar(self) -> str:
+        start = f"start: AROUND? {self._rule(self._root)} AROUND?"
+        for schema in self._waiting:
+            ways = " | ".join(self._ways(schema)) or self._terminal(r"/[^\s\S]/")
+            self._lines.append(f"{self._rules[schema]}: {ways}")
+        return "\n".join([start, *self._lines])
+
+    def _rule(self, schema: CanonicalSchema | None) -> str:
+        schema = self._resolved(schema or self._anything)
+        if schema not in self._rules:
+            if len(self._rules) >= MOST_RULES:
+                raise InputError(f"its cases come to over {MOST_RULES:,}")
+            self._rules[schema] = f"value{len(self._rules)}"
+            self._waiting.append(schema)
+        return self._rules[schema]
+
+    def _define(self, kind: str, body: str) -> str:
+        if body not in self._defined:
+            self._defined[body] = f"{kind}{len(self._defined)}"
+            self._lines.append(f"{self._defined[body]}: {body}")
+        return self._defined[body]
+
+    def _terminal(self, body: str) -> str:
+        return self._define("TERMINAL", body)
+
+    def _resolved(self, schema: CanonicalSchema) -> CanonicalSchema:
+        seen = set()
+        while isinstance(view := schema.view(), views.ReferenceView) and view.uri not in seen:
+            seen.add(view.uri)
+            schema = schema.definition(view.uri) or self._anything
+        return schema
+
+    def _ways(self, schema: CanonicalSchema) -> Iterator[str]:
+        """The alternatives of a schema's rule."""
+        match view := schema.view():
+            case views.FalseView():
+                return
+            case views.AnyOfView(cases) | views.OneOfView(cases):
+                yield from map(self._rule, cases)
+            case views.AllOfView(parts):
+                yield from map(self._rule, self._cases_of_all(schema, parts))
+            case views.TypedGroupView(_, body):
+                yield self._rule(body)
+            case views.ConstView() | views.EnumView():
+                yield from self._constants(_listed(schema))
+            case views.StringView():
+                yield self._string(view)
+            case views.IntegerView() | views.NumberView():
+                yield self._number(view)
+            case views.ArrayView():
+                yield self._array(view.prefix_items, view.items, view.min_items, view.max_items)
+            case views.ObjectView():
+                yield self._object(view)
+            case views.MultiTypeView(kinds):
+                yield from map(self._any_of_kind, kinds)
+            case _:
+                kinds = ["null", "boolean", "number", "string", "array", "object"]
+                yield from map(self._any_of_kind, kinds)
+
+    def _cases_of_all(
+        self, schema: CanonicalSchema, parts: Sequence[CanonicalSchema]
+    ) -> list[CanonicalSchema]:
+        """The canonical form leaves an `allOf` standing around a reference, `oneOf` or `not`."""
+        parts = [self._resolved(part) for part in parts]
+        for part in parts:
+            if isinstance(view := part.view(), views.OneOfView):
+                others = [other for other in parts if other != part]
+                return [reduce(_both, others, self._resolved(case)) for case in view.branches]
+        parts = [part for part in parts if not isinstance(part.view(), views.NotView)]
+        merged = reduce(_both, parts) if parts else self._anything
+        return parts[:1] if merged == schema else [merged]
+
+    def _any_of_kind(self, kind: str) -> str:
+        if kind == "array":
+            return self._array([], None, None, None)
+        if kind == "object":
+            member = Member(self._terminal(strings.of_length()), self._rule(None))
+            return self._members([], [], [member])
+        bodies = {
+            "null": '"null"',
+            "boolean": '"true" | "false"',
+            "integer": integers(Range()),
+            "number": r"/-?(0|[1-9][0-9]{0,31})(\.[0-9]{1,32})?([eE][+-]?[0-2]?[0-9]{1,2})?/",
+            "string": strings.of_length(),
+        }
+        return self._terminal(bodies[kind])
+
+    def _constants(self, values: Sequence[Any]) -> Iterator[str]:
+        if scalars := [_scalar(value) for value in values if not isinstance(value, list | dict)]:
+            yield self._terminal(any_of(scalars))
+        for value in values:
+            if isinstance(value, list):
+                items = [canonicalize({"const": item}) for item in value]
+                yield self._array(items, None, len(items), len(items))
+            elif isinstance(value, dict):
+                members = [self._member(k, canonicalize({"const": v})) for k, v in value.items()]
+                yield self._members(members, [], [])
+
+    def _string(self, view: views.StringView) -> str:
+        name = next((name for name in view.formats if name in FORMATS), None)
+        if view.patterns or not name:
+            return self._terminal(_text(view))
+        lengths = {"minLength": view.min_length, "maxLength": view.max_length}
+        return self._by_llguidance(type="string", format=name, pattern=FORMATS[name], **lengths)
+
+    def _number(self, view: views.IntegerView | views.NumberView) -> str:
+        low = -INFINITY if view.minimum is None else Decimal(str(view.minimum))
+        high = INFINITY if view.maximum is None else Decimal(str(view.maximum))
+        steps = [Decimal(str(step)) for step in view.multiple_of]
+        if isinstance(view, views.NumberView):
+            values = Range(low, high, view.exclusive_minimum, view.exclusive_maximum)
+            return self._terminal(numbers(values, max(steps, default=None)))
+        step = math.lcm(*(step.as_integer_ratio()[0] for step in steps))
+        # llguidance holds its bounds as floats, and a step in 32 bits.
+        if 1 < step < 2**31 and max(abs(view.minimum or 0), abs(view.maximum or 0)) <= 2**53:
+            limits = {"minimum": view.minimum, "maximum": view.maximum}
+            return self._by_llguidance(type="integer", multipleOf=step, **limits)
+        return self._terminal(integers(Range(low, high)))
+
+    def _by_llguidance(self, **keywords: Any) -> str:
+        schema = {name: value for name, value in keywords.items() if value is not None}
+        schema["x-guidance"] = {"whitespace_flexible": False}
+        return self._define("simple", f"%json {json.dumps(schema)}")
+
+    def _array(
+        self,
+        first: Sequence[CanonicalSchema],
+        others: CanonicalSchema | None,
+        least: int | None,
+        most: int | None,
+    ) -> str:
+        if most == 0:
+            return "OPEN_ARRAY CLOSE_ARRAY"
+        least, items = least or 0, [*map(self._rule, first[:most])] or [self._rule(others)]
+        rest = ""
+        if most is None or most > len(items):
+            counts = f"{max(0, least - len(items))},{'' if most is None else most - len(items)}"
+            rest = f"(COMMA {self._rule(others)}){{{counts}}}"
+        for place, item in reversed([*enumerate(items)]):
+            rest = self._define("items", f"{'COMMA ' if place else ''}{item} {rest}")
+            rest += "?" if place >= least else ""
+        return f"OPEN_ARRAY {rest} CLOSE_ARRAY"
+
+    def _object(self, view: views.ObjectView) -> str:
+        keys = view.property_names and self._resolved(view.property_names)
+        listed, patterns = _listed(keys) if keys else [], view.pattern_properties
+
+        def value_of(name: str) -> CanonicalSchema | None:
+            matched = (patterns[p] for p in patterns if is_valid({"pattern": p}, name))
+            return view.properties.get(name) or next(matched, view.additional_properties)
+
+        values = {name: value_of(name) for name in [*view.required, *view.properties, *listed]}
+        named = {name: self._member(name, v) for name, v in values.items() if _can_be(v)}
+        required = [named.pop(name) for name in view.required if name in named]
+        others = []
+        if not listed and _can_be(keys):
+            unnamed = " & ".join([_keys(keys), *(f"~{strings.exactly(name)}" for name in values)])
+            found = {pattern: strings.matching(pattern) for pattern in patterns}
+            kinds = [(f" & {found[p]}" if found[p] else "", patterns[p]) for p in patterns]
+            unmatched = "".join(f" & ~{key}" for key in found.values() if key)
+            for key, value in [*kinds, (unmatched, view.additional_properties)]:
+                if _can_be(value):
+                    others.append(Member(self._terminal(unnamed + key), self._rule(value)))
+        counts = view.min_properties or 0, view.max_properties
+        return self._members(required, [*named.values()], others, *counts)
+
+    def _member(self, name: str, value: CanonicalSchema | None) -> Member:
+        return Member(self._terminal(strings.exactly(name)), self._rule(value))
+
+    def _members(self, *arguments: Any) -> str:
+        self._lines += object_rules(name := f"object{len(self._lines)}", *arguments)
+        return name
+
+
+def _both(first: CanonicalSchema, second: CanonicalSchema) -> CanonicalSchema:
+    with suppress(views.CanonicalizationError):
+        return first.intersect(second)
+    return first
+
+
+def _can_be(schema: CanonicalSchema | None) -> bool:
+    return not (schema and isinstance(schema.view(), views.FalseView))
+
+
+def _listed(schema: CanonicalSchema) -> list[Any]:
+    """The values of a `const` or an `enum`."""
+    match schema.view():
+        case views.ConstView(value):
+            return [value]
+        case views.EnumView(values):
+            return values
+    return []
+
+
+def _scalar(value: Any) -> str:
+    if isinstance(value, str):
+        return strings.exactly(value)
+    if value is None or isinstance(value, bool):
+        return f'"{json.dumps(value)}"'
+    if isinstance(value, int):
+        return f'"{value}"'
+    return numbers(Range(Decimal(str(value)), Decimal(str(value))))
+
+
+def _text(view: views.StringView) -> str:
+    parts = [strings.of_length(view.min_length, view.max_length)]
+    parts += filter(None, map(strings.matching, view.patterns))
+    return f"({' & '.join([*parts, *(f'~{strings.exactly(text)}' for text in view.excluded)])})"
+
+
+def _keys(schema: CanonicalSchema | None) -> str:
+    """The names that `propertyNames` allows."""
+    match view := schema and schema.view():
+        case views.StringView():
+            return _text(view)
+        case views.AnyOfView(cases):
+            return any_of(map(_keys, cases))
+    listed = _listed(schema) if schema else []
+    return any_of(map(_scalar, listed)) if listed else strings.of_length()

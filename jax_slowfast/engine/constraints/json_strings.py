@@ -1,0 +1,118 @@
+"""JSON strings as terminals of llguidance's Lark, with each character in any of its spellings."""
+
+import re
+from collections.abc import Iterator
+from functools import cache, lru_cache
+
+import numpy as np
+import regex
+from jaxtyping import Bool
+
+SHORT_ESCAPES = dict(zip('"\\/\b\f\n\r\t', '"\\/bfnrt', strict=True))
+SURROGATES = range(0xD800, 0xE000)
+PLANE = 0x10000
+"""Beyond the first plane, a character is escaped as a pair of surrogates."""
+BEYOND_PLANE = r"[\x{10000}-\x{10ffff}]|\\u(?i:d[89ab][0-9a-f]{2})\\u(?i:d[c-f][0-9a-f]{2})"
+
+_PIECES = re.compile(
+    r"""(?P<beyond> \(\?(?!:|P?<\w) | \\[1-9bBkAZz] | \\u[dD][89a-fA-F] )
+      | (?P<group> \((?:\?:|\?P?<\w+>)? )
+      | (?P<operator> [)|] | [*+?] | \{\d+,?\d*\} ) \??
+      | (?P<anchor> [$^] )
+      | (?P<character> \[\^?(?:\\.|[^\]\\])*\] | \\[pP]\{[^}]*\} | \\u\w{4} | \\x\w{2} | \\?. )""",
+    re.VERBOSE | re.DOTALL,
+)
+"""Of a schema's pattern. No automaton follows look-around and the others that are `beyond`."""
+
+
+def any_character() -> str:
+    return f"/{_one_of('(?s:.)')}/"
+
+
+def exactly(text: str) -> str:
+    return f'/"{"".join(map(_spellings, text))}"/'
+
+
+def of_length(least: int | None = None, most: int | None = None) -> str:
+    """The grammar must define CHARACTER, as `any_character`."""
+    repeat = f"{{{least or 0},{most or ''}}}" if least or most else "*"
+    return '/""/' if most == 0 else f'(/"/ CHARACTER{repeat} /"/)'
+
+
+def matching(pattern: str) -> str | None:
+    """The strings in which the pattern is found, or None if no automaton can tell.
+
+    The two quotes are the only ones that are not escaped, so they stand for the anchors.
+    """
+    parts = []
+    # A quote can be matched only once.
+    for piece in _PIECES.finditer(re.sub(r"^\^(?=\((\?:)?\^)|(?<=\$\))\$$", "", pattern)):
+        if piece["beyond"]:
+            return None
+        if piece["character"]:
+            try:
+                parts.append(_one_of(piece["character"]))
+            except regex.error:
+                return None
+        else:
+            parts.append(piece["operator"] or ("(?:" if piece["group"] else '"'))
+    return f'({of_length()} & ((/"/ CHARACTER*)? /(?:{"".join(parts)})/ (CHARACTER* /"/)?))'
+
+
+def _spellings(character: str) -> str:
+    units = character.encode("utf-16-be", "surrogatepass").hex(" ", 2).split()
+    ways = ["".join(rf"\\u(?i:{unit})" for unit in units)]
+    if character in SHORT_ESCAPES:
+        ways.append(rf"\\{_literal(ord(SHORT_ESCAPES[character]))}")
+    if character >= " " and character not in '"\\':
+        ways.append(_literal(ord(character)))
+    return f"(?:{'|'.join(ways)})"
+
+
+@lru_cache(maxsize=1024)
+def _one_of(characters: str) -> str:
+    """For a piece of a pattern that matches one character. Beyond the plane, it is all or none."""
+    if len(characters) == 1 and characters != ".":
+        return _spellings(characters)
+    # In JSON Schema's dialect, these four know only ASCII.
+    flags = regex.ASCII if re.search(r"\\[dDwW]", characters) and "\\p" not in characters else 0
+    runs, allowed = regex.compile(f"(?:{characters})+", flags), np.zeros(PLANE, bool)
+    for run in runs.finditer(_code_points(0, PLANE, 1)):
+        allowed[run.start() : run.end()] = True
+    allowed[SURROGATES] = False
+    ways = [rf"\\u(?i:{_hexadecimal(allowed)})"] if allowed.any() else []
+    ways += [rf"\\{_literal(ord(k))}" for c, k in SHORT_ESCAPES.items() if allowed[ord(c)]]
+    allowed[[*range(ord(" ")), *b'"\\']] = False
+    if allowed.any():
+        ways.append(f"[{''.join(_ranges(allowed))}]")
+    named = "".join(character for character in characters if ord(character) >= PLANE)
+    if runs.search(_code_points(PLANE, 17 * PLANE, 256) + named):
+        ways.append(BEYOND_PLANE)
+    return f"(?:{'|'.join(ways)})" if ways else r"[^\s\S]"
+
+
+def _ranges(allowed: Bool[np.ndarray, " codes"]) -> Iterator[str]:
+    edges = np.flatnonzero(np.diff(allowed, prepend=False, append=False))
+    for start, end in edges.reshape(-1, 2).tolist():
+        yield f"{_literal(start)}-{_literal(end - 1)}"
+
+
+def _hexadecimal(allowed: Bool[np.ndarray, " codes"]) -> str:
+    """The allowed indices, each with as many digits as the last index has."""
+    if allowed.all():
+        return "[0-9a-f]" * (len(allowed).bit_length() // 4)
+    digits: dict[str, str] = {}
+    for digit, part in enumerate(allowed.reshape(16, -1)):
+        if part.any():
+            rest = _hexadecimal(part)
+            digits[rest] = f"{digits.get(rest, '')}{digit:x}"
+    return f"(?:{'|'.join(f'[{first}]{rest}' for rest, first in digits.items())})"
+
+
+def _literal(code: int) -> str:
+    return rf"\x{{{code:x}}}"
+
+
+@cache
+def _code_points(start: int, stop: int, step: int) -> str:
+    return "".join(map(chr, range(start, stop, step)))
