@@ -110,6 +110,7 @@ class SlowFastLM(LM):
 
     def get_model_info(self) -> dict[str, Any]:
         """What the harness adds to the `config` of its results."""
+        # A request that fails ends the run, so a run that has results has no errors.
         return {**self._identity(), "errors": 0, "empty_answers": self._empty_answers}
 
     def set_cache_hook(self, cache_hook: CacheHook) -> None:

@@ -28,9 +28,9 @@ def test_the_reference_has_every_public_name_with_its_parameters():
     assert {name for name, _ in listed} | {"conventions"} == {*sf.__all__, *methods}
     for name, parameters in listed:
         if parameters:
-            thing = getattr(sf.TextModel if name in methods else sf, name)
-            real = [name for name in inspect.signature(thing).parameters if name != "self"]
-            assert re.findall(r"\w+", parameters) == real
+            things = filter(callable, (getattr(owner, name, None) for owner in (sf.TextModel, sf)))
+            real = [[*inspect.signature(thing).parameters] for thing in things]
+            assert re.findall(r"\w+", parameters) in [[n for n in r if n != "self"] for r in real]
 
 
 def test_the_readme_lists_every_page():

@@ -29,7 +29,13 @@ from jax_slowfast.config.presets import load_settings
 from jax_slowfast.errors import InputError
 from jax_slowfast.io.text import read_json_object
 from jax_slowfast.models.causality import Causality
-from jax_slowfast.models.families import VARIANT_KEY, check_variant, family_of, variant_named
+from jax_slowfast.models.families import (
+    VARIANT_KEY,
+    check_variant,
+    family_of,
+    own_name,
+    variant_named,
+)
 from jax_slowfast.models.families.base import Family
 from jax_slowfast.models.families.config_file import ConfigFile
 from jax_slowfast.models.interface import Conventions
@@ -82,6 +88,7 @@ class Checkpoint:
         architecture = replace(
             description.architecture,
             int8=self.quantize is not None,
+            shifted=self.family.shifted,
             causal_block=1 if by_token else self.defaults.get("block_length"),
         )
         self.description = replace(description, architecture=architecture)
@@ -228,21 +235,24 @@ class Checkpoint:
         if not family.variants:
             return None
         origins, recorded = [s.origin for s in self._sources], self.config.text(VARIANT_KEY)
-        flags = " or ".join(f"--variant {name}" for name in family.variants)
-        if recorded and variant_named(family, origins[1:]) not in (None, recorded):
-            raise InputError(f"{self.name} is {recorded}, and its adapter another: give {flags}")
-        if name := recorded or variant_named(family, origins):
-            return name
         usual = next(name for name, sibling in family.variants.items() if sibling is None)
-        if self._manifest:  # Conversions before 0.3.0 recorded only an unusual variant.
-            return usual
-        if any(other and other.causality != family.causality for other in family.variants.values()):
-            raise InputError(
-                f"neither the files nor the name of {self.name} say whether its attention is "
-                f"block-causal: give {flags}"
+        if all(
+            other.causality == family.causality for other in filter(None, family.variants.values())
+        ):
+            if not (name := recorded or variant_named(family, origins)) and not self._manifest:
+                log.warning("%s runs with %s's defaults; --variant chooses", self.name, usual)
+            return name
+
+        base, *adapter = (variant_named(family, [own_name(origin)]) for origin in origins)
+        # Conversions before 0.3.0 recorded only an unusual variant.
+        said = {recorded or base, *adapter} - {None} or {usual if self._manifest else None}
+        if len(said) > 1 or None in said:
+            cause = (
+                "and its adapter disagree" if len(said) > 1 else "says neither by files nor by name"
             )
-        log.info("%s runs with %s's defaults; --variant chooses", self.name, usual)
-        return None
+            flags = " or ".join(f"--variant {name}" for name in family.variants)
+            raise InputError(f"{self.name} {cause} whether attention is block-causal: give {flags}")
+        return said.pop()
 
     def _fit(self, adapter: Adapter) -> Changes:
         if (name := self.family.draft_adapter) and name in adapter.source.origin:

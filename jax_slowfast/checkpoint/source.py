@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 from jax_slowfast.checkpoint.manifest import MANIFEST
 from jax_slowfast.errors import InputError
 from jax_slowfast.io import gcs
+from jax_slowfast.io.locks import advice_on_locks
 from jax_slowfast.io.text import expanded
 
 DEMO = "demo"
@@ -42,7 +42,10 @@ class Source:
         if not re.fullmatch(HUB_ID, name):
             others = f", a hub id nor {DEMO}" if kind == "model" else " nor a hub id"
             raise InputError(f"the {kind} {name!r} is neither a folder{others}")
-        return cls(_download(name, FIRST_FILES, revision), name)
+        return cls(
+            _download(name, revision, FIRST_FILES, ["config.json", MANIFEST], [ADAPTER_CONFIG]),
+            name,
+        )
 
     @property
     def origin(self) -> str:
@@ -72,16 +75,15 @@ class Source:
     def fetch(self, names: Sequence[str], spare: Sequence[str] = ()) -> None:
         """Downloads those of the files that a remote model has. Offline, `spare` ones may lack."""
         if self.hub_id:
-            # With the first files too, since the hub's client warns where no name matches.
-            _download(self.hub_id, [*names, *FIRST_FILES], revision=self.folder.name)
-        if self.hub_id and spare:
-            with suppress(InputError):
-                _download(self.hub_id, [*spare, *FIRST_FILES], revision=self.folder.name)
+            # With a file that it has, since the hub's client warns where no name matches.
+            needed = [*names, *(name for name in FIRST_FILES if (self.folder / name).is_file())]
+            _download(self.hub_id, self.folder.name, [*needed, *spare], needed)
         if self.bucket_path:
             gcs.mirror(self.bucket_path, [*names, *spare])
 
 
-def _download(hub_id: str, names: list[str], revision: str | None) -> Path:
+def _download(hub_id: str, revision: str | None, names: list[str], *offline: list[str]) -> Path:
+    """Where the hub is out of reach, the cache need only hold one of the `offline` lists."""
     from huggingface_hub import errors, snapshot_download
     from huggingface_hub.utils import tqdm
 
@@ -104,5 +106,7 @@ def _download(hub_id: str, names: list[str], revision: str | None) -> Path:
             f"{hub_id} is not a folder, and the hub has no such model that you may read"
         ) from None
     except Exception as error:  # The client also passes on its HTTP library's own errors.
-        reason = " ".join(str(error).split())
+        if isinstance(error, errors.LocalEntryNotFoundError) and offline:
+            return _download(hub_id, revision, *offline)
+        reason = " ".join(str(error).split()) + advice_on_locks(error)
         raise InputError(f"{hub_id} is not a folder, and downloading it failed: {reason}") from None

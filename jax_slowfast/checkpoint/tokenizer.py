@@ -32,7 +32,7 @@ AS_TEXT = "\ufdd0"
 
 The mark lies in the text itself, since that passes through chat templates and through lm-eval.
 """
-PIECE, JOINED = 65_536, 16
+CHUNK_CHARACTERS, TOKENS_PER_CUT = 65_536, 16
 """Characters that are counted at a time, and the most tokens that a cut between them may add."""
 
 
@@ -114,14 +114,20 @@ class Tokenizer:
 
     def is_longer(self, text: str, limit: int) -> bool:
         """Whether a long text surely has over `limit` tokens. Encoding it whole takes gigabytes."""
-        pieces = (text[start : start + PIECE] for start in range(0, len(text), PIECE))
-        counts = accumulate(len(self.encode(piece)) - JOINED for piece in pieces)
-        return len(text) > PIECE and any(count > limit for count in counts)
+        pieces = (
+            text[start : start + CHUNK_CHARACTERS]
+            for start in range(0, len(text), CHUNK_CHARACTERS)
+        )
+        counts = accumulate(len(self.encode(piece)) - TOKENS_PER_CUT for piece in pieces)
+        return len(text) > CHUNK_CHARACTERS and any(count > limit for count in counts)
 
     def encode_prompt(self, text: str, *, templated: bool = False) -> list[int]:
         """A chat template writes the BOS token itself, if its model wants one."""
         ids, opening = self.encode(text), [*self.opening_ids, *([] if templated else self._bos)]
         return ids if ids[: len(opening)] == opening else opening + ids
+
+    def encode_suffix(self, text: str) -> list[int]:
+        return [*self.encode(text), *self.closing_ids]
 
     def tokens_for(self, text: str) -> list[int]:
         """The single tokens that spell the text, as it is or after a space."""

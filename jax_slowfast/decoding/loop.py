@@ -33,7 +33,7 @@ from jax_slowfast.decoding.state import State, choose
 from jax_slowfast.errors import InputError
 from jax_slowfast.io.process import make_room_for_a_program
 from jax_slowfast.models.interface import MaskPredictor
-from jax_slowfast.models.transformer import Transformer, is_causal
+from jax_slowfast.models.transformer import Transformer, check_conventions
 
 
 def init(recipe: Recipe, canvas: Canvas, key: PRNGKeyArray | None = None) -> State:
@@ -68,7 +68,8 @@ def step(
     `store` is the KV cache. Under speculation, the pass may yield more commits.
     """
     _check_arguments(model, recipe, store)
-    make_room_for_a_program()  # Here, since each program that has the loop traces this once.
+    if isinstance(state.steps, jax.core.Tracer):  # Once for each program that has the loop.
+        make_room_for_a_program()
     # Without speculation, these are `state` and `recipe`, and `commit_all` is `commit`.
     drafted, drafted_recipe = speculation.with_drafts(recipe, state)
     blocks, targets = drafted_recipe.vmap(choose_targets)(drafted)
@@ -125,8 +126,8 @@ def _check_arguments(model: MaskPredictor, recipe: Recipe, store: KVCache | None
     _refuse_explicit_axes(model)
     if recipe.cache.uses_kv_cache != (store is not None):
         raise InputError("store must be the KV cache for this recipe: make it with init_store")
-    if is_causal(model) and not recipe.decoder.causality:
-        raise InputError("this network is causal: build the recipe with its model's conventions")
+    decoder = recipe.decoder
+    check_conventions(model, is_causal=bool(decoder.causality), is_shifted=decoder.shifted)
 
 
 def _refuse_explicit_axes(arrays: Any) -> None:

@@ -15,6 +15,7 @@ from jax_slowfast.checkpoint.writer import write
 from jax_slowfast.config.presets import load_settings
 from jax_slowfast.config.settings import Settings
 from jax_slowfast.config.values import plain
+from jax_slowfast.decoding.canvas import Canvas, lay_out
 from jax_slowfast.engine.generator import Generator
 from jax_slowfast.engine.request import Frame, Request, Result, field_for, samples_of
 from jax_slowfast.errors import InputError
@@ -128,7 +129,27 @@ class TextModel:
     ) -> list[int]:
         """The prompt's tokens, as `generate` would put them before the response."""
         return self._generator.encoder.prompt(
-            _request(prompt), raw=raw, continues=continue_final_message
+            _request(prompt), raw=raw, continues=continue_final_message, any_length=True
+        )
+
+    def lay_out(
+        self,
+        prompts: Iterable[Prompt],
+        gen_length: int,
+        *,
+        raw: bool = False,
+        context_width: int | None = None,
+    ) -> Canvas:
+        """The canvas that `generate` would fill, with suffixes and the model's closing tokens."""
+        requests, tokenizer = [*map(_request, prompts)], self._generator.checkpoint.tokenizer
+        if any(request.template for request in requests):
+            raise InputError("a canvas takes no template: give its texts with Canvas.keep")
+        return lay_out(
+            [self.encode(request, raw=raw) for request in requests],
+            gen_length,
+            tokenizer.mask_id,
+            suffixes=[tokenizer.encode_suffix(request.suffix) for request in requests],
+            context_width=context_width,
         )
 
     def decode(self, token_ids: Sequence[int] | ArrayLike) -> str:

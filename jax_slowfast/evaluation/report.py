@@ -9,7 +9,6 @@ from matplotlib.figure import Figure
 from matplotlib.font_manager import FontProperties, findfont, get_font
 from matplotlib.ticker import LogFormatter
 
-from jax_slowfast.evaluation.paired import wilson_interval
 from jax_slowfast.evaluation.wording import score_hides_repeats
 from jax_slowfast.io import tables
 from jax_slowfast.io.tables import Row
@@ -52,7 +51,7 @@ def markdown(model: str, tasks: Mapping[str, Sequence[Row]]) -> str:
     stops = {figures["settings"]["early_stop"] for _, figures in rows if figures["steps"]}
     notes = [
         LEGEND,
-        any(_interval(figures) for _, figures in rows) and ALIKE,
+        any(figures.get("interval") for _, figures in rows) and ALIKE,
         any(_other_filters(figures) for _, figures in rows) and FILTERS,
         any(figures["repeats"] is not None for _, figures in rows) and WORDING,
         any("pass_at_k" in figures for _, figures in rows) and ATTEMPTS,
@@ -83,7 +82,7 @@ def plot(tasks: Mapping[str, Sequence[Row]], path: Path) -> None:
         for number, figures in enumerate(configs):
             scale = 100 if figures["is_share"] else 1
             score, error = figures["score"] or 0, figures["stderr"] or 0
-            low, high = _interval(figures) or (score - error, score + error)
+            low, high = figures.get("interval") or (score - error, score + error)
             axes.errorbar(
                 figures["speed_up"] or math.nan,
                 scale * score,
@@ -93,6 +92,8 @@ def plot(tasks: Mapping[str, Sequence[Row]], path: Path) -> None:
                 label=f" {_drawable(configs, number)}",  # One that starts with _ would be left out.
             )
         unit = " (%)" if configs[0]["is_share"] else ""
+        if _other_filters(configs[0]):
+            unit = f" under {configs[0]['metric'].rpartition(',')[2]}{unit}"
         axes.set(xlabel=f"speed-up over {_drawable(configs, 0)}", ylabel=f"score{unit}")
         if not any(figures["speed_up"] for figures in configs):
             axes.set_xlim(1, 10)  # A log scale needs a positive range.
@@ -130,7 +131,7 @@ def _cells(task: str, figures: Row) -> dict[str, str]:
     score = " ± ".join(
         f"{scale * figures[name]:.2f}" for name in ("score", "stderr") if figures[name] is not None
     )
-    if interval := _interval(figures):
+    if interval := figures.get("interval"):
         score = "{:.2f} ({:.2f} to {:.2f})".format(
             *(100 * x for x in (figures["score"], *interval))
         )
@@ -163,13 +164,6 @@ def _cells(task: str, figures: Row) -> dict[str, str]:
         "published score": f"{published['score']:.2f}" if published else "",
         "published canvas tokens/s": _number(published and published["tokens_per_second"]),
     }
-
-
-def _interval(figures: Row) -> tuple[float, float] | None:
-    """For a share whose rows all score alike, where a standard error of 0 would claim certainty."""
-    if figures["is_share"] and figures["score"] is not None and not figures["stderr"]:
-        return wilson_interval(figures["score"], figures["rows"])
-    return None
 
 
 def _other_filters(figures: Row) -> dict[str, float]:

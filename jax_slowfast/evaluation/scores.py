@@ -15,6 +15,7 @@ from lm_eval.filters import build_filter_ensemble
 
 from jax_slowfast.errors import InputError
 from jax_slowfast.evaluation.attempts import ballot, majority_vote, pass_at_k
+from jax_slowfast.evaluation.paired import wilson_interval
 from jax_slowfast.evaluation.prompt_set import Problem
 from jax_slowfast.evaluation.requests import response_of
 from jax_slowfast.evaluation.tasks.benchmarks import Benchmark
@@ -95,6 +96,12 @@ class Scores:
             return self.benchmark.metric
         return next(filter(self.by_row, self._values), next(iter(self._values)))
 
+    def other_filters(self) -> list[str]:
+        """Of the main metric."""
+        metric, _, main = self.main_metric().rpartition(",")
+        names = (key.rpartition(",") for key in self._values)
+        return [name for other, _, name in names if other == metric and name != main]
+
     def by_row(self, key: str) -> list[float]:
         return [*map(statistics.fmean, self._attempts(key))]
 
@@ -123,6 +130,9 @@ class Scores:
             "metrics": metrics,
             "subtasks": subtasks,
         }
+        # Where all rows score alike, a standard error of 0 would claim certainty.
+        if figures["is_share"] and not figures["stderr"]:
+            figures["interval"] = wilson_interval(statistics.fmean(rows), len(rows))
         if self.n > 1 and attempts:
             figures["pass_at_k"] = pass_at_k(attempts)
             figures["majority_vote"] = majority_vote(attempts, self._ballots[main])

@@ -3,14 +3,15 @@
 import csv
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from itertools import islice, tee
 from typing import Any, NamedTuple
 
 from jax_slowfast.errors import InputError
 
-TITLE_LINES = 10
-"""The header is looked for among so many lines."""
+HEAD_LINES, TITLE_ROWS = 200, 6
+"""So many lines are read to find the layout, and the header is among so many of their rows."""
 
 
 class Cells(dict[str, Any]):
@@ -28,39 +29,37 @@ def column_name(header: str) -> str:
     return re.sub(r"[ -]", "_", header.strip().casefold())
 
 
-def find_layout(lines: Sequence[str], delimiters: str, wanted: Collection[str]) -> Layout | None:
-    """By the first line that names a wanted column, under nothing but narrower lines."""
-    wanted = {*map(column_name, wanted)}
-    for number, line in enumerate(lines):
-        for delimiter in delimiters:
-            above = [_filled(title, delimiter) for title in lines[:number]]
-            cells = _filled(line, delimiter)
-            is_apart = not (above and above[-1]) or max(map(len, above)) < len(cells)
-            if is_apart and wanted.intersection(map(column_name, cells)):
-                return Layout(delimiter, number)
+def layout_of_table(
+    head: Sequence[str], name: str, delimiters: str, needed: Sequence[str]
+) -> Layout:
+    """The header names a needed column. Failing that, it is the first row."""
+    for delimiter in delimiters:
+        if header := _header_among(_rows_in(head, delimiter), name, needed):
+            return Layout(delimiter, header.line)
+    splitting = (d for d in delimiters for row in _rows_in(head, d)[:1] if len(row.filled) > 1)
+    return Layout(next(splitting, delimiters[0]))
+
+
+def layout_of_text(head: Sequence[str], name: str, needed: Sequence[str]) -> Layout | None:
+    """None for a file that has a prompt on each line, which may hold tabs or the word "prompt"."""
+    rows = _rows_in(head, "\t")
+    header = _header_among(rows, name, needed)
+    # A spreadsheet pads a title with tabs, and a column's name is no sentence.
+    is_padded = header and all(len(row.cells) > 1 for row in rows[: rows.index(header)])
+    if header and is_padded and not any(cell.endswith((":", ".")) for cell in header.filled):
+        return Layout("\t", header.line)
+    for delimiter in ",;":
+        first = _rows_in(head, delimiter)[:1]
+        are_names = first and all(re.fullmatch(r"\w[\w -]*", cell) for cell in first[0].filled)
+        if are_names and _header_among(first, name, needed):
+            return Layout(delimiter)
+    has_title = any(row.line > 1 and _names(row, needed) for row in rows[1:2])
+    if header or has_title or any(_heads_a_table(rows[n:]) for n in range(3)):
+        raise InputError(
+            f"{name} looks like a table with no header on its first line that names {needed[0]}: "
+            "give it one or use --prompt-field or, if each line is a prompt, save it as .jsonl"
+        )
     return None
-
-
-def plain_layout(lines: Sequence[str], delimiters: str) -> Layout:
-    """With the first line as the header, and the first delimiter that splits it."""
-    header = next(filter(str.strip, lines), "")
-    return Layout(next((d for d in delimiters if len(_filled(header, d)) > 1), delimiters[0]))
-
-
-def is_plainly_a_header(lines: Sequence[str], layout: Layout) -> bool:
-    """For a file that may as well hold prose, in which a line can have the word "prompt"."""
-    cells = _filled(lines[layout.skipped], layout.delimiter)
-    if layout.delimiter == "\t" and len(cells) > 1:
-        return all(re.fullmatch(r"[^?!]{1,60}", cell) for cell in cells)
-    is_first = not any(map(str.strip, lines[: layout.skipped]))
-    return is_first and all(re.fullmatch(r"\w+", cell) for cell in cells) and ", " not in lines[0]
-
-
-def looks_like_a_table(lines: Sequence[str]) -> bool:
-    """Whether short names stand over rows with as many tabs."""
-    lines = [*filter(str.strip, lines)]
-    is_even = len(lines) > 1 and len({line.count("\t") for line in lines}) == 1
-    return is_even and bool(re.fullmatch(r"[\w -]{0,40}(\t[\w -]{1,40})+", lines[0]))
 
 
 def rows(
@@ -98,9 +97,51 @@ def rows(
         ) from None
 
 
-def _filled(line: str, delimiter: str) -> list[str]:
-    cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-    return [*filter(str.strip, cells)]
+class _Row(NamedTuple):
+    line: int
+    """How many lines come before it."""
+    cells: list[str]
+
+    @property
+    def filled(self) -> list[str]:
+        return [*filter(str.strip, self.cells)]
+
+
+def _rows_in(head: Sequence[str], delimiter: str) -> list[_Row]:
+    """Those that are not blank. A quoted cell may take several lines."""
+    reader = csv.reader((f"{line}\n" for line in head), delimiter=delimiter)
+    rows, line = [], 0
+    with suppress(csv.Error):  # It is reported when the rows are read.
+        for cells in reader:
+            rows.append(_Row(line, cells))
+            line = reader.line_num
+    return [row for row in rows if row.filled]
+
+
+def _names(row: _Row, needed: Sequence[str]) -> bool:
+    headers = {column_name(cell.strip(' "')) for cell in row.cells}
+    return not headers.isdisjoint(map(column_name, needed))
+
+
+def _header_among(rows: Sequence[_Row], name: str, needed: Sequence[str]) -> _Row | None:
+    """The row that names a needed column, with nothing above it but narrower titles."""
+    found = [
+        row
+        for n, row in enumerate(rows[:TITLE_ROWS])
+        if _names(row, needed) and all(len(title.filled) < len(row.filled) for title in rows[:n])
+    ]
+    if len(found) > 1:
+        lines = " or ".join(f"line {row.line + 1}" for row in found)
+        raise InputError(f"the header of {name} could be {lines}: delete what stands above it")
+    return next(iter(found), None)
+
+
+def _heads_a_table(rows: Sequence[_Row]) -> bool:
+    """Whether short names stand over rows that have as many cells."""
+    if len(rows) < 2 or len({len(row.cells) for row in rows[: max(2, len(rows) - 1)]}) > 1:
+        return False  # The last may be cut off.
+    names = rows[0].filled
+    return len(names) > 1 and all(len(n) <= 40 and not n.endswith((":", ".")) for n in names)
 
 
 def _header(cells: list[str], name: str) -> list[str]:

@@ -11,6 +11,7 @@ import filelock
 
 from jax_slowfast.errors import InputError
 
+NO_LOCKS = errno.ENOLCK, errno.EOPNOTSUPP
 HELD = ExitStack()
 """The locks of the running command, which lets them go when it ends."""
 
@@ -50,7 +51,13 @@ def acquired(file: Path, seconds: float) -> filelock.BaseFileLock:
     try:
         lock.acquire()
     except OSError as error:
-        if error.errno not in (errno.ENOLCK, errno.EOPNOTSUPP):
+        if error.errno not in NO_LOCKS:
             raise
         (lock := filelock.SoftFileLock(file.with_suffix(".held.lock"), seconds)).acquire()
     return lock
+
+
+def advice_on_locks(error: Exception) -> str:
+    """For an error from Hugging Face's libraries, which lock their cache themselves."""
+    has_no_locks = isinstance(error, OSError) and error.errno in NO_LOCKS
+    return "; that disk has no file locks, so set HF_HOME to a local one" if has_no_locks else ""

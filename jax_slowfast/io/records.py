@@ -15,7 +15,7 @@ from jax_slowfast.io.text import ENCODING, not_utf8, parse_json, read_json, read
 
 MAX_LINE = 4 * 2**20
 """Characters in one line or cell, far more than any model's context holds."""
-DELIMITERS = {".csv": ",;\t", ".tsv": "\t,;", ".txt": "\t,;"}
+DELIMITERS = {".csv": ",;\t", ".tsv": "\t,;"}
 """The likeliest first."""
 
 Records = Iterator[tuple[str, Any]]
@@ -27,44 +27,47 @@ def records(path: Path, name: str, needed: Sequence[str], known: Collection[str]
     A row has one of the `needed` fields at least, and bare text goes under the first. A table's
     headers may spell these and the `known` ones in any case.
     """
-    kind = path.suffix.lower()
+    kind, text_field = path.suffix.lower(), next(iter(needed), "prompt")
     if kind in (".xlsx", ".xls", ".ods"):
         raise InputError(f"{name} is a spreadsheet: save it as CSV in UTF-8")
     if kind in (".gz", ".zip", ".zst", ".bz2", ".xz"):
         raise InputError(f"{name} is compressed: unpack it first")
     if kind == ".parquet":
-        return _respelt(_parquet(path, name), name, [*needed, *known])
-    if kind not in DELIMITERS:
-        return (_json_array if kind == ".json" else _json_lines)(path, name, needed[0])
+        return _respelt(_parquet(path, name), name, needed, known)
+    if kind not in (".txt", *DELIMITERS):
+        return (_json_array if kind == ".json" else _json_lines)(path, name, text_field)
 
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
-    head = list(islice(_lines(path, name), delimited.TITLE_LINES))
-    layout = delimited.find_layout(head, DELIMITERS[kind], needed)
-    if kind == ".txt" and not (layout and delimited.is_plainly_a_header(head, layout)):
-        if delimited.looks_like_a_table(head):
-            raise InputError(
-                f"{name} looks like a table with no column {needed[0]}: if it is one, name the "
-                "column so or give --prompt-field, and if each line is a prompt, use .jsonl"
-            )
-        return _text(path, name, needed[0])
-    layout = layout or delimited.plain_layout(head, DELIMITERS[kind])
+    head = list(islice(_lines(path, name), delimited.HEAD_LINES))
+    if kind == ".txt":
+        layout = delimited.layout_of_text(head, name, needed or [text_field])
+    else:
+        layout = delimited.layout_of_table(head, name, DELIMITERS[kind], needed)
+    if layout is None:
+        return _text(path, name, text_field)
     rows = delimited.rows(_lines(path, name), head, name, layout)
-    return _respelt(rows, name, [*needed, *known])
+    return _respelt(rows, name, needed, known)
 
 
-def _respelt(rows: Records, name: str, fields: Collection[str]) -> Records:
-    """With headers spelt as the fields that they stand for. One that is spelt so already wins."""
-    spellings = {delimited.column_name(field): field for field in fields}
+def _respelt(rows: Records, name: str, needed: Sequence[str], known: Collection[str]) -> Records:
     names: dict[str, str] = {}
     for place, row in rows:
-        for header in (header for header in row if header not in names):
-            field = spellings.get(delimited.column_name(header), header)
-            if header in fields or field in row:
-                field = header
-            if twin := next((other for other in names if names[other] == field), None):
-                raise InputError(f"{name} has two columns for {field}: {twin!r} and {header!r}")
-            names[header] = field
+        if row.keys() - names.keys():
+            # Where one is there as it is spelt, a column such as Messages only passes through.
+            sought = [] if row.keys() & needed else needed
+            names = _fields_for([*row], [*sought, *known], name)
         yield place, type(row)((names[header], value) for header, value in row.items())
+
+
+def _fields_for(headers: Sequence[str], fields: Collection[str], name: str) -> dict[str, str]:
+    """The field that each header stands for. One that is spelt as the field wins."""
+    names = dict(zip(headers, headers, strict=True))
+    for field in (field for field in fields if field not in headers):
+        alike = [h for h in headers if delimited.column_name(h) == delimited.column_name(field)]
+        if len(alike := [header for header in alike if header not in fields]) > 1:
+            raise InputError(f"{name} has two columns for {field}: {alike[0]!r} and {alike[1]!r}")
+        names |= dict.fromkeys(alike, field)
+    return names
 
 
 def _json_array(path: Path, name: str, field: str) -> Records:

@@ -55,9 +55,7 @@ class InputFile:
         needed = [self.prompt_field] if self.prompt_field else PROMPT_FIELDS
         # A column that only passes through keeps its spelling.
         settings = [*OPTIONS, *ALIASES, "do_sample"] if self.settings else []
-        rows = records(
-            self.path, self.name, needed, ["id", "stop", "suffix", "template", *settings]
-        )
+        rows = records(self.path, self.name, needed, ["id", "stop", "suffix", *settings])
         for index, (place, fields) in enumerate(rows):
             try:
                 row = self._row(fields, index, isinstance(fields, Cells))
@@ -77,9 +75,10 @@ class InputFile:
             extras = {"id": fields["custom_id"], "custom_id": fields["custom_id"], **fields["body"]}
             field = field and field.removeprefix("body.")
         given = _take_prompt(extras, field, is_table)
-        if _is_template(template := _read("template", extras.get("template"), is_table)):
-            given["template"] = template
-            del extras["template"]
+        for header in [name for name in extras if name.casefold() == "template"]:
+            if _is_template(template := _read("template", extras[header], is_table)):
+                given["template"] = template
+                del extras[header]
         # A table has null where a row leaves a field out.
         for name in ("id", "stop", "suffix"):
             if (value := extras.pop(name, None)) is not None:

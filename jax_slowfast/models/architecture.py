@@ -104,6 +104,8 @@ class Architecture:
     causal_block: int | None = None
     """A position sees its own block and those before it: 1 is causal, and None bidirectional.
     This is the mask of a plain call. The loop takes its own from the settings."""
+    shifted: bool = False
+    """It was trained to predict position i at i - 1. Only checked against the conventions."""
 
     def __post_init__(self) -> None:
         if self.head_dim and self.head_dim % 2:

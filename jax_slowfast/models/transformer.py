@@ -12,6 +12,7 @@ from flax import nnx
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
+from jax_slowfast.errors import InputError
 from jax_slowfast.models.architecture import Architecture, LayerSpec
 from jax_slowfast.models.hardware import Hardware
 from jax_slowfast.models.kernels.padded import Keys, attend
@@ -256,6 +257,12 @@ def abstract_model(
     return jax.tree.map_with_path(cast, model)
 
 
-def is_causal(model: object) -> bool:
-    """Whether its own attention is causal, by token or by block. Another model cannot tell."""
-    return isinstance(model, Transformer) and model.architecture.causal_block is not None
+def check_conventions(model: object, *, is_causal: bool, is_shifted: bool) -> None:
+    """Refuses to run a network as a plainer kind than it is. A user's own model cannot tell."""
+    if not isinstance(model, Transformer):
+        return
+    advice = "give its own conventions, model.conventions"
+    if model.architecture.causal_block and not is_causal:
+        raise InputError(f"this network is causal, and the conventions are not: {advice}")
+    if model.architecture.shifted and not is_shifted:
+        raise InputError(f"this network's logits are shifted, and the conventions' not: {advice}")

@@ -65,7 +65,6 @@ class Conversation:
     def _fitted(self, text: str) -> tuple[list[Message], Request]:
         """The latest turns that fit before this message, and the request that they make."""
         closing = self._generator.checkpoint.tokenizer.closing_ids
-        self._generator.encoder.check_size(Request(text))
         for start in range(0, len(self._history) + 1, 2):
             history = self._history[start:]
             messages = [*self._system, *history, {"role": "user", "content": text}]

@@ -155,7 +155,7 @@ class ServedModel:
             continues = settings.continue_final_message
             ids = generator.encoder.prompt(request, raw=not chat, continues=continues)
         tokenizer = generator.checkpoint.tokenizer
-        after = len(tokenizer.encode(request.suffix)) + len(tokenizer.closing_ids)
+        after = len(tokenizer.encode_suffix(request.suffix))
         check(len(ids) + after, limit, "tokens")
         return replace(request, prompt=None, messages=None, prompt_ids=ids)
 

@@ -20,7 +20,7 @@ from jax_slowfast.decoding.canvas import Canvas, checked_tokens
 from jax_slowfast.engine.likelihood.masking import LEAST_RATE
 from jax_slowfast.errors import InputError
 from jax_slowfast.models.interface import Conventions, MaskPredictor
-from jax_slowfast.models.transformer import Transformer, is_causal
+from jax_slowfast.models.transformer import Transformer, check_conventions
 from jax_slowfast.samplers.base import surest
 
 
@@ -119,7 +119,10 @@ def _filled(
     lengths: Int[Array, " B"] | None,
 ) -> tuple[Canvas, Bool[Array, "B G"]]:
     """The canvas with the response in it, and the positions to score."""
-    if conventions.causality or is_causal(network):
+    check_conventions(
+        network, is_causal=bool(conventions.causality), is_shifted=conventions.shifted
+    )
+    if conventions.causality:
         raise InputError(
             "these losses are for bidirectional models: a block-causal or autoregressive one "
             "must see clean text before each block"

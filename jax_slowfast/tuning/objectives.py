@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from itertools import groupby
@@ -18,6 +19,8 @@ if TYPE_CHECKING:  # Agreement needs no harness.
 Answer = Callable[[Sequence[Request], Settings], list[Result]]
 Outcome = float | str | None
 """A score from 0 to 1, or a digest of the answer. None where a request failed."""
+
+log = logging.getLogger(__name__)
 
 
 class Objective(Protocol):
@@ -65,6 +68,8 @@ class TaskScore:
 
     def __init__(self, prompt_sets: Sequence[PromptSet], plain: Settings) -> None:
         self.measure = "score on " + ", ".join(prompts.name for prompts in prompt_sets)
+        self._named: set[str] = set()
+        """The tasks whose filter a notice has named."""
         self._problems: list[tuple[PromptSet, Problem]] = []
         self.requests: list[list[Request]] = []
         for prompts in prompt_sets:
@@ -93,6 +98,12 @@ class TaskScore:
         scorer = Scores(prompts.benchmark)
         samples = list(scorer.add((self._problems[row][1] for row in rows), answers))
         scores = scorer.by_row(scorer.main_metric())
+        if prompts.name not in self._named and (others := scorer.other_filters()):
+            self._named.add(prompts.name)
+            log.warning(
+                "%s is scored by %s; slowfast evaluate also shows %s, which may differ widely",
+                *(prompts.name, scorer.main_metric(), " and ".join(others)),
+            )
         if not (scores and all(0 <= score <= 1 for score in scores)):
             raise InputError(f"{prompts.name} has no score from 0 to 1 for each row")
         return [None if "error" in s else score for s, score in zip(samples, scores, strict=True)]

@@ -123,7 +123,8 @@ def test_sigterm_leaves_nothing(tmp_path, monkeypatch):
 
 
 def test_a_full_disk_is_told_in_one_line(tmp_path):
-    command = 'ulimit -f 40; exec "$0" -m jax_slowfast.convert demo "$1"'
+    # Without -B, Python would leave its own cached bytecode cut short.
+    command = 'ulimit -f 40; exec "$0" -B -m jax_slowfast.convert demo "$1"'
     ended = subprocess.run(
         ["sh", "-c", command, sys.executable, tmp_path / "out"], capture_output=True, text=True
     )
@@ -230,12 +231,14 @@ def test_a_hub_id_fetches_the_config_first_and_then_one_revision(tmp_path, monke
 
 def test_offline_a_listed_file_may_lack_unless_it_is_needed(tmp_path, monkeypatch):
     snapshot = shutil.copytree(REFERENCE / "dream-tiny", tmp_path / "0123abc")
-    lacking = {"vocab.json", "merges.txt", "special_tokens_map.json", "model.safetensors"}
+    lacking = {"vocab.json", "merges.txt", "model.safetensors", "adapter_config.json"}
 
     def offline(repo_id, *, allow_patterns, **_):
         """As the hub's client does, once it has cached a listing of the repository."""
         if missing := lacking.intersection(allow_patterns):
-            raise FileNotFoundError(f"the cached snapshot lacks {missing}")
+            raise huggingface_hub.errors.LocalEntryNotFoundError(
+                f"the cached snapshot lacks {missing}"
+            )
         return str(snapshot)
 
     monkeypatch.setattr(huggingface_hub, "snapshot_download", offline)

@@ -1,11 +1,15 @@
 """Users' text stays text, and is refused early where it is far too long."""
 
+import logging
+import shutil
+
 import pytest
-from support import add_tokens, edit_json
+from support import add_tokens, edit_json, publish
 
 import jax_slowfast as sf
 from jax_slowfast.checkpoint.reader import Checkpoint
-from jax_slowfast.checkpoint.tokenizer import PIECE, Tokenizer
+from jax_slowfast.checkpoint.source import DEMO_FOLDER
+from jax_slowfast.checkpoint.tokenizer import CHUNK_CHARACTERS, Tokenizer
 from jax_slowfast.engine.request import Continuation
 from jax_slowfast.evaluation.requests import RequestBuilder
 
@@ -81,10 +85,25 @@ def test_a_huge_text_is_refused_without_tokenising_it(make, monkeypatch):
     request = make("Tom has 9 coins. " * 240_000)
     run = model.score_many if isinstance(request, Continuation) else model.generate_many
     (result,) = run([request], sf.Settings())
-    assert result.error_code == "context_length_exceeded" and sum(seen) <= PIECE
+    assert result.error_code == "context_length_exceeded" and sum(seen) <= CHUNK_CHARACTERS
 
 
 def test_a_long_text_of_few_tokens_is_not_taken_for_too_long():
     tokenizer, text = Checkpoint("demo").tokenizer, " Tom has 9 coins." * 10_000
     count = len(tokenizer.encode(text))
     assert not tokenizer.is_longer(text, count) and tokenizer.is_longer(text, count - 100)
+
+
+def test_a_models_own_canvas_has_its_closing_token(tmp_path):
+    sizes = {"vocab_size": 200, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1}
+    sizes |= {"num_attention_heads": 2, "cls_token_id": 5, "sep_token_id": 6}
+    model = sf.load(publish(tmp_path / "bert", "modernbert", sizes))
+    canvas, mask = model.lay_out([sf.Request("w1", suffix="w2")], 2), model.conventions.mask_id
+    assert canvas.tokens[0][canvas.positions[0].argsort()].tolist() == [5, 1, mask, mask, 2, 6]
+
+
+def test_a_base_model_with_a_template_gets_a_notice(tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("jax_slowfast"), "propagate", True)
+    for name in ("Toy-Instruct", "Toy-Base-7B"):
+        sf.load(shutil.copytree(DEMO_FOLDER, tmp_path / "code-base" / name)).encode("Hi")
+        assert ("--raw leaves it out" in caplog.text) == ("Base" in name)

@@ -320,6 +320,7 @@ def test_a_full_disk_keeps_the_rows_for_resume(whole):
     code = f"""
 import resource, sys
 from jax_slowfast import generate
+sys.dont_write_bytecode = True  # It would be cut short, and stay so.
 resource.setrlimit(resource.RLIMIT_FSIZE, ({len(whole) // 2}, -1))
 sys.exit(generate.main())
 """

@@ -67,6 +67,39 @@ CASES = [
         '"2023-02-29" "1900-02-29"',
     ),
     (STRING | {"format": "date-time"}, '"2024-02-29T10:00:00Z"', '"2023-02-29T10:00:00Z"'),
+    (STRING | {"format": "ipv6"}, '"::1" "::ffff:192.168.0.1"', '"::ffff:192.168.0.256"'),
+    (STRING | {"maxLength": 2**63 - 1}, '"a"', "1"),
+    ({"type": "array", "maxItems": 2**63 - 1}, f"[{2**256},15e3,-0.0,1e308]", "[1e]"),
+    (STRING | {"format": "email", "pattern": "@b[.]c$"}, '"a@b.c"', '"a,@b.c" "a@b.d"'),
+    (STRING | {"pattern": r"(?i)^a\pL$"}, '"Aé" "ab"', '"xb" "a1"'),
+    (
+        DRAFT_4
+        | OBJECT
+        | {
+            "properties": {
+                "k": {"const": 1},
+                "n": NUMBER | {"minimum": 0, "exclusiveMinimum": True},
+            }
+        },
+        '{"k":1,"n":1}',
+        '{"k":2} {"n":0}',
+    ),
+    (
+        DRAFT_4
+        | {
+            "definitions": {"a": {"id": "#a", "type": "null"}},
+            "type": "array",
+            "items": {"$ref": "#a"},
+        },
+        "[null]",
+        "[1]",
+    ),
+    (
+        OBJECT
+        | {"properties": {"a": STRING | {"required": True, "title": None}}, "required": ["a", "a"]},
+        '{"a":""}',
+        "{}",
+    ),
     (STRING | {"format": "colour"}, '"red"', "1"),
     (STRING, r'"caf\u00e9" "\/\u00E9" "\ud83d\ude00" "😀" ""', r'"\x" "\ud83d"'),
     (STRING | {"minLength": 2, "maxLength": 2}, r'"\u00e9\n" "\ud83d\ude00a"', r'"\u00e9" "abc"'),
@@ -216,6 +249,7 @@ def test_an_object_may_have_more_properties_than_the_grammar_has_bits():
     ("schema", "valid", "invalid", "cause"),
     [
         ({"type": "array", "uniqueItems": True}, "[1,2]", "[1,1]", "non-unique"),
+        (INTEGER | {"multipleOf": 123456789}, "246913578", "1", "multiple"),
         ({"oneOf": [NUMBER, INTEGER]}, "1.5", "1", "oneOf"),
         ({"type": "array", "contains": STRING}, '[1,"a"]', "[1]", "None of"),
         ({"properties": {"a": {"pattern": r"^(?=.*\d)"}}}, '{"a":"b1"}', '{"a":"b"}', "at /a, "),

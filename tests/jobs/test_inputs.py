@@ -237,10 +237,34 @@ def test_a_tables_headers_match_in_any_case(tmp_path, name):
 
 
 def test_lines_of_prose_are_not_taken_for_a_table_and_a_doubt_is_named(tmp_path):
-    lines = ["Be prompt, prompt, prompt", "", "prompt", "Translate:\tHello"]
+    lines = ["Be prompt, prompt, prompt", "", "Translate:\tHello", "prompt"]
     rows = read(tmp_path, "a.txt", "\n".join(lines))
     assert [row.request.prompt for row in rows] == [*filter(None, lines)]
     table = "Question\tAnswer\nWhy?\tBecause"
-    with pytest.raises(InputError, match="looks like a table with no column prompt"):
+    with pytest.raises(InputError, match="looks like a table with no header"):
         read(tmp_path, "a.txt", table)
     assert read(tmp_path, "a.txt", table, "question")[0].request.prompt == "Why?"
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "expected"),
+    [
+        ("a.csv", 'id,"Expected\nanswer",prompt,notes\n1,4,Why?,\n', ["Why?"]),
+        ("a.csv", "prompt,Messages\nWhy?,3", ["Why?"]),
+        ("a.txt", "ID\tPrompt\tCorrect?\n1\tWhy?\tyes", ["Why?"]),
+        ("a.txt", "Row ID;Prompt\n1;Why?", ["Why?"]),
+        ("a.txt", "\tWhy?\n\tHow?", ["\tWhy?", "\tHow?"]),
+        ("a.txt", "Say:\tone\nSay:\ttwo", ["Say:\tone", "Say:\ttwo"]),
+        ("a.csv", "kind,text\r\r\nprompt,Why?\r\r\nprompt,How?", "no prompt"),
+        ("a.csv", "Prompt,\nid,prompt\n1,Why?", "could be line 1 or line 2"),
+        ("a.txt", "A joke\nA poem\nDefine:\tprompt\nDefine:\tcat", "looks like a table"),
+        ("a.txt", 'Mine\t\nID\tQuestion (EN)\n1\t"Why\nso?"', "looks like a table"),
+        ("a.txt", "Title\n\nprompt\nWhy?", "looks like a table"),
+    ],
+)
+def test_no_line_is_taken_for_the_header_by_a_guess(tmp_path, name, text, expected):
+    if isinstance(expected, str):
+        with pytest.raises(InputError, match=expected):
+            read(tmp_path, name, text)
+    else:
+        assert [row.request.prompt for row in read(tmp_path, name, text)] == expected

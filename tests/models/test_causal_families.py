@@ -94,13 +94,13 @@ def test_a_copy_remembers_its_variant(tmp_path, layout):
 
 
 def test_where_nothing_tells_the_attention_the_variant_is_asked_for(tmp_path):
-    source = str(publish(tmp_path / "renamed", "a2d-qwen3", A2D_SIZES))
+    source = str(publish(tmp_path / "mdlm" / "models" / "renamed", "a2d-qwen3", A2D_SIZES))
     with pytest.raises(sf.InputError, match="give --variant mdlm or --variant bd3lm"):
         sf.load(source)
     copy = tmp_path / "copy"
     assert convert.main([source, str(copy), "--variant", "mdlm"]) == 0
     adapter = save_adapter(tmp_path / "bd3lm", {"model.norm.weight": np.ones(24, np.float32)})
-    with pytest.raises(sf.InputError, match="is mdlm, and its adapter another"):
+    with pytest.raises(sf.InputError, match="and its adapter disagree"):
         sf.load(copy, adapter=adapter)
     edit_json(copy / "config.json", slowfast_variant=...)  # As earlier releases converted it.
     assert Checkpoint(str(copy)).family.causality is None

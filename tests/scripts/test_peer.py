@@ -37,12 +37,10 @@ def test_the_peer_follows_a_suffix_window_and_stops_early(preset):
     from scripts.benchmarks.peer.model import Model
     from scripts.benchmarks.peer.samplers import Generation
 
-    (model, conventions), prompts = (
-        tiny("llada-tiny"),
-        [trace["prompt_ids"] for trace in TRACES[:6]],
-    )
+    model, conventions = tiny("llada-tiny")
+    prompts = [trace["prompt_ids"] for trace in TRACES[:6]]
     settings = load_settings(preset).override({"gen_length": 60, "block_length": 16})
-    states = sample(model, conventions, prompts, **settings.given)
+    states = sample(model, conventions, prompts, **settings.given, early_stop=True)
     assert any(state.masked.any() for state in states)
     peer, options = Model(model, 512), resolved(conventions, **settings.given).in_force()
     for prompt, state in zip(prompts, states, strict=True):

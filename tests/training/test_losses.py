@@ -113,14 +113,14 @@ def test_mistakes_are_named():
     assert jnp.isnan(found).any(1).tolist() == [True, False]
 
 
-@pytest.mark.parametrize("name", ["sdar-tiny", "nemotron-tiny"])
-def test_a_causal_network_is_refused_whatever_the_conventions_say(name):
+@pytest.mark.parametrize("name", ["sdar-tiny", "nemotron-tiny", "dream-tiny"])
+def test_a_causal_or_shifted_network_is_refused_under_plain_conventions(name):
     (network, _, canvas), conventions = inputs(name), sf.Conventions(mask_id=198)
     for loss in (sf.diffusion_loss, sf.elbo, sf.token_log_probs):
-        with pytest.raises(sf.InputError, match="for bidirectional models"):
+        with pytest.raises(sf.InputError, match="give its own conventions"):
             loss(network, conventions, canvas, RESPONSE, jax.random.key(0))
     recipe = sf.Recipe.build(sf.Settings(sampler="threshold", gen_length=4), conventions)
-    with pytest.raises(sf.InputError, match="this network is causal"):
+    with pytest.raises(sf.InputError, match="give its own conventions"):
         sf.sample(network, recipe, canvas)
 
 

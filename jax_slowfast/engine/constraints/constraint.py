@@ -24,7 +24,7 @@ if TYPE_CHECKING:  # Loaded on first use, so that a run without a constraint nee
 BUILDING = {"max_items_in_row": 50_000, "step_max_items": 2_000_000, "step_lexer_fuel": 20_000_000}
 """llguidance's limits, at which a bitmask takes about a second."""
 FOLLOWING = BUILDING | {"initial_lexer_fuel": 10**12}
-"""Reading an answer burns the fuel for building, which a grammar is known to need little of."""
+"""Each token that is read also uses up that fuel, so its limit goes once a trial has passed."""
 
 
 @dataclass(frozen=True)

@@ -17,13 +17,23 @@ from typing import Any
 
 from jsonschema_rs import CanonicalSchema, canonicalize, is_valid
 from jsonschema_rs import canonical as views
+from llguidance import LLMatcher
 
 from jax_slowfast.engine.constraints import json_strings as strings
-from jax_slowfast.engine.constraints.json_numbers import INFINITY, Range, any_of, integers, numbers
-from jax_slowfast.engine.constraints.json_objects import Member, object_rules
+from jax_slowfast.engine.constraints.json_numbers import (
+    INFINITY,
+    Range,
+    any_number,
+    any_of,
+    integers,
+    numbers,
+)
+from jax_slowfast.engine.constraints.json_objects import Member, Members, object_rules
 from jax_slowfast.errors import InputError
 
 MOST_RULES = 4000
+LARGEST_STEP = 10_000
+"""Of a `multipleOf` that the automaton follows. It takes a state for each remainder."""
 # White space is bounded, since a model that is kept from its own words may write nothing else.
 SPACE = r"(?:[ \t]{1,2}|(?:\r?\n){1,2}[ \t]{0,32})?"
 PUNCTUATION = {
@@ -37,7 +47,10 @@ PUNCTUATION = {
 }
 LEAP_YEAR = "[0-9]{2}(0[48]|[2468][048]|[13579][26])|([02468][048]|[13579][26])00"
 LEAP_DAYS = f"^(({LEAP_YEAR})-|....-([^0]|0[^2]|02-[^2]|02-2[^9]))"
-LEAP_SECONDS = r"(:[0-5][0-9][.Zz+-]|23:59:60(\.[0-9]+)?[Zz])"
+LEAP_SECONDS = r"(:[0-5][0-9][.Zz+-]|23:59:60(\.[0-9]+)?([Zz]|[+-]00:00))"
+MAPPED_IPV4 = (
+    "^::([fF]{4}:)?" + r"\.".join(["(25[0-5]|2[0-4][0-9]|1[0-9]{2}|[1-9]?[0-9])"] * 4) + "$"
+)
 FORMATS = {
     **dict.fromkeys(["duration", "email", "hostname", "ipv4", "ipv6", "uri", "uuid"]),
     **{"date": LEAP_DAYS, "time": LEAP_SECONDS, "date-time": f"{LEAP_DAYS}.*{LEAP_SECONDS}"},
@@ -110,7 +123,9 @@ class _Writer:
             case views.IntegerView() | views.NumberView():
                 yield self._number(view)
             case views.ArrayView():
-                yield self._array(view.prefix_items, view.items, view.min_items, view.max_items)
+                yield self._array(
+                    view.prefix_items, view.items, view.min_items, _reachable(view.max_items)
+                )
             case views.ObjectView():
                 yield self._object(view)
             case views.MultiTypeView(kinds):
@@ -137,12 +152,12 @@ class _Writer:
             return self._array([], None, None, None)
         if kind == "object":
             member = Member(self._terminal(strings.of_length()), self._rule(None))
-            return self._members([], [], [member])
+            return self._members(Members(others=[member]))
         bodies = {
             "null": '"null"',
             "boolean": '"true" | "false"',
             "integer": integers(Range()),
-            "number": r"/-?(0|[1-9][0-9]{0,31})(\.[0-9]{1,32})?([eE][+-]?[0-2]?[0-9]{1,2})?/",
+            "number": any_number(),
             "string": strings.of_length(),
         }
         return self._terminal(bodies[kind])
@@ -156,14 +171,20 @@ class _Writer:
                 yield self._array(items, None, len(items), len(items))
             elif isinstance(value, dict):
                 members = [self._member(k, canonicalize({"const": v})) for k, v in value.items()]
-                yield self._members(members, [], [])
+                yield self._members(Members(required=members))
 
     def _string(self, view: views.StringView) -> str:
         name = next((name for name in view.formats if name in FORMATS), None)
-        if view.patterns or not name:
+        if not name:
             return self._terminal(_text(view))
-        lengths = {"minLength": view.min_length, "maxLength": view.max_length}
-        return self._by_llguidance(type="string", format=name, pattern=FORMATS[name], **lengths)
+        patterns = [{"pattern": p} for p in filter(None, [FORMATS[name], *view.patterns])]
+        lengths = {"minLength": view.min_length, "maxLength": _reachable(view.max_length)}
+        usual = self._by_llguidance(type="string", format=name, allOf=patterns or None, **lengths)
+        if usual is None:
+            return self._terminal(_text(view))
+        if name == "ipv6":  # llguidance lacks this form.
+            return f"{usual} | {self._terminal(f'{_text(view)} & {strings.matching(MAPPED_IPV4)}')}"
+        return usual
 
     def _number(self, view: views.IntegerView | views.NumberView) -> str:
         low = -INFINITY if view.minimum is None else Decimal(str(view.minimum))
@@ -173,16 +194,18 @@ class _Writer:
             values = Range(low, high, view.exclusive_minimum, view.exclusive_maximum)
             return self._terminal(numbers(values, max(steps, default=None)))
         step = math.lcm(*(step.as_integer_ratio()[0] for step in steps))
-        # llguidance holds its bounds as floats, and a step in 32 bits.
-        if 1 < step < 2**31 and max(abs(view.minimum or 0), abs(view.maximum or 0)) <= 2**53:
-            limits = {"minimum": view.minimum, "maximum": view.maximum}
-            return self._by_llguidance(type="integer", multipleOf=step, **limits)
-        return self._terminal(integers(Range(low, high)))
+        fits_a_float = max(abs(view.minimum or 0), abs(view.maximum or 0)) <= 2**53
+        limits = {"minimum": view.minimum, "maximum": view.maximum}
+        is_small = 1 < step <= LARGEST_STEP and fits_a_float
+        multiples = is_small and self._by_llguidance(type="integer", multipleOf=step, **limits)
+        return multiples or self._terminal(integers(Range(low, high)))
 
-    def _by_llguidance(self, **keywords: Any) -> str:
+    def _by_llguidance(self, **keywords: Any) -> str | None:
+        """A rule for a schema of one string or number, unless llguidance refuses it."""
         schema = {name: value for name, value in keywords.items() if value is not None}
-        schema["x-guidance"] = {"whitespace_flexible": False}
-        return self._define("simple", f"%json {json.dumps(schema)}")
+        body = f"%json {json.dumps(schema | {'x-guidance': {'whitespace_flexible': False}})}"
+        is_refused = body not in self._defined and LLMatcher.validate_grammar(f"start: {body}")
+        return None if is_refused else self._define("simple", body)
 
     def _array(
         self,
@@ -224,13 +247,13 @@ class _Writer:
                 if _can_be(value):
                     others.append(Member(self._terminal(unnamed + key), self._rule(value)))
         counts = view.min_properties or 0, view.max_properties
-        return self._members(required, [*named.values()], others, *counts)
+        return self._members(Members(required, [*named.values()], others, *counts))
 
     def _member(self, name: str, value: CanonicalSchema | None) -> Member:
         return Member(self._terminal(strings.exactly(name)), self._rule(value))
 
-    def _members(self, *arguments: Any) -> str:
-        self._lines += object_rules(name := f"object{len(self._lines)}", *arguments)
+    def _members(self, members: Members) -> str:
+        self._lines += object_rules(name := f"object{len(self._lines)}", members)
         return name
 
 
@@ -238,6 +261,11 @@ def _both(first: CanonicalSchema, second: CanonicalSchema) -> CanonicalSchema:
     with suppress(views.CanonicalizationError):
         return first.intersect(second)
     return first
+
+
+def _reachable(most: int | None) -> int | None:
+    """Some tools write "no limit" as the largest integer, which is too large for llguidance."""
+    return most if most is not None and most < 2**31 else None
 
 
 def _can_be(schema: CanonicalSchema | None) -> bool:
@@ -265,7 +293,7 @@ def _scalar(value: Any) -> str:
 
 
 def _text(view: views.StringView) -> str:
-    parts = [strings.of_length(view.min_length, view.max_length)]
+    parts = [strings.of_length(view.min_length, _reachable(view.max_length))]
     parts += filter(None, map(strings.matching, view.patterns))
     return f"({' & '.join([*parts, *(f'~{strings.exactly(text)}' for text in view.excluded)])})"
 

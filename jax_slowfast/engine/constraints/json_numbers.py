@@ -8,9 +8,9 @@ from decimal import Context, Decimal
 from fractions import Fraction
 from typing import NamedTuple
 
-LONGEST = 32
-"""Characters before any exponent. Without a limit, a model could add zeros for ever."""
-MOST_FRACTIONS = 100
+MOST_WHOLE, MOST_DECIMALS = 80, 24
+"""Digits on each side of the point. Without a limit, a model could add zeros for ever."""
+MOST_FRACTIONS = 1000
 """Up to so many, the fractions that a `multipleOf` allows are listed."""
 WHOLE = "/0|[1-9][0-9]*/"
 DECIMAL = r"/(0|[1-9][0-9]*)(\.[0-9]+)?/"
@@ -64,6 +64,11 @@ def numbers(values: Range, step: Decimal | None = None) -> str:
     return any_of(_signed(sign, any_of(spellings(sizes))) for sign, sizes in values.sides())
 
 
+def any_number() -> str:
+    """Only here may an exponent follow any digits."""
+    return f"/-?/ {_between(DECIMAL, Range(Decimal(0)))} /([eE][+-]?([0-2]?[0-9]{{1,2}}|30[0-8]))?/"
+
+
 def any_of(terminals: Iterable[str]) -> str:
     return f"({' | '.join(terminals)})"
 
@@ -74,13 +79,12 @@ def _signed(sign: str, digits: str) -> str:
 
 def _between(form: str, sizes: Range) -> str:
     """The numbers of this form, which has no sign, that lie in the range."""
-    longest = LONGEST
-    if sizes.low == sizes.high or sizes.low >= 10**LONGEST:
-        longest = max(longest, len(_digits(sizes.low)) + 1)
-    parts = [form, f"/[0-9.]{{1,{longest}}}/"]
+    whole, _, fraction = _digits(sizes.low).partition(".")
+    digits, decimals = max(MOST_WHOLE, len(whole) + 1), max(MOST_DECIMALS, len(fraction) + 1)
+    parts = [form, rf"/[0-9]{{1,{digits}}}(\.[0-9]{{1,{decimals}}})?/"]
     if sizes.low or sizes.excludes_low:
         parts.append(_above(sizes.low, or_equal=not sizes.excludes_low))
-    if sizes.high < 10**longest:
+    if sizes.high < 10**digits:
         parts.append(f"~{_above(sizes.high, or_equal=sizes.excludes_high)}")
     return f"({' & '.join(parts)})"
 
@@ -123,7 +127,7 @@ def _with_exponents(sizes: Range) -> Iterator[str]:
 def _fractions(step: Decimal) -> str:
     """A regex for all that follows the whole part of a multiple."""
     count, places = Fraction(step).denominator, len(_digits(step).partition(".")[2])
-    if count > MOST_FRACTIONS:
+    if count > MOST_FRACTIONS or count == 10**places:
         return rf"(\.[0-9]{{1,{places}}}0*)?"
     endings = (f"{n * 10**places // count:0{places}}".rstrip("0") for n in range(count))
     return rf"(\.({'|'.join(ending or '0' for ending in endings)})0*)?"

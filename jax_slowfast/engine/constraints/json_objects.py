@@ -17,15 +17,17 @@ class Member(NamedTuple):
     value: str
 
 
-def object_rules(
-    name: str,
-    required: Sequence[Member],
-    optional: Sequence[Member],
-    others: Sequence[Member],
-    least: int = 0,
-    most: int | None = None,
-) -> list[str]:
-    """`others` are kinds of property, of which an object may have any number."""
+class Members(NamedTuple):
+    required: Sequence[Member] = ()
+    optional: Sequence[Member] = ()
+    others: Sequence[Member] = ()
+    """Kinds of property, of which an object may have any number."""
+    least: int = 0
+    most: int | None = None
+
+
+def object_rules(name: str, allowed: Members) -> list[str]:
+    required, optional, others, least, most = allowed
     tracked = [*required, *optional][:MOST_TRACKED]
     others = [*[*required, *optional][MOST_TRACKED:], *others]
     needed = min(len(required), MOST_TRACKED)

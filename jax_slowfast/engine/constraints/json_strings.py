@@ -19,7 +19,8 @@ _PIECES = re.compile(
       | (?P<group> \((?:\?:|\?P?<\w+>)? )
       | (?P<operator> [)|] | [*+?] | \{\d+,?\d*\} ) \??
       | (?P<anchor> [$^] )
-      | (?P<character> \[\^?(?:\\.|[^\]\\])*\] | \\[pP]\{[^}]*\} | \\u\w{4} | \\x\w{2} | \\?. )""",
+      | (?P<character> \[\^?(?:\\.|[^\]\\])*\] | \\[pP](?:\{[^}]*\}|\w)
+                     | \\u\w{4} | \\x\w{2} | \\?. )""",
     re.VERBOSE | re.DOTALL,
 )
 """Of a schema's pattern. No automaton follows look-around and the others that are `beyond`."""
@@ -44,14 +45,14 @@ def matching(pattern: str) -> str | None:
 
     The two quotes are the only ones that are not escaped, so they stand for the anchors.
     """
-    parts = []
+    parts, ignores_case, pattern = [], pattern.startswith("(?i)"), pattern.removeprefix("(?i)")
     # A quote can be matched only once.
     for piece in _PIECES.finditer(re.sub(r"^\^(?=\((\?:)?\^)|(?<=\$\))\$$", "", pattern)):
         if piece["beyond"]:
             return None
-        if piece["character"]:
+        if characters := piece["character"]:
             try:
-                parts.append(_one_of(piece["character"]))
+                parts.append(_one_of(f"(?i:{characters})" if ignores_case else characters))
             except regex.error:
                 return None
         else:

@@ -14,13 +14,6 @@ from llguidance import LLMatcher
 from jax_slowfast.engine.constraints.json_grammar import json_grammar
 from jax_slowfast.errors import InputError
 
-DRAFTS = {
-    schemas.Draft202012: schemas.Draft202012Validator,
-    schemas.Draft201909: schemas.Draft201909Validator,
-    schemas.Draft7: schemas.Draft7Validator,
-    schemas.Draft6: schemas.Draft6Validator,
-    schemas.Draft4: schemas.Draft4Validator,
-}
 COMBINING = {"allOf", "anyOf", "oneOf", "not", "if", "unevaluatedItems", "unevaluatedProperties"}
 COMBINING |= {"dependencies", "dependentRequired", "dependentSchemas"}
 REGEX_BYTES = 2**25
@@ -30,6 +23,9 @@ OPTIONS: dict[str, Any] = {
     "offline": True,
     "pattern_options": schemas.FancyRegexOptions(size_limit=REGEX_BYTES),
 }
+
+
+Entries = dict[str, Any]
 
 
 class Language(NamedTuple):
@@ -51,58 +47,77 @@ def of_regex(pattern: str) -> Language:
 
 
 def of_schema(text: str) -> Language:
-    schema = _parsed(text)
+    schema, declared = _parsed(text, _modernised), _parsed(text, dict)
+    validators = []
+    if "$schema" in declared:  # An answer must also satisfy that draft, where it differs.
+        with suppress(ValueError, schemas.ReferencingError):
+            validators.append(schemas.validator_for(declared, **OPTIONS))
     try:
-        draft, validator = _validator(schema)
-        canonical = schemas.canonicalize(_undeclared(schema), draft=draft, **OPTIONS)
-        if isinstance(canonical.view(), schemas.canonical.RawView):  # It has too many cases.
-            plain = _parsed(text, lambda keys: {k: keys[k] for k in keys.keys() - COMBINING})
-            canonical = schemas.canonicalize(_undeclared(plain), draft=draft, **OPTIONS)
-    except schemas.ValidationError as error:
-        raise InputError(_described(error)) from None
+        validators.append(schemas.validator_for(schema, **OPTIONS))
     except (ValueError, schemas.ReferencingError) as error:
-        raise InputError(str(error)) from None
-    if isinstance(canonical.view(), schemas.canonical.FalseView):
-        raise InputError("no value satisfies it")
+        if not validators:
+            raise InputError(_described(error)) from None
+        schema = declared  # Such as one with the anchors of an old draft.
+    grammar = LLMatcher.grammar_from_lark(json_grammar(_canonical(schema)))
 
     def fault_in(answer: str) -> str | None:
         try:
-            validator.validate(json.loads(answer))
-        except schemas.ValidationError as error:
-            return _described(error)
+            for validator in validators:
+                validator.validate(json.loads(answer))
         except (ValueError, RecursionError) as error:
-            return f"it cannot be read as JSON ({error})"
+            return _described(error)
         return None
 
-    return Language(LLMatcher.grammar_from_lark(json_grammar(canonical)), fault_in)
+    return Language(grammar, fault_in)
 
 
-def _parsed(text: str, object_hook: Callable[[dict[str, Any]], Any] = dict) -> dict[str, Any]:
+def _canonical(schema: Entries) -> schemas.CanonicalSchema:
+    try:
+        canonical = schemas.canonicalize(schema, **OPTIONS)
+        if isinstance(canonical.view(), schemas.canonical.RawView):  # It has too many cases.
+            canonical = schemas.canonicalize(_parsed(json.dumps(schema), _plainer), **OPTIONS)
+    except ValueError as error:
+        raise InputError(_described(error)) from None
+    if isinstance(canonical.view(), schemas.canonical.FalseView):
+        raise InputError("no value satisfies it")
+    return canonical
+
+
+def _parsed(text: str, rewrite: Callable[[Entries], Entries]) -> Entries:
     def number(digits: str) -> float:
         """Old drafts refuse a count that is written as 2.0."""
         return int(value) if (value := float(digits)).is_integer() and abs(value) < 2**53 else value
 
-    return json.loads(text, parse_float=number, object_hook=object_hook)
+    return json.loads(text, parse_float=number, object_hook=rewrite)
 
 
-def _validator(schema: dict[str, Any]) -> tuple[int, schemas.Validator]:
-    """Under the draft that the schema declares, or else the newest that it is written in."""
-    declared = None
-    with suppress(ValueError, schemas.ReferencingError):
-        declared = schemas.validator_cls_for({"$schema": schema.get("$schema")})
-    errors = []
-    for draft in sorted(DRAFTS, key=lambda draft: DRAFTS[draft] is not declared):
-        try:
-            return draft, DRAFTS[draft](_undeclared(schema), **OPTIONS)
-        except schemas.ValidationError as error:
-            errors.append(error)
-    raise errors[0]
+def _plainer(keywords: Entries) -> Entries:
+    return {key: value for key, value in keywords.items() if key not in COMBINING}
 
 
-def _undeclared(schema: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in schema.items() if key != "$schema"}
+def _modernised(keywords: Entries) -> Entries:
+    """In draft 2020-12. Real schemas mix the drafts, and under an old one `const` means nothing."""
+    if isinstance(keywords.get("$schema"), str):
+        del keywords["$schema"]
+    for bound in ("minimum", "maximum"):
+        exclusive = f"exclusive{bound.title()}"
+        is_flag = isinstance(keywords.get(exclusive), bool)
+        if is_flag and keywords.pop(exclusive) and bound in keywords:
+            keywords[exclusive] = keywords.pop(bound)
+    if not isinstance(keywords.get("type"), str | list):  # It may be no schema, but a value in one.
+        return keywords
+    if isinstance(keywords.get("items"), list):
+        keywords["prefixItems"] = keywords["items"]
+        keywords["items"] = keywords.pop("additionalItems", True)
+    if isinstance(required := keywords.get("required"), bool):
+        del keywords["required"]
+    elif isinstance(required, list) and all(isinstance(name, str) for name in required):
+        keywords["required"] = list(dict.fromkeys(required))
+    return {k: v for k, v in keywords.items() if v is not None or k not in ("title", "description")}
 
 
-def _described(error: schemas.ValidationError) -> str:
+def _described(error: Exception) -> str:
+    if not isinstance(error, schemas.ValidationError):
+        return f"{error!s:.300}"
     path = "".join(f"/{part}" for part in error.instance_path)
     return f"at {path:.200}, {error.message:.300}" if path else f"{error.message:.300}"

@@ -21,11 +21,11 @@ from typing import Any
 
 import jax
 import jaxlib
-from filelock import FileLock
 
 from jax_slowfast.errors import is_out_of_memory
 from jax_slowfast.io.files import replacing
 from jax_slowfast.io.folders import cache_folder
+from jax_slowfast.io.locks import acquired
 from jax_slowfast.models.architecture import Architecture
 from jax_slowfast.models.hardware import Hardware
 from jax_slowfast.models.kernels import trials
@@ -103,7 +103,7 @@ def _judged(
 ) -> str:
     with ExitStack() as stack:
         with suppress(OSError):  # Another process may be in the middle of this trial.
-            stack.enter_context(FileLock(verdict.path.with_suffix(".lock")))
+            stack.callback(acquired(verdict.path.with_suffix(".lock"), seconds=-1).release)
         if (fault := verdict.read()) is not None:
             return fault
         log.info("trying the kernel for %s, which is new to this device", kernel)

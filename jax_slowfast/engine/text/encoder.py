@@ -1,6 +1,7 @@
 """From a request to tokens: the chat template, special tokens, and the model's limits."""
 
 import logging
+import re
 from dataclasses import dataclass, field
 
 from jax_slowfast.checkpoint.reader import Checkpoint
@@ -11,11 +12,13 @@ from jax_slowfast.engine.request import Continuation, Request
 from jax_slowfast.engine.sequence import Sequence
 from jax_slowfast.engine.text.template import Template
 from jax_slowfast.errors import InputError, PromptTooLong
+from jax_slowfast.models.families import own_name
 
 NEW_TURN = (
     "a chat ends with the assistant's message, so the answer is a new turn after it; "
     "--continue-final-message goes on with that message"
 )
+BASE_MODEL = "this base model has a chat template, but may not be tuned for it: --raw leaves it out"
 GREEDY = "without a temperature no token is drawn, so a prompt's answers do not differ"
 
 log = logging.getLogger(__name__)
@@ -28,28 +31,44 @@ class Encoder:
     _noted: set[str] = field(default_factory=set)
 
     def prompt(
-        self, request: Request, *, raw: bool = False, continues: bool | None = None
+        self,
+        request: Request,
+        *,
+        raw: bool = False,
+        continues: bool | None = None,
+        any_length: bool = False,
     ) -> list[int]:
         """Text goes through the chat template, if there is one, unless `raw`."""
         tokenizer = self.checkpoint.tokenizer
         if request.prompt_ids is not None:
             return list(request.prompt_ids)
         if request.prompt is not None and (raw or not tokenizer.chats):
-            return tokenizer.encode_prompt(request.prompt)
-        if raw:
+            text, templated = request.prompt, False
+        elif raw:
             raise InputError("messages need the chat template, which raw turns off")
+        else:
+            text, templated = self._chat(request, continues), True
+        if not any_length:
+            self._check_size(text)
+        return tokenizer.encode_prompt(text, templated=templated)
+
+    def _chat(self, request: Request, continues: bool | None) -> str:
+        if request.prompt is not None and re.search(
+            r"(?i)[-_]base\b", own_name(self.checkpoint.source.origin)
+        ):
+            self._note(BASE_MODEL)
         messages = request.messages or [{"role": "user", "content": request.prompt}]
         begun = messages[-1]["role"] == "assistant"
         if begun and not continues:
             self._note(NEW_TURN)
-        text = tokenizer.render_chat(messages, new_turn=not (begun and continues))
-        return tokenizer.encode_prompt(text, templated=True)
+        return self.checkpoint.tokenizer.render_chat(messages, new_turn=not (begun and continues))
 
     def sequence(self, request: Request, index: int, settings: Resolved, *, raw: bool) -> Sequence:
         tokenizer = self.checkpoint.tokenizer
-        self.check_size(request)
+        texts = [part for part in request.template or () if isinstance(part, str)]
+        self._check_size("".join([request.suffix, *texts]))
         prompt = self.prompt(request, raw=raw, continues=settings.continue_final_message)
-        suffix = [*tokenizer.encode(request.suffix), *tokenizer.closing_ids]
+        suffix = tokenizer.encode_suffix(request.suffix)
         template = None
         if request.template:
             template = Template.encode(request.template, tokenizer, settings.gen_length)
@@ -76,7 +95,7 @@ class Encoder:
     def continuation(self, request: Continuation) -> list[list[int]]:
         """The prompt, continuation and closing tokens, split as the models' own code does."""
         tokenizer, prompt = self.checkpoint.tokenizer, request.prompt or ""
-        self.check_size(request)
+        self._check_size(prompt + request.text)
         closing = list(tokenizer.closing_ids)
         if self.checkpoint.family.scoring.adds_bos_and_eos:
             prompt, closing = tokenizer.with_bos(prompt), [tokenizer.end_ids[0]]
@@ -95,18 +114,6 @@ class Encoder:
         self._check(whole + closing)
         return [whole[:split], whole[split:], closing]
 
-    def check_size(self, request: Request) -> None:
-        """Refuses a text that is far too long, without tokenising all of it."""
-        texts = [request.prompt, request.suffix, *(request.template or ())]
-        texts += [text for turn in request.messages or () for text in turn.values()]
-        texts += [request.text] if isinstance(request, Continuation) else []
-        whole = "".join(text for text in texts if isinstance(text, str))
-        if self.checkpoint.tokenizer.is_longer(whole, self.context_length):
-            raise PromptTooLong(
-                f"its {len(whole):,} characters exceed the model's context of "
-                f"{self.context_length} tokens"
-            )
-
     def check_room(self, gen_length: int) -> None:
         description = self.checkpoint.description
         shortest = max(1, len(description.opening_ids)) + len(description.closing_ids)
@@ -120,6 +127,14 @@ class Encoder:
         if message not in self._noted:
             self._noted.add(message)
             log.warning(message)
+
+    def _check_size(self, text: str) -> None:
+        """Refuses a text that is far too long, without tokenising all of it."""
+        if self.checkpoint.tokenizer.is_longer(text, self.context_length):
+            raise PromptTooLong(
+                f"its {len(text):,} characters exceed the model's context of "
+                f"{self.context_length} tokens"
+            )
 
     def _check(self, given: list[int], gen_length: int = 0) -> None:
         if len(given) + gen_length > self.context_length:

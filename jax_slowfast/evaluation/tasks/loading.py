@@ -14,6 +14,7 @@ from jax_slowfast.evaluation.tasks import built_in
 from jax_slowfast.evaluation.tasks.benchmarks import BENCHMARKS, benchmark_named
 from jax_slowfast.evaluation.tasks.built_in import Config
 from jax_slowfast.evaluation.tasks.local_data import LocalData
+from jax_slowfast.io.locks import advice_on_locks
 
 CHOICE_SEED, EXAMPLE_SEED = 0, 1234
 """The harness's own defaults, for shuffling choices and for picking examples."""
@@ -54,9 +55,8 @@ def load_tasks(
     except Exception as error:  # `datasets` and a task's own processing can raise anything.
         advice = "check the rows' fields" if changes else f"offline, give --data {name}=FILE"
         advice = "install what the task needs" if isinstance(error, ImportError) else advice
-        raise InputError(
-            f"cannot load {name} ({type(error).__name__}: {error}); {advice}"
-        ) from None
+        advice = advice_on_locks(error) or f"; {advice}"
+        raise InputError(f"cannot load {name} ({type(error).__name__}: {error}){advice}") from None
     for task in tasks:
         _set_shots(task, shots)
     return docs

@@ -74,7 +74,7 @@ class LocalData:
         fields, gold = benchmark.fields, benchmark.gold
         for file in files:
             path, count, hopeless = readable(file, self.scratch), 0, []
-            for place, row in _rows_of(path, file, [*fields] or ["prompt"]):
+            for place, row in _rows_of(path, file, [*fields]):
                 try:
                     _read_fields(row, fields)
                     subject = _subject(row, path.stem, subjects)
@@ -119,7 +119,8 @@ class LocalData:
 
 def _rows_of(path: Path, name: str, fields: Sequence[str]) -> Iterator[tuple[str, Any]]:
     """BBH's own files hold their rows under `examples`."""
-    for place, row in records(path, name, fields, SUBJECT_FIELDS):
+    # A task of the harness reads its columns as they are spelt, and has no `fields` here.
+    for place, row in records(path, name, fields, fields):
         if isinstance(row, dict) and "canary" in row and isinstance(row.get("examples"), list):
             yield from ((f"example {n}", inner) for n, inner in enumerate(row["examples"], 1))
         else:
@@ -149,7 +150,8 @@ def _subject(row: Config, file_stem: str, subjects: Collection[str]) -> str:
     """The subtask that a row names, or else its file's name does."""
     if len(subjects) == 1:
         return next(iter(subjects))
-    given = [_plain(str(row[name])) for name in SUBJECT_FIELDS if row.get(name) is not None]
+    cells = {name.lower(): value for name, value in row.items() if value is not None}
+    given = [_plain(str(cells[name])) for name in SUBJECT_FIELDS if name in cells]
     in_name = [subject for subject in subjects if f"_{subject}_" in f"_{_plain(file_stem)}_"]
     for subject in given or sorted(in_name, key=len, reverse=True):
         if subject in subjects:

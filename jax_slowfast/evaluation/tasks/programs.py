@@ -8,8 +8,10 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 _FENCED = re.compile(r"```+([^\n`]*)(.*?)(?:```+|\Z)", re.S)
-_PYTHON = re.compile(r"[ \t]*(python3?|py)?", re.I)
-_CLOSING = re.compile(r"```+[ \t]*$", re.M)
+_PYTHON = re.compile(r"[ \t]*(python[\d.]*|py)?(\s*(\{.*\}|\w+=\S+))*", re.I)
+"""What may follow an opening fence: the language, and attributes such as title="a.py"."""
+_CLOSING = re.compile(r"```+(?=[^`'\"\n]*$)", re.M)
+"""A fence that is no part of a string."""
 _FUTURE = re.compile(r"^from __future__ import \w+\n", re.M)
 _OPENING = re.compile(r"(def|class|from|import) |@")
 

@@ -32,6 +32,8 @@ FAMILIES = {
 VARIANTS = list(dict.fromkeys(name for family in FAMILIES.values() for name in family.variants))
 VARIANT_KEY = "slowfast_variant"
 """In a config.json that this product wrote, so that the folder's name no longer matters."""
+SAVED_STEP = re.compile(r"|snapshots|[0-9a-f]{7,}|(checkpoint|step|epoch|final|best|last)[\w-]*")
+"""What a trainer or the hub's cache calls a folder within a model's own."""
 REFUSED = {
     "fast_?dllm": "Fast-dLLM v2 is not supported: its shifted blocks are not implemented",
     "diffusion_?gemma": "DiffusionGemma is not supported: its noise is random tokens, not masks",
@@ -69,6 +71,12 @@ def variant_named(family: Family, origins: Iterable[str]) -> str | None:
     pattern = "|".join(map(re.escape, family.variants))
     named = re.findall(pattern, " ".join(origins).lower()) if pattern else []
     return next(reversed(named), None)
+
+
+def own_name(origin: str) -> str:
+    """A model's part of its hub id or path, as the folders above it may be named for anything."""
+    parts = origin.replace("\\", "/").split("/")
+    return next((part for part in reversed(parts) if not SAVED_STEP.fullmatch(part)), "")
 
 
 def check_variant(family: Family, name: str) -> None:
