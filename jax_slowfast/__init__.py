@@ -10,14 +10,20 @@ from jax_slowfast.decoding.head.steering import LogitsProcessor
 from jax_slowfast.decoding.loop import init, init_store, run, sample, step
 from jax_slowfast.decoding.recipe import Recipe
 from jax_slowfast.decoding.state import State
+from jax_slowfast.engine.own_model import register_model, text_model
 from jax_slowfast.engine.request import Frame, Request, Result
 from jax_slowfast.engine.text_model import TextModel, load
 from jax_slowfast.errors import InputError
 from jax_slowfast.models.functions import HostModel, JaxModel
 from jax_slowfast.models.interface import Conventions
+from jax_slowfast.models.intermediates import intermediates
 from jax_slowfast.samplers.base import Block, Distribution, Sampler, confident, surest
 from jax_slowfast.samplers.revising import RevisingSampler
 from jax_slowfast.training.losses import diffusion_loss, elbo, token_log_probs
+
+# isort: split
+# These two use the names above and no others, as a plugin would.
+from jax_slowfast.samplers import klass, local_leap  # noqa: F401
 
 __version__ = "0.3.0"
 
@@ -45,14 +51,17 @@ __all__ = [
     "elbo",
     "init",
     "init_store",
+    "intermediates",
     "lay_out",
     "load",
     "load_settings",
     "register",
+    "register_model",
     "run",
     "sample",
     "setting",
     "step",
     "surest",
+    "text_model",
     "token_log_probs",
 ]

@@ -14,7 +14,7 @@ from lm_eval.api.model import LM, CacheHook
 from lm_eval.api.registry import register_model
 from tqdm import tqdm
 
-from jax_slowfast.checkpoint.reader import Checkpoint
+from jax_slowfast.checkpoint.own import open_checkpoint
 from jax_slowfast.config.plugins import load_plugin
 from jax_slowfast.config.presets import chosen_settings
 from jax_slowfast.config.values import COUNT
@@ -70,7 +70,7 @@ class SlowFastLM(LM):
             self._generator = pretrained._generator
         else:
             self._generator = Generator(
-                Checkpoint(
+                open_checkpoint(
                     pretrained, quantize=quantize, adapter=adapter, chat=chat, variant=variant
                 ),
                 dtype=dtype,

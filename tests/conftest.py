@@ -48,10 +48,14 @@ def program_cache(tmp_path_factory, worker_id):
 
 @pytest.fixture(autouse=True)
 def room_for_programs():
-    """The loop does this itself, but tests also compile hundreds of kernels and losses."""
-    from jax_slowfast.io.process import make_room_for_a_program
+    """The loop does this itself, but tests also compile hundreds of kernels and losses.
 
-    make_room_for_a_program()
+    It is done a little sooner, so that no test that counts programs meets it.
+    """
+    from jax_slowfast.io import process
+
+    with mock.patch.object(process, "SHARE", 0.65):
+        process.make_room_for_a_program()
 
 
 @pytest.fixture(autouse=True)

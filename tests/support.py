@@ -186,6 +186,16 @@ def save_adapter(folder, tensors, **config):
     return folder
 
 
+def with_lora(network, **ranks):
+    network, rngs = nnx.clone(network), nnx.Rngs(0)
+    for layer in network.layers:
+        for name, rank in ranks.items():
+            outputs, inputs = (base := getattr(layer, name)).weight.shape
+            options = {"base_module": base, "b_initializer": jax.nn.initializers.normal(0.3)}
+            setattr(layer, name, nnx.LoRA(inputs, rank, outputs, rngs=rngs, **options))
+    return network
+
+
 def weights(folder, dtype="float32", **options):
     model = load_model(Checkpoint(str(folder), **options), dtype)
     return {name: np.asarray(weight[...]) for name, weight in parameters(model).items()}

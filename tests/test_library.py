@@ -47,7 +47,13 @@ SIGNATURES = {
     "Settings.override": "(self, changes)",
     "Conventions": "(*, mask_id, end_ids=(), shifted=False, rules='llada', "
     "tempered_confidence=False, causality=None, strict_threshold=False, defaults=<factory>, "
-    "vocab_size=None, tokens_for=None, preset=<factory>)",
+    "vocab_size=None, tokens_for=None, preset=<factory>, has_layers=True)",
+    "intermediates": "(network, canvas, layers=None)",
+    "register_model": "(name)",
+    "text_model": "(network, tokenizer, *, context_length, mask_id=None, end_ids=(), "
+    "shifted=False, mesh=None, batch_size=None)",
+    "Sampler.initial_history": "(self, vocab_size)",
+    "Sampler.observe": "(self, history, distribution)",
     "lay_out": "(prompts, gen_length, mask_id, *, suffixes=None, context_width=None)",
     "Recipe.build": "(settings, conventions)",
     "sample": "(model, recipe, canvas, key=None)",
@@ -70,8 +76,9 @@ ATTRIBUTES = {
     "seconds result",
     "Canvas": "tokens positions real gen_length",
     "State": "response unmask_step confidence steps running",
-    "Block": "lo hi masked step length apply taken written tokens confidence key",
-    "Distribution": "token confidence probabilities entropy position current",
+    "Block": "lo hi masked step length apply taken written tokens confidence key "
+    "gen_length predicted history",
+    "Distribution": "token confidence probabilities entropy position current logits history",
     "Settings": "sampler gen_length block_length cache cfg_scale temperature top_k top_p seed "
     "early_stop rules min_confidence high_confidence slow_steps slow_threshold slow_tokens "
     "fast_tokens window max_variance threshold steps schedule confidence prompt_interval "
@@ -158,6 +165,7 @@ def test_the_manuals_examples(monkeypatch):
     assert printed["Stepping by hand"].endswith("[0 0] masks left\n")
     np.testing.assert_array_equal(names["spread"].response, names["state"].response)
     assert len(names["spread"].response.devices()) == 2
+    assert re.fullmatch(r"\(2, \d+, (\d+), \1\)\n", printed["Looking inside"])
     assert printed["A model of your own"].startswith("[[ 5  6  7  8]\n [ 8  9 10 11]]")
 
 
@@ -178,6 +186,7 @@ def test_the_examples_on_the_other_pages(page, registries, monkeypatch, tmp_path
     elif page == "extending":
         assert names["revised"].steps < 24
         assert names["by_name"] == names["by_object"]
+        assert names["steady"].text.endswith("#### 11") and names["steady"].steps > 2
         assert all(names[each].text.endswith("#### 11") for each in ("by_name", "revised"))
     elif page == "steering":
         assert printed.startswith("[' 9', ' 9 - 4 = 5', ' 5 + 6 = 11']\n Bob begins with 9.")

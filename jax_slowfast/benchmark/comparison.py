@@ -49,22 +49,21 @@ def compare(
                     run()
     peak = _process_peak_bytes()  # Before the rates' own arrays are made.
 
-    model = generator.model
-    rates, steps = Rates.measure(model), {}
-    for name, settings in configs.items():
-        for _ in range(2):  # The first pass of each shape is slow.
-            steps[name] = list(_steps(generator, settings, requests[0], raw))
-    rates = rates.best(Rates.measure(model))
+    # A user's own function has no known count of operations, and so no floor.
+    has_floors = generator.checkpoint.conventions.has_layers
+    rates, passes = (
+        _against_floors(generator, configs, requests[0], raw) if has_floors else (None, {})
+    )
     for name, config in figures.items():
         config["seconds"] = seconds[name]
         config["tokens_per_second"] = config["tokens"] / median(seconds[name])
-        config["passes_by_width"] = list(_by_width(steps[name], rates, model))
+        config["passes_by_width"] = passes.get(name, [])
     return {
         "format_version": FORMAT_VERSION,
         "kind": "slowfast bench",
         **generator.record(),
         "prompts": len(requests),
-        "rates": vars(rates),
+        "rates": rates and vars(rates),
         "process_peak_bytes": peak,
         "configs": figures,
     }
@@ -95,6 +94,18 @@ def _warm_up_figures(tally: Tally, results: Sequence[Result], settings: Settings
         "batch_size": batch.slots,
         "settings": resolve(settings, checkpoint.conventions).in_force(),
     }
+
+
+def _against_floors(
+    generator: Generator, configs: Mapping[str, Settings], request: Request, raw: bool
+) -> tuple[Rates, dict[str, list[Any]]]:
+    model = generator.model
+    rates, steps = Rates.measure(model), {}
+    for name, settings in configs.items():
+        for _ in range(2):  # The first pass of each shape is slow.
+            steps[name] = list(_steps(generator, settings, request, raw))
+    rates = rates.best(Rates.measure(model))
+    return rates, {name: list(_by_width(steps[name], rates, model)) for name in configs}
 
 
 def _steps(

@@ -42,7 +42,8 @@ def report(figures: Mapping[str, Any]) -> str:
         len({config["model"] for config in configs.values()}) > 1 and IN_TURN,
         "Peak memory is the compiler's figure for one device. "
         f"The whole run's was measured at {figures['process_peak_bytes'] / GIB:.2f} GiB.",
-        f"The first prompt's passes at batch 1, against "
+        rates
+        and f"The first prompt's passes at batch 1, against "
         f"{rates['operations_per_second'] / 1e9:,.0f} GFLOP/s and "
         f"{rates['bytes_per_second'] / 1e9:,.1f} GB/s as measured in this run:",
         "\n".join(markdown(_passes(configs))),

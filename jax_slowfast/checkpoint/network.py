@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jaxtyping import Array, Float
 
 from jax_slowfast.checkpoint.tensors import (
     Placement,
@@ -22,6 +23,8 @@ from jax_slowfast.errors import InputError
 from jax_slowfast.models.architecture import Architecture
 from jax_slowfast.models.products import precision_for
 from jax_slowfast.models.transformer import Transformer
+
+Factors = tuple[Float[Array, "I R"], Float[Array, "R O"]]
 
 
 class NetworkTensors:
@@ -45,28 +48,31 @@ class NetworkTensors:
             path.replace(".base_module.", "."): weight.get_raw_value()
             for path, weight in parameters(network).items()
         }
-        self._adapters = {}
+        self.adapters: dict[str, Factors] = {}
         for path, node in nnx.iter_graph(network):
             if isinstance(node, nnx.LoRA):
                 name = ".".join(map(str, path))
                 if type(node).__call__ is not nnx.LoRA.__call__:
                     raise InputError(f"{name} has maths of its own: merge it into its weight first")
-                pair = [self._weights.pop(f"{name}.lora_{part}") for part in "ab"]
-                self._adapters[f"{name}.weight"] = pair
+                down, up = (self._weights.pop(f"{name}.lora_{part}") for part in "ab")
+                self.adapters[f"{name}.weight"] = down, up
         self._check()
 
     def read(self, name: str) -> Any:
         first, *rest = map(self._merged, self._placements[name].parameters)
         return jnp.concatenate([first, *rest]) if rest else first
 
+    def unmerged(self, name: str) -> np.ndarray:
+        return np.concatenate([self._weights[path] for path in self._placements[name].parameters])
+
     def fingerprint(self) -> str:
         """The same as that of the folder which it is saved to."""
         return fingerprint_of(sample_of(self.read(name)) for name in sorted(self.shapes))
 
     def _merged(self, path: str) -> Any:
-        if path not in self._adapters:
+        if path not in self.adapters:
             return self._weights[path]
-        down, up = (factor.astype(jnp.float32) for factor in self._adapters[path])
+        down, up = (factor.astype(jnp.float32) for factor in self.adapters[path])
         change = jnp.einsum("ir,ro->oi", down, up, precision=precision_for(jnp.float32))
         return self._weights[path].astype(jnp.float32) + change
 
@@ -87,7 +93,7 @@ class NetworkTensors:
                 raise InputError(f"the network's {path} was donated: use the one that came back")
             if weight.shape != needed[path]:
                 raise InputError(f"the network's {path} is {weight.shape}, not {needed[path]}")
-            if path in self._adapters and weight.dtype == jnp.int8:
+            if path in self.adapters and weight.dtype == jnp.int8:
                 raise InputError(
                     f"{path} is int8, so its LoRA needs the float weights to merge into"
                 )

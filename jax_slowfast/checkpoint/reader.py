@@ -9,8 +9,8 @@ from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
-from jax_slowfast.checkpoint.adapter import Changes, MergedTensors
-from jax_slowfast.checkpoint.lora import Adapter
+from jax_slowfast.checkpoint.adapters.config import Adapter
+from jax_slowfast.checkpoint.adapters.merging import Changes, MergedTensors
 from jax_slowfast.checkpoint.manifest import MANIFEST, Manifest
 from jax_slowfast.checkpoint.network import NetworkTensors
 from jax_slowfast.checkpoint.published import INDEX, SINGLE, PublishedTensors, quantized

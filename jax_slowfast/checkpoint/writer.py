@@ -36,12 +36,21 @@ def write(
     # Both are checked before anything is written.
     _ = checkpoint.tokenizer, checkpoint.tensors
 
+    with new_folder(output) as folder:
+        _write(checkpoint, folder, dtype, published)
+
+
+@contextmanager
+def new_folder(output: str | Path) -> Iterator[Path]:
+    """A folder to fill, which then appears as `output`."""
+    check_free(output)
     if remote := gcs.is_remote(str(output)):
         gcs.check_writable(str(output).rstrip("/"))
     path = expanded(output).resolve()
     with _uploading(str(output)) if remote else _moving_in(path, output) as folder:
         try:
-            _write(checkpoint, folder, dtype, published)
+            folder.mkdir()
+            yield folder
         except (OSError, ValueError) as error:  # TensorStore raises the latter.
             if isinstance(error, InputError):
                 raise
@@ -110,7 +119,6 @@ def _taken_in_bucket(name: str) -> bool:
 
 
 def _write(checkpoint: Checkpoint, folder: Path, dtype: str | None, published: bool) -> None:
-    folder.mkdir()
     shutil.copyfile(checkpoint.source.folder / "config.json", folder / "config.json")
     entries = checkpoint.config.entries
     if checkpoint.variant:  # So that its name no longer matters.

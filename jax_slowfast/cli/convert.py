@@ -2,14 +2,18 @@
 
 import logging
 import signal
+import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from threading import current_thread, main_thread
 
 from jax_slowfast.checkpoint.reader import Checkpoint
+from jax_slowfast.checkpoint.to_diffusion import to_diffusion
 from jax_slowfast.checkpoint.writer import check_free, write
 from jax_slowfast.cli import shell
 from jax_slowfast.cli.flags import add_variant_flag
+from jax_slowfast.errors import InputError
 from jax_slowfast.io.terminal import notice
 
 
@@ -36,17 +40,33 @@ def _convert(argv: Sequence[str] | None) -> int:
     add("--quantize", choices=["int8"], help="store the layers' matrices in half the bytes")
     add("--adapter", help="a PEFT LoRA adapter to merge in: a hub id, a folder or gs:// path")
     add_variant_flag(parser)
+    add(
+        "--to-diffusion",
+        action="store_true",
+        help="make an autoregressive model bidirectional, with a new mask token, for you to train",
+    )
+    add("--shifted", action="store_true", help="keep its logits one position ahead, as Dream does")
     arguments = parser.parse(argv)
+    if arguments.shifted and not arguments.to_diffusion:
+        raise InputError("--shifted needs --to-diffusion")
 
     check_free(arguments.output)  # Before any download.
-    options = {name: getattr(arguments, name) for name in ("quantize", "adapter", "variant")}
-    checkpoint = Checkpoint(arguments.source, **options)
+    options = {"adapter": arguments.adapter, "variant": arguments.variant}
     published = arguments.format == "safetensors"
     # Orbax logs the traceback of each write that fails, and then raises the error as well.
     logging.getLogger("absl").setLevel(logging.CRITICAL)
-    with _sigterm_as_interrupt():
+    with _sigterm_as_interrupt(), tempfile.TemporaryDirectory() as scratch:
+        if arguments.to_diffusion:
+            source, shifted = Checkpoint(arguments.source, **options), arguments.shifted
+            checkpoint = to_diffusion(
+                source, Path(scratch), shifted=shifted, quantize=arguments.quantize
+            )
+        else:
+            checkpoint = Checkpoint(arguments.source, quantize=arguments.quantize, **options)
         write(checkpoint, arguments.output, dtype=arguments.dtype, published=published)
     notice(f"wrote {arguments.output}")
+    if arguments.to_diffusion:
+        notice("note: it has never seen a mask, so train it first, as examples/finetune.py does")
     return 0
 
 

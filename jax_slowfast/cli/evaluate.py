@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+from collections import Counter
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -10,6 +11,8 @@ from jax_slowfast.cli import flags, shell
 from jax_slowfast.cli.benchmarks import Benchmarks, add_benchmark_flags, need_eval_extra
 from jax_slowfast.cli.launch import OpenModel, launch
 from jax_slowfast.cli.lineup import lineup
+from jax_slowfast.config.flags import flag_for
+from jax_slowfast.config.registry import OPTIONS
 from jax_slowfast.evaluation.requests import DRAWS
 from jax_slowfast.io.terminal import notice, print_utf8, printable
 
@@ -21,6 +24,13 @@ def build_parser() -> shell.Parser:
     add = group.add_argument
     add("--limit", type=int, metavar="N", help="only the first N rows of each task or subtask")
     add("--draws", type=int, metavar="N", help=f"masked copies for a likelihood (default: {DRAWS})")
+    add(
+        "--sweep",
+        action="append",
+        default=[],
+        metavar="NAME=A,B,C",
+        help="run each value of a setting, such as threshold or seed; repeatable",
+    )
 
     group = parser.add_argument_group("results")
     group.add_argument("--output", required=True, metavar="DIR", help="a folder or gs:// path")
@@ -39,8 +49,16 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _start(argv: Sequence[str]) -> int:
     arguments = flags.parse(build_parser, argv)
+    _note_repeated_flags(argv)
     need_eval_extra("evaluate", "lm_eval", "math_verify", "matplotlib")
     return launch(arguments, partial(_evaluate, argv))
+
+
+def _note_repeated_flags(argv: Sequence[str]) -> None:
+    counts = Counter(word.partition("=")[0] for word in argv)
+    for name, option in OPTIONS.items():
+        if counts[flag := flag_for(name)] > 1 and not option.values.item:
+            notice(f"note: only the last {flag} counts; --sweep {name}=A,B runs each value")
 
 
 def _evaluate(
@@ -63,7 +81,7 @@ def _evaluate(
         comparison.add(*plan)
     comparison.run(argv)
 
-    print_utf8(printable(comparison.table))
+    print_utf8(printable(comparison.summary))
     if comparison.errors:
         notice(f"{comparison.errors} requests failed and count as wrong: see the samples")
     return shell.SOME_ROWS_FAILED if comparison.errors else 0

@@ -8,11 +8,11 @@ from typing import Any, Literal
 from jax_slowfast.checkpoint.source import DEMO
 from jax_slowfast.cli.runtime import prepare_jax
 from jax_slowfast.cli.shell import Parser
+from jax_slowfast.config.flags import flag_for, how_to_parse
 from jax_slowfast.config.plugins import load_plugin
 from jax_slowfast.config.presets import ConfigName, chosen_settings, presets
-from jax_slowfast.config.registry import OPTIONS, Names
+from jax_slowfast.config.registry import OPTIONS
 from jax_slowfast.config.settings import Settings
-from jax_slowfast.config.values import Values
 from jax_slowfast.decoding.resolve import Resolved
 from jax_slowfast.errors import InputError
 from jax_slowfast.io.files import readable
@@ -130,37 +130,25 @@ def add_settings_flags(
             "--config",
             type=ConfigName,
             action="store" if configs == "one" else "append",
-            help=f"a JSON file of settings, or {', '.join(presets())}; flags override it"
+            help=f"a JSON file of settings, or {', '.join(presets())}; flags override it, "
+            'and may follow it in quotes, as in "balanced --threshold 0.5"'
             + REPEATING_CONFIG[configs],
         )
     for name, option in OPTIONS.items():
         if option.kind and not option.owners:
             continue
-        flag = "--" + name.replace("_", "-")
+        flag = flag_for(name)
         title = f"with --{option.kind} {' or '.join(option.owners)}" if option.kind else None
         if title not in groups:
             groups[title] = parser.add_argument_group(title)
         default = "" if option.default is None else f" (default: {option.default})"
         text = option.help + default + ("; repeatable" if option.values.item else "")
         try:
-            groups[title].add_argument(flag, help=text.replace("%", "%%"), **_how(option.values))
+            groups[title].add_argument(
+                flag, help=text.replace("%", "%%"), **how_to_parse(option.values)
+            )
         except argparse.ArgumentError:
             raise InputError(f"{flag} is taken: {option.owners[0]} needs another name") from None
-
-
-def _how(values: Values) -> dict[str, Any]:
-    if isinstance(values, Names):
-        names = values.registry.classes
-        return {"metavar": f"{{{','.join(names)}}}" if names else "NAME"}
-    if values.metavar:
-        return {"metavar": values.metavar}
-    if values.item:
-        return {"action": "append", "metavar": values.item}
-    if values.kind is bool:
-        return {"action": argparse.BooleanOptionalAction}
-    if values.kind is None:
-        return {"choices": values.words}
-    return {"type": values.parse, "metavar": "N" if values.kind is int else "X"}
 
 
 def given_settings(arguments: argparse.Namespace) -> dict[str, Any]:

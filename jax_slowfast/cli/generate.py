@@ -164,7 +164,7 @@ def _outputs(arguments: argparse.Namespace, scratch: Path) -> list[OutputFile | 
         None if name is None else OutputFile(name, scratch)
         for name in (arguments.output, arguments.stats, arguments.trace)
     )
-    read = {"input": arguments.input, "config": arguments.config}
+    read = {"input": arguments.input, "config": arguments.config and arguments.config.base}
     others = {**read, "output": arguments.output}
     if stats:
         stats.check("--stats", others)

@@ -7,7 +7,7 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any, Protocol
 
-from jax_slowfast.checkpoint.reader import Checkpoint
+from jax_slowfast.checkpoint.own import open_checkpoint
 from jax_slowfast.checkpoint.source import DEMO_FOLDER
 from jax_slowfast.cli.runtime import note_idle_accelerator, prepare_jax
 from jax_slowfast.cli.shell import INTERRUPTED, NOTHING_RAN
@@ -84,7 +84,9 @@ def open_model(
         return {flag: getattr(arguments, flag) for flag in flags}
 
     of_the_first = {} if name else given("adapter", "chat", "variant")
-    checkpoint = Checkpoint(name or arguments.model, quantize=arguments.quantize, **of_the_first)
+    checkpoint = open_checkpoint(
+        name or arguments.model, quantize=arguments.quantize, **of_the_first
+    )
     if checkpoint.source.folder == DEMO_FOLDER:
         notice(DEMO_NOTICE)
     options = given("dtype", "mesh", "batch_size", "context_length")

@@ -3,7 +3,6 @@
 import argparse
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import NamedTuple
 
 from jax_slowfast.cli import flags
@@ -20,6 +19,7 @@ from jax_slowfast.evaluation.configs import (
     read_config,
     unique,
 )
+from jax_slowfast.evaluation.sweep import read_sweep, swept
 
 
 class Entry(NamedTuple):
@@ -41,6 +41,7 @@ def lineup(
     """
     given = flags.given_settings(arguments)
     Settings(**given)  # A bad flag or config is refused before any model is fetched.
+    sweep = read_sweep(getattr(arguments, "sweep", ()), given)
     for config in arguments.config or ():
         read_config(config, task)
 
@@ -54,9 +55,13 @@ def lineup(
 
     def entry_for(generator: Generator) -> Entry:
         conventions = generator.checkpoint.conventions
-        configs = arguments.config or ([None] if conventions.causality else defaults)
+        takes_presets = conventions.has_layers and not conventions.causality
+        configs = arguments.config or (defaults if takes_presets else [None])
         with naming(generator, Unsupported):
-            return Entry(generator, *read_candidates(configs, task, given, prompting, conventions))
+            agreed, candidates = read_candidates(configs, task, given, prompting, conventions)
+            return Entry(
+                generator, agreed, swept(candidates, sweep, conventions) if sweep else candidates
+            )
 
     names = [arguments.model, *dict.fromkeys(arguments.versus)]
     generators = [open_model(), *map(open_model, names[1:])]
@@ -71,6 +76,6 @@ def lineup(
         with naming(generator, InputError):
             for candidate in entry.candidates:
                 generator.resolve(candidate.settings.override({"n": None}))
-        labelled = [replace(c, label=f"{label}.{c.label}") for c in entry.candidates]
+        labelled = [candidate.under(label) for candidate in entry.candidates]
         entries.append(Entry(generator, entry.prompting, labelled))
     return entries

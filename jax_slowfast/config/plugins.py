@@ -2,6 +2,7 @@
 
 import hashlib
 import importlib
+import inspect
 import os
 import runpy
 import sys
@@ -9,6 +10,7 @@ import sysconfig
 import traceback
 import uuid
 from pathlib import Path
+from typing import Any
 
 from jax_slowfast.errors import InputError
 from jax_slowfast.io.sources import with_its_imports
@@ -44,9 +46,16 @@ def described(error: BaseException) -> str:
     return kind + str(error).partition("\n")[0][:400] + place
 
 
-def code_digest(cls: type, registered_in: str) -> str:
-    """Of the files that define and register a class, with their imports. Without one, random."""
-    bases = (base.__module__ for base in cls.__mro__[1:])
+def wrong_result(method: Any, expected: str) -> InputError:
+    """For a method of the user's that has already returned, so that no traceback has its line."""
+    code = getattr(inspect.unwrap(method), "__code__", None)
+    place = f" ({Path(code.co_filename).name}, line {code.co_firstlineno})" if code else ""
+    return InputError(f"{method.__name__}{place} must give {expected}")
+
+
+def code_digest(cls: Any, registered_in: str) -> str:
+    """Of the files that define and register a class or function, and their imports, or random."""
+    bases = (base.__module__ for base in getattr(cls, "__mro__", ())[1:])
     modules = [
         registered_in,
         cls.__module__,

@@ -1,5 +1,7 @@
 """Config files, and the presets that ship as such files."""
 
+import os
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from copy import deepcopy
@@ -9,6 +11,7 @@ from typing import Any
 
 from pydantic import Field
 
+from jax_slowfast.config.flags import settings_in
 from jax_slowfast.config.settings import Settings, settings_from
 from jax_slowfast.config.validation import Fields, validate
 from jax_slowfast.errors import InputError, suggestion
@@ -33,15 +36,30 @@ class _ConfigFile(Fields, extra="allow"):
 
 
 class ConfigName(str):
-    """It reads its file once, as that may be a pipe."""
+    """A preset or a file, and any flags after it, as in "balanced --threshold 0.5".
+
+    It reads its file once, as that may be a pipe.
+    """
+
+    @cached_property
+    def base(self) -> str:
+        base = re.split(r"\s+(?=--)", self, maxsplit=1)[0]
+        return str(self) if base == self or os.path.lexists(expanded(self)) else base.strip()
+
+    @cached_property
+    def changes(self) -> dict[str, Any]:
+        try:
+            return settings_in(self.strip().removeprefix(self.base.strip()))
+        except InputError as error:
+            raise InputError(f"in the config {self!r}: {error}") from None
 
     @cached_property
     def path(self) -> Path:
         known = presets() | presets("authors")
-        if not (path := known.get(self, expanded(self))).exists():
+        if not (path := known.get(self.base, expanded(self.base))).exists():
             raise InputError(
-                f"the config {self!r} is neither a file nor a preset ({', '.join(presets())})"
-                + suggestion(self, known)
+                f"the config {self.base!r} is neither a file nor a preset ({', '.join(presets())})"
+                + suggestion(self.base, known)
             )
         return path
 
@@ -50,10 +68,20 @@ class ConfigName(str):
         return read_json_object(self.path)
 
 
+def config_named(name: str) -> ConfigName:
+    return name if isinstance(name, ConfigName) else ConfigName(name)
+
+
+def label_with(label: str, changes: Mapping[str, Any]) -> str:
+    """As in balanced.threshold-0.5, which is fit for a file's name."""
+    parts = (f"{name}-{value}" for name, value in changes.items())
+    return ".".join([label, *(re.sub(r"[^\w.+-]+", "", part)[:40] for part in parts)])
+
+
 @contextmanager
 def open_config(name: str) -> Iterator[dict[str, Any]]:
     """The entries of a shipped config or a JSON file. An error in using them names the file."""
-    config = name if isinstance(name, ConfigName) else ConfigName(name)
+    config = config_named(name)
     path, entries = config.path, deepcopy(config.entries)
     try:
         file = validate(_ConfigFile, entries)
@@ -80,7 +108,8 @@ def apply_config(name: str, base: Settings) -> Settings:
     with open_config(name) as entries:
         if "benchmarks" in entries:
             raise InputError("it holds settings for each benchmark, which only evaluate reads")
-        return as_config(base).override(entries)
+        settings = as_config(base).override(entries)
+    return settings.override(config_named(name).changes)
 
 
 def as_config(settings: Settings) -> Settings:

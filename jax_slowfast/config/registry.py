@@ -103,6 +103,9 @@ class Configurable:
         """Fills in the settings whose defaults depend on others, and are None until then."""
         return self
 
+    def check_settings(self) -> None:
+        """Raises `InputError` if they do not go together. Here they are plain numbers."""
+
     def build(self, context: Context) -> Any:
         """Makes the rule. By default this object is both the settings and the rule."""
         return self
@@ -135,7 +138,9 @@ class Registry:
             return chosen
         cls = self.classes[chosen]
         given = {field: settings[name] for name, (field, _) in declared(cls).items()}
-        return cls(**{field: value for field, value in given.items() if value is not None})
+        rule = cls(**{field: value for field, value in given.items() if value is not None})
+        rule.check_settings()
+        return rule
 
     def _options(self, classes: Mapping[str, type]) -> dict[str, Option]:
         """Rules may share a setting, each with its own default, if they agree on its values."""
@@ -188,8 +193,7 @@ class _Function(PyTree, Configurable):
 
 def register(name: str) -> Callable[[Class], Class]:
     """Gives a class a name, by which flags and configs choose it, and makes its settings known."""
-    if not (isinstance(name, str) and re.fullmatch(r"\w[\w.-]*", name)):
-        raise InputError(f'register takes a name of one word, as @register("mine"), not {name!r}')
+    check_name(name)
     frame: Any = inspect.currentframe()
     caller = frame.f_back.f_globals.get("__name__", "")
 
@@ -200,6 +204,11 @@ def register(name: str) -> Callable[[Class], Class]:
         return cls
 
     return add
+
+
+def check_name(name: object) -> None:
+    if not (isinstance(name, str) and re.fullmatch(r"\w[\w.-]*", name)):
+        raise InputError(f'register takes a name of one word, as @register("mine"), not {name!r}')
 
 
 def declared(cls: Any) -> dict[str, tuple[str, Option]]:

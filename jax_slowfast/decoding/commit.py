@@ -43,6 +43,7 @@ def begin(recipe: Recipe, canvas: Canvas, key: UInt32[Array, " 2"]) -> State:
         decoding=decoding,
         latest=blank if recipe.drafts else None,
         grammar=Grammar.unenforced(recipe.bitmask_words) if recipe.bitmask_words else None,
+        observed=nowhere if recipe.sampler.keeps_history else None,
     )
     block = current_block(recipe, sequence)
     record = jax.tree.map(lambda a: jnp.stack([a] * recipe.canvases), (blank, block.phase))
@@ -71,6 +72,7 @@ def commit(
 ) -> State:
     """Writes a pass's changes, notes what it cost, and sees whether the sequence has ended."""
     decoder, sampler, step = recipe.decoder, recipe.sampler, sequence.steps
+    block = block.replace(predicted=jnp.where(targets.candidates, predictions.tokens, -1))
     changes = decoder.changes(recipe, sequence, block, targets.candidates, predictions)
     broken = jnp.isnan(predictions.confidence).any() | recipe.policy.is_stuck(targets.candidates)
     commits = changes.commit & ~broken
@@ -129,4 +131,5 @@ def current_block(recipe: Recipe, sequence: State) -> Block:
         tokens=sequence.response,
         confidence=sequence.confidence,
         seed=sequence.keys,
+        gen_length=canvas.response_length,
     )

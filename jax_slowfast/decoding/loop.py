@@ -28,10 +28,12 @@ from jax_slowfast.decoding.commit import begin, choose_targets, plan_pass
 from jax_slowfast.decoding.forward.features import forward
 from jax_slowfast.decoding.forward.kv_cache import KVCache, cache_shapes, zeros
 from jax_slowfast.decoding.head.predict import predict
+from jax_slowfast.decoding.history import history_shapes
 from jax_slowfast.decoding.recipe import Recipe
 from jax_slowfast.decoding.state import State, choose
 from jax_slowfast.errors import InputError
 from jax_slowfast.io.process import make_room_for_a_program
+from jax_slowfast.models.functions import vocab_size_of
 from jax_slowfast.models.interface import MaskPredictor
 from jax_slowfast.models.transformer import Transformer, check_conventions
 
@@ -51,13 +53,19 @@ def init(recipe: Recipe, canvas: Canvas, key: PRNGKeyArray | None = None) -> Sta
 
 
 def init_store(model: MaskPredictor, recipe: Recipe, canvas: Canvas) -> KVCache | None:
-    """The KV cache that the recipe needs, if any. It serves every canvas of this shape."""
-    if not recipe.cache.uses_kv_cache:
+    """The KV cache and the sampler's histories, or None if the recipe needs neither.
+
+    It serves every canvas of this shape.
+    """
+    if not recipe.uses_store:
         return None
-    if not isinstance(model, Transformer):
-        raise InputError('a cache needs a model with layers: for this one, set cache="none"')
-    length = canvas.context_width + recipe.gen_length
-    return zeros(cache_shapes(model, recipe, len(canvas.tokens), length))
+    batch, length = len(canvas.tokens), canvas.context_width + recipe.gen_length
+    shapes = KVCache()
+    if recipe.cache.uses_kv_cache:
+        if not isinstance(model, Transformer):
+            raise InputError('a cache needs a model with layers: for this one, set cache="none"')
+        shapes = cache_shapes(model, recipe, batch, length)
+    return zeros(shapes._replace(history=history_shapes(recipe, batch, vocab_size_of(model))))
 
 
 def step(
@@ -65,7 +73,7 @@ def step(
 ) -> tuple[State, KVCache | None]:
     """One forward pass and one commit for every running sequence. The others cost no work.
 
-    `store` is the KV cache. Under speculation, the pass may yield more commits.
+    `store` is what `init_store` gave. Under speculation, the pass may yield more commits.
     """
     _check_arguments(model, recipe, store)
     if isinstance(state.steps, jax.core.Tracer):  # Once for each program that has the loop.
@@ -74,14 +82,19 @@ def step(
     drafted, drafted_recipe = speculation.with_drafts(recipe, state)
     blocks, targets = drafted_recipe.vmap(choose_targets)(drafted)
     plan = drafted_recipe.vmap(plan_pass)(drafted, blocks, targets)
-    features, store, padding = forward(model, recipe, plan, store)
+    kv, rings = store or KVCache(), store and store.history
+    features, kv, padding = forward(model, recipe, plan, kv)
     targets = targets._replace(candidates=targets.candidates & drafted.running[:, None])
-    predictions = predict(model, drafted_recipe, drafted, features, targets.candidates)
+    predictions, observed, blocks, rings = predict(
+        model, drafted_recipe, drafted, features, blocks, targets, rings
+    )
     after = speculation.commit_all(
         recipe, state, drafted, blocks, targets, predictions, plan.recomputed
     )
-    after = after.replace(padding=after.padding.at[state.running.argmax()].add(padding))
-    return choose(state.running, after, state), store
+    after = after.replace(
+        observed=observed, padding=after.padding.at[state.running.argmax()].add(padding)
+    )
+    return choose(state.running, after, state), store and kv._replace(history=rings)
 
 
 @partial(jax.jit, donate_argnames="store")
@@ -124,7 +137,7 @@ def sample(
 
 def _check_arguments(model: MaskPredictor, recipe: Recipe, store: KVCache | None) -> None:
     _refuse_explicit_axes(model)
-    if recipe.cache.uses_kv_cache != (store is not None):
+    if recipe.uses_store != (store is not None):
         raise InputError("store must be the KV cache for this recipe: make it with init_store")
     decoder = recipe.decoder
     check_conventions(model, is_causal=bool(decoder.causality), is_shifted=decoder.shifted)

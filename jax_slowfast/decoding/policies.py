@@ -15,8 +15,8 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int
 
+from jax_slowfast.config.plugins import wrong_result
 from jax_slowfast.decoding.state import Predictions, State
-from jax_slowfast.errors import InputError
 from jax_slowfast.samplers.base import Block, Phase, Sampler, Targets
 from jax_slowfast.samplers.revising import RevisingSampler
 
@@ -69,7 +69,11 @@ class Policy:
     ) -> tuple[Changes, Bool[Array, " G"], Float[Array, " G"]]:
         """An ordinary step's changes, with all that the sampler selected and the scores it saw."""
         memory, scores = sequence.memory, jnp.where(candidates, predictions.scores, -jnp.inf)
-        selected, after = _checked(self.sampler.select(memory, block, scores), block, "select")
+        select = self.sampler.select
+        selected, after = _checked(select(memory, block, scores), block, select)
+        shapes, expected = (jax.tree.map(jnp.shape, tree) for tree in (after, memory))
+        if jax.tree.leaves(shapes) != jax.tree.leaves(expected):
+            raise wrong_result(select, f"a memory of begin's shapes {expected}, not {shapes}")
         # Whatever a sampler says, an ordinary step fills at least one mask, so the loop ends.
         masks = candidates & block.masked
         best = (
@@ -100,7 +104,7 @@ class Revising(Policy):
     ) -> Changes:
         ordinary, selected, scores = self._selected(sequence, block, candidates, predictions)
         revised = self.sampler.revise(ordinary.memory, block, scores, selected)
-        remask, stay = _checked(revised, block, "revise")
+        remask, stay = _checked(revised, block, self.sampler.revise)
         # Masking wins over writing, and writing the token that stands there changes nothing.
         writes = selected & ~remask & (block.masked | (predictions.tokens != sequence.response))
         edit = writes & block.written & self.sampler.keeps_first_commit
@@ -194,10 +198,10 @@ def _fills(block: Block, changes: Changes) -> Bool[Array, ""]:
     return ~((block.masked & ~changes.commit) | changes.remask).any()
 
 
-def _checked(given: Any, block: Block, method: str) -> tuple[Bool[Array, " G"], Any]:
+def _checked(given: Any, block: Block, method: Any) -> tuple[Bool[Array, " G"], Any]:
     """The pair that a sampler's method gave. An index would otherwise pass for all flags."""
     if isinstance(given, tuple | list) and len(given) == 2:
         flags = jnp.asarray(given[0])
-        if flags.dtype == bool or flags.shape == block.masked.shape:
+        if (flags.dtype == bool and flags.size == 1) or flags.shape == block.masked.shape:
             return jnp.broadcast_to(flags.astype(bool), block.masked.shape), given[1]
-    raise InputError(f"{method} must give a pair, whose first is true or false for each position")
+    raise wrong_result(method, "a pair, whose first is true or false for each position")

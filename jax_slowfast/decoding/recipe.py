@@ -22,7 +22,7 @@ from jax_slowfast.decoding.policies import (
     Policy,
     Revising,
 )
-from jax_slowfast.decoding.resolve import NO_DRAFTS, Resolved, resolve
+from jax_slowfast.decoding.resolve import Resolved, resolve, why_no_drafts
 from jax_slowfast.errors import InputError
 from jax_slowfast.models.interface import Conventions
 from jax_slowfast.pytrees import PyTree, static
@@ -75,6 +75,15 @@ class Recipe(PyTree):
         return 1 + self.drafts
 
     @property
+    def uses_store(self) -> bool:
+        return self.cache.uses_kv_cache or self.sampler.keeps_history
+
+    @property
+    def watched_length(self) -> int:
+        """The most positions of a sequence that one step predicts."""
+        return min(self.block_length * (2 if self.sampler.looks_ahead else 1), self.gen_length)
+
+    @property
     def measure(self) -> str:
         """The name of the confidence measure in force."""
         return self.confidence or self.sampler.default_confidence
@@ -96,8 +105,8 @@ class Recipe(PyTree):
 
     def check(self) -> None:
         """Refuses a sampler that `replace` put in, and that this recipe cannot run."""
-        if self.drafts and self.sampler.revises:
-            raise InputError(f"speculate cannot go with {type(self.sampler).__name__}: {NO_DRAFTS}")
+        if self.drafts and (reason := why_no_drafts(self.sampler)):
+            raise InputError(f"speculate cannot go with {type(self.sampler).__name__}: {reason}")
         if isinstance(self.decoder, SamplerSettings) and type(self.sampler) is not Sampler:
             raise InputError("a recipe that decodes left to right takes no sampler of your own")
 

@@ -18,10 +18,10 @@ from jax_slowfast.decoding.decoders.by_token import Autoregressive, ByToken, Sel
 from jax_slowfast.errors import InputError, Unsupported
 from jax_slowfast.models.causality import Causality
 from jax_slowfast.models.interface import Conventions
+from jax_slowfast.samplers.base import Sampler
 
 LONGEST_BLOCK = 4096
 """The largest `block_length` of a causal model, whose canvas grows by a block."""
-NO_DRAFTS = "a draft takes committed tokens to be final, and this sampler revises them"
 DLLM_SETTINGS = "prompt_interval", "response_interval", "refresh_ratio"
 DROPPED_FROM_PRESET = {
     "rules": ("high_confidence", "slow_threshold"),
@@ -158,6 +158,14 @@ def with_defaults(settings: Settings, conventions: Conventions) -> dict[str, Any
     }
 
 
+def why_no_drafts(sampler: Sampler) -> str | None:
+    if sampler.revises:
+        return "a draft takes committed tokens to be final, and this sampler revises them"
+    if sampler.keeps_history:
+        return "a draft is predicted before its step, and this sampler observes each step in turn"
+    return None
+
+
 def caches_that_allow_drafts() -> list[str]:
     return [name for name, rule in CACHES.classes.items() if rule.allows_drafts]
 
@@ -175,8 +183,8 @@ def _conflicts(settings: Resolved) -> Iterator[str]:
     if not settings.speculate:
         return
     context = settings.context(settings.gen_length + (settings.block_length or 0))
-    if settings.rules["sampler"].build(context).revises:
-        yield f"speculate cannot go with sampler {settings.sampler}: {NO_DRAFTS}"
+    if reason := why_no_drafts(settings.rules["sampler"].build(context)):
+        yield f"speculate cannot go with sampler {settings.sampler}: {reason}"
     if settings.constraint:
         yield f"speculate cannot go with {settings.constraint}, which checks each step"
     if settings.temperature:
@@ -198,6 +206,8 @@ def _unsupported(settings: Resolved) -> Iterator[tuple[str, str]]:
     if isinstance(decoder, Bidirectional):
         if settings.cache == EXACT:
             yield "cache", "under bidirectional attention, only cache none is exact"
+        if settings.cache != "none" and not conventions.has_layers:
+            yield "cache", "it needs a model's layers, and this one is a function; use cache none"
         return
 
     if settings.cache != EXACT:

@@ -57,6 +57,8 @@ class State(PyTree):
     """A ring buffer of recent steps, for streaming. Step n is at n % `recipe.canvases`."""
     grammar: Grammar | None = None
     """None unless the sequences may have a regex or a schema."""
+    observed: Bool[Array, "B G"] | None = None
+    """The positions that have a history. None unless the sampler keeps one."""
 
     @property
     def response(self) -> Int[Array, "B G"]:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, Self
 
 import jax
 
+from jax_slowfast.checkpoint.own import OwnCheckpoint
 from jax_slowfast.checkpoint.reader import Checkpoint
 from jax_slowfast.config.plugins import described
 from jax_slowfast.config.settings import Settings
@@ -23,7 +24,7 @@ from jax_slowfast.decoding.resolve import Resolved, resolve
 from jax_slowfast.engine.batch.program import signature
 from jax_slowfast.engine.batch.scheduler import context_width_for
 from jax_slowfast.engine.constraints.constraint import Constraint
-from jax_slowfast.engine.devices.memory import MemoryPlan
+from jax_slowfast.engine.devices.memory import FunctionPlan, MemoryPlan
 from jax_slowfast.engine.devices.program_cache import avoid_cached_programs_off_chip_0
 from jax_slowfast.engine.devices.replicas import Replicas
 from jax_slowfast.engine.likelihood.scorer import Scorer
@@ -52,7 +53,11 @@ class LoadedModel:
         context_length: int | None = None,
     ) -> None:
         self.checkpoint = checkpoint
-        plan = MemoryPlan.choose(checkpoint.description.architecture, dtype=dtype, mesh=mesh)
+        architecture = checkpoint.description.architecture
+        if isinstance(checkpoint, OwnCheckpoint):
+            plan: MemoryPlan = FunctionPlan.of(checkpoint.network, architecture, dtype, mesh)
+        else:
+            plan = MemoryPlan.choose(architecture, dtype=dtype, mesh=mesh)
         self.plan = plan.vetted()
         self.dtype = self.plan.dtype
         self.batch_size = None if batch_size is None else COUNT.check("batch_size", batch_size)

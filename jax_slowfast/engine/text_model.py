@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 from jax.typing import ArrayLike
 
-from jax_slowfast.checkpoint.reader import Checkpoint
+from jax_slowfast.checkpoint.adapters.saving import write_adapter
+from jax_slowfast.checkpoint.own import open_checkpoint
 from jax_slowfast.checkpoint.writer import write
 from jax_slowfast.config.presets import load_settings
 from jax_slowfast.config.settings import Settings
@@ -42,7 +43,7 @@ def load(
 ) -> TextModel:
     """Opens a hub id, a folder or `demo`. The weights load when they are first needed."""
     adapter = None if adapter is None else os.fspath(adapter)
-    checkpoint = Checkpoint(
+    checkpoint = open_checkpoint(
         os.fspath(name), quantize=quantize, adapter=adapter, chat=chat, variant=variant
     )
     return TextModel(
@@ -82,6 +83,11 @@ class TextModel:
         """
         self._generator.follow_network()
         write(self._generator.checkpoint, os.fspath(folder), dtype=dtype, published=True)
+
+    def save_adapter(self, folder: str | os.PathLike[str]) -> None:
+        """Writes only the network's `nnx.LoRA` layers, as peft saves them."""
+        self._generator.follow_network()
+        write_adapter(self._generator.checkpoint, os.fspath(folder))
 
     def generate(
         self, prompt: Prompt, config: Config = None, *, raw: bool = False, **settings: Any

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Sequence
+from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from jax_slowfast.engine.generator import Generator
 from jax_slowfast.evaluation import report
 from jax_slowfast.evaluation.configs import Candidate, unique
 from jax_slowfast.evaluation.prompt_set import PromptSet
+from jax_slowfast.evaluation.sweep_report import SweepReport
 from jax_slowfast.evaluation.task_run import TaskRun
 from jax_slowfast.io import gcs
 from jax_slowfast.io.files import OutputFile
@@ -62,6 +64,23 @@ class Comparison:
         picture = self._file("results.png")
         report.plot(self._figures, picture.path)
         picture.publish()
+        if self._sweep:
+            self._file("sweep.csv").write(self._sweep.csv())
+            self._file("sweep.md").write(self._sweep.markdown())
+            pictures = {kind: self._file(f"sweep.{kind}") for kind in ("png", "pdf")}
+            self._sweep.plot({kind: file.path for kind, file in pictures.items()})
+            for file in pictures.values():
+                file.publish()
+
+    @property
+    def summary(self) -> str:
+        return self._sweep.markdown() if self._sweep else self.table
+
+    @cached_property
+    def _sweep(self) -> SweepReport | None:
+        """Once all runs have ended."""
+        is_swept = any(run.candidate.point for runs in self._runs.values() for run in runs)
+        return SweepReport(self._figures) if is_swept else None
 
     @property
     def table(self) -> str:

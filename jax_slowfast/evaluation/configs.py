@@ -2,11 +2,11 @@
 
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import PurePath
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
-from jax_slowfast.config.presets import open_config
+from jax_slowfast.config.presets import ConfigName, config_named, label_with, open_config
 from jax_slowfast.config.registry import OPTIONS
 from jax_slowfast.config.settings import Settings, settings_from
 from jax_slowfast.config.validation import Fields, validate, within
@@ -52,6 +52,13 @@ class Section(Prompting):
     published: Published | None = None
 
 
+class Point(NamedTuple):
+    """A run's place in a sweep."""
+
+    config: str
+    values: dict[str, Any]
+
+
 @dataclass(frozen=True)
 class Candidate:
     """One config on one benchmark."""
@@ -61,6 +68,12 @@ class Candidate:
     released: bool | None = None
     published: Published | None = None
     """Only where no flag has changed what the config says."""
+    point: Point | None = None
+
+    def under(self, model: str) -> "Candidate":
+        """Labelled for one of several models."""
+        point = self.point and self.point._replace(config=f"{model}.{self.point.config}")
+        return replace(self, label=f"{model}.{self.label}", point=point)
 
 
 def read_config(config: str | None, task: str) -> tuple[Settings, Section]:
@@ -74,7 +87,10 @@ def read_config(config: str | None, task: str) -> tuple[Settings, Section]:
         if unknown := [name for name in entries if name not in known]:
             raise InputError(f"unknown setting {unknown[0]!r}{suggestion(unknown[0], known)}")
         section = {name: entries.pop(name, None) for name in Section.model_fields}
-        return settings_from(entries, from_config=True), validate(Section, section)
+        settings, checked = settings_from(entries, from_config=True), validate(Section, section)
+    if changes := config_named(config).changes:  # The published figures are for other settings.
+        return settings.override(changes), checked.model_copy(update={"published": None})
+    return settings, checked
 
 
 def read_candidates(
@@ -95,7 +111,7 @@ def read_candidates(
                 )
 
     found, unused = [], set(flags)
-    labels = unique(label_of(config or "default") for config in configs)
+    labels = unique(_label(config_named(config or "default")) for config in configs)
     for label, (original, section) in zip(labels, read, strict=True):
         # A flag such as --threshold goes to the configs that it means something to.
         merged = with_defaults(original.override(flags), conventions)
@@ -128,7 +144,12 @@ def as_baseline(candidate: Candidate) -> Candidate:
         for name, value in candidate.settings.given.items()
         if name in OF_THE_ANSWER or OPTIONS[name].kind == "processor"
     }
-    return Candidate("autoregressive", Settings(sampler="autoregressive", **kept))
+    point = candidate.point and Point("autoregressive", {})
+    return Candidate("autoregressive", Settings(sampler="autoregressive", **kept), point=point)
+
+
+def _label(config: ConfigName) -> str:
+    return label_with(label_of(config.base), config.changes)
 
 
 def label_of(file: str) -> str:

@@ -65,7 +65,7 @@ def markdown(model: str, tasks: Mapping[str, Sequence[Row]]) -> str:
         any(figures["released"] is False for _, figures in rows) and UNRELEASED,
     ]
     parts = [
-        f"{_escaped(model)} ({precision}) on {'; '.join(setups)}",
+        f"{escaped(model)} ({precision}) on {'; '.join(setups)}",
         "\n".join(tables.markdown({name: row[name] for name in columns} for row in cells)),
         " ".join(note for note in notes if note),
         *_warnings(tasks),
@@ -76,7 +76,10 @@ def markdown(model: str, tasks: Mapping[str, Sequence[Row]]) -> str:
 def plot(tasks: Mapping[str, Sequence[Row]], path: Path) -> None:
     across = min(4, len(tasks))
     down = -(-len(tasks) // across)
-    figure = Figure(figsize=(4 * across + 2, 3.5 * down), layout="constrained")
+    names = [figures["config"] for figures in next(iter(tasks.values()))]
+    legend = max(2, 0.1 * max(map(len, names))), 0.25 * len(names)
+    size = 4 * across + legend[0], max(3.5 * down, legend[1])
+    figure = Figure(figsize=size, layout="constrained")
     for place, (task, configs) in enumerate(tasks.items(), 1):
         axes = figure.add_subplot(down, across, place, title=task, xscale="log")
         for number, figures in enumerate(configs):
@@ -89,12 +92,13 @@ def plot(tasks: Mapping[str, Sequence[Row]], path: Path) -> None:
                 [[scale * abs(score - low)], [scale * abs(high - score)]],
                 fmt="osD^vP*X"[number % 8],
                 capsize=3,
-                label=f" {_drawable(configs, number)}",  # One that starts with _ would be left out.
+                # One that starts with _ would be left out.
+                label=f" {drawable(figures['config'], number)}",
             )
         unit = " (%)" if configs[0]["is_share"] else ""
         if _other_filters(configs[0]):
             unit = f" under {configs[0]['metric'].rpartition(',')[2]}{unit}"
-        axes.set(xlabel=f"speed-up over {_drawable(configs, 0)}", ylabel=f"score{unit}")
+        axes.set(xlabel=f"speed-up over {drawable(configs[0]['config'], 0)}", ylabel=f"score{unit}")
         if not any(figures["speed_up"] for figures in configs):
             axes.set_xlim(1, 10)  # A log scale needs a positive range.
     save_speed_up_plot(figure, path)
@@ -110,9 +114,9 @@ def save_speed_up_plot(figure: Figure, path: Path) -> None:
     figure.savefig(path, format="png", dpi=150)
 
 
-def _drawable(configs: Sequence[Row], number: int) -> str:
+def drawable(name: str, number: int) -> str:
     """A config's name or, if the plot's font lacks its letters, its place in the table."""
-    letters, name = get_font(findfont(FontProperties())).get_charmap(), configs[number]["config"]
+    letters = get_font(findfont(FontProperties())).get_charmap()
     return name if all(ord(letter) in letters for letter in name) else f"config {number + 1}"
 
 
@@ -143,10 +147,10 @@ def _cells(task: str, figures: Row) -> dict[str, str]:
         "task": task,
         "config": figures["config"] + (" †" if figures["released"] is False else ""),
         "rows": str(figures["rows"]),
-        "metric": _escaped(metric.replace("_", " ")),
-        "filter": "" if filter_name == "none" and not others else _escaped(filter_name),
+        "metric": escaped(metric.replace("_", " ")),
+        "filter": "" if filter_name == "none" and not others else escaped(filter_name),
         "score": score,
-        "other filters": ", ".join(f"{_escaped(k)} {scale * v:.2f}" for k, v in others.items()),
+        "other filters": ", ".join(f"{escaped(k)} {scale * v:.2f}" for k, v in others.items()),
         "difference": "{mean:+.2f} ({low:+.2f} to {high:+.2f})".format(**difference)
         if difference
         else "",
@@ -157,6 +161,9 @@ def _cells(task: str, figures: Row) -> dict[str, str]:
         "tokens/s": _number(figures["tokens_per_second"] or None),
         "canvas tokens/s": _number(figures["canvas_tokens_per_second"]),
         "speed-up": "" if figures["speed_up"] is None else f"{figures['speed_up']:.2f}×",
+        "steps": _number(
+            figures["steps"] / max(1, figures["requests"] - figures["errors"]) or None
+        ),
         "tokens/step": _number(figures["tokens_per_step"]),
         "empty": str(figures["empty_answers"] or ""),
         "too long": str(figures["too_long"] or ""),
@@ -182,5 +189,5 @@ def _number(value: float | None) -> str:
     return "" if value is None else f"{value:.{2 if value < 100 else 0}f}"
 
 
-def _escaped(text: str) -> str:
+def escaped(text: str) -> str:
     return re.sub(r"[\\`*_\[\]<>|&#~$]", r"\\\g<0>", " ".join(text.split()))

@@ -68,6 +68,7 @@ class TaskRun:
             **prompts.record(),
             "released": self.candidate.released,
             "published": self._published(),
+            **({"sweep": point._asdict()} if (point := self.candidate.point) else {}),
         }
 
     def compare_with(self, first: "TaskRun") -> None:

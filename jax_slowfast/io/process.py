@@ -11,7 +11,7 @@ import jax
 MAPS, MAP_LIMIT = Path("/proc/self/maps"), Path("/proc/sys/vm/max_map_count")
 MOST_MAPS = 65_530
 """The usual limit. Where it is higher, this still bounds the programs' memory."""
-SHARE = 0.6
+SHARE = 0.75
 
 
 def maps_are_scarce() -> bool:

@@ -12,11 +12,18 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int
 
 from jax_slowfast.errors import InputError
+from jax_slowfast.models.interface import MaskPredictor
+from jax_slowfast.models.transformer import Transformer
 from jax_slowfast.pytrees import PyTree, static
+
+PROBE = 8
 
 
 class _InReadingOrder(PyTree):
     """Shows a function each sequence as text is written: from position 0, with the padding last."""
+
+    _longest: int | None = static(default=None, kw_only=True)
+    """A text model's context, past which there is only padding, which the function is not shown."""
 
     def features(
         self,
@@ -29,7 +36,7 @@ class _InReadingOrder(PyTree):
         padding = ~visible & (positions == 0)
         places = batch, jnp.where(padding, tokens.shape[1], positions)
         ordered = (jnp.zeros_like(x).at[places].set(x, mode="drop") for x in (tokens, visible))
-        return self._call(*ordered)[batch, positions]
+        return self._call(*(x[:, : self._longest] for x in ordered))[batch, positions]
 
     def logits(self, features: Float[Array, "W V"]) -> Float[Array, "W V"]:
         return features
@@ -83,6 +90,18 @@ class HostModel(_InReadingOrder):
                 _check_shape(found.shape, (int(length), self.vocab_size))
                 out[:length] = found
         return logits
+
+
+def vocab_size_of(model: MaskPredictor) -> int:
+    """Any other model than a transformer is traced on a few tokens to find out."""
+    if isinstance(model, Transformer):
+        return model.architecture.vocab_size
+
+    def logits(model: MaskPredictor) -> Array:
+        tokens, flags = jnp.arange(PROBE)[None], jnp.ones((1, PROBE), bool)
+        return model.logits(model.features(0 * tokens, tokens, flags, flags)[0])
+
+    return jax.eval_shape(logits, model).shape[1]
 
 
 def _check_shape(found: tuple[int, ...], expected: tuple[int, ...]) -> None:

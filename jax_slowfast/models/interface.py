@@ -59,6 +59,8 @@ class Conventions:
     """The tokens that a ban on some text rules out."""
     preset: Mapping[str, Any] = field(default_factory=dict, hash=False)
     """What runs where neither a config nor a sampler is named."""
+    has_layers: bool = True
+    """False for a plain function, which can take no cache."""
 
     @property
     def has_mask(self) -> bool:

@@ -15,7 +15,7 @@ from jaxtyping import Array, Bool, Float, Int
 from jax_slowfast.errors import InputError
 from jax_slowfast.models.architecture import Architecture, LayerSpec
 from jax_slowfast.models.hardware import Hardware
-from jax_slowfast.models.kernels.padded import Keys, attend
+from jax_slowfast.models.kernels.padded import Keys, attend, attention_weights
 from jax_slowfast.models.mixture import Mixture
 from jax_slowfast.models.modules import ACTIVATIONS, Linear, Norm, gated
 from jax_slowfast.models.products import project
@@ -111,11 +111,7 @@ class Layer(nnx.Module):
     ) -> Float[Array, "B S D"]:
         """The output for a padded batch. Tokens that are not `wanted` may come back unchanged."""
         h = self.normed(x)
-        keys, values = (
-            self._split(a).swapaxes(1, 2)
-            for a in (self.keys(h, self.rotation(positions)), self.values(h))
-        )
-        seen = Keys(keys, values, positions, visible)
+        seen = self._seen(h, positions, visible)
 
         def outputs(tokens: Any) -> Float[Array, "B W D"]:
             queries = self._split(self.queries(h[tokens], self.rotation(positions[tokens])))
@@ -135,6 +131,25 @@ class Layer(nnx.Module):
             return y.at[tokens].set(outputs(tokens), mode="drop")
 
         return for_tiles(wanted.sum(1).max(), [size], update, x)
+
+    def attention_weights(
+        self,
+        x: Float[Array, "B S D"],
+        positions: Int[Array, "B S"],
+        visible: Bool[Array, "B S"],
+        limits: Int[Array, "B S"] | None,
+    ) -> Float[Array, "B H S S"]:
+        h = self.normed(x)
+        queries = self._split(self.queries(h, self.rotation(positions)))
+        seen = self._seen(h, positions, visible)
+        return attention_weights(queries, positions, seen, self.spec.window, limits)
+
+    def _seen(
+        self, h: Float[Array, "B S D"], positions: Int[Array, "B S"], visible: Bool[Array, "B S"]
+    ) -> Keys:
+        pair = self.keys(h, self.rotation(positions)), self.values(h)
+        keys, values = (self._split(heads).swapaxes(1, 2) for heads in pair)
+        return Keys(keys, values, positions, visible)
 
     def _split(self, x: Float[Array, "*T H*E"]) -> Float[Array, "*T H E"]:
         # Otherwise a TPU moves the reshape to the weight, which it then copies out of its stack.
@@ -204,8 +219,7 @@ class Transformer(nnx.Module):
         A token attends to the visible ones at positions below its limit, which by default is
         that of the architecture's mask.
         """
-        if limits is None and (block := self.architecture.causal_block):
-            limits = round_up(positions + 1, block)
+        limits = self.limits(positions) if limits is None else limits
         run = jax.checkpoint(Layer.__call__) if remat else Layer.__call__
 
         def visit(layer: Layer, _: ArrayLike, x: Float[Array, "B W D"]) -> Float[Array, "B W D"]:
@@ -217,6 +231,11 @@ class Transformer(nnx.Module):
         for layer in self.layers:
             x = layer.scan(visit, x)
         return x
+
+    def limits(self, positions: Int[Array, "B W"]) -> Int[Array, "B W"] | None:
+        """Those of the architecture's own mask, or None if it is bidirectional."""
+        block = self.architecture.causal_block
+        return round_up(positions + 1, block) if block else None
 
     def is_last(self, layer: Layer) -> bool:
         """Whether no later layer reads its output. A stack's layers all run alike, so never."""

@@ -35,6 +35,10 @@ class Distribution(NamedTuple):
     position: Int[Array, ""] = UNSET
     current: Int[Array, ""] = UNSET
     """The token that stands there now: the mask, unless a revising sampler asked about another."""
+    logits: Float[Array, " V"] = UNSET
+    """After guidance and steering, and before temperature, top-k and top-p."""
+    history: Any = None
+    """For `score`: what `observe` has just given for this position."""
 
     @property
     def entropy(self) -> Float[Array, ""]:
@@ -62,6 +66,12 @@ class Block(PyTree):
     confidence: Float[Array, " G"] = UNSET
     """Each token's probability when it was committed."""
     seed: UInt32[Array, " 2"] = UNSET
+    gen_length: Int[Array, ""] = UNSET
+    """Of this sequence's response. The arrays may be longer, to hold another's."""
+    predicted: Int[Array, " G"] = UNSET
+    """For `select` and `revise`: this step's token for each candidate, and -1 elsewhere."""
+    history: Any = None
+    """For `select` and `revise`: each position's history after this step, along a first axis."""
 
     @property
     def untouched(self) -> Bool[Array, ""]:
@@ -119,11 +129,26 @@ class Sampler(PyTree, SamplerSettings):
     """A rule for committing tokens. Its fields are traced, so changing one does not recompile.
 
     A sampler need only define `select`. One that remembers things between steps returns them as
-    its `memory`, a pytree of fixed shapes that `begin` makes anew for each block.
+    its `memory`, a pytree of fixed shapes that `begin` makes anew for each block. To remember whole
+    distributions, it keeps a history for each position: see `initial_history` and `observe`.
     """
 
     scores_at_random: ClassVar[bool] = True
     """Whether `score` may use its key. If not, speculation may reuse a score at another step."""
+    looks_ahead: ClassVar[bool] = False
+    """Whether `observe` also sees the next block's masks, where they are in view."""
+
+    @property
+    def keeps_history(self) -> bool:
+        return type(self).initial_history is not Sampler.initial_history
+
+    def initial_history(self, vocab_size: int) -> Any:
+        """One position's history before it is first observed: any arrays of fixed shapes."""
+        return None
+
+    def observe(self, history: Any, distribution: Distribution) -> Any:
+        """One position's next history. It is called in each step that predicts the position."""
+        return history
 
     def begin(self, block: Block) -> Any:
         """The memory at a block's first step."""

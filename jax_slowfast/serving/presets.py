@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from jax_slowfast.config.presets import apply_config, chosen_settings
+from jax_slowfast.config.presets import apply_config, chosen_settings, config_named, label_with
 from jax_slowfast.config.values import COUNT
 from jax_slowfast.decoding.resolve import Resolved
 from jax_slowfast.engine.generator import Generator
@@ -24,7 +24,7 @@ def served_settings(
     generator: Generator, configs: Sequence[str], given: Mapping[str, Any]
 ) -> dict[str, Resolved]:
     """Each config's settings under the `given` flags, by the name that a request uses."""
-    names = [Path(config).stem for config in configs]
+    names = [label_with(Path(c.base).stem, c.changes) for c in map(config_named, configs)]
     for name in names:
         if names.count(name) > 1:
             raise InputError(f"two configs are named {name}, so a request could not choose one")

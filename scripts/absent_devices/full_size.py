@@ -25,6 +25,7 @@ CACHES = {
     "prefix": LONG.override({"cache": "prefix", "block_length": 32}),
     "dual": LONG.override({"cache": "dual", "block_length": 32}),
     "rolling": LONG.override({"cache": "rolling", "block_length": 32, "suffix_window": 32}),
+    "klass": Settings(sampler="klass", gen_length=256),
     "drafts": LONG.override({"cache": "dual", "block_length": 32, "speculate": 4}),
 }
 CAUSAL = {"exact": LONG.override({"sampler": "threshold"})}

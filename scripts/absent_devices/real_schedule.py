@@ -91,6 +91,9 @@ def _step(recipe: Recipe, state: State) -> tuple[State, Plan, Int[Array, ""]]:
             jnp.arange(VOCABULARY)[None] == WORD, logits[sequences, positions, None], 0
         )
 
-    predictions = head.predict(JaxModel(features), recipe, state, features, candidates)
+    running = targets._replace(candidates=candidates)
+    predictions, *_ = head.predict(
+        JaxModel(features), recipe, state, features, blocks, running, None
+    )
     after = recipe.vmap(commit)(state, blocks, targets, predictions, plan.recomputed)
     return choose(state.running, after, state), plan, candidates.sum()

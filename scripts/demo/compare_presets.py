@@ -8,7 +8,6 @@ from collections.abc import Iterable, Sequence
 from statistics import fmean
 
 from jax_slowfast.checkpoint.reader import Checkpoint
-from jax_slowfast.cli import flags, shell
 from jax_slowfast.cli.runtime import prepare_jax
 from jax_slowfast.config.presets import load_settings, presets
 from jax_slowfast.config.settings import Settings
@@ -21,11 +20,7 @@ from jax_slowfast.jobs.tally import Tally
 
 
 def settings_of(config: str, gen_length: int) -> Settings:
-    name, *changes = config.split()
-    parser = shell.Parser("compare", "")
-    flags.add_settings_flags(parser, configs="none")
-    given = flags.given_settings(parser.parse(changes))
-    return load_settings(name).override({"gen_length": gen_length, **given})
+    return load_settings(config).override({"gen_length": gen_length})
 
 
 def percent(truths: Iterable[bool]) -> str:

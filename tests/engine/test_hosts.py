@@ -97,11 +97,13 @@ def test_two_hosts_evaluate_answers_and_likelihoods_as_one_does(start):
     write_rows("b.jsonl", [{**row, "answer": 0} for row in questions])
     flags = [*TINY[:4], "--tasks", "gsm8k,mmlu_anatomy", "--shots", "0", "--gen-length", "8"]
     flags += ["--data", "gsm8k=a.jsonl", "--data", "mmlu_anatomy=b.jsonl", "--batch-size", "1"]
+    flags += ["--sweep", "seed=1,2"]
     ended = finish(start("--output", "two", job=("evaluate", *flags)))
     assert [status for *_, status in ended] == [0, 0]
     assert json.loads(Path("two/results.json").read_text())["tasks"]["gsm8k"]["hosts"] == 2
     results(Path("one"), *flags, "--mesh", "data=1")
-    for name in ("gsm8k.default.samples.jsonl", "mmlu_anatomy.default.samples.jsonl"):
+    assert Path("two/sweep.csv").read_text() == Path("one/sweep.csv").read_text()
+    for name in (f"{task}.default.seed-2.samples.jsonl" for task in ("gsm8k", "mmlu_anatomy")):
         assert read_rows(Path("two", name)) == read_rows(Path("one", name))
 
 

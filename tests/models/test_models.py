@@ -1,11 +1,13 @@
 import json
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import plain
 import pytest
 from support import REFERENCE, TRACES, add_tokens, edit_json, load_model, sample, tiny
 
+import jax_slowfast as sf
 from jax_slowfast.checkpoint.reader import Checkpoint
 from jax_slowfast.checkpoint.tensors import parameters
 from jax_slowfast.errors import InputError
@@ -146,3 +148,21 @@ def test_llada_defaults_are_those_of_its_own_code():
         1,
         208,
     )
+
+
+@pytest.mark.parametrize("name", ["dream-tiny", "sdar-tiny"])
+def test_intermediates_are_those_of_the_plain_pass_in_reading_order(name):
+    model, conventions = tiny(name)
+    canvas = sf.lay_out([[5, 9, 2], [3]], 4, conventions.mask_id, suffixes=[[], [8]])
+    found = jax.jit(sf.intermediates, static_argnums=2)(model, canvas, (0, -1))["layers"]
+    first, last = found.values()
+    assert [*found] == [0, len(model.layers) - 1]
+    tokens = np.array([[3, *[conventions.mask_id] * 4, 8]])
+    np.testing.assert_allclose(
+        model.logits(last["hidden_states"][1, :6]), model(tokens)[0], atol=1e-4
+    )
+    weights = np.asarray(first["attention_weights"][1])
+    np.testing.assert_allclose(weights[:, :6, :6].sum(-1), 1, atol=1e-5)
+    assert not weights[:, 6:].any() and weights[:, 0, 5].any() == (name == "dream-tiny")
+    with pytest.raises(sf.InputError, match="there is no layer 99"):
+        sf.intermediates(model, canvas, [99])

@@ -2,8 +2,9 @@
 
 import numpy as np
 import pytest
-from support import A2D_SIZES, edit_json, load_model
+from support import A2D_SIZES, edit_json, load_model, with_lora
 
+import jax_slowfast as sf
 from jax_slowfast.checkpoint.reader import Checkpoint
 from jax_slowfast.models.hardware import Hardware
 
@@ -147,3 +148,25 @@ def test_the_peer_refuses_heads_that_it_does_not_implement(tmp_path):
     saved_model("qwen3", tmp_path)
     with pytest.raises(ValueError, match="LLaDA and Dream"):
         Model(load_model(Checkpoint(str(tmp_path)), "float32"), 8)
+
+
+@pytest.mark.parametrize("name", ["qwen3", "modernbert"])
+def test_peft_loads_a_saved_lora(tmp_path, name):
+    """ModernBERT publishes its queries, keys and values as one matrix."""
+    import peft
+
+    base, model = (
+        saved_model(name, tmp_path / "base"),
+        sf.load(tmp_path / "base", dtype="float32", mesh="data=1"),
+    )
+    plain_logits = bidirectional_logits(base)
+    model.with_network(with_lora(model.network, query=2, value=3, down=1)).save_adapter(
+        tmp_path / "lora"
+    )
+    expected = bidirectional_logits(peft.PeftModel.from_pretrained(base, tmp_path / "lora"))
+    assert (
+        error(Checkpoint(str(tmp_path / "lora")), expected)
+        < 1e-4
+        < 0.1
+        < abs(expected - plain_logits).max()
+    )

@@ -35,7 +35,7 @@ class Bidirectional(Decoder):
         computed = sequence.views.max()
         is_new = view > computed
         if recipe.cache.recomputes_block:
-            wanted &= block.masked | block.written
+            wanted &= jnp.arange(len(wanted)) < block.lo + recipe.watched_length
         else:  # Left to its rule, such a cache could keep the keys of a token that has gone.
             is_revised = sequence.revised.any()
             lo, is_new = jnp.where(is_revised, 0, lo), is_new | is_revised

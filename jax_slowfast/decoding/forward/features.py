@@ -25,15 +25,15 @@ Features = Callable[[Int[Array, " W"], Int[Array, " W"]], Float[Array, "W D"]]
 
 class Forward(NamedTuple):
     features: Features
-    cache: KVCache | None
+    cache: KVCache
     padding: Int[Array, ""]
     """How many tokens that belong to no sequence went through the dense layers."""
 
 
-def forward(model: MaskPredictor, recipe: Recipe, plan: Plan, cache: KVCache | None) -> Forward:
+def forward(model: MaskPredictor, recipe: Recipe, plan: Plan, cache: KVCache) -> Forward:
     plan = _with_guidance(recipe, plan)
     if not isinstance(model, Transformer):
-        return Forward(_one_at_a_time(model, recipe, plan), None, jnp.int32(0))
+        return Forward(_one_at_a_time(model, recipe, plan), cache, jnp.int32(0))
 
     (sequences, length), responses = plan.canvas.tokens.shape, recipe.gen_length
     dtype = model.embedding.dtype
@@ -51,7 +51,7 @@ def forward(model: MaskPredictor, recipe: Recipe, plan: Plan, cache: KVCache | N
 
         def keep(tile: Tile, outputs: Float[Array, "N*G D"]) -> Float[Array, "N*G D"]:
             output = tile.read(hidden).astype(outputs.dtype)
-            if cache:
+            if cache.layers:
                 output -= model.embed(tile.read(packed.ids)).astype(outputs.dtype)
             return write(outputs, tile.read(addresses), output)
 
@@ -62,7 +62,7 @@ def forward(model: MaskPredictor, recipe: Recipe, plan: Plan, cache: KVCache | N
             padding + shape.padding(plan.recomputed.sum(where=members, dtype=jnp.int32)),
         )
 
-    if cache:
+    if cache.layers:
         carry: Carry = cache.total_deltas, cache.layers, jnp.int32(0)
     else:
         carry = (
@@ -73,7 +73,7 @@ def forward(model: MaskPredictor, recipe: Recipe, plan: Plan, cache: KVCache | N
     shapes = pass_shapes(model.hardware, recipe, sequences, length)
     outputs, layers, padding = in_passes(plan, shapes, run_pass, carry, switch=recipe.switches)
     if layers is None:
-        return Forward(lambda sequence, at: outputs[sequence * responses + at], None, padding)
+        return Forward(lambda sequence, at: outputs[sequence * responses + at], cache, padding)
 
     def features(sequence: Int[Array, " W"], position: Int[Array, " W"]) -> Float[Array, "W D"]:
         """A token that was not recomputed adds its cached deltas to its present embedding."""

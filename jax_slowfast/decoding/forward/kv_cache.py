@@ -39,9 +39,13 @@ class LayerCache(NamedTuple):
 
 
 class KVCache(NamedTuple):
-    layers: tuple[LayerCache, ...]
-    total_deltas: Float[Array, "N*G D"]
-    """What all layers together added to the token that predicts each response position."""
+    """All that is too large to copy, and so is donated. Without a cache rule it has no layers."""
+
+    layers: tuple[LayerCache, ...] = ()
+    total_deltas: Any = None
+    """[N*G, D]: what all layers added to the token that predicts each response position."""
+    history: Any = None
+    """The sampler's, if it keeps one for each position."""
 
 
 def cache_shapes(model: Transformer, recipe: Recipe, batch_size: int, length: int) -> KVCache:

@@ -58,7 +58,9 @@ class Predictor(PyTree):
             jnp.isfinite(best) & (likeliest != self.mask_id), confidence[:, 0], jnp.nan
         )
         allowed = jnp.broadcast_to(allowed, logits.shape)
-        return Distribution(tokens, confidence, jnp.exp(shifted) / total, allowed)
+        return Distribution(
+            tokens, confidence, jnp.exp(shifted) / total, allowed, logits=logits.astype(jnp.float32)
+        )
 
     def _tempered(
         self, logits: Float[Array, "W V"], best: Float[Array, " W"]

@@ -2,26 +2,39 @@
 
 from __future__ import annotations
 
+from typing import Any, NamedTuple
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
+from jax_slowfast.config.plugins import wrong_result
+from jax_slowfast.decoding import history
 from jax_slowfast.decoding.forward.features import Features
 from jax_slowfast.decoding.forward.passes import NARROW_TOKENS
 from jax_slowfast.decoding.grammar import restricted
 from jax_slowfast.decoding.head.steering import steer
 from jax_slowfast.decoding.recipe import Recipe
 from jax_slowfast.decoding.state import Predictions, State
+from jax_slowfast.models.functions import vocab_size_of
 from jax_slowfast.models.hardware import Hardware
 from jax_slowfast.models.interface import MaskPredictor
 from jax_slowfast.models.tiles import Tile, for_tiles, indices_of, round_up
 from jax_slowfast.models.transformer import Transformer
-from jax_slowfast.samplers.base import Distribution, key_at
+from jax_slowfast.samplers.base import Block, Distribution, Targets, key_at
+
+
+class Predicted(NamedTuple):
+    predictions: Predictions
+    observed: Bool[Array, "B G"] | None
+    blocks: Block
+    """With the history that `select` reads."""
+    rings: Any
 
 
 def head_tile(hardware: Hardware, recipe: Recipe, sequences: int) -> int:
     """How many candidates go through the head at a time. It bounds the logits' memory."""
-    most = sequences * recipe.block_length
+    most = sequences * recipe.watched_length
     # With small blocks, use a larger tile, so that the head's weights are read only once.
     is_narrow = (
         hardware.bandwidth_bound
@@ -37,20 +50,43 @@ def predict(
     recipe: Recipe,
     state: State,
     features: Features,
+    blocks: Block,
+    targets: Targets,
+    rings: Any,
+) -> Predicted:
+    """`rings` hold the sampler's histories, and are None if it keeps none."""
+    if rings is None:
+        predictions, _ = _predict(model, recipe, state, features, targets.candidates, None)
+        return Predicted(predictions, None, blocks, None)
+    assert state.observed is not None
+    watched = recipe.vmap(history.watched)(state, blocks, targets) & state.running[:, None]
+    predictions, rings = _predict(model, recipe, state, features, watched, rings)
+    state = state.replace(observed=state.observed | watched)
+    blocks = history.by_position(recipe, state, blocks, rings, vocab_size_of(model))
+    return Predicted(predictions.at(targets.candidates), state.observed, blocks, rings)
+
+
+def _predict(
+    model: MaskPredictor,
+    recipe: Recipe,
+    state: State,
+    features: Features,
     candidates: Bool[Array, "B G"],
-) -> Predictions:
+    rings: Any,
+) -> tuple[Predictions, Any]:
     """Packs the whole batch's candidates, and runs the head on those alone."""
     batch, length = candidates.shape
     hardware = (
         model.hardware if isinstance(model, Transformer) else Hardware.of_device(jax.devices()[0])
     )
-    size, most = head_tile(hardware, recipe, batch), batch * recipe.block_length
+    size, most = head_tile(hardware, recipe, batch), batch * recipe.watched_length
     order = indices_of(candidates.ravel(), round_up(most, size))
 
     def keys_for(sequence: Int[Array, ""], position: Int[Array, ""]) -> PRNGKeyArray:
         return jax.random.split(key_at(state.keys[sequence], state.steps[sequence], position))
 
-    def predict_tile(tile: Tile, predictions: Predictions) -> Predictions:
+    def predict_tile(tile: Tile, carry: tuple[Predictions, Any]) -> tuple[Predictions, Any]:
+        predictions, rings = carry
         sequences, positions = jnp.divmod(tile.read(order), length)
         tiled, logits = recipe.of(sequences), model.logits(features(sequences, positions))
         if tiled.cfg_scale is not None:
@@ -64,14 +100,17 @@ def predict(
         token_keys, score_keys = jax.vmap(keys_for, out_axes=1)(sequences, positions)
         found = tiled.predictor(logits, token_keys, real=sequences < batch)
         found = found._replace(position=positions, current=state.response[sequences, positions])
+        if rings is not None:
+            rings, found = history.observe(recipe, state, rings, sequences, found)
         scores = tiled.vmap(_score)(found, score_keys)
-        return jax.tree.map(
+        predictions = jax.tree.map(
             lambda a, new: a.at[sequences, positions].set(new, mode="drop"),
             predictions,
             Predictions(found.token, found.confidence, scores),
         )
+        return predictions, rings
 
-    blank = Predictions.blank(candidates.shape)
+    blank = Predictions.blank(candidates.shape), rings
     if size == most:
         return predict_tile(Tile(0, size), blank)
     return for_tiles(candidates.sum(), [size], predict_tile, blank)
@@ -88,4 +127,7 @@ def _score(recipe: Recipe, distribution: Distribution, key: PRNGKeyArray) -> Flo
             confidence = jnp.exp(-distribution.entropy)
         case "random":
             confidence = jax.random.uniform(key)
-    return recipe.sampler.score(distribution._replace(confidence=confidence), key)
+    score = recipe.sampler.score(distribution._replace(confidence=confidence), key)
+    if jnp.shape(score):
+        raise wrong_result(recipe.sampler.score, f"one number, not the shape {jnp.shape(score)}")
+    return score

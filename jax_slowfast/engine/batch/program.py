@@ -10,6 +10,7 @@ import math
 import threading
 from collections import OrderedDict
 from collections.abc import Hashable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -71,7 +72,8 @@ class Report(NamedTuple):
     @classmethod
     def of(cls, before: State, after: State) -> Report:
         responses = jax.tree.map(lambda a: a[:, -after.canvas.gen_length :], after.canvas)
-        state = after.replace(canvas=responses, memory=(), latest=None, decoding=None, grammar=None)
+        unread = dict.fromkeys(["latest", "decoding", "grammar", "observed"])
+        state = after.replace(canvas=responses, memory=(), **unread)
         return cls(state, after.steps - before.steps, after.padding - before.padding)
 
 
@@ -102,7 +104,10 @@ def admit_and_run(
     batch = Batch(recipe, state)
     if not (mesh := jax.typeof(state.steps).sharding.mesh).empty:
         # The batch is the next call's input, so it must stay whole on every device.
-        batch = jax.lax.with_sharding_constraint(batch, jax.NamedSharding(mesh, jax.P()))
+        whole = partial(
+            jax.lax.with_sharding_constraint, shardings=jax.NamedSharding(mesh, jax.P())
+        )
+        batch, cache = whole(batch), cache and cache._replace(history=whole(cache.history))
     return batch, cache, Report.of(before, batch.state)
 
 

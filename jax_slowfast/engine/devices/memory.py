@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import jax
 import numpy as np
@@ -20,6 +20,7 @@ from jax_slowfast.config.values import LONGEST
 from jax_slowfast.decoding.forward.kv_cache import cache_shapes
 from jax_slowfast.decoding.forward.passes import pass_shapes
 from jax_slowfast.decoding.head.predict import head_tile
+from jax_slowfast.decoding.history import history_shapes
 from jax_slowfast.decoding.recipe import Recipe
 from jax_slowfast.engine.devices.verdicts import vetted
 from jax_slowfast.errors import InputError
@@ -117,7 +118,6 @@ class MemoryPlan:
         sequences = slots * recipe.slots_per_sequence * recipe.canvases
         shapes = pass_shapes(model.hardware, recipe, sequences, length)
         tile = max(size.token_tiles[0] if size.token_tiles else size.recomputed for size in shapes)
-        candidates = head_tile(model.hardware, recipe, slots * recipe.canvases)
         # Counted in numbers, of which each stage keeps a few copies.
         widest = max(sizes.width, sizes.query_width)
         layer = 4 * shapes[-1].tokens * widest + tile * (6 * widest + 3 * sizes.mlp_width // shards)
@@ -125,12 +125,11 @@ class MemoryPlan:
             layer += tile * experts.chosen * (sizes.width + 2 * experts.width)
             layer += 3 * sizes.width * experts.width  # One expert, copied out of its stack.
         scores = 4 * model.hardware.query_tiles[0] * WIDE_KEY_TILE * sizes.heads // shards
-        copies = 12 if self.platform == "cpu" else 4  # A CPU does not fuse the draws.
-        logits = copies * recipe.slots_per_sequence * candidates * sizes.vocab_size // shards
         state = sequences * (32 * length + 64 * recipe.gen_length)
         # An accelerator fuses whatever a layer does in float32.
         layer *= 4 if self.platform == "cpu" else item
-        temporaries = max(layer + 4 * scores, 4 * logits) + 4 * state
+        temporaries = max(layer + 4 * scores, self._head_bytes(recipe, slots)) + 4 * state
+        temporaries += self._history_bytes(recipe, slots)
         if (self.platform, self.dtype) == ("cpu", "bfloat16"):
             # To look tokens up, a CPU makes a float32 copy of the embedding.
             temporaries += 4 * sizes.vocab_size * sizes.width // shards
@@ -140,6 +139,17 @@ class MemoryPlan:
         cache = cache_shapes(model, recipe, slots, length)
         heads = total_bytes([(layer.keys, layer.values) for layer in cache.layers])
         return self.weight_bytes + temporaries + total_bytes(cache) - heads + heads // shards
+
+    def _head_bytes(self, recipe: Recipe, slots: int) -> int:
+        candidates = head_tile(self.hardware, recipe, slots * recipe.canvases)
+        copies = 12 if self.platform == "cpu" else 4  # A CPU does not fuse the draws.
+        numbers = copies * recipe.slots_per_sequence * candidates * self.architecture.vocab_size
+        # A tile's histories are read, updated and written.
+        histories = 3 * candidates * self._history_bytes(recipe, 1) // recipe.watched_length
+        return 4 * (numbers // self.replicas[0].size) + histories
+
+    def _history_bytes(self, recipe: Recipe, slots: int) -> int:
+        return total_bytes(history_shapes(recipe, slots, self.architecture.vocab_size))
 
     def largest_batch(self, recipe: Recipe, width: int) -> int:
         """How many sequences a replica has room for, which may be none."""
@@ -168,6 +178,45 @@ class MemoryPlan:
             f"and it has {self.capacity / GIB:.1f}; try "
             + ", or ".join(remedy for remedy, helps in remedies.items() if helps)
         )
+
+
+@dataclass(frozen=True)
+class FunctionPlan(MemoryPlan):
+    """For a user's own function, whose temporaries are unknown. Each replica is one device."""
+
+    network: Any
+
+    @classmethod
+    def of(cls, network: Any, sizes: Architecture, dtype: str | None, mesh: str | None) -> Self:
+        if dtype:
+            raise InputError("dtype would have no effect: your own model computes as it is written")
+        if mesh and MeshShape.parse(mesh, jax.process_count()).model > 1:
+            raise InputError("your own model cannot be split: give a mesh of data=N alone")
+        # Without weights, nothing would put a replica's program on its own device.
+        devices = jax.local_devices()[: None if jax.tree.leaves(network) else 1]
+        plan = MemoryPlan.choose(sizes, dtype="float32", mesh=mesh, devices=devices)
+        hardware = replace(plan.hardware, stacks_layers=False)
+        return cls(sizes, plan.dtype, plan.replicas, hardware, plan.capacity, network)
+
+    def vetted(self) -> Self:
+        return self
+
+    @cached_property
+    def models(self) -> list[Any]:
+        shapes = jax.tree.map(jax.typeof, self.network)
+        places = (jax.NamedSharding(mesh, jax.P()) for mesh in self.replicas)
+        return [jax.tree.map(partial(_placed, place), shapes) for place in places]
+
+    def bytes_needed(self, recipe: Recipe, width: int, slots: int) -> int:
+        sequences = slots * recipe.slots_per_sequence * recipe.canvases
+        positions = 2 * sequences * recipe.gen_length + 3 * (width + recipe.gen_length)
+        logits = 4 * positions * self.architecture.vocab_size
+        head = self._head_bytes(recipe, slots) + self._history_bytes(recipe, slots)
+        return self.weight_bytes + logits + head
+
+
+def _placed(sharding: jax.NamedSharding, like: Any) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(like.shape, like.dtype, sharding=sharding)
 
 
 def total_bytes(tree: Any) -> int:

@@ -39,7 +39,8 @@ class Replica:
         """Gives it if it has these shapes, and otherwise frees it."""
         self.fetcher.submit(lambda: None).result()  # The last batch may have a call queued.
         spare, self.spare_cache = self.spare_cache, []
-        return spare if [a.shape for a in spare] == [a.shape for a in shapes] else []
+        ours, theirs = ([(a.shape, a.dtype) for a in arrays] for arrays in (spare, shapes))
+        return spare if ours == theirs else []
 
 
 class Replicas(list[Replica]):

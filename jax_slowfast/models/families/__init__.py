@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from dataclasses import replace
 
 from jax_slowfast.errors import InputError
 from jax_slowfast.models.families import a2d, llama
@@ -34,6 +35,8 @@ VARIANT_KEY = "slowfast_variant"
 """In a config.json that this product wrote, so that the folder's name no longer matters."""
 SAVED_STEP = re.compile(r"|snapshots|[0-9a-f]{7,}|(checkpoint|step|epoch|final|best|last)[\w-]*")
 """What a trainer or the hub's cache calls a folder within a model's own."""
+SHIFTED_KEY = "slowfast_shifted"
+"""In the config of a conversion whose logits stay one position ahead, as Dream's do."""
 REFUSED = {
     "fast_?dllm": "Fast-dLLM v2 is not supported: its shifted blocks are not implemented",
     "diffusion_?gemma": "DiffusionGemma is not supported: its noise is random tokens, not masks",
@@ -63,6 +66,8 @@ def family_of(config: ConfigFile) -> Family:
         raise InputError(
             f"model_type {model_type!r} is not supported: the families are {', '.join(FAMILIES)}"
         )
+    if model_type.startswith("a2d-") and config.flag(SHIFTED_KEY, False):
+        return replace(FAMILIES[model_type], shifted=True, variants={"mdlm": None})
     return FAMILIES[model_type]
 
 

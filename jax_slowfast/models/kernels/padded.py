@@ -69,11 +69,7 @@ def portable(
         chunk: tuple[Float[Array, "B C H E"], Int[Array, "B C"], Int[Array, "B C"] | None],
     ) -> Float[Array, "B C H E"]:
         queries, positions, limits = chunk
-        allowed = kv.visible[:, None]
-        if window is not None:
-            allowed &= abs(positions[:, :, None] - kv.positions[:, None]) <= window
-        if limits is not None:
-            allowed &= kv.positions[:, None] < limits[:, :, None]
+        allowed = _allowed(positions, kv, window, limits)
         if allowed.shape[1] > 1:
             allowed = jnp.tile(allowed, (1, heads // kv_heads, 1))
         # With a key head's queries as the rows of one matrix, XLA need not transpose the scores.
@@ -96,6 +92,31 @@ def portable(
 
     mixed = jax.lax.map(attend_chunk, jax.tree.map(split, (queries, positions, limits)))
     return mixed.swapaxes(0, 1).reshape(batch, -1, *queries.shape[2:])[:, :count]
+
+
+def attention_weights(
+    queries: Float[Array, "B W H E"],
+    positions: Int[Array, "B W"],
+    kv: Keys,
+    window: int | None,
+    limits: Int[Array, "B W"] | None,
+) -> Float[Array, "B H W S"]:
+    """What `attend` mixes the values by, which it never holds whole."""
+    keys = jnp.repeat(kv.keys, queries.shape[2] // kv.keys.shape[1], axis=1).astype(jnp.float32)
+    scaled = queries.astype(jnp.float32) * queries.shape[-1] ** -0.5
+    scores = jnp.einsum("bwhe,bhse->bhws", scaled, keys, precision=precision_for(jnp.float32))
+    return jax.nn.softmax(scores, where=_allowed(positions, kv, window, limits)[:, None])
+
+
+def _allowed(
+    positions: Int[Array, "B W"], kv: Keys, window: int | None, limits: Int[Array, "B W"] | None
+) -> Bool[Array, "B #W S"]:
+    allowed = kv.visible[:, None]
+    if window is not None:
+        allowed &= abs(positions[:, :, None] - kv.positions[:, None]) <= window
+    if limits is not None:
+        allowed &= kv.positions[:, None] < limits[:, :, None]
+    return allowed
 
 
 def cudnn(

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-from jax_slowfast.checkpoint.lora import Adapter
+from jax_slowfast.checkpoint.adapters.config import Adapter
 from jax_slowfast.checkpoint.published import open_file, read_shapes
 from jax_slowfast.checkpoint.source import ADAPTER_CONFIG
 from jax_slowfast.checkpoint.tensors import (

@@ -1,0 +1,1 @@
+"""PEFT LoRA adapters: their config, merging one as it is read, and saving one."""

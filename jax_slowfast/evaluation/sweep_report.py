@@ -1,0 +1,148 @@
+"""A sweep's table and figure, in which the runs that differ only in their seed are one point."""
+
+import csv
+import io
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from statistics import fmean, stdev
+from typing import Any
+
+import matplotlib
+from matplotlib.figure import Figure
+
+from jax_slowfast.evaluation.report import drawable, escaped
+from jax_slowfast.io import tables
+from jax_slowfast.io.tables import Row
+
+LEGEND = (
+    "A score is the mean over the seeds, ± their standard deviation. Steps and positions are means "
+    "for an answer. The figure's bars are that deviation or, with one seed, the standard error "
+    "over the rows. results.md has each run."
+)
+COSTS = {"steps": "steps per answer", "rows_computed": "positions computed per answer"}
+FOR_A_PAPER: Any = {
+    "font.size": 8,
+    "pdf.fonttype": 42,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+}
+"""Journals refuse the fonts that a PDF gets by default."""
+
+
+class SweepReport:
+    def __init__(self, tasks: Mapping[str, Sequence[Row]]) -> None:
+        """`tasks` holds each task's figures for each run."""
+        runs = [(task, figures) for task, configs in tasks.items() for figures in configs]
+        swept = (name for _, figures in runs for name in figures["sweep"]["values"])
+        self._settings = [name for name in dict.fromkeys(swept) if name != "seed"]
+        groups = defaultdict(list)
+        for task, figures in runs:
+            values = map(figures["sweep"]["values"].get, self._settings)
+            groups[task, figures["sweep"]["config"], *values].append(figures)
+        self._points = [self._point(*key, runs=runs) for key, runs in groups.items()]
+        self._scales = {task: 100 if runs[0]["is_share"] else 1 for task, runs in tasks.items()}
+        self._metrics = {task: runs[0]["metric"] for task, runs in tasks.items()}
+
+    def csv(self) -> str:
+        # The column steps is the answers' mean, so a swept setting of that name needs another.
+        rows = [
+            {f"{k}_setting" if k in COSTS else k: v for k, v in point["values"].items()}
+            | {name: value for name, value in point.items() if name != "values"}
+            for point in self._points
+        ]
+        writer = csv.DictWriter(text := io.StringIO(), rows[0], lineterminator="\n")
+        writer.writeheader()
+        writer.writerows(rows)
+        return text.getvalue()
+
+    def markdown(self) -> str:
+        cells = [*map(self._cells, self._points)]
+        shown = [name for name in cells[0] if any(row[name] for row in cells)]
+        table = tables.markdown({name: row[name] for name in shown} for row in cells)
+        return "\n".join([*table, "", LEGEND, ""])
+
+    def plot(self, paths: Mapping[str, Path]) -> None:
+        """Writes the figure in each format."""
+        with matplotlib.rc_context(FOR_A_PAPER):
+            figure = Figure(figsize=(6.5, 2.4 * len(self._scales) + 0.4), layout="constrained")
+            grid = figure.subplots(len(self._scales), len(COSTS), sharey="row", squeeze=False)
+            for row, (task, scale) in zip(grid, self._scales.items(), strict=True):
+                row[0].set_ylabel(f"{task}: {self._metric(task)}" + (" (%)" if scale > 1 else ""))
+                for axes, (cost, title) in zip(row, COSTS.items(), strict=True):
+                    axes.set_xlabel(title)
+                    axes.grid(alpha=0.25, linewidth=0.5)
+                    self._draw(axes, task, cost)
+            figure.legend(
+                *grid[0, 0].get_legend_handles_labels(),
+                loc="outside lower center",
+                ncols=2,
+                frameon=False,
+            )
+            for kind, path in paths.items():
+                figure.savefig(path, format=kind, dpi=300)
+
+    def _point(self, task: str, config: str, *values: Any, runs: Sequence[Row]) -> Row:
+        scores = [run["score"] for run in runs if run["score"] is not None]
+        answers = [(run, max(1, run["requests"] - run["errors"])) for run in runs]
+        return {
+            "values": dict(zip(self._settings, values, strict=True)),
+            "config": config,
+            "task": task,
+            "score": fmean(scores) if scores else None,
+            "score_std": stdev(scores) if len(scores) > 1 else None,
+            **{cost: fmean(run[cost] / count for run, count in answers) for cost in COSTS},
+            "stderr": fmean(run["stderr"] or 0 for run in runs),
+            "seeds": len(runs),
+            "rows": runs[0]["rows"],
+            "errors": sum(run["errors"] for run in runs),
+        }
+
+    def _metric(self, task: str) -> str:
+        metric, _, filter_name = self._metrics[task].rpartition(",")
+        return metric.replace("_", " ") + ("" if filter_name == "none" else f", {filter_name}")
+
+    def _cells(self, point: Row) -> dict[str, str]:
+        scale, figures = self._scales[point["task"]], (point["score"], point["score_std"])
+        return {
+            "task": point["task"],
+            "metric": escaped(self._metric(point["task"])),
+            "config": point["config"],
+            **{k: "" if v is None else escaped(str(v)) for k, v in point["values"].items()},
+            "seeds": str(point["seeds"]),
+            "score": " ± ".join(f"{scale * value:.2f}" for value in figures if value is not None),
+            "mean steps": f"{point['steps']:.1f}",
+            "positions computed": f"{point['rows_computed']:.0f}",
+            "errors": str(point["errors"] or ""),
+        }
+
+    def _draw(self, axes: Any, task: str, cost: str) -> None:
+        """A curve runs along the first swept setting, so each value of another has its own."""
+        curves, scale = defaultdict(list), self._scales[task]
+        for point in self._points:
+            if point["task"] == task and point["score"] is not None:
+                along, *others = _applying(point) or [None]
+                fixed = [f"{name} {point['values'][name]}" for name in others]
+                name = ", ".join([point["config"], *fixed]) + (f" (by {along})" if along else "")
+                curves[name].append(point)
+        for number, (name, points) in enumerate(curves.items()):
+            x, y = [point[cost] for point in points], [scale * point["score"] for point in points]
+            bars = [p["stderr"] if p["score_std"] is None else p["score_std"] for p in points]
+            style = {
+                "marker": "osD^vP*X"[number % 8],
+                "markersize": 3.5,
+                "linewidth": 1,
+                "capsize": 2,
+            }
+            label = f" {drawable(name, number)}"  # One that starts with _ would be left out.
+            line, *_ = axes.errorbar(x, y, [scale * bar for bar in bars], label=label, **style)
+            for point, place in zip(points, zip(x, y, strict=True), strict=True):
+                for value in map(point["values"].get, _applying(point)[:1]):
+                    offset = {"xytext": (4, -8 if number % 2 else 3), "textcoords": "offset points"}
+                    axes.annotate(str(value), place, fontsize=6, color=line.get_color(), **offset)
+        axes.margins(x=0.1, y=0.1)
+
+
+def _applying(point: Row) -> list[Any]:
+    """The swept settings that mean something under its config."""
+    return [name for name, value in point["values"].items() if value is not None]

@@ -1,0 +1,123 @@
+"""Sweeps, and configs that have flags after their names."""
+
+import csv
+import statistics
+
+import pytest
+from evaluating import results
+from support import SCRIPT, generator
+
+import jax_slowfast as sf
+from jax_slowfast import evaluate
+from jax_slowfast.engine.batch import program
+from jax_slowfast.engine.generator import Generator
+from jax_slowfast.evaluation.configs import Prompting, read_candidates
+from jax_slowfast.evaluation.sweep import read_sweep, swept
+from jax_slowfast.serving.presets import served_settings
+
+
+def labels(configs, *flags):
+    _, candidates = read_candidates(configs, "demo", {}, Prompting(), SCRIPT)
+    return [c.label for c in swept(candidates, read_sweep(flags, {"gen_length": 8}), SCRIPT)]
+
+
+def test_each_combination_runs_under_each_config_that_it_applies_to():
+    assert labels(["balanced", "fast --entropy-bound 1"], "threshold=0.5, .9,0.50", "seed=1") == [
+        "balanced.threshold-0.5.seed-1",
+        "balanced.threshold-0.9.seed-1",
+        "fast.entropy_bound-1.0.seed-1",
+    ]
+    assert labels(["fast"], "temperature=0,1", "top-k=2,3") == [
+        "fast.temperature-0.0",
+        "fast.temperature-1.0.top_k-2",
+        "fast.temperature-1.0.top_k-3",
+    ]
+    assert labels(["fast"], "sampler=entropy,klass", "history=1") == [
+        "fast.sampler-entropy",
+        "fast.sampler-klass.history-1",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["treshold=1"], "did you mean threshold"),
+        (["threshold=0.5"], "threshold would have no effect"),
+        (["seed=1,x"], "seed must be"),
+        (["seed"], "has no values"),
+        (["seed=1", "seed=2"], "given twice"),
+        (["gen_length=4,8"], "given twice"),
+        (["regex=a,b"], "cannot be swept"),
+        (
+            [f"{name}={','.join(map(str, range(1, 40)))}" for name in ("seed", "top_k")],
+            "1,521 comb",
+        ),
+    ],
+)
+def test_a_bad_sweep_is_named(flags, cause):
+    with pytest.raises(sf.InputError, match=cause):
+        labels(["fast"], *flags)
+
+
+def test_a_config_takes_flags_wherever_it_is_named(tmp_path):
+    name, balanced = "balanced  --threshold 0.5 --no-early-stop", sf.load_settings("balanced")
+    assert sf.load_settings(name) == balanced.override({"threshold": 0.5, "early_stop": False})
+    assert sf.load_settings("balanced --sampler entropy --ban 'a b'").ban == ("a b",)
+    served = served_settings(generator("demo"), ["balanced", name], {})
+    assert [*served] == ["balanced", "balanced.threshold-0.5.early_stop-False"]
+    (path := tmp_path / "my --config.json").write_text('{"seed": 3}')
+    assert sf.load_settings(str(path)).seed == 3
+    (path := tmp_path / "my config.json").write_text('{"seed": 3}')
+    assert sf.load_settings(f"{path} --seed=4").seed == 4
+    for flags, cause in [("--treshold 1", "did you mean --threshold"), ("--seed", "one argument")]:
+        with pytest.raises(sf.InputError, match=cause):
+            sf.load_settings(f"balanced {flags}")
+
+
+def test_a_repeated_flag_points_to_sweep(capsys):
+    flags = (
+        "--tasks demo --output . --model no/such/ --threshold 0.5 --threshold=0.9 --ban a --ban b"
+    )
+    assert evaluate.main(flags.split()) == 2
+    notes = [line for line in capsys.readouterr().err.splitlines() if "only the last" in line]
+    assert notes == [
+        "note: only the last --threshold counts; --sweep threshold=A,B runs each value"
+    ]
+
+
+@pytest.mark.slow
+def test_a_sweep_compiles_once_resumes_and_gives_its_table_and_figure(
+    tmp_path, monkeypatch, capsys
+):
+    monkeypatch.setattr(program, "_programs", programs := program.OrderedDict())
+    flags = ["--tasks", "demo_exact", "--limit", 8, "--gen-length", 48, "--mesh", "data=1"]
+    flags += ["--config", "balanced --temperature 1.5", "--sweep", "threshold=0.3,0.99"]
+    found = results(tmp_path, *flags, "--sweep", "seed=1,2,3")
+    assert len(programs) == 1
+    runs = [
+        found["tasks"]["demo_exact"],
+        *(run["demo_exact"] for run in found["compared"].values()),
+    ]
+    rows = [*csv.DictReader((tmp_path / "sweep.csv").read_text().splitlines())]
+    assert [(row["threshold"], row["config"], row["task"]) for row in rows] == [
+        (threshold, "balanced.temperature-1.5", "demo_exact") for threshold in ("0.3", "0.99")
+    ]
+    table = capsys.readouterr().out
+    for row, three in zip(rows, (runs[:3], runs[3:]), strict=True):
+        scores = [run["score"] for run in three]
+        mean, deviation = statistics.fmean(scores), statistics.stdev(scores)
+        assert (float(row["score"]), float(row["score_std"])) == (mean, deviation)
+        for cost in ("steps", "rows_computed"):
+            assert float(row[cost]) == pytest.approx(sum(run[cost] for run in three) / 24)
+        assert f"| {100 * mean:.2f} ± {100 * deviation:.2f} | {float(row['steps']):.1f} |" in table
+    assert float(rows[0]["steps"]) < float(rows[1]["steps"])
+    assert (tmp_path / "sweep.png").read_bytes()[1:4] == b"PNG"
+    assert b"/Type3" not in (pdf := (tmp_path / "sweep.pdf").read_bytes()) and pdf[:4] == b"%PDF"
+
+    def nothing_is_left(self, requests, *_, **__):
+        assert not list(requests)
+        return iter(())
+
+    monkeypatch.setattr(Generator, "generate_many", nothing_is_left)
+    results(tmp_path, *flags, "--sweep", "seed=1,2,3")
+    assert capsys.readouterr().out == table
