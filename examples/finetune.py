@@ -4,6 +4,7 @@ With no flags, it teaches the demo a new wording. Run the same command again to 
 """
 
 import argparse
+import hashlib
 import json
 import random
 import re
@@ -129,11 +130,17 @@ def main(arguments: argparse.Namespace) -> None:
     conventions, most, size = model.conventions, arguments.prompt_tokens, arguments.batch_size
     if conventions.causality:
         raise sf.InputError("this model is causal: see slowfast convert --to-diffusion")
+    if model.network.architecture.int8:
+        raise sf.InputError("this model is rounded to int8: start from the float weights")
+    if arguments.lora and (Path(arguments.model) / "adapter_config.json").exists():
+        raise sf.InputError("this model is an adapter: merge it first, with slowfast convert")
     rows = list(rows_in(arguments.data) if arguments.data else demo_rows())
     found = [examples_of(model, row, most, arguments.answer_tokens) for row in rows]
     if skipped := found.count([]):
         print(f"{skipped} of {len(rows)} rows are left out, as empty or over --prompt-tokens")
     found = [examples for examples in found if examples]
+    if cut := sum(examples[-1].answer[-1] not in conventions.end_ids for examples in found):
+        print(f"{cut} of {len(rows)} answers are cut short at --answer-tokens")
     split = len(found) - min(arguments.held_out, len(found) // 5)
     training, held_out = (
         [e for row in part for e in row] for part in (found[:split], found[split:])
@@ -142,7 +149,8 @@ def main(arguments: argparse.Namespace) -> None:
         raise sf.InputError("the data needs five rows or more, so that one can be held out")
 
     network = with_lora(model.network, arguments.lora) if arguments.lora else model.network
-    graph, weights, frozen = nnx.split(network, nnx.LoRAParam if arguments.lora else nnx.Param, ...)
+    trained = nnx.LoRAParam if arguments.lora else nnx.Param
+    graph, weights, *frozen = nnx.split(network, trained, ...)
     rate = arguments.learning_rate or (
         1e-3 if arguments.lora or arguments.model == "demo" else 1e-4
     )
@@ -151,7 +159,7 @@ def main(arguments: argparse.Namespace) -> None:
     remat = model.network.architecture.width > 1024
 
     def loss(weights: Any, frozen: Any, batch: Any, key: Any) -> Any:
-        (canvas, answers, lengths), network = batch, nnx.merge(graph, weights, frozen)
+        (canvas, answers, lengths), network = batch, nnx.merge(graph, weights, *frozen)
         return sf.diffusion_loss(
             network, conventions, canvas, answers, key, lengths=lengths, remat=remat
         )
@@ -168,7 +176,7 @@ def main(arguments: argparse.Namespace) -> None:
 
     @jax.jit
     def nats(weights: Any, frozen: Any, batch: Any, key: Any) -> Any:
-        (canvas, answers, lengths), network = batch, nnx.merge(graph, weights, frozen)
+        (canvas, answers, lengths), network = batch, nnx.merge(graph, weights, *frozen)
         return -sf.elbo(network, conventions, canvas, answers, key, draws=2, lengths=lengths)
 
     def held_out_loss(weights: Any) -> float:
@@ -183,11 +191,15 @@ def main(arguments: argparse.Namespace) -> None:
     state = {"weights": weights, "moments": optimizer.init(weights)}
     folder = arguments.output.resolve().with_name(f"{arguments.output.resolve().name}.state")
     flags = {name: str(value) for name, value in vars(arguments).items() if name != "output"}
-    options = ocp.CheckpointManagerOptions(max_to_keep=1)
-    with ocp.CheckpointManager(folder, options=options, metadata=flags) as saved:
-        if saved.metadata().custom_metadata != flags:
-            raise sf.InputError(f"{folder} is from other flags: restore them, or delete it")
+    flags["data"] = hashlib.sha256(json.dumps(rows).encode()).hexdigest()
+    with ocp.CheckpointManager(
+        folder, options=ocp.CheckpointManagerOptions(max_to_keep=1)
+    ) as saved:
         if first := saved.latest_step() or 0:
+            if saved.metadata(first).custom_metadata != flags:
+                raise sf.InputError(
+                    f"{folder} is from other flags or data: restore them, or delete it"
+                )
             state = saved.restore(first, args=ocp.args.StandardRestore(state))
         print(f"step {first}: held-out loss {held_out_loss(state['weights']):.3f}", flush=True)
         for step in range(first + 1, arguments.steps + 1):
@@ -195,12 +207,12 @@ def main(arguments: argparse.Namespace) -> None:
             batch = batch_of(model, random.Random(step).choices(training, k=size), most)
             state, value = update(state, frozen, batch, jax.random.key(step))
             if step % arguments.save_every == 0 or step == arguments.steps:
-                saved.save(step, args=ocp.args.StandardSave(state))
+                saved.save(step, args=ocp.args.StandardSave(state), custom_metadata=flags)
                 measured = held_out_loss(state["weights"])
                 saved.wait_until_finished()
                 print(f"step {step}: loss {value:.3f}, held-out loss {measured:.3f}", flush=True)
 
-    tuned = model.with_network(nnx.merge(graph, state["weights"], frozen))
+    tuned = model.with_network(nnx.merge(graph, state["weights"], *frozen))
     (tuned.save_adapter if arguments.lora else tuned.save)(arguments.output)
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jax_slowfast.checkpoint.reader import Checkpoint
@@ -22,7 +23,7 @@ from jax_slowfast.errors import InputError
 from jax_slowfast.models.architecture import Architecture, LayerSpec
 from jax_slowfast.models.families.base import Description, Family
 from jax_slowfast.models.families.llama import LLAMA
-from jax_slowfast.models.functions import HostModel, JaxModel, vocab_size_of
+from jax_slowfast.models.functions import HostModel, JaxModel, probe, vocab_size_of
 from jax_slowfast.models.interface import Conventions
 
 OWN_MODELS: dict[str, Callable[[], "OwnCheckpoint"]] = {}
@@ -60,6 +61,10 @@ class OwnCheckpoint(Checkpoint):
         # The engine sizes things by an architecture. Only the vocabulary of this one is true.
         sizes = dict.fromkeys(["width", "mlp_width"], 2) | dict.fromkeys(["heads", "kv_heads"], 1)
         vocab_size = vocab_size_of(self.network)
+        # What the tokenizer puts around a text, such as [CLS] and [SEP], the model was trained on.
+        around = tokenizer("a", return_special_tokens_mask=True)
+        ids = around["input_ids"]
+        inside = [n for n, is_added in enumerate(around["special_tokens_mask"]) if not is_added]
         self.description = Description(
             architecture=Architecture(
                 vocab_size=vocab_size,
@@ -70,6 +75,8 @@ class OwnCheckpoint(Checkpoint):
             context_length=self._context_length,
             mask_id=mask_id,
             end_ids=tuple(end_ids),
+            opening_ids=tuple(ids[: min(inside, default=len(ids))]),
+            closing_ids=tuple(ids[max(inside, default=len(ids)) + 1 :]),
         )
         self.family = Family(
             describe=lambda _: self.description,
@@ -104,8 +111,10 @@ class OwnCheckpoint(Checkpoint):
             self.family.shifted,
         )
         digest = hashlib.sha256(repr(said).encode())
-        for array in jax.tree.leaves(self.network):
-            digest.update(np.asarray(array).tobytes())
+        # Its logits stand for weights that the function holds outside `params`.
+        for array in [*jax.tree.leaves(self.network), jnp.nan_to_num(probe(self.network))]:
+            is_key = jnp.issubdtype(jax.typeof(array).dtype, jax.dtypes.prng_key)
+            digest.update(np.asarray(jax.random.key_data(array) if is_key else array).tobytes())
         for content in self.tokenizer_files().values():
             digest.update(content)
         return digest.hexdigest()

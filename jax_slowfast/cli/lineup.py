@@ -13,13 +13,13 @@ from jax_slowfast.errors import InputError, Unsupported
 from jax_slowfast.evaluation.configs import (
     Candidate,
     Prompting,
-    as_baseline,
+    as_baselines,
     label_of,
     read_candidates,
     read_config,
     unique,
 )
-from jax_slowfast.evaluation.sweep import read_sweep, swept
+from jax_slowfast.evaluation.sweep import read_sweep
 
 
 class Entry(NamedTuple):
@@ -58,10 +58,8 @@ def lineup(
         takes_presets = conventions.has_layers and not conventions.causality
         configs = arguments.config or (defaults if takes_presets else [None])
         with naming(generator, Unsupported):
-            agreed, candidates = read_candidates(configs, task, given, prompting, conventions)
-            return Entry(
-                generator, agreed, swept(candidates, sweep, conventions) if sweep else candidates
-            )
+            found = read_candidates(configs, task, given, prompting, conventions, sweep)
+        return Entry(generator, *found)
 
     names = [arguments.model, *dict.fromkeys(arguments.versus)]
     generators = [open_model(), *map(open_model, names[1:])]
@@ -69,7 +67,7 @@ def lineup(
         return [entry_for(generators[0])]
     diffusing = {g: entry_for(g) for g in generators if g.checkpoint.family.has_mask}
     first = next(iter(diffusing.values()), None) or entry_for(generators[0])
-    baseline = first._replace(candidates=[as_baseline(first.candidates[0])])
+    baseline = first._replace(candidates=as_baselines(first.candidates))
     entries, labels = [], unique(label_of(name)[:48] for name in names)
     for generator, label in zip(generators, labels, strict=True):
         entry = diffusing.get(generator, baseline)

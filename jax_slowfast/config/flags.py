@@ -43,4 +43,6 @@ def settings_in(flags: str) -> dict[str, Any]:
     if unknown:
         hint = suggestion(unknown[0].partition("=")[0], map(flag_for, OPTIONS))
         raise InputError(f"{unknown[0]} is no setting's flag{hint}")
+    if not vars(found).get("json_schema", "{").lstrip().startswith("{"):
+        raise InputError("--json-schema takes a file only as a flag of its own")
     return vars(found)

@@ -53,6 +53,12 @@ class ConfigName(str):
         except InputError as error:
             raise InputError(f"in the config {self!r}: {error}") from None
 
+    def refuse_other_values(self, flags: Mapping[str, Any]) -> None:
+        """For where a run is labelled by this name, which a flag on top would make untrue."""
+        for name in flags.keys() & self.changes.keys():
+            if flags[name] != self.changes[name]:
+                raise InputError(f"{name} is given twice: as a flag, and in the config {self!r}")
+
     @cached_property
     def path(self) -> Path:
         known = presets() | presets("authors")

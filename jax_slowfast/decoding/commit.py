@@ -21,6 +21,7 @@ def begin(recipe: Recipe, canvas: Canvas, key: UInt32[Array, " 2"]) -> State:
     recipe.check()
     canvas = canvas.opened(recipe.predictor.mask_id)
     status = jnp.where(canvas.to_write.any(), Status.RUNNING.value, Status.DONE.value)
+    gen_length = canvas.response_length
     canvas, decoding = recipe.decoder.begin(recipe, canvas)
     zeros, blank = jnp.zeros(canvas.gen_length, jnp.int32), Predictions.blank((canvas.gen_length,))
     per_step = jnp.zeros(recipe.most_steps, jnp.int32)
@@ -40,6 +41,7 @@ def begin(recipe: Recipe, canvas: Canvas, key: UInt32[Array, " 2"]) -> State:
         passes=per_step,
         padding=jnp.int32(0),
         keys=key,
+        gen_length=gen_length,
         decoding=decoding,
         latest=blank if recipe.drafts else None,
         grammar=Grammar.unenforced(recipe.bitmask_words) if recipe.bitmask_words else None,
@@ -131,5 +133,5 @@ def current_block(recipe: Recipe, sequence: State) -> Block:
         tokens=sequence.response,
         confidence=sequence.confidence,
         seed=sequence.keys,
-        gen_length=canvas.response_length,
+        gen_length=sequence.gen_length,
     )

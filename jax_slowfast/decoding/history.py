@@ -12,12 +12,16 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Int
 
 from jax_slowfast.config.plugins import wrong_result
 from jax_slowfast.decoding.recipe import Recipe
 from jax_slowfast.decoding.state import State
 from jax_slowfast.samplers.base import Block, Distribution, Targets
+
+KINDS = {"b": 0, "i": 1, "u": 1}
+"""Of numbers, from the narrowest. Floats come last."""
 
 
 def history_shapes(recipe: Recipe, batch_size: int, vocab_size: int) -> Any:
@@ -71,7 +75,15 @@ def _observe_one(recipe: Recipe, entry: Any, is_own: Bool[Array, ""], found: Dis
     shapes, expected = (jax.tree.map(jnp.shape, tree) for tree in (after, before))
     if shapes != expected:
         raise wrong_result(recipe.sampler.observe, f"the shapes {expected}, not {shapes}")
-    return jax.tree.map(lambda new, old: jnp.asarray(new).astype(old.dtype), after, before)
+
+    def cast(new: Any, old: Array) -> Array:
+        kinds = [np.dtype(jnp.result_type(array)).kind for array in (new, old)]
+        if KINDS.get(kinds[0], 2) > KINDS.get(kinds[1], 2):
+            found = f"{old.dtype}, as initial_history does, and not {jnp.result_type(new)}"
+            raise wrong_result(recipe.sampler.observe, found)
+        return jnp.asarray(new).astype(old.dtype)
+
+    return jax.tree.map(cast, after, before)
 
 
 def _or_initial(recipe: Recipe, entry: Any, is_own: Bool[Array, ""], vocab_size: int) -> Any:

@@ -47,6 +47,8 @@ class State(PyTree):
     """Padding that went through the dense layers. A step's count goes to its first sequence."""
     keys: UInt32[Array, "B 2"]
     """Each sequence's Threefry key, from which all its draws come."""
+    gen_length: Int[Array, " B"]
+    """As it was asked for. A block-causal model may fill its last block beyond that."""
     memory: Any = ()
     """What the sampler carries between steps."""
     decoding: Any = None

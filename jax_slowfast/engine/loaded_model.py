@@ -55,6 +55,8 @@ class LoadedModel:
         self.checkpoint = checkpoint
         architecture = checkpoint.description.architecture
         if isinstance(checkpoint, OwnCheckpoint):
+            if (context_length or 0) > checkpoint.description.context_length:
+                raise InputError("context_length is above the one that text_model was given")
             plan: MemoryPlan = FunctionPlan.of(checkpoint.network, architecture, dtype, mesh)
         else:
             plan = MemoryPlan.choose(architecture, dtype=dtype, mesh=mesh)

@@ -1,5 +1,6 @@
 """Reads the configs of a comparison: each one's settings and prompting for one benchmark."""
 
+import logging
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -13,7 +14,10 @@ from jax_slowfast.config.validation import Fields, validate, within
 from jax_slowfast.config.values import COUNT, NON_NEGATIVE, Values
 from jax_slowfast.decoding.resolve import resolve, with_defaults
 from jax_slowfast.errors import InputError, suggestion
+from jax_slowfast.evaluation.sweep import Sweep, combinations
 from jax_slowfast.models.interface import Conventions
+
+log = logging.getLogger(__name__)
 
 OF_THE_ANSWER = (
     *("gen_length", "early_stop", "temperature", "top_k", "top_p", "seed", "n"),
@@ -99,6 +103,7 @@ def read_candidates(
     flags: Mapping[str, Any],
     prompt_flags: Prompting,
     conventions: Conventions,
+    sweep: Sweep | None = None,
 ) -> tuple[Prompting, list[Candidate]]:
     read = [read_config(config, task) for config in configs]
     agreed = prompt_flags.given()
@@ -110,42 +115,94 @@ def read_candidates(
                     "but a comparison needs the same prompts"
                 )
 
-    found, unused = [], set(flags)
-    labels = unique(_label(config_named(config or "default")) for config in configs)
-    for label, (original, section) in zip(labels, read, strict=True):
-        # A flag such as --threshold goes to the configs that it means something to.
-        merged = with_defaults(original.override(flags), conventions)
-        applying = {
-            k: v for k, v in flags.items() if not OPTIONS[k].kind or OPTIONS[k].applies(merged)
-        }
-        unused -= applying.keys()
-        settings = original.override(applying)
-        before, after = with_defaults(original, conventions), resolve(settings, conventions).values
-        changed = {name for name in OPTIONS if before[name] != after[name]}
-        # Stopping early changes the speed, and no answer.
-        same_answers = section.given() == agreed and changed <= {"early_stop"}
-        published = section.published if same_answers else None
-        if published and changed:
-            published = published.model_copy(update={"tokens_per_second": None})
-        found.append(Candidate(label, settings, section.released, published))
+    found: list[Candidate] = []
+    names, sweep = [config_named(config or "default") for config in configs], sweep or {}
+    unused = {**flags, **{name: values[0] for name, values in sweep.items()}}
+    for name, label, (original, section) in zip(
+        names, unique(map(_label, names)), read, strict=True
+    ):
+        name.refuse_other_values(flags)
+        for values, applying in _runs(label, original, flags, sweep, name.changes, conventions):
+            unused = {key: value for key, value in unused.items() if key not in applying}
+            settings = original.override(applying)
+            same_prompts = section.given() == agreed
+            published = (
+                _published(section, original, settings, conventions) if same_prompts else None
+            )
+            point = Point(label, values) if sweep else None
+            found.append(
+                Candidate(label_with(label, values), settings, section.released, published, point)
+            )
     if len({candidate.settings.n or 1 for candidate in found}) > 1:
         raise InputError(
             "the configs differ in n, but a comparison needs as many answers from each"
         )
     if unused:  # Resolving refuses the flag, and says why.
-        resolve(read[0][0].override(flags), conventions)
+        resolve(found[0].settings.override(unused), conventions)
     return Prompting(**agreed), found
 
 
-def as_baseline(candidate: Candidate) -> Candidate:
-    """The autoregressive run that answers as this candidate does: as long, and as randomly."""
-    kept = {
-        name: value
-        for name, value in candidate.settings.given.items()
-        if name in OF_THE_ANSWER or OPTIONS[name].kind == "processor"
-    }
-    point = candidate.point and Point("autoregressive", {})
-    return Candidate("autoregressive", Settings(sampler="autoregressive", **kept), point=point)
+def _runs(
+    label: str,
+    original: Settings,
+    flags: Mapping[str, Any],
+    sweep: Sweep,
+    pinned: Mapping[str, Any],
+    conventions: Conventions,
+) -> list[tuple[dict[str, Any], dict[str, Any]]]:
+    """A config's distinct runs, each as its swept values and as all that it changes."""
+    runs: list[tuple[dict[str, Any], dict[str, Any]]] = []
+    refusals: dict[str, InputError] = {}
+    for values in combinations(sweep, pinned):
+        # A flag such as --threshold goes to the configs that it means something to.
+        merged = with_defaults(original.override({**flags, **values}), conventions)
+        applying = {
+            name: value
+            for name, value in {**flags, **values}.items()
+            if (option := OPTIONS[name]).applies(merged)
+            or not (option.kind or name in sweep or option.needs in sweep)
+        }
+        values = {name: value for name, value in values.items() if name in applying}
+        try:
+            resolve(original.override(applying), conventions)
+        except InputError as error:
+            refusals.setdefault(str(error), error)
+        else:
+            runs += [] if (values, applying) in runs else [(values, applying)]
+    if not runs:
+        raise next(iter(refusals.values()))
+    for reason in refusals:
+        log.warning("the sweep leaves out the runs of %s in which %s", label, reason)
+    return runs
+
+
+def _published(
+    section: Section, original: Settings, settings: Settings, conventions: Conventions
+) -> Published | None:
+    before, after = with_defaults(original, conventions), resolve(settings, conventions).values
+    changed = {name for name in OPTIONS if before[name] != after[name]}
+    if section.published and changed == {"early_stop"}:  # That changes the speed, and no answer.
+        return section.published.model_copy(update={"tokens_per_second": None})
+    return None if changed else section.published
+
+
+def as_baselines(candidates: Sequence[Candidate]) -> list[Candidate]:
+    """The autoregressive runs that answer as the first config's do: as long, and as randomly."""
+
+    def of_the_answer(values: Mapping[str, Any]) -> dict[str, Any]:
+        return {
+            name: value
+            for name, value in values.items()
+            if name in OF_THE_ANSWER or OPTIONS[name].kind == "processor"
+        }
+
+    found: dict[str, Candidate] = {}
+    for candidate in candidates:
+        point = candidate.point and Point("autoregressive", of_the_answer(candidate.point.values))
+        label = label_with("autoregressive", point.values if point else {})
+        settings = Settings(sampler="autoregressive", **of_the_answer(candidate.settings.given))
+        found.setdefault(label, Candidate(label, settings, point=point))
+    return [*found.values()]
 
 
 def _label(config: ConfigName) -> str:

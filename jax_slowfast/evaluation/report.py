@@ -161,9 +161,7 @@ def _cells(task: str, figures: Row) -> dict[str, str]:
         "tokens/s": _number(figures["tokens_per_second"] or None),
         "canvas tokens/s": _number(figures["canvas_tokens_per_second"]),
         "speed-up": "" if figures["speed_up"] is None else f"{figures['speed_up']:.2f}×",
-        "steps": _number(
-            figures["steps"] / max(1, figures["requests"] - figures["errors"]) or None
-        ),
+        "steps": _number(figures["steps_per_answer"]),
         "tokens/step": _number(figures["tokens_per_step"]),
         "empty": str(figures["empty_answers"] or ""),
         "too long": str(figures["too_long"] or ""),

@@ -1,17 +1,12 @@
 """A sweep: every combination of some settings' values, under each config that it applies to."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import product
 from typing import Any
 
-from jax_slowfast.config.presets import label_with
 from jax_slowfast.config.registry import OPTIONS
-from jax_slowfast.decoding.resolve import resolve, with_defaults
 from jax_slowfast.errors import InputError, suggestion
-from jax_slowfast.evaluation.configs import Candidate, Point
-from jax_slowfast.models.interface import Conventions
 
 MOST_COMBINATIONS = 1000
 
@@ -40,28 +35,8 @@ def read_sweep(flags: Iterable[str], given: Mapping[str, Any]) -> Sweep:
     return sweep
 
 
-def swept(
-    candidates: Sequence[Candidate], sweep: Sweep, conventions: Conventions
-) -> list[Candidate]:
-    found = [point for candidate in candidates for point in _points(candidate, sweep, conventions)]
-    for name in sweep.keys() - {
-        name for point in found if point.point for name in point.point.values
-    }:
-        # Resolving refuses the setting, and says why.
-        resolve(candidates[0].settings.override({name: sweep[name][0]}), conventions)
-    return found
-
-
-def _points(candidate: Candidate, sweep: Sweep, conventions: Conventions) -> Iterator[Candidate]:
-    """One for each combination of the settings that mean something under this config."""
-    labels = set()
-    for combination in product(*sweep.values()):
-        asked = dict(zip(sweep, combination, strict=True))
-        merged = with_defaults(candidate.settings.override(asked), conventions)
-        values = {name: value for name, value in asked.items() if OPTIONS[name].applies(merged)}
-        if (label := label_with(candidate.label, values)) not in labels:
-            labels.add(label)
-            settings = candidate.settings.override(values)
-            resolve(settings, conventions)
-            point = Point(candidate.label, values)
-            yield replace(candidate, label=label, settings=settings, published=None, point=point)
+def combinations(sweep: Sweep, pinned: Collection[str]) -> Iterator[dict[str, Any]]:
+    """Without the settings that a config pins by its own flags. No sweep gives one, of nothing."""
+    names = [name for name in sweep if name not in pinned]
+    for values in product(*(sweep[name] for name in names)):
+        yield dict(zip(names, values, strict=True))

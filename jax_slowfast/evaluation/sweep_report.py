@@ -23,11 +23,14 @@ LEGEND = (
 COSTS = {"steps": "steps per answer", "rows_computed": "positions computed per answer"}
 FOR_A_PAPER: Any = {
     "font.size": 8,
+    "lines.linewidth": 1,
+    "lines.markersize": 3.5,
     "pdf.fonttype": 42,
     "axes.spines.top": False,
     "axes.spines.right": False,
 }
 """Journals refuse the fonts that a PDF gets by default."""
+LABEL_CORNERS: Any = {"xytext": (-3, 3), "ha": "right"}, {"xytext": (4, -8), "ha": "left"}
 
 
 class SweepReport:
@@ -84,14 +87,13 @@ class SweepReport:
 
     def _point(self, task: str, config: str, *values: Any, runs: Sequence[Row]) -> Row:
         scores = [run["score"] for run in runs if run["score"] is not None]
-        answers = [(run, max(1, run["requests"] - run["errors"])) for run in runs]
         return {
             "values": dict(zip(self._settings, values, strict=True)),
             "config": config,
             "task": task,
             "score": fmean(scores) if scores else None,
             "score_std": stdev(scores) if len(scores) > 1 else None,
-            **{cost: fmean(run[cost] / count for run, count in answers) for cost in COSTS},
+            **{cost: fmean(run[f"{cost}_per_answer"] or 0 for run in runs) for cost in COSTS},
             "stderr": fmean(run["stderr"] or 0 for run in runs),
             "seeds": len(runs),
             "rows": runs[0]["rows"],
@@ -116,33 +118,33 @@ class SweepReport:
             "errors": str(point["errors"] or ""),
         }
 
-    def _draw(self, axes: Any, task: str, cost: str) -> None:
-        """A curve runs along the first swept setting, so each value of another has its own."""
-        curves, scale = defaultdict(list), self._scales[task]
+    def _curves(self, task: str) -> dict[str, list[tuple[Any, Row]]]:
+        """Each runs along its first swept number, so each value of another setting has its own."""
+        curves = defaultdict(list)
         for point in self._points:
             if point["task"] == task and point["score"] is not None:
-                along, *others = _applying(point) or [None]
-                fixed = [f"{name} {point['values'][name]}" for name in others]
-                name = ", ".join([point["config"], *fixed]) + (f" (by {along})" if along else "")
-                curves[name].append(point)
-        for number, (name, points) in enumerate(curves.items()):
+                values = {k: v for k, v in point["values"].items() if v is not None}
+                along = next((k for k, v in values.items() if type(v) in (int, float)), None)
+                value = values.pop(along, None)
+                name = ", ".join([point["config"], *(f"{k} {v}" for k, v in values.items())])
+                curves[f"{name} (by {along})" if along else name].append((value, point))
+        return {name: sorted(pairs, key=lambda pair: pair[0]) for name, pairs in curves.items()}
+
+    def _draw(self, axes: Any, task: str, cost: str) -> None:
+        scale = self._scales[task]
+        for number, (name, pairs) in enumerate(self._curves(task).items()):
+            values, points = zip(*pairs, strict=True)
             x, y = [point[cost] for point in points], [scale * point["score"] for point in points]
             bars = [p["stderr"] if p["score_std"] is None else p["score_std"] for p in points]
-            style = {
-                "marker": "osD^vP*X"[number % 8],
-                "markersize": 3.5,
-                "linewidth": 1,
-                "capsize": 2,
-            }
             label = f" {drawable(name, number)}"  # One that starts with _ would be left out.
-            line, *_ = axes.errorbar(x, y, [scale * bar for bar in bars], label=label, **style)
-            for point, place in zip(points, zip(x, y, strict=True), strict=True):
-                for value in map(point["values"].get, _applying(point)[:1]):
-                    offset = {"xytext": (4, -8 if number % 2 else 3), "textcoords": "offset points"}
-                    axes.annotate(str(value), place, fontsize=6, color=line.get_color(), **offset)
-        axes.margins(x=0.1, y=0.1)
-
-
-def _applying(point: Row) -> list[Any]:
-    """The swept settings that mean something under its config."""
-    return [name for name, value in point["values"].items() if value is not None]
+            marker = "osD^vP*X"[number % 8]
+            line, *_ = axes.errorbar(
+                x, y, [scale * b for b in bars], label=label, marker=marker, capsize=2
+            )
+            # Curves mostly rise to the right, so these two corners are clear.
+            corner = LABEL_CORNERS[number % 2] | {"textcoords": "offset points", "fontsize": 6}
+            for value, place in zip(values, zip(x, y, strict=True), strict=True):
+                axes.annotate(
+                    "" if value is None else str(value), place, color=line.get_color(), **corner
+                )
+        axes.margins(x=0.12, y=0.1)

@@ -5,7 +5,7 @@ from collections import Counter
 from pathlib import PurePath
 
 from jax_slowfast.engine.generator import Generator
-from jax_slowfast.errors import PromptTooLong
+from jax_slowfast.errors import InputError, PromptTooLong
 from jax_slowfast.evaluation.configs import Candidate
 from jax_slowfast.evaluation.paired import paired_difference
 from jax_slowfast.evaluation.prompt_set import PromptSet
@@ -27,6 +27,12 @@ class TaskRun:
     ) -> None:
         self.prompts, self.candidate, self.generator = prompts, candidate, generator
         self.settings = prompts.settings(candidate.settings)
+        for name, value in candidate.point.values.items() if candidate.point else ():
+            if getattr(self.settings, name) != getattr(candidate.settings, name):
+                found = getattr(self.settings, name)
+                raise InputError(
+                    f"{prompts.name} sets {name} to {found}, so {value} cannot be swept"
+                )
         self.job = Job(
             generator,
             self.settings,
@@ -86,8 +92,9 @@ class TaskRun:
     def _totals(self, unscored: int) -> Row:
         """The stats over all answers, with those of earlier runs."""
         totals: Counter[str] = Counter()
-        setups, positions = set(), 0
+        setups, positions, stepped = set(), 0, 0
         for row in read_json_lines(self.answers.path):
+            stepped += row["steps"] > 0
             totals.update(counts_of(row), generate_seconds=row["seconds"])
             # Rows of earlier releases have no code, but a run always retries those that failed.
             totals["too_long"] += row.get("error_code") == PromptTooLong.code
@@ -104,6 +111,8 @@ class TaskRun:
             "empty_answers": 0 if self.prompts.is_likelihood else totals["empty_answers"],
             "timed_on": sorted(setups),
             "canvas_tokens": canvas,
+            "steps_per_answer": totals["steps"] / stepped if stepped else None,
+            "rows_computed_per_answer": totals["rows_computed"] / stepped if stepped else None,
             "tokens_per_second": totals["tokens"] / seconds if seconds else 0.0,
             "canvas_tokens_per_second": canvas / seconds if canvas and seconds else None,
             "tokens_per_step": positions / totals["steps"] if totals["steps"] else None,

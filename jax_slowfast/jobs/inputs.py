@@ -168,7 +168,7 @@ def _changes(fields: Mapping[str, Any], settings: Resolved, is_table: bool) -> d
     changes: dict[str, Any] = {}
     for field, value in fields.items():
         # Data sets keep a chat's earlier turns under history, which is also a number of klass's.
-        is_chat = field == "history" and not str(value).removesuffix(".0").isdecimal()
+        is_chat = field == "history" and str(value).lstrip().startswith("[")
         if (name := setting_for(field)) and value is not None and not is_chat:
             values = OPTIONS[name].values
             if values.kind is int and re.fullmatch(r"-?[0-9]+\.0", str(value)):

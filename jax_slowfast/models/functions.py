@@ -36,7 +36,8 @@ class _InReadingOrder(PyTree):
         padding = ~visible & (positions == 0)
         places = batch, jnp.where(padding, tokens.shape[1], positions)
         ordered = (jnp.zeros_like(x).at[places].set(x, mode="drop") for x in (tokens, visible))
-        return self._call(*(x[:, : self._longest] for x in ordered))[batch, positions]
+        logits = self._call(*(x[:, : self._longest] for x in ordered))
+        return logits.at[batch, positions].get(mode="fill")  # NaN past the context.
 
     def logits(self, features: Float[Array, "W V"]) -> Float[Array, "W V"]:
         return features
@@ -93,15 +94,15 @@ class HostModel(_InReadingOrder):
 
 
 def vocab_size_of(model: MaskPredictor) -> int:
-    """Any other model than a transformer is traced on a few tokens to find out."""
     if isinstance(model, Transformer):
         return model.architecture.vocab_size
+    return jax.eval_shape(probe, model).shape[1]
 
-    def logits(model: MaskPredictor) -> Array:
-        tokens, flags = jnp.arange(PROBE)[None], jnp.ones((1, PROBE), bool)
-        return model.logits(model.features(0 * tokens, tokens, flags, flags)[0])
 
-    return jax.eval_shape(logits, model).shape[1]
+def probe(model: MaskPredictor) -> Float[Array, "S V"]:
+    """Its logits for a few tokens that any vocabulary has."""
+    positions, flags = jnp.arange(PROBE)[None], jnp.ones((1, PROBE), bool)
+    return model.logits(model.features(positions % 2, positions, flags, flags)[0])
 
 
 def _check_shape(found: tuple[int, ...], expected: tuple[int, ...]) -> None:

@@ -25,7 +25,8 @@ def served_settings(
 ) -> dict[str, Resolved]:
     """Each config's settings under the `given` flags, by the name that a request uses."""
     names = [label_with(Path(c.base).stem, c.changes) for c in map(config_named, configs)]
-    for name in names:
+    for name, config in zip(names, configs, strict=True):
+        config_named(config).refuse_other_values(given)
         if names.count(name) > 1:
             raise InputError(f"two configs are named {name}, so a request could not choose one")
     named: dict[str, str | None] = dict(zip(names, configs, strict=True)) or {DEFAULT: None}

@@ -78,6 +78,8 @@ class Space:
         if conventions.causality:
             blocks = {"block_length": conventions.defaults["block_length"], "suffix_window": "none"}
             held = {**blocks, "cache": EXACT, **held}
+        if not conventions.has_layers:
+            held = {"cache": "none", **held}
         # Fixing a sampler's setting also fixes the sampler.
         options = [OPTIONS[name] for name in held]
         self.held = {**{option.kind: option.owners[0] for option in options if option.kind}, **held}

@@ -15,7 +15,7 @@ from jax_slowfast.cli.flags import settings_from
 from jax_slowfast.cli.generate import build_parser
 from jax_slowfast.config.settings import Settings
 from jax_slowfast.engine.generator import Generator
-from jax_slowfast.evaluation.configs import Candidate, as_baseline
+from jax_slowfast.evaluation.configs import Candidate, as_baselines
 
 LLADA, SDAR = (str(REFERENCE / name) for name in ("llada-tiny", "sdar-tiny"))
 SMALL = ["--gen-length", "8", "--mesh", "data=1"]
@@ -65,7 +65,7 @@ def test_the_baseline_keeps_a_processor_and_its_settings(registries):
             return logits + self.shift
 
     steering = {"processor": "shift", "shift": 3, "regex": "a"}
-    found = as_baseline(Candidate("a", Settings(cache="dllm", **steering))).settings
+    found = as_baselines([Candidate("a", Settings(cache="dllm", **steering))])[0].settings
     assert found == Settings(sampler="autoregressive", **steering)
 
 

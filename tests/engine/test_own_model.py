@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from evaluating import read_rows, results, write_rows
 from lm_eval.api.instance import Instance
+from tokenizers.processors import TemplateProcessing
 
 import jax_slowfast as sf
 from jax_slowfast import bench, generate
@@ -15,6 +16,7 @@ from jax_slowfast.checkpoint.own import OWN_MODELS
 from jax_slowfast.config.plugins import load_plugin
 from jax_slowfast.harness import SlowFastLM
 from jax_slowfast.serving.presets import extra_settings
+from jax_slowfast.tuning.space import Space
 
 PLUGIN = """
 import jax.numpy as jnp
@@ -76,6 +78,7 @@ def test_what_a_function_cannot_do_is_named(tmp_path):
         (lambda: model.save(tmp_path / "out"), "no published tensors"),
         (lambda: sf.load("counter", quantize="int8"), "quantize would have no effect"),
         (lambda: sf.load("counter", dtype="bfloat16"), "dtype would have no effect"),
+        (lambda: sf.load("counter", context_length=64), "above the one that text_model"),
         (lambda: sf.load("counter", mesh="model=2"), "cannot be split"),
         (lambda: sf.text_model(model.network, "gpt2", context_length=8), "one of transformers"),
     ]:
@@ -83,6 +86,22 @@ def test_what_a_function_cannot_do_is_named(tmp_path):
             attempt()
     generator = model._generator
     assert extra_settings(generator, generator.resolve(sf.Settings(gen_length=8))) == {}
+    space = Space({"gen_length": 8}, model.conventions)
+    assert all(generator.resolve(space.settings(start)) for start in space.starts)
+
+
+def test_its_tokenizers_frame_is_kept_and_weights_outside_params_are_noticed():
+    tokenizer = sf.load("counter")._generator.checkpoint.tokenizer.backend
+    frame = TemplateProcessing("one $A <end>", special_tokens=[("one", 1), ("<end>", 6)])
+    tokenizer.backend_tokenizer.post_processor = frame
+    prints = set()
+    for table in (np.eye(8), np.eye(8), 2 * np.eye(8)):
+        model = sf.text_model(sf.HostModel(table.__getitem__, 8), tokenizer, context_length=32)
+        (checkpoint := model._generator.checkpoint).code_digest = "the same code"
+        prints.add(checkpoint.fingerprint())
+    canvas = model.lay_out(["two"], 1)
+    assert canvas.tokens[0][canvas.positions[0].argsort()].tolist() == [1, 2, 0, 6]
+    assert len(prints) == 2
 
 
 @pytest.mark.slow

@@ -11,14 +11,15 @@ import jax_slowfast as sf
 from jax_slowfast import evaluate
 from jax_slowfast.engine.batch import program
 from jax_slowfast.engine.generator import Generator
-from jax_slowfast.evaluation.configs import Prompting, read_candidates
-from jax_slowfast.evaluation.sweep import read_sweep, swept
+from jax_slowfast.evaluation.configs import Prompting, as_baselines, read_candidates
+from jax_slowfast.evaluation.sweep import read_sweep
 from jax_slowfast.serving.presets import served_settings
 
 
-def labels(configs, *flags):
-    _, candidates = read_candidates(configs, "demo", {}, Prompting(), SCRIPT)
-    return [c.label for c in swept(candidates, read_sweep(flags, {"gen_length": 8}), SCRIPT)]
+def labels(configs, *flags, **given):
+    sweep = read_sweep(flags, {"gen_length": 8})
+    _, candidates = read_candidates(configs, "demo", given, Prompting(), SCRIPT, sweep)
+    return [candidate.label for candidate in candidates]
 
 
 def test_each_combination_runs_under_each_config_that_it_applies_to():
@@ -35,6 +36,26 @@ def test_each_combination_runs_under_each_config_that_it_applies_to():
     assert labels(["fast"], "sampler=entropy,klass", "history=1") == [
         "fast.sampler-entropy",
         "fast.sampler-klass.history-1",
+    ]
+
+
+def test_a_label_never_names_a_value_that_did_not_run():
+    assert labels(
+        ["balanced --threshold 0.9", "slowfast --sampler local-leap"], "threshold=0.5,0.8"
+    ) == [
+        "balanced.threshold-0.9",
+        "slowfast.sampler-local-leap.threshold-0.8",
+    ]
+    assert len(labels(["balanced"], "temperature=0,1", top_p=0.9)) == 2
+    assert len(labels(["fast"], "sampler=threshold,klass", threshold=0.8)) == 2
+    with pytest.raises(sf.InputError, match="threshold is given twice"):
+        labels(["balanced --threshold 0.9"], threshold=0.7)
+    sweep = read_sweep(["threshold=0.5,0.8", "seed=1,2"], {})
+    baselines = as_baselines(
+        read_candidates(["balanced"], "demo", {}, Prompting(), SCRIPT, sweep)[1]
+    )
+    assert [(c.label, c.settings.seed) for c in baselines] == [
+        (f"autoregressive.seed-{n}", n) for n in (1, 2)
     ]
 
 

@@ -111,6 +111,16 @@ def test_a_block_causal_model_compares_nothing_across_blocks():
     assert np.bincount(state.unmask_step).tolist() == [1, 3, 1, 3]
 
 
+@pytest.mark.slow
+def test_with_no_divergence_allowed_klass_is_fixed_where_a_prompt_shares_a_block():
+    options = {"gen_length": 8, "block_length": 4, "steps": 8}
+    ours, fixed = (
+        sample(*tiny("sdar-tiny"), [[1, 2, 3, 4, 5]], **options, **own)[0].unmask_step.tolist()
+        for own in ({"sampler": "klass", "kl_threshold": 0}, {"sampler": "fixed"})
+    )
+    assert ours == fixed
+
+
 def chosen(sampler, scores, **fields):
     size = len(scores)
     block = sf.Block(0, size, jnp.ones(size, bool), 0, size, taken=0, gen_length=size, **fields)
@@ -176,6 +186,7 @@ def test_a_history_reaches_score_and_select_and_other_samplers_keep_none():
     ("method", "wrong", "cause"),
     [
         ("observe", lambda self, history, d: {"token": d.logits, "times": 0}, "the shapes"),
+        ("observe", lambda self, history, d: {"token": d.confidence, "times": 0}, "int32, as"),
         ("score", lambda self, d, key: d.probabilities, r"one number, not the shape \(6,\)"),
         ("select", lambda self, memory, block, scores: (scores > 0, scores), "a memory of begin's"),
         ("select", lambda self, memory, block, scores: (scores[:2] > 0, ()), "a pair"),
