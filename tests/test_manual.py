@@ -30,7 +30,9 @@ def test_the_reference_has_every_public_name_with_its_parameters():
         if parameters:
             things = filter(callable, (getattr(owner, name, None) for owner in (sf.TextModel, sf)))
             real = [[*inspect.signature(thing).parameters] for thing in things]
-            assert re.findall(r"\w+", parameters) in [[n for n in r if n != "self"] for r in real]
+            assert re.findall(r"\w+", parameters) in [
+                [n for n in r if n != "self" and n[0] != "_"] for r in real
+            ]
 
 
 def test_the_readme_lists_every_page():

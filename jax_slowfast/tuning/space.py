@@ -96,7 +96,10 @@ class Space:
         ranges, starts = RANGES, STARTS
         if all(start["sampler"] != checked.sampler for start in STARTS):
             ranges, starts = _for_another_sampler(checked.sampler)
-        self.ranges = {name: values for name, values in ranges.items() if name not in self.held}
+        # With the cache held, the other caches' settings have nothing to belong to.
+        caches = {**self.held, "cache": self.held.get("cache", "dllm")}
+        idle = {n for n in ranges if OPTIONS[n].kind == "cache" and not OPTIONS[n].applies(caches)}
+        self.ranges = {n: values for n, values in ranges.items() if n not in {*self.held, *idle}}
         if checked.speculate and "cache" in self.ranges:
             self.ranges["cache"] = _one_of(
                 *(c for c in SEARCHED_CACHES if c in caches_that_allow_drafts())

@@ -10,6 +10,7 @@ from itertools import permutations
 import jsonschema
 import numpy as np
 import pytest
+from llguidance import LLMatcher
 from support import resolved
 
 from jax_slowfast.checkpoint.reader import Checkpoint
@@ -36,12 +37,12 @@ def constraint_of(tokenizer=None, **setting):
 
 def lets_through(constraint, text):
     ids, matcher = vocabulary(constraint.tokenizer).tokenize_str(text), constraint.matcher()
-    return matcher.try_consume_tokens(ids) == len(ids) and matcher.is_accepting()
+    return matcher.consume(ids) and matcher.is_accepting()
 
 
 def allowed_by(matcher):
-    bits = np.unpackbits(np.frombuffer(matcher.compute_bitmask(), np.uint8), bitorder="little")
-    assert not matcher.is_error(), matcher.get_error()
+    bits = np.unpackbits(matcher.bitmask().view(np.uint8), bitorder="little")
+    assert not matcher.error()
     return np.flatnonzero(bits).tolist()
 
 
@@ -177,11 +178,12 @@ def test_valid_answers_stand_and_invalid_ones_cannot_be_written(schema, valid, i
     assert [*filter(None, map(constraint.fault_in, valid.split()))] == []
     assert [text for text in invalid.split() if lets_through(constraint, text)] == []
     assert all(map(constraint.fault_in, invalid.split()))
+    assert LLMatcher(vocabulary(demo_tokenizer()), constraint.language.steering).get_error() == ""
 
 
 def test_whatever_tokens_are_taken_the_grammar_has_a_way_on_and_ends_in_a_valid_answer():
     rng, tokenizer, ended = random.Random(0), demo_tokenizer(), 0
-    closers = {n for text in '"]},' for n in tokenizer.encode(text)} | {*tokenizer.end_ids}
+    closers = {n for text in '"]},@' for n in tokenizer.encode(text)} | {*tokenizer.end_ids}
     for schema, _, _ in CASES * 3:
         constraint = constraint_of(json_schema=schema)
         matcher, ids = constraint.matcher(), []
@@ -194,7 +196,7 @@ def test_whatever_tokens_are_taken_the_grammar_has_a_way_on_and_ends_in_a_valid_
                 assert fault is None or re.search(r"[\d.]{16}", text), (schema, text)
                 ended += 1
                 break
-            assert matcher.consume_token(token)
+            assert matcher.consume([token])
             ids.append(token)
     assert ended > 2.5 * len(CASES)
 
@@ -234,6 +236,32 @@ def test_properties_come_in_any_order_once_each_and_in_any_layout():
         text = json.dumps(dict.fromkeys(order, 1), indent=4).replace("\n", "\r\n")
         assert lets_through(constraint, text) == ({"b", "d"} <= {*order})
     assert not lets_through(constraint, '{"b": 1, "d": 1, "b": 1}')
+
+
+@pytest.mark.parametrize(
+    ("begun", "forced"),
+    [
+        ('{"name":"A","year":"\\u00e9\\"","', 'age":'),
+        ('{"n\\u0061me":"A","age":1,"z":{"y":[]},"f', 'ield":"po/ésie"'),
+        ('{"age":1,"field":"po\\/', 'ésie"'),
+        ('{"z":1 , "name":"","age":1,"field":"po/ésie"', "}"),
+    ],
+)
+def test_a_forced_position_is_steered_to_what_is_required_in_plain_spelling(begun, forced):
+    named = {"name": STRING, "age": INTEGER, "field": {"const": "po/ésie"}}
+    required = ["age", "field"] if "age" in begun else ["age"]
+    properties = {name: named[name] for name in ["name", *required]}
+    constraint = constraint_of(
+        json_schema=OBJECT | {"properties": properties, "required": required}
+    )
+    matcher, words, ids = constraint.matcher(), vocabulary(constraint.tokenizer), []
+    assert matcher.consume(words.tokenize_str(begun))
+    while len(words.decode_bytes(ids)) < len(forced.encode()):
+        ways = [n for n in allowed_by(matcher) if words.decode_bytes([n]).strip()]
+        # A backslash whenever that is allowed, and else the last token.
+        ids.append(max(ways, key=lambda n: (words.decode_bytes([n]) == b"\\", n)))
+        assert matcher.consume(ids[-1:])
+    assert words.decode_str(ids).startswith(forced)
 
 
 def test_an_object_may_have_more_properties_than_the_grammar_has_bits():
@@ -288,7 +316,7 @@ def test_answers_share_no_limit_and_a_long_one_has_room():
     ids = constraint.tokenizer.encode(" Tom has 9 coins." * 50)
     for _ in range(20):
         matcher = constraint.matcher()
-        assert matcher.try_consume_tokens(ids) == len(ids)
+        assert matcher.consume(ids)
     assert allowed_by(matcher)
 
 
@@ -314,7 +342,7 @@ def test_dreams_tokenizer_can_write_any_text(dreams_tokenizer, setting, text):
     matcher, ids = constraint.matcher(), vocabulary(dreams_tokenizer).tokenize_str(text)
     assert dreams_tokenizer.decode(ids) == text and ("tool" not in text or len(ids) == 2)
     for token in ids:
-        assert token in allowed_by(matcher) and matcher.consume_token(token)
+        assert token in allowed_by(matcher) and matcher.consume([token])
     assert set(dreams_tokenizer.end_ids) <= set(allowed_by(matcher))
     assert dreams_tokenizer.mask_id not in allowed_by(constraint.matcher())
 

@@ -69,7 +69,7 @@ def test_an_answer_that_fails_leaves_its_neighbour_alone(server):
         with server.held():
             sound, doomed = opened(server, stack), opened(server, stack, regex="a", min_length=9)
         *_, last = doomed
-        assert "no token was left" in last["error"]["message"]
+        assert "regex contradicts min_length" in last["error"]["message"]
         assert final_text(sound).endswith("#### 11")
 
 

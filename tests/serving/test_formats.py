@@ -77,9 +77,9 @@ def test_an_answer_that_cannot_keep_to_its_pattern_is_the_requests_fault(server)
         ({"regex": "7", "ban": ["7"]}, "constraint_dead_end", "regex contradicts ban"),
         ({"regex": "7", "min_length": 5}, "constraint_dead_end", "regex contradicts min_length"),
         (
-            as_format({"type": "string", "maxLength": 0, "pattern": "(?=a)"}),
+            as_format({"type": "string", "maxLength": 6, "pattern": "^(?=zq)"}),
             "invalid_answer",
-            "(?=a)",
+            "(?=zq)",
         ),
     ]:
         status, reply = server.call(CHAT, {"messages": user(), **fields})

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import takewhile
 from typing import TYPE_CHECKING
 
 import numpy as np
+from jaxtyping import UInt32
 
 from jax_slowfast.checkpoint.tokenizer import Tokenizer
 from jax_slowfast.decoding.resolve import Resolved
@@ -44,9 +46,9 @@ class Constraint:
         language = _language(tokenizer, name, getattr(settings, name))
         return cls(name, language, tokenizer, Stops(tokenizer, stops))
 
-    def matcher(self) -> LLMatcher:
-        """The automaton before any token. Each is new, since copies share their limits."""
-        return _matcher(self.tokenizer, self.language, FOLLOWING)
+    def matcher(self) -> Matcher:
+        """Before any token. Each is new, since copies of llguidance's share their limits."""
+        return Matcher(self.tokenizer, self.language)
 
     def matches_up_to_a_stop(self, final: list[int]) -> bool:
         """A stop string is no part of the answer, so it need not match."""
@@ -54,7 +56,7 @@ class Constraint:
         if not self.stops.are_in(ids):
             return False
         ids, matcher = vocabulary(self.tokenizer).tokenize_str(self.stops.text(ids)), self.matcher()
-        return matcher.try_consume_tokens(ids) == len(ids) and matcher.is_accepting()
+        return matcher.consume(ids) and matcher.is_accepting()
 
     def fault_in(self, answer: str) -> InvalidAnswer | None:
         """For an answer that has ended by itself."""
@@ -65,10 +67,9 @@ class Constraint:
     def dead_end_after(self, ids: Sequence[int], settings: Resolved) -> DeadEnd | None:
         """Why no token may follow these, if that is so."""
         matcher = self.matcher()
-        matcher.try_consume_tokens(list(ids))
-        bits = np.unpackbits(np.frombuffer(matcher.compute_bitmask(), np.uint8), bitorder="little")
-        if matcher.is_error():
-            cause = _cause(matcher.get_error())
+        matcher.consume(ids)
+        bits = np.unpackbits(matcher.bitmask().view(np.uint8), bitorder="little")
+        if cause := matcher.error():
             return DeadEnd(f"{self.setting} cannot be followed past token {len(ids)}: {cause}")
         ruled_out: dict[str, Collection[int]] = {
             "min_length": self.tokenizer.end_ids if len(ids) < (settings.min_length or 0) else (),
@@ -82,6 +83,60 @@ class Constraint:
             f"{self.setting} contradicts {names}: after {len(ids)} tokens, "
             "every token that could keep to it is ruled out"
         )
+
+
+class Matcher:
+    """Reads an answer by its grammar, and says what a forced position may hold."""
+
+    def __init__(self, tokenizer: Tokenizer, language: Language) -> None:
+        self._tokenizer, self._language = tokenizer, language
+        self._reader = _automaton(tokenizer, language.grammar, FOLLOWING)
+        self._ids: list[int] = []
+        self._steerer: LLMatcher | None = None
+        self._steered = 0
+        """How many of the tokens the steering automaton has read, or 0 if it must start anew."""
+
+    def consume(self, ids: Sequence[int]) -> bool:
+        """Reads as many as lead to a match, and says whether that is all of them."""
+        count = self._reader.try_consume_tokens(list(ids))
+        self._ids += ids[:count]
+        return count == len(ids)
+
+    def is_accepting(self) -> bool:
+        return self._reader.is_accepting()
+
+    def error(self) -> str | None:
+        return _cause(self._reader.get_error()) if self._reader.is_error() else None
+
+    def bitmask(self) -> UInt32[np.ndarray, " words"]:
+        allowed = np.frombuffer(self._reader.compute_bitmask(), np.uint32)
+        if self._reader.is_error():  # Having run into its limits, it would allow an end token.
+            return np.zeros_like(allowed)
+        if steerer := self._steering():
+            narrower = allowed & np.frombuffer(steerer.compute_bitmask(), np.uint32)
+            if narrower.any() and not steerer.is_error():
+                return narrower
+        return allowed
+
+    def _steering(self) -> LLMatcher | None:
+        """The steering automaton after the tokens so far, if it can follow them."""
+        if not (grammar := self._language.steering):
+            return None
+        from jax_slowfast.engine.constraints.json_grammar import for_steering
+
+        steerer = self._steerer = self._steerer or _automaton(self._tokenizer, grammar, FOLLOWING)
+        new, was_following = self._ids[self._steered :], self._steered > 0
+        self._steered = len(self._ids)
+        if was_following and steerer.try_consume_tokens(new) == len(new):
+            return steerer
+        words = vocabulary(self._tokenizer)
+        with suppress(UnicodeError):  # It ends inside a character.
+            for text in for_steering(words.decode_bytes(self._ids).decode()):
+                ids = words.tokenize_bytes(text.encode())
+                if steerer.reset() and steerer.try_consume_tokens(ids) == len(ids):
+                    return steerer
+        self._steered = 0
+        return None
 
 
 @lru_cache(maxsize=4)
@@ -133,18 +188,18 @@ def _language(tokenizer: Tokenizer, setting: str, text: str) -> Language:
         language = (languages.of_regex if setting == "regex" else languages.of_schema)(text)
     except InputError as error:
         raise InputError(f"{setting} is refused: {error}") from None
-    trial = _matcher(tokenizer, language, BUILDING)
+    trial = _automaton(tokenizer, language.grammar, BUILDING)
     trial.compute_bitmask()
     if trial.is_error():
         raise InputError(f"{setting} is refused: {_cause(trial.get_error())}")
     return language
 
 
-def _matcher(tokenizer: Tokenizer, language: Language, limits: dict[str, int]) -> LLMatcher:
+def _automaton(tokenizer: Tokenizer, grammar: str, limits: dict[str, int]) -> LLMatcher:
     from llguidance import LLMatcher, LLParserLimits
 
     bounds = LLParserLimits(**limits)  # type: ignore[arg-type]
-    return LLMatcher(vocabulary(tokenizer), language.grammar, log_level=0, limits=bounds)
+    return LLMatcher(vocabulary(tokenizer), grammar, log_level=0, limits=bounds)
 
 
 def _cause(error: str) -> str:

@@ -3,16 +3,22 @@
 llguidance's own translation fixes the order of properties, and misreads some numbers and escapes.
 This one starts from the validator's canonical form, in which `allOf`, `not` and `if` are mostly
 worked out. What a grammar cannot express is let through as well, for the validator to judge.
+
+A model that is kept from its own words takes any way out: it spells a key in escapes, or makes up
+properties for ever. So a position that is forced follows a second, *steering* grammar, which has
+plain spellings alone, and no unnamed property in an object that names some.
 """
 
 from __future__ import annotations
 
 import json
 import math
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from decimal import Decimal
 from functools import reduce
+from itertools import pairwise
 from typing import Any
 
 from jsonschema_rs import CanonicalSchema, canonicalize, is_valid
@@ -28,14 +34,14 @@ from jax_slowfast.engine.constraints.json_numbers import (
     integers,
     numbers,
 )
-from jax_slowfast.engine.constraints.json_objects import Member, Members, object_rules
+from jax_slowfast.engine.constraints.json_objects import WRITTEN, Member, Members, object_rules
 from jax_slowfast.errors import InputError
 
 MOST_RULES = 4000
 LARGEST_STEP = 10_000
 """Of a `multipleOf` that the automaton follows. It takes a state for each remainder."""
 # White space is bounded, since a model that is kept from its own words may write nothing else.
-SPACE = r"(?:[ \t]{1,2}|(?:\r?\n){1,2}[ \t]{0,32})?"
+SPACE = r"(?:[ \t]|\r?\n[ \t]{0,32})?"
 PUNCTUATION = {
     "AROUND": r"(?:[ \t]|\r?\n){1,2}",
     "COMMA": f"{SPACE},{SPACE}",
@@ -58,14 +64,28 @@ FORMATS = {
 """Those that llguidance knows, with a pattern for what it leaves unchecked."""
 
 
-def json_grammar(schema: CanonicalSchema) -> str:
-    return _Writer(schema).grammar()
+def json_grammar(schema: CanonicalSchema, *, steers: bool = False) -> str:
+    return _Writer(schema, steers).grammar()
+
+
+def for_steering(text: str) -> Iterator[str]:
+    """The start of an answer in the forms that the steering grammar may take, the strictest first.
+
+    That grammar lets any key stand if it is marked. The last string may be a key too.
+    """
+    text = strings.with_plain_escapes(text)
+    found = [*re.finditer(r'(\s*,\s*)?("(?:[^"\\]|\\.?)*"?)(\s*:)?', text)]
+    keys = [string for string in found if string[3]]
+    for marked in (keys, [*keys, *found[-1:]]):
+        places = sorted({place for key in marked for place in (key.start(), key.start(2))})
+        yield WRITTEN.join(text[a:b] for a, b in pairwise([0, *places, len(text)]))
 
 
 class _Writer:
     """Gives each schema a rule. They wait in a list, since references may go round."""
 
-    def __init__(self, root: CanonicalSchema) -> None:
+    def __init__(self, root: CanonicalSchema, steers: bool) -> None:
+        self._steers = steers
         self._root, self._anything = root, canonicalize(True)
         self._lines = [f"{name}: /{pattern}/" for name, pattern in PUNCTUATION.items()]
         self._lines.append(f"CHARACTER: {strings.any_character()}")
@@ -163,7 +183,7 @@ class _Writer:
         return self._terminal(bodies[kind])
 
     def _constants(self, values: Sequence[Any]) -> Iterator[str]:
-        if scalars := [_scalar(value) for value in values if not isinstance(value, list | dict)]:
+        if scalars := [_scalar(v, self._steers) for v in values if not isinstance(v, list | dict)]:
             yield self._terminal(any_of(scalars))
         for value in values:
             if isinstance(value, list):
@@ -176,12 +196,12 @@ class _Writer:
     def _string(self, view: views.StringView) -> str:
         name = next((name for name in view.formats if name in FORMATS), None)
         if not name:
-            return self._terminal(_text(view))
+            return self._terminal(_text(view, self._steers))
         patterns = [{"pattern": p} for p in filter(None, [FORMATS[name], *view.patterns])]
         lengths = {"minLength": view.min_length, "maxLength": _reachable(view.max_length)}
         usual = self._by_llguidance(type="string", format=name, allOf=patterns or None, **lengths)
         if usual is None:
-            return self._terminal(_text(view))
+            return self._terminal(_text(view, self._steers))
         if name == "ipv6":  # llguidance lacks this form.
             return f"{usual} | {self._terminal(f'{_text(view)} & {strings.matching(MAPPED_IPV4)}')}"
         return usual
@@ -250,10 +270,10 @@ class _Writer:
         return self._members(Members(required, [*named.values()], others, *counts))
 
     def _member(self, name: str, value: CanonicalSchema | None) -> Member:
-        return Member(self._terminal(strings.exactly(name)), self._rule(value))
+        return Member(self._terminal(strings.exactly(name, self._steers)), self._rule(value))
 
     def _members(self, members: Members) -> str:
-        self._lines += object_rules(name := f"object{len(self._lines)}", members)
+        self._lines += object_rules(name := f"object{len(self._lines)}", members, self._steers)
         return name
 
 
@@ -282,9 +302,9 @@ def _listed(schema: CanonicalSchema) -> list[Any]:
     return []
 
 
-def _scalar(value: Any) -> str:
+def _scalar(value: Any, plain: bool = False) -> str:
     if isinstance(value, str):
-        return strings.exactly(value)
+        return strings.exactly(value, plain)
     if value is None or isinstance(value, bool):
         return f'"{json.dumps(value)}"'
     if isinstance(value, int):
@@ -292,9 +312,9 @@ def _scalar(value: Any) -> str:
     return numbers(Range(Decimal(str(value)), Decimal(str(value))))
 
 
-def _text(view: views.StringView) -> str:
+def _text(view: views.StringView, plain: bool = False) -> str:
     parts = [strings.of_length(view.min_length, _reachable(view.max_length))]
-    parts += filter(None, map(strings.matching, view.patterns))
+    parts += filter(None, (strings.matching(pattern, plain) for pattern in view.patterns))
     return f"({' & '.join([*parts, *(f'~{strings.exactly(text)}' for text in view.excluded)])})"
 
 

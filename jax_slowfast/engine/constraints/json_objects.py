@@ -10,6 +10,8 @@ from typing import NamedTuple
 COUNT, MOST_COUNTED = "[56:64]", 255
 MOST_TRACKED = 55
 """Named properties beyond these may come at any time. Bit 0 is always set, so no range is empty."""
+WRITTEN = "~"
+"""For the steering grammar, this marks a key or its comma as one that the answer has already."""
 
 
 class Member(NamedTuple):
@@ -26,7 +28,7 @@ class Members(NamedTuple):
     most: int | None = None
 
 
-def object_rules(name: str, allowed: Members) -> list[str]:
+def object_rules(name: str, allowed: Members, steers: bool) -> list[str]:
     required, optional, others, least, most = allowed
     tracked = [*required, *optional][:MOST_TRACKED]
     others = [*[*required, *optional][MOST_TRACKED:], *others]
@@ -37,23 +39,32 @@ def object_rules(name: str, allowed: Members) -> list[str]:
     has_room = f"lt({COUNT}, {room})" if room < MOST_COUNTED else "true"
     is_enough = f"ge({COUNT}, {min(max(0, least - needed), MOST_COUNTED)})"
 
-    members = [f"{key} COLON {value} {name}_counted::_ %if {has_room}" for key, value in others]
+    named = []
     for bit, (key, value) in enumerate(tracked, 1):
         then, condition = "rest", f"bit_clear({bit})"
         if bit > needed:
             then, condition = "counted", f"and({condition}, {has_room})"
-        members.append(f"{key} COLON {value} {name}_{then}::set_bit({bit}) %if {condition}")
-    ends = f"CLOSE_OBJECT %if and({has_required}, {is_enough})"
-    goes_on = f"COMMA {name}_member::_ %if or(not({has_required}), {has_room})"
-    # llguidance would inline a rule that has one alternative, and lose the count.
-    counts = f"{name}_rest::incr({COUNT}) %if lt({COUNT}, {MOST_COUNTED})"
-    counts += f" | {name}_rest::_ %if is_ones({COUNT})"
-    if not members:
+        named.append(f"{key} COLON {value} {name}_{then}::set_bit({bit}) %if {condition}")
+    unnamed = [f"{key} COLON {value} {name}_counted::_ %if {has_room}" for key, value in others]
+    if not (named or unnamed):
         return [f"{name}: OPEN_OBJECT CLOSE_OBJECT"]
-    return [
-        f"{name}: OPEN_OBJECT {name}_first::0x1",
-        f"{name}_first::_: {ends} | {name}_member::_",
-        f"{name}_member::_: {' | '.join(members)}",
-        f"{name}_counted::_: {counts}",
-        f"{name}_rest::_: {ends} | {goes_on}",
+
+    ends = f"CLOSE_OBJECT %if and({has_required}, {is_enough})"
+    has_next = f"or(not({has_required}), {has_room})"
+    # All cycles go through the rule for a member: llguidance fails where one that it is still
+    # building is given another word than the caller's own.
+    members, goes_on = [*named, *unnamed], f"COMMA {name}_member::_"
+    rest = [f"{goes_on} %if {has_next}"]
+    if steers:
+        marked = [f'"{WRITTEN}" {member}' for member in members]
+        if named and len(required) + len(optional) == len(named) and least <= needed:
+            members, has_next = named, f"and({has_next}, not(is_ones([0:{len(named) + 1}])))"
+        members, rest = [*members, *marked], [f"{goes_on} %if {has_next}", f'"{WRITTEN}" {rest[0]}']
+    rules = {"first": [ends, f"{name}_member::_"], "member": members, "rest": [ends, *rest]}
+    # llguidance would inline a rule that has one alternative, and lose the count.
+    rules["counted"] = [
+        f"{name}_rest::incr({COUNT}) %if lt({COUNT}, {MOST_COUNTED})",
+        f"{name}_rest::_ %if is_ones({COUNT})",
     ]
+    lines = (f"{name}_{rule}::_: {' | '.join(ways)}" for rule, ways in rules.items())
+    return [f"{name}: OPEN_OBJECT {name}_first::0x1", *lines]

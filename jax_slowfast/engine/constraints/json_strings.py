@@ -1,5 +1,9 @@
-"""JSON strings as terminals of llguidance's Lark, with each character in any of its spellings."""
+"""JSON strings as terminals of llguidance's Lark, with each character in any of its spellings.
 
+With `plain`, a character is escaped only if it must be.
+"""
+
+import json
 import re
 from collections.abc import Iterator
 from functools import cache, lru_cache
@@ -27,11 +31,11 @@ _PIECES = re.compile(
 
 
 def any_character() -> str:
-    return f"/{_one_of('(?s:.)')}/"
+    return f"/{_one_of('(?s:.)', plain=False)}/"
 
 
-def exactly(text: str) -> str:
-    return f'/"{"".join(map(_spellings, text))}"/'
+def exactly(text: str, plain: bool = False) -> str:
+    return f'/"{"".join(_spellings(character, plain) for character in text)}"/'
 
 
 def of_length(least: int | None = None, most: int | None = None) -> str:
@@ -40,7 +44,7 @@ def of_length(least: int | None = None, most: int | None = None) -> str:
     return '/""/' if most == 0 else f'(/"/ CHARACTER{repeat} /"/)'
 
 
-def matching(pattern: str) -> str | None:
+def matching(pattern: str, plain: bool = False) -> str | None:
     """The strings in which the pattern is found, or None if no automaton can tell.
 
     The two quotes are the only ones that are not escaped, so they stand for the anchors.
@@ -52,7 +56,7 @@ def matching(pattern: str) -> str | None:
             return None
         if characters := piece["character"]:
             try:
-                parts.append(_one_of(f"(?i:{characters})" if ignores_case else characters))
+                parts.append(_one_of(f"(?i:{characters})" if ignores_case else characters, plain))
             except regex.error:
                 return None
         else:
@@ -60,7 +64,19 @@ def matching(pattern: str) -> str | None:
     return f'({of_length()} & ((/"/ CHARACTER*)? /(?:{"".join(parts)})/ (CHARACTER* /"/)?))'
 
 
-def _spellings(character: str) -> str:
+def with_plain_escapes(text: str) -> str:
+    """For JSON that may be cut off anywhere."""
+    escapes = r"(\\u[0-9a-fA-F]{4})+|\\[^u]"
+    return re.sub(escapes, lambda found: _plainly(json.loads(f'"{found[0]}"')), text)
+
+
+def _plainly(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)[1:-1]
+
+
+def _spellings(character: str, plain: bool) -> str:
+    if plain:
+        return f"(?:{''.join(_literal(ord(c)) for c in _plainly(character))})"
     units = character.encode("utf-16-be", "surrogatepass").hex(" ", 2).split()
     ways = ["".join(rf"\\u(?i:{unit})" for unit in units)]
     if character in SHORT_ESCAPES:
@@ -71,17 +87,18 @@ def _spellings(character: str) -> str:
 
 
 @lru_cache(maxsize=1024)
-def _one_of(characters: str) -> str:
+def _one_of(characters: str, plain: bool) -> str:
     """For a piece of a pattern that matches one character. Beyond the plane, it is all or none."""
     if len(characters) == 1 and characters != ".":
-        return _spellings(characters)
+        return _spellings(characters, plain)
     # In JSON Schema's dialect, these four know only ASCII.
     flags = regex.ASCII if re.search(r"\\[dDwW]", characters) and "\\p" not in characters else 0
     runs, allowed = regex.compile(f"(?:{characters})+", flags), np.zeros(PLANE, bool)
     for run in runs.finditer(_code_points(0, PLANE, 1)):
         allowed[run.start() : run.end()] = True
     allowed[SURROGATES] = False
-    ways = [rf"\\u(?i:{_hexadecimal(allowed)})"] if allowed.any() else []
+    escaped = allowed & (np.arange(PLANE) < ord(" ")) if plain else allowed
+    ways = [rf"\\u(?i:{_hexadecimal(escaped)})"] if escaped.any() else []
     ways += [rf"\\{_literal(ord(k))}" for c, k in SHORT_ESCAPES.items() if allowed[ord(c)]]
     allowed[[*range(ord(" ")), *b'"\\']] = False
     if allowed.any():

@@ -32,6 +32,8 @@ class Language(NamedTuple):
     grammar: str
     fault_in: Callable[[str], str | None]
     """Says why a whole answer is not valid, if it is not."""
+    steering: str | None = None
+    """A narrower grammar for the positions that are forced: see `json_grammar.py`."""
 
 
 def of_regex(pattern: str) -> Language:
@@ -58,7 +60,11 @@ def of_schema(text: str) -> Language:
         if not validators:
             raise InputError(_described(error)) from None
         schema = declared  # Such as one with the anchors of an old draft.
-    grammar = LLMatcher.grammar_from_lark(json_grammar(_canonical(schema)))
+    canonical = _canonical(schema)
+    grammar, steering = (
+        LLMatcher.grammar_from_lark(json_grammar(canonical, steers=steers))
+        for steers in (False, True)
+    )
 
     def fault_in(answer: str) -> str | None:
         try:
@@ -68,7 +74,7 @@ def of_schema(text: str) -> Language:
             return _described(error)
         return None
 
-    return Language(grammar, fault_in)
+    return Language(grammar, fault_in, steering)
 
 
 def _canonical(schema: Entries) -> schemas.CanonicalSchema:

@@ -17,13 +17,13 @@ class BatchMatcher:
 
     def __init__(self, slots: int, words: int) -> None:
         self._shape = slots, words
-        self._matchers: dict[int, _Matcher] = {}
+        self._matchers: dict[int, _Answer] = {}
         self._refused: list[int] = []
 
     def admit(self, slot: int, constraint: Constraint | None, length: int) -> None:
         self._matchers.pop(slot, None)
         if constraint:
-            self._matchers[slot] = _Matcher(constraint, length)
+            self._matchers[slot] = _Answer(constraint, length)
 
     def read(self, state: State, occupied: Bool[np.ndarray, " B"]) -> bool:
         """Whether any answer must be rewound."""
@@ -56,7 +56,7 @@ class BatchMatcher:
         return output
 
 
-class _Matcher:
+class _Answer:
     """Follows one answer of at most `length` tokens, as it becomes final from the left."""
 
     def __init__(self, constraint: Constraint, length: int) -> None:
@@ -71,7 +71,7 @@ class _Matcher:
         """Reads on to the first position that is not final, which is -1, or to a wrong token."""
         for token in takewhile(lambda token: token >= 0, final[self.valid : self._length]):
             matcher, ends = self._matcher, token in self._constraint.tokenizer.end_ids
-            if not (matcher.is_accepting() if ends else matcher.try_consume_tokens([token])):
+            if not (matcher.is_accepting() if ends else matcher.consume([token])):
                 if self._constraint.matches_up_to_a_stop(final[: self._length]):
                     self._length = self.valid
                     break
@@ -92,6 +92,5 @@ class _Matcher:
         if self.valid == self._length:
             return np.full(words, 2**32 - 1, np.uint32)
         if self._bitmask is None:
-            self._bitmask = np.frombuffer(self._matcher.compute_bitmask(), np.uint32)[:words]
-        # A matcher that has run into its limits would allow an end token.
-        return self._bitmask * (not self._matcher.is_error())
+            self._bitmask = self._matcher.bitmask()[:words]
+        return self._bitmask
