@@ -33,8 +33,7 @@ CAUSAL = {"exact": LONG.override({"sampler": "threshold"})}
 
 def conventions_for(architecture: Architecture) -> Conventions:
     if not (block := architecture.causal_block):
-        # Of the scripts' shapes, only Dream's has these biases.
-        return Conventions(mask_id=1, end_ids=(0,), shifted=architecture.qkv_bias)
+        return Conventions(mask_id=1, end_ids=(0,), shifted=architecture.shifted)
     causality, block = (Causality.TOKENS, 32) if block == 1 else (Causality.BLOCKS, block)
     return Conventions(
         mask_id=1, end_ids=(0,), causality=causality, defaults={"block_length": block}

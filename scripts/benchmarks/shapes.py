@@ -22,6 +22,7 @@ SHAPES = {
         norm_eps=1e-6,
         qkv_bias=True,
         rope_in_float32=False,
+        shifted=True,
     ),
     "llada2-mini": Architecture(
         vocab_size=157184,

@@ -1,8 +1,10 @@
 """The conversions and adapters against transformers' and peft's own modules, on random weights."""
 
+import shutil
+
 import numpy as np
 import pytest
-from support import A2D_SIZES, edit_json, load_model, with_lora
+from support import A2D_SIZES, REFERENCE, edit_json, load_model, with_lora
 
 import jax_slowfast as sf
 from jax_slowfast.checkpoint.reader import Checkpoint
@@ -155,18 +157,13 @@ def test_peft_loads_a_saved_lora(tmp_path, name):
     """ModernBERT publishes its queries, keys and values as one matrix."""
     import peft
 
-    base, model = (
-        saved_model(name, tmp_path / "base"),
-        sf.load(tmp_path / "base", dtype="float32", mesh="data=1"),
-    )
+    base = saved_model(name, tmp_path / "base")
+    for file in (REFERENCE / "dream-tiny").glob("tokenizer*.json"):
+        shutil.copy(file, tmp_path / "base")
+    model = sf.load(tmp_path / "base", dtype="float32", mesh="data=1")
+    tuned = model.with_network(with_lora(model.network, query=2, value=3, down=1))
+    tuned.save_adapter(tmp_path / "lora")
     plain_logits = bidirectional_logits(base)
-    model.with_network(with_lora(model.network, query=2, value=3, down=1)).save_adapter(
-        tmp_path / "lora"
-    )
     expected = bidirectional_logits(peft.PeftModel.from_pretrained(base, tmp_path / "lora"))
-    assert (
-        error(Checkpoint(str(tmp_path / "lora")), expected)
-        < 1e-4
-        < 0.1
-        < abs(expected - plain_logits).max()
-    )
+    assert abs(expected - plain_logits).max() > 0.1
+    assert error(Checkpoint(str(tmp_path / "lora")), expected) < 1e-4
