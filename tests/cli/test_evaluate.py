@@ -331,4 +331,4 @@ def test_the_command_runs_as_a_module(tmp_path):
     command = [sys.executable, "-m", "jax_slowfast.evaluate", *flags, "--output", tmp_path / "out"]
     done = subprocess.run(command, capture_output=True, text=True)
     assert (done.returncode, without_compiling(done.stderr)) == (0, "")
-    assert "| humaneval | default | 1 | pass@1 | 0.00 |" in done.stdout
+    assert "| humaneval | default | 1 | pass@1 | program | 0.00 (0.00 to 79.35) |" in done.stdout
