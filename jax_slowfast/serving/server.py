@@ -18,6 +18,7 @@ from jax_slowfast.serving.app import Guard, build_app
 from jax_slowfast.serving.dispatcher import Dispatcher
 from jax_slowfast.serving.model import ServedModel
 from jax_slowfast.serving.service import Service
+from jax_slowfast.serving.transport import Connection
 
 SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
@@ -38,7 +39,9 @@ def serve(
         app = Guard(build_app(service), api_key, on_loopback)
         # No access log, since a mistaken client may put its prompt or key in the URL.
         # uvicorn's own log_config would close every handler that the process already has.
-        config = uvicorn.Config(app, lifespan="off", ws="none", access_log=False, log_config=None)
+        config = uvicorn.Config(
+            app, http=Connection, lifespan="off", ws="none", access_log=False, log_config=None
+        )
         server = uvicorn.Server(config)
         thread = threading.Thread(
             target=loop.run_until_complete, args=[server.serve([listener])], daemon=True

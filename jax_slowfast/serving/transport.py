@@ -1,4 +1,4 @@
-"""Bodies in, and JSON or server-sent events out."""
+"""Connections, with bodies in, and JSON or server-sent events out."""
 
 import asyncio
 import json
@@ -8,13 +8,53 @@ from typing import Any
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Send
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from jax_slowfast.serving.errors import ApiError
 
 LARGEST_BODY = 4 * 2**20
 BODY_SECONDS = 60
 """A client that stalls would otherwise keep its place in the queue, and hold up a shutdown."""
+STALL_SECONDS, STOPPING_SECONDS = 30, 5
+"""How long a client may leave its reply unread or its request unsent, and after SIGTERM."""
 ADVICE = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "5"}}
+
+
+class Connection(H11Protocol):
+    """Cuts off a client that keeps the server waiting, for which uvicorn would wait for ever."""
+
+    _waited, _is_stopping = 0, False
+    _progress: object = None
+
+    def connection_made(self, transport: Any) -> None:
+        super().connection_made(transport)
+        self._look_again()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._timer.cancel()
+        super().connection_lost(exc)
+
+    def shutdown(self) -> None:
+        self._waited, self._is_stopping = 0, True
+        super().shutdown()
+
+    def look(self) -> None:
+        """Counts one second. The time that the model takes never counts against a client."""
+        unsent, cycle = self.transport.get_write_buffer_size(), self.cycle
+        is_between_requests = not cycle or cycle.response_complete
+        if self._is_stopping:  # Progress earns no more time, or a trickle would hold the process.
+            self._waited += bool(unsent or is_between_requests or cycle.more_body)
+        elif self._progress == (cycle, unsent) and (unsent or is_between_requests):
+            self._waited += 1
+        else:
+            self._waited, self._progress = 0, (cycle, unsent)
+        if self._waited >= (STOPPING_SECONDS if self._is_stopping else STALL_SECONDS):
+            self.transport.abort()  # `close` would wait until all is sent.
+        else:
+            self._look_again()
+
+    def _look_again(self) -> None:
+        self._timer = self.loop.call_later(1, self.look)
 
 
 async def read_body(request: Request) -> bytes:
