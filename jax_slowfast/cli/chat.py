@@ -53,6 +53,8 @@ def _chat(argv: Sequence[str] | None) -> int:
     is_typed, status = sys.stdin.isatty(), 0
     # With no screen to draw the line on, the terminal itself shows what is typed.
     screen = next((file for file in (sys.stderr, sys.stdout) if is_typed and file.isatty()), None)
+    if is_typed and (toy := conversation.toy):
+        notice(f"note: {toy['note']} Try: {toy['questions'][0]}")
     for text in filter(None, map(str.strip, _typed(screen) if screen else _piped())):
         if text == "/exit":
             break
@@ -111,7 +113,10 @@ def _answer(conversation: Conversation, text: str, tokenizer: Tokenizer) -> None
         return
     if live:
         notice(f"answered in {result.tokens} tokens, {result.tokens / seconds:.1f} tokens a second")
-    if result.finish_reason == "length":
+    if not result.text.strip():
+        why = f" {conversation.toy['note']}" if conversation.toy else ""
+        notice(f"note: the model wrote nothing, so this turn is forgotten.{why}")
+    elif result.finish_reason == "length":
         notice("note: the answer reached --gen-length, and may be cut short")
 
 

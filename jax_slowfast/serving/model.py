@@ -18,6 +18,7 @@ from jax_slowfast.engine.request import Request
 from jax_slowfast.engine.sequence import Sequence
 from jax_slowfast.errors import InputError, PromptTooLong
 from jax_slowfast.models.causality import Causality
+from jax_slowfast.serving.conversation import toy_of
 from jax_slowfast.serving.errors import ApiError
 from jax_slowfast.serving.logprobs import PromptScorer
 from jax_slowfast.serving.presets import batch_sizes, prompt_limit
@@ -68,6 +69,7 @@ class ServedModel:
             "created": self._created,
             "owned_by": "slowfast",
             "max_prompt_tokens": self.prompt_limit,
+            "toy": toy_of(self.generator),
             "presets": [
                 {
                     "name": name,
