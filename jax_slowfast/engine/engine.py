@@ -1,5 +1,6 @@
 """The engine, through which the library, files, the server and the chat all answer requests."""
 
+from collections.abc import Hashable
 from functools import partial
 from typing import Self
 
@@ -67,10 +68,10 @@ class Engine:
             sequence.should_stop = partial(model.detokenizer.has_stopped, sequence)
         return sequence
 
-    def add(self, sequence: Sequence) -> None:
-        """Queues an encoded sequence. After `reserve`, any thread may call it."""
+    def add(self, sequence: Sequence, owner: Hashable = None) -> None:
+        """Queues an encoded sequence. After `reserve` any thread may, and owners share slots."""
         if self._scheduler and (self._is_reserved or self._scheduler.has_room_for(sequence)):
-            self._scheduler.add(sequence)
+            self._scheduler.add(sequence, owner)
         else:
             self._unplaced.append(sequence)
 

@@ -63,9 +63,10 @@ class Dispatcher:
 
     def submit(self, preset: str, sequences: list[Sequence]) -> None:
         """For a worker thread, since it builds each sequence's recipe."""
+        request = object()
         try:
             for sequence in sequences:
-                self.model.engines[preset].add(sequence)
+                self.model.engines[preset].add(sequence, owner=request)
         finally:
             self._woken.set()
 

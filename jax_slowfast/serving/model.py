@@ -110,7 +110,9 @@ class ServedModel:
         engine = Engine(self.generator, settings.said)
         speculates = settings.speculate or settings.sampler == "self-speculative"
         constraints = not speculates and _reads_bytes(self.generator)
-        engine.reserve(self.prompt_limit, slots, constraints=constraints, steerable=True)
+        engine.reserve(
+            self.prompt_limit, slots, constraints=constraints, steerable=True, chunked=True
+        )
         return engine
 
     def _settings(self, query: Query, preset: str) -> Resolved:

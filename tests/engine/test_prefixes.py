@@ -90,4 +90,4 @@ def test_a_slot_is_not_copied_from_after_it_was_overwritten():
     prefixes, (a, b) = Prefixes(Causality.BLOCKS, 4, slots=2), (SHOTS[:8], SHOTS[8:16])
     prefixes.start({0: a, 1: b})
     slots, (sources, lengths) = prefixes.start({0: b, 1: a})
-    assert (slots, sources[0], lengths.tolist()) == ([0, 1], 1, [8, 0])
+    assert ([*slots], sources[0], lengths.tolist()) == ([0, 1], 1, [8, 0])

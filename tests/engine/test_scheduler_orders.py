@@ -1,6 +1,7 @@
 """Any order of adding, aborting and stepping gives each sequence the answer that it has alone."""
 
 from functools import cache
+from unittest.mock import patch
 
 import pytest
 from hypothesis import given, settings
@@ -19,7 +20,7 @@ OPTIONS = {"llada-tiny": {"cache": "dual", "block_length": 4}, "sdar-tiny": {}}
 
 requests = st.tuples(st.integers(0, len(PROMPTS) - 1), st.integers(0, len(CHANGES) - 1))
 actions = st.one_of(
-    st.tuples(st.just("add"), st.tuples(requests, st.booleans())),
+    st.tuples(st.just("add"), st.tuples(requests, st.booleans(), st.integers(0, 2))),
     st.tuples(st.just("abort"), st.integers(0, 7)),
     st.tuples(st.just("step"), st.sampled_from([1, 2, 100])),
 )
@@ -35,8 +36,10 @@ def settings_for(name, changes):
     return resolved(tiny(name)[1], **options)
 
 
-def scheduler_for(name):
-    return Scheduler(replicas(name), settings_for(name, {}), context_width=64, slots=2)
+def scheduler_for(name, chunked=False):
+    with patch("jax_slowfast.engine.batch.scheduler.chunk_for", return_value=16):
+        shape = {"context_width": 64, "slots": 2, "chunked": chunked}
+        return Scheduler(replicas(name), settings_for(name, {}), **shape)
 
 
 def sequence_for(name, request, streams=False):
@@ -56,8 +59,8 @@ def alone(name, request):
 
 @pytest.mark.parametrize("name", OPTIONS)
 @settings(max_examples=40, derandomize=True, deadline=None, database=None)
-@given(st.lists(actions, min_size=6, max_size=24))
-def test_any_order_gives_each_sequence_its_lone_answer(name, script):
+@given(st.lists(actions, min_size=6, max_size=24), st.booleans())
+def test_any_order_gives_each_sequence_its_lone_answer(name, script, chunked):
     added, ended = {}, {}
 
     def step(*max_steps):
@@ -67,10 +70,10 @@ def test_any_order_gives_each_sequence_its_lone_answer(name, script):
             if not state.running:
                 ended[sequence] = answer(state)
 
-    with scheduler_for(name) as scheduler:
+    with scheduler_for(name, chunked) as scheduler:
         for action, argument in script:
             if action == "add":
-                scheduler.add(sequence := sequence_for(name, *argument))
+                scheduler.add(sequence := sequence_for(name, *argument[:2]), argument[2])
                 added[sequence] = argument[0]
             elif action == "step":
                 step(argument)

@@ -1,13 +1,17 @@
 """Computes a prefix that prompts share only once, for the causal models, where that is exact.
 
-A slot keeps its prompt's keys and values until another sequence overwrites them. A sequence that
-starts takes the longest prefix that any slot holds, by a copy on the device unless it lies in its
-own, and computes only the rest.
+A slot keeps the keys and values of its prompt and answer until another sequence overwrites them. A
+sequence that starts takes the longest prefix that any slot holds, by a copy on the device unless it
+lies in its own, and computes only the rest.
+
+A chunked prefill is the same thing. The slot takes one step on the prompt's start, whose tokens are
+thrown away, and then starts again on a longer one, until it has the whole.
 """
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from itertools import count
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -44,29 +48,65 @@ class Prefixes:
         self._causality = causality
         self._unit = 1 if causality is Causality.TOKENS else block_length
         self._held = [self._of([])] * slots
+        self._prompts = [np.zeros(0, np.int32)] * slots
+        """The prompt that each slot last started on."""
+        self._used, self._clock = [0] * slots, count(1)
 
     def best_slot(self, prompt: Sequence[int], free: Sequence[int]) -> int:
-        wanted = self._of(prompt)
-        return max(free, key=lambda slot: self._usable(wanted, self._held[slot]))
+        """That of its chat's last turn, or else the least recently used."""
+        if turns := [slot for slot in free if self.continues(prompt, slot)]:
+            return max(turns, key=lambda slot: len(self._prompts[slot]))
+        return min(free, key=self._used.__getitem__)
 
-    def start(self, prompts: Mapping[int, Sequence[int]]) -> tuple[list[int], Shared]:
-        """Of these slots' prompts, those that start now. The others will share more by waiting."""
-        shared, starting = Shared.nothing(len(self._held)), dict[int, _Held]()
+    def continues(self, prompt: Sequence[int], slot: int) -> bool:
+        """Whether it goes on from the slot's whole prompt. Strangers share only a start."""
+        earlier = self._prompts[slot]
+        may = 0 < len(earlier) < len(prompt) and prompt[len(earlier) - 1] == earlier[-1]
+        return may and np.array_equal(prompt[: len(earlier)], earlier)
+
+    def allowances(self, prompts: Mapping[int, Sequence[int]], budget: int) -> dict[int, int]:
+        """Deals a pass's tokens to these slots' prompts, in their order."""
+        dealt, left = {}, budget
+        for slot, prompt in prompts.items():
+            needed = len(prompt) - max(self._lengths(self._of(prompt)))
+            if needed <= left or left > budget // 2:  # A small chunk is not worth its step.
+                dealt[slot], left = left, left - min(needed, left)
+        return dealt
+
+    def start(
+        self, prompts: Mapping[int, Sequence[int]], allowances: Mapping[int, int] | None = None
+    ) -> tuple[dict[int, int], Shared]:
+        """The slots that start now, each with how much of its prompt it starts on.
+
+        The others will share more by waiting. A slot with no allowance takes its whole prompt.
+        """
+        shared, starting, ends = Shared.nothing(len(self._held)), dict[int, _Held](), {}
         for slot, prompt in sorted(prompts.items()):  # In the order of the device's copies.
-            wanted = self._of(prompt)
-            lengths = [self._usable(wanted, held) for held in self._held]
+            lengths = self._lengths(wanted := self._of(prompt))
             now = max(lengths)
             later = max((self._usable(wanted, other) for other in starting.values()), default=0)
-            if later - now < max(WORTH_A_WAIT, (len(prompt) - now) // 4):
-                shared.sources[slot] = slot if lengths[slot] == now else lengths.index(now)
-                shared.lengths[slot], starting[slot] = now, wanted
-                self._held[slot] = wanted._replace(tokens=wanted.tokens[:now])
+            if later - now >= max(WORTH_A_WAIT, (len(prompt) - now) // 4):
+                continue
+            end = now + (allowances or {}).get(slot, len(prompt))
+            ends[slot] = len(prompt) if end >= len(prompt) else self._whole_blocks(end, wanted)
+            shared.sources[slot] = slot if lengths[slot] == now else lengths.index(now)
+            shared.lengths[slot], starting[slot] = now, self._of(prompt[: ends[slot]])
+            self._held[slot] = wanted._replace(tokens=wanted.tokens[:now])
+            self._prompts[slot] = np.array(prompt, np.int32)
+            self._used[slot] = next(self._clock)
         for slot, held in starting.items():
             self._held[slot] = held
-        return list(starting), shared
+        return ends, shared
+
+    def follow(self, slot: int, response: Int[np.ndarray, " G"], cached: int) -> None:
+        """Notes a step, after which the keys are final up to the response's position `cached`."""
+        prompt = self._prompts[slot]
+        tokens = np.concatenate([prompt, response])[: len(prompt) + cached]
+        self._held[slot] = self._held[slot]._replace(tokens=tokens)
+        self._used[slot] = next(self._clock)
 
     def forget(self, slot: int) -> None:
-        self._held[slot] = self._of([])
+        self._held[slot], self._used[slot] = self._of([]), 0
 
     def _of(self, prompt: Sequence[int]) -> _Held:
         """Causal by token, the last one is computed anyway, since its output predicts the next."""
@@ -74,8 +114,14 @@ class Prefixes:
         end = len(prompt) - (self._causality is Causality.TOKENS)
         return _Held(np.array(prompt[:end], np.int32), start % self._unit)
 
+    def _lengths(self, wanted: _Held) -> list[int]:
+        return [self._usable(wanted, held) for held in self._held]
+
     def _usable(self, wanted: _Held, held: _Held) -> int:
         """How many of the wanted tokens' keys are final there: those of whole, equal blocks."""
         most = min(len(wanted.tokens), len(held.tokens)) * (wanted.grid == held.grid)
         alike = int(np.argmin(np.append(wanted.tokens[:most] == held.tokens[:most], False)))
-        return max(0, alike - (alike - wanted.grid) % self._unit)
+        return self._whole_blocks(alike, wanted)
+
+    def _whole_blocks(self, length: int, wanted: _Held) -> int:
+        return max(0, length - (length - wanted.grid) % self._unit)

@@ -68,13 +68,16 @@ class Report(NamedTuple):
     steps: Int[Any, " B"]
     """Taken in this call."""
     padding: Int[Any, " B"]
+    cached: Int[Any, " B"] | None
+    """For a causal model, the response position before which the keys and values are final."""
 
     @classmethod
     def of(cls, before: State, after: State) -> Report:
         responses = jax.tree.map(lambda a: a[:, -after.canvas.gen_length :], after.canvas)
         unread = dict.fromkeys(["latest", "decoding", "grammar", "observed"])
         state = after.replace(canvas=responses, memory=(), **unread)
-        return cls(state, after.steps - before.steps, after.padding - before.padding)
+        cached = getattr(after.decoding, "cached", None)
+        return cls(state, after.steps - before.steps, after.padding - before.padding, cached)
 
 
 def admit_and_run(

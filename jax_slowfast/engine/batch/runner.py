@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections import deque
+from collections.abc import Container
 from concurrent.futures import Future
 from typing import Any
 
@@ -37,7 +38,10 @@ class Runner:
     A slot changes hands only while no call is queued, so a report is always its sequence's own.
     """
 
-    def __init__(self, replica: Replica, recipe: Recipe, shape: BatchShape) -> None:
+    def __init__(
+        self, replica: Replica, recipe: Recipe, shape: BatchShape, chunk: int | None = None
+    ) -> None:
+        """`chunk` is the most tokens of a causal model's prompts that one call computes."""
         self.replica, self.program = replica, program_for(replica, recipe, shape)
         slots = shape.slots
         self.sequences = list[Sequence | None]([None] * slots)
@@ -45,7 +49,11 @@ class Runner:
         """Each gives its report, and its seconds on the device."""
         self._recipes = [recipe] * slots
         self._arrivals = no_arrivals(recipe, shape)
-        """Its `slots` are those whose sequences have yet to start."""
+        self._unstarted: list[int] = []
+        """The slots whose sequences have yet to start on their whole prompts, in turn."""
+        self._chunk, self._chunked, self._unchunked = chunk, list[int](), set[int]()
+        self._prefill = np.zeros((slots, 2), int)
+        """The passes and the positions that each slot's chunks have taken."""
         causality, words = recipe.decoder.causality, recipe.bitmask_words
         self._prefixes = causality and Prefixes(causality, recipe.block_length, slots)
         self._matcher = BatchMatcher(slots, words) if words else None
@@ -57,7 +65,7 @@ class Runner:
     def may_run_ahead(self) -> bool:
         """Whether the next call can be made without knowing what the last one did."""
         checked = any(sequence and sequence.constraint for sequence in self.sequences)
-        return not (checked or self._arrivals.slots.any())
+        return not (checked or self._unstarted)
 
     def allocate(self) -> None:
         """Puts the batch on the device, before its first call. It reuses the spare KV cache."""
@@ -89,55 +97,50 @@ class Runner:
         else:
             hand_over()
 
+    @property
+    def free(self) -> list[int]:
+        return [slot for slot, sequence in enumerate(self.sequences) if not sequence]
+
+    def awaits(self, sequence: Sequence) -> bool:
+        """Whether a free slot holds the earlier turns of this sequence's chat."""
+        prefixes = self._prefixes
+        return bool(prefixes and any(prefixes.continues(sequence.prompt, n) for n in self.free))
+
     def admit(self, sequence: Sequence, recipe: Recipe) -> None:
         """Gives the sequence a free slot. It starts in the next call."""
-        free = [slot for slot, occupant in enumerate(self.sequences) if not occupant]
-        arrivals = self._arrivals
+        free = self.free
         slot = self._prefixes.best_slot(sequence.prompt, free) if self._prefixes else free[0]
-        canvas: Any = lay_out(
-            [sequence.prompt],
-            sequence.settings.gen_length,
-            recipe.predictor.mask_id,
-            suffixes=[sequence.suffix],
-            context_width=arrivals.canvas.context_width,
-        )
-        if arrivals.canvas.given is not None:
-            canvas = canvas.replace(given=np.zeros_like(canvas.real))
-        if template := sequence.template:
-            start = canvas.context_width
-            canvas.tokens[0, start:], canvas.given[0, start:] = template.tokens, template.given
-        for array, new in zip(*map(jax.tree.leaves, (arrivals.canvas, canvas)), strict=True):
-            array[slot] = np.pad(new[0], (0, array.shape[1] - new.shape[1]))
-        arrivals.keys[slot] = random_key(sequence.settings.seed, sequence.id, sequence.sample)
-        arrivals.slots[slot], self.sequences[slot], self._recipes[slot] = True, sequence, recipe
-        self._seconds[slot] = 0
+        self.sequences[slot], self._recipes[slot] = sequence, recipe
+        self._arrivals.keys[slot] = random_key(sequence.settings.seed, sequence.id, sequence.sample)
+        self._seconds[slot], self._prefill[slot] = 0, 0
+        self._unstarted.append(slot)
+        self._unchunked.discard(slot)
         if self._matcher:
             self._matcher.admit(slot, sequence.constraint, sequence.settings.gen_length)
 
-    def drop_aborted(self) -> None:
+    def evict(self, sequences: Container[Sequence] = ()) -> None:
+        """Frees the slots of these, and of those that were aborted."""
         self.sequences = [
-            None if sequence and sequence.aborted else sequence for sequence in self.sequences
+            None if each and (each.aborted or each in sequences) else each
+            for each in self.sequences
         ]
+        self._unstarted = [slot for slot in self._unstarted if self.sequences[slot]]
 
     def launch(self, max_steps: int) -> None:
-        arrivals, occupied, waiting = None, self._occupied, self._arrivals.slots
-        waiting &= occupied
-        if waiting.any():
-            arrivals = self._starting()
-            waiting &= ~arrivals.slots
-        self._queue(arrivals, occupied & ~waiting, 1 if waiting.any() else max_steps)
+        arrivals = self._starting() if self._unstarted else None
+        stepping = self._started | (arrivals.slots if arrivals else False)
+        self._queue(arrivals, stepping, 1 if self._unstarted else max_steps)
 
     def collect(self, usage: Usage) -> list[Output]:
         """Waits for the oldest call's outputs, and frees the slots of the sequences that ended."""
-        self.drop_aborted()
-        batch, steps, padding = self._read()
-        started = self._occupied & ~self._arrivals.slots
+        self.evict()
+        batch, steps, padding, _ = report = self._read()
+        started = self._started
+        self._note_keys(report, started)
         if self._matcher and self._matcher.read(batch, started):
             self._queue(None, started, 0)  # Without a step, so that no output has a refused token.
-            batch = self._read().state
-        if self._prefixes:  # One NaN spreads to the keys before it too, as 0 * NaN is NaN.
-            for slot in np.flatnonzero(batch.status == Status.NON_FINITE).tolist():
-                self._prefixes.forget(slot)
+            batch = (report := self._read()).state
+            self._note_keys(report, started)
         usage.calls += 1
         usage.slot_steps += int(steps.max()) * len(steps)
         usage.live_steps += int(steps.sum())
@@ -146,13 +149,14 @@ class Runner:
         due = started & ((steps > 0) | ~batch.running)
         outputs = [self._output(slot, batch) for slot in np.flatnonzero(due).tolist()]
         # Slots are freed last, so that a `should_stop` that raises loses no other output.
-        ended = {output.sequence for output in outputs if output and not output.state.running}
-        self.sequences = [None if sequence in ended else sequence for sequence in self.sequences]
+        self.evict({output.sequence for output in outputs if output and not output.state.running})
         return [*filter(None, outputs)]
 
     @property
-    def _occupied(self) -> Bool[np.ndarray, " B"]:
-        return np.array([bool(sequence) for sequence in self.sequences])
+    def _started(self) -> Bool[np.ndarray, " B"]:
+        started = np.array([bool(sequence) for sequence in self.sequences])
+        started[self._unstarted] = False
+        return started
 
     def _output(self, slot: int, batch: State) -> Output | None:
         sequence = self.sequences[slot]
@@ -160,6 +164,11 @@ class Runner:
         if batch.running[slot] and not (sequence.streams or sequence.should_stop):
             return None
         state = jax.tree.map(lambda array: array[slot], batch)
+        if self._prefill[slot].any():  # The chunks count as part of the first step.
+            passes, recomputed = np.outer(self._prefill[slot], np.arange(len(state.passes)) == 0)
+            state = state.replace(
+                passes=state.passes + passes, recomputed=state.recomputed + recomputed
+            )
         if state.canvas.gen_length != sequence.settings.gen_length:
             state = state.cut(sequence.settings.gen_length)
         if state.running and sequence.should_stop and sequence.should_stop(state):
@@ -195,14 +204,51 @@ class Runner:
         self._seconds += seconds
         return self.program.read(words)
 
-    def _starting(self) -> Arrivals:
-        arrivals = self._arrivals._replace(recipe=stacked(self._recipes))
+    def _note_keys(self, report: Report, started: Bool[np.ndarray, " B"]) -> None:
+        """Keeps track of what each slot holds, and of what its chunks have cost."""
         if not self._prefixes:
-            return arrivals._replace(slots=arrivals.slots.copy())
-        prompts = {
-            n: sequence.prompt
-            for n, sequence in enumerate(self.sequences)
-            if sequence and arrivals.slots[n]
-        }
-        slots, shared = self._prefixes.start(prompts)
-        return arrivals._replace(slots=np.isin(range(len(self.sequences)), slots), shared=shared)
+            return
+        state, cached = report.state, report.cached
+        assert cached is not None
+        for slot in np.flatnonzero(started).tolist():
+            self._prefixes.follow(slot, state.response[slot], cached[slot])
+        while self._chunked:
+            slot = self._chunked.pop()
+            self._prefill[slot] += state.passes[slot, 0], state.recomputed[slot, 0]
+        # One NaN spreads to the keys before it too, as 0 * NaN is NaN.
+        for slot in np.flatnonzero(state.status == Status.NON_FINITE).tolist():
+            self._prefixes.forget(slot)
+            self._unchunked.add(slot)  # Or it would fail on the same chunk for ever.
+
+    def _starting(self) -> Arrivals:
+        """The sequences that start in this call, on their whole prompts or on a further chunk."""
+        sequences = {n: each for n in self._unstarted if (each := self.sequences[n])}
+        prompts = {slot: sequence.prompt for slot, sequence in sequences.items()}
+        ends, shared = {slot: len(prompt) for slot, prompt in prompts.items()}, None
+        if self._prefixes:
+            dealt = self._prefixes.allowances(prompts, self._chunk) if self._chunk else ends
+            allowances = {slot: n for slot, n in dealt.items() if slot not in self._unchunked}
+            ends, shared = self._prefixes.start({n: prompts[n] for n in dealt}, allowances)
+        for slot, end in ends.items():
+            self._lay_out(slot, sequences[slot], end)
+        self._chunked = [slot for slot, end in ends.items() if end < len(prompts[slot])]
+        self._unstarted = [slot for slot in prompts if slot not in ends] + self._chunked
+        slots = np.isin(range(len(self.sequences)), [*ends])
+        return self._arrivals._replace(slots=slots, recipe=stacked(self._recipes), shared=shared)
+
+    def _lay_out(self, slot: int, sequence: Sequence, end: int) -> None:
+        arrivals = self._arrivals
+        canvas: Any = lay_out(
+            [sequence.prompt[:end]],
+            sequence.settings.gen_length,
+            self._recipes[slot].predictor.mask_id,
+            suffixes=[sequence.suffix],
+            context_width=arrivals.canvas.context_width,
+        )
+        if arrivals.canvas.given is not None:
+            canvas = canvas.replace(given=np.zeros_like(canvas.real))
+        if template := sequence.template:
+            start = canvas.context_width
+            canvas.tokens[0, start:], canvas.given[0, start:] = template.tokens, template.given
+        for array, new in zip(*map(jax.tree.leaves, (arrivals.canvas, canvas)), strict=True):
+            array[slot] = np.pad(new[0], (0, array.shape[1] - new.shape[1]))

@@ -1,6 +1,7 @@
 """Continuous batching: sequences join and leave a running batch between steps."""
 
-from collections import deque
+from collections import Counter
+from collections.abc import Hashable
 from concurrent.futures import FIRST_COMPLETED, wait
 from typing import Self
 
@@ -10,11 +11,14 @@ from jax_slowfast.decoding.head.steering import with_room_to_steer
 from jax_slowfast.decoding.recipe import Recipe, build_recipe
 from jax_slowfast.decoding.resolve import Resolved
 from jax_slowfast.engine.batch.program import BatchShape, signature
+from jax_slowfast.engine.batch.queue import Queue, Ticket
 from jax_slowfast.engine.batch.runner import Runner
 from jax_slowfast.engine.devices.replicas import Replicas
 from jax_slowfast.engine.sequence import Output, Sequence
 from jax_slowfast.errors import InputError
+from jax_slowfast.models.hardware import Hardware
 from jax_slowfast.models.tiles import round_up
+from jax_slowfast.models.transformer import Transformer
 
 STOP_CHECK_STEPS = 2
 """Steps between calls of a sequence's `should_stop`. As many more are under way meanwhile."""
@@ -26,13 +30,21 @@ def context_width_for(length: int) -> int:
     return next((width for width in CONTEXT_WIDTHS if length <= width), round_up(length, 1024))
 
 
+def chunk_for(hardware: Hardware, block_length: int) -> int:
+    """How many prompt tokens take a few times as long as a step, and still use the device well."""
+    if hardware.ridge:
+        return 4 * max(hardware.ridge, block_length)
+    return max(hardware.token_tiles[-2:][0], 4 * block_length)
+
+
 class Scheduler:
     """Runs sequences on a model's replicas, which take them from one queue.
 
     It compiles once, when it is made. `settings` fix the shapes and the code: the longest response,
     the sampler, the cache and so on. A sequence may differ from them in any traced number, and may
     have a shorter response. Any thread may add a sequence, or mark one as aborted, which takes
-    effect once the queued calls have ended. `max_steps` bounds that wait.
+    effect once the queued calls have ended. `max_steps` bounds that wait. If it is `chunked`, a
+    causal model computes long prompts over several calls, so that the other sequences go on.
     """
 
     def __init__(
@@ -45,6 +57,7 @@ class Scheduler:
         templates: bool = False,
         constraints: bool = False,
         steerable: bool = False,
+        chunked: bool = False,
         most_replicas: int | None = None,
     ) -> None:
         self.context_width, self.gen_length = context_width, settings.gen_length
@@ -57,10 +70,12 @@ class Scheduler:
         self._usage = replicas.usage
         recipe = self._recipe(settings)
         self._signature = signature(recipe)
-        self._waiting: deque[tuple[Sequence, Recipe]] = deque()
-        shape = BatchShape(slots, context_width, templates)
+        self._waiting, self._admitted = Queue(), list[Ticket]()
+        shape, model, chunk = BatchShape(slots, context_width, templates), replicas[0].model, None
+        if chunked and isinstance(model, Transformer):
+            chunk = chunk_for(model.hardware, recipe.block_length)
         with self._usage.compiling():
-            self.runners = [Runner(replica, recipe, shape) for replica in replicas[:most_replicas]]
+            self.runners = [Runner(each, recipe, shape, chunk) for each in replicas[:most_replicas]]
         self._unallocated = [*self.runners]
         new = {
             runner.replica: runner.program for runner in self.runners if not runner.program.compiled
@@ -72,8 +87,8 @@ class Scheduler:
         for program, executable in zip(new.values(), compiled, strict=True):
             program.compiled = executable
 
-    def add(self, sequence: Sequence) -> None:
-        """Queues a sequence, which starts as soon as a slot is free."""
+    def add(self, sequence: Sequence, owner: Hashable = None) -> None:
+        """Queues a sequence. Owners share the slots, and each one's sequences start in order."""
         sequence.check()
         if not self.has_room_for(sequence):
             raise InputError("this scheduler was not made for such a prompt, template or pattern")
@@ -86,7 +101,7 @@ class Scheduler:
                 "confidence, block_length, suffix_window, speculate, the use of guidance or "
                 "steering, and static settings such as refresh_ratio must all be the same"
             )
-        self._waiting.append((sequence, recipe))
+        self._waiting.add(Ticket(sequence, recipe, owner))
 
     def accepts(self, settings: Resolved) -> bool:
         """Whether these settings run in this scheduler's program."""
@@ -155,15 +170,38 @@ class Scheduler:
 
     def _keep_busy(self, runner: Runner, max_steps: int) -> None:
         """If it has no call queued, fills its free slots and gives it one."""
-        runner.drop_aborted()
+        runner.evict()
         if runner.calls:
             return
-        while self._waiting and None in runner.sequences:
-            sequence, recipe = self._waiting.popleft()
-            if not sequence.aborted:
-                runner.admit(sequence, recipe)
+        while found := self._next_for(runner):
+            ticket, displaced = found
+            self._waiting.pop(ticket.owner)
+            if displaced:
+                runner.evict([displaced.sequence])
+                self._admitted = [each for each in self._admitted if each is not displaced]
+                self._waiting.add(displaced, first=True)
+            runner.admit(ticket.sequence, ticket.recipe)
+            self._admitted.append(ticket)
         if any(runner.sequences):
             runner.launch(min(max_steps, _steps_until_check(runner)))
+
+    def _next_for(self, runner: Runner) -> tuple[Ticket, Ticket | None] | None:
+        """The sequence that can start there now, if any, and the one whose slot it takes."""
+        running = {sequence for each in self.runners for sequence in each.sequences}
+        self._admitted = [ticket for ticket in self._admitted if ticket.sequence in running]
+        slots = Counter(ticket.owner for ticket in self._admitted)
+        if not (ticket := self._waiting.peek(slots)):
+            return None
+        if with_room := [each for each in self.runners if each.free]:
+            homes = [each for each in with_room if each.awaits(ticket.sequence)] or with_room
+            return (ticket, None) if runner in homes else None
+        # An owner with no slot takes the latest of one that has several. That sequence starts anew
+        # later, which a stream cannot do: it has given out part of its answer.
+        spare = [t for t in self._admitted if slots[t.owner] > 1 and not t.sequence.streams]
+        if spare and not slots[ticket.owner]:
+            displaced = max(reversed(spare), key=lambda each: slots[each.owner])
+            return (ticket, displaced) if displaced.sequence in runner.sequences else None
+        return None
 
     def _run_ahead(self, runner: Runner, max_steps: int) -> None:
         """Queues a short call before the last one is read, unless it would delay an arrival.
@@ -171,9 +209,9 @@ class Scheduler:
         Each sequence has its own clock, so a step too many changes no token.
         """
         steps = min(max_steps, _steps_until_check(runner))
-        can_admit = self._waiting and None in runner.sequences
         is_short = steps <= STOP_CHECK_STEPS and any(runner.sequences)
-        if len(runner.calls) == 1 and is_short and runner.may_run_ahead and not can_admit:
+        is_due = len(runner.calls) == 1 and is_short and runner.may_run_ahead
+        if is_due and not self._next_for(runner):
             runner.launch(steps)
 
 
