@@ -28,10 +28,11 @@ SIGNATURES = {
     "TextModel.generate": f"(self, prompt, {PROMPTING}",
     "TextModel.generate_many": f"(self, prompts, {PROMPTING}",
     "TextModel.stream": f"(self, prompt, {PROMPTING}",
-    "TextModel.encode": "(self, prompt, *, raw=False, continue_final_message=False)",
+    "TextModel.encode": "(self, prompt, *, raw=False, continue_final_message=False, "
+    "reasoning_effort=None, chat_template_kwargs=None)",
     "TextModel.decode": "(self, token_ids)",
     "Request": "(prompt=None, messages=None, prompt_ids=None, id=None, stop=(), suffix='', *, "
-    "template=None, sample=None)",
+    "template=None, sample=None, tools=None, tool_choice=None, parallel_tool_calls=None)",
     "TextModel.with_network": "(self, network)",
     "TextModel.save": "(self, folder, *, dtype=None)",
     "Canvas.keep": "(self, tokens, where=True)",
@@ -71,9 +72,9 @@ SIGNATURES = {
 ATTRIBUTES = {
     "TextModel": "network conventions",
     "Result": "index id text finish_reason error token_ids unmask_step confidence tokens steps "
-    "passes rows_computed sample holes",
+    "passes rows_computed sample holes reasoning_content tool_calls",
     "Frame": "step text token_ids committed predictions fast span horizon view rows_computed "
-    "seconds result",
+    "seconds result reasoning_content",
     "Canvas": "tokens positions real gen_length",
     "State": "response unmask_step confidence steps running",
     "Block": "lo hi masked step length apply taken written tokens confidence key "
@@ -84,7 +85,7 @@ ATTRIBUTES = {
     "fast_tokens window max_variance threshold steps schedule confidence prompt_interval "
     "response_interval refresh_ratio suffix_window speculate entropy_bound defer_repeats "
     "continue_final_message n ban logit_bias min_length processor remask_schedule remask_rate "
-    "edit_threshold max_edit_steps regex json_schema",
+    "edit_threshold max_edit_steps regex json_schema reasoning_effort chat_template_kwargs",
     "InputError": "",
 }
 

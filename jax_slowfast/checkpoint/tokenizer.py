@@ -1,9 +1,11 @@
 """Text to tokens and back, by each family's conventions and with no remote code."""
 
+import inspect
+import json
 import re
 import threading
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from functools import partial
+from functools import cached_property, partial
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
@@ -32,6 +34,8 @@ AS_TEXT = "\ufdd0"
 
 The mark lies in the text itself, since that passes through chat templates and through lm-eval.
 """
+CHANNEL = "<|channel>", "thought\n"
+"""Gemma opens a thought with this special token, and this label, which is no part of any text."""
 CHUNK_CHARACTERS, TOKENS_PER_CUT = 65_536, 16
 """Characters that are counted at a time, and the most tokens that a cut between them may add."""
 
@@ -54,12 +58,13 @@ class Tokenizer:
         self._template_options = family.template_options
         self.opening_ids, self.closing_ids = description.opening_ids, description.closing_ids
         added, turn_ends = self.backend.get_added_vocab(), family.turn_ends
+        self.added: dict[str, int] = added
         for token, spare in family.spare_templates.items():
             if token in added and not self.backend.chat_template:
                 self.backend.chat_template = spare
 
         # LLaDA-8B-Base carries the chat template, but not the tokens that it writes.
-        template = str(self.backend.chat_template or "")
+        self.template = template = str(self.backend.chat_template or "")
         if chat and not template:
             raise InputError(f"--chat needs a chat template, and {folder} has none")
         self.plain_markers = [
@@ -98,7 +103,7 @@ class Tokenizer:
         """The tokens that a message's text must not become."""
         spellings = {*self._reserved.values(), *filter(None, [self._mask_text])}
         self._spelling = _any_of(text for text in spellings if len(text) > 1)
-        self._marked = _any_of(_marked(text) for text in spellings if len(text) > 1)
+        self._marked = _any_of(marked(text) for text in spellings if len(text) > 1)
         self._bos: list[int] = []
         """What the tokenizer puts before plain text, which a causal model was trained to expect."""
         if family.causality is Causality.TOKENS:
@@ -107,7 +112,7 @@ class Tokenizer:
     def encode(self, text: str) -> list[int]:
         """The text's own tokens. Where it spells the mask token, that stays ordinary text."""
         if self._mask_text:
-            text = text.replace(self._mask_text, _marked(self._mask_text))
+            text = text.replace(self._mask_text, marked(self._mask_text))
         if not self._marked.search(text):
             return self._encode(text)
         return [token for piece in self._spelling.split(text) for token in self._plain(piece)]
@@ -146,7 +151,24 @@ class Tokenizer:
             raise InputError("this model's tokenizer has no BOS token")
         return bos + text.removeprefix(bos)
 
-    def render_chat(self, messages: Sequence[Mapping[str, Any]], *, new_turn: bool = True) -> str:
+    def takes(self, variable: str) -> bool:
+        """Whether the chat template reads a variable of this name, which a user may then set."""
+        from transformers.utils.chat_template_utils import render_jinja_template
+
+        functions = self.backend.apply_chat_template, render_jinja_template
+        taken = {name for each in functions for name in inspect.signature(each).parameters}
+        if variable in {*taken, "messages", *self.backend.special_tokens_map}:
+            return False
+        return variable.isidentifier() and bool(re.search(rf"\b{variable}\b", self.template))
+
+    def render_chat(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        *,
+        new_turn: bool = True,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        variables: Mapping[str, Any] | None = None,
+    ) -> str:
         """The text up to where the model's reply starts or, without `new_turn`, goes on."""
         if not self.chats and self.plain_markers:
             raise InputError(
@@ -161,7 +183,8 @@ class Tokenizer:
                 add_generation_prompt=new_turn,
                 continue_final_message=not new_turn,
                 tokenize=False,
-                **self._template_options,
+                tools=self._as_text(tools),
+                **{**self._template_options, **self._as_text(variables or {})},
             )
         except Exception as error:  # A template can raise anything.
             raise InputError(f"the chat template refused the messages: {error}") from None
@@ -179,7 +202,24 @@ class Tokenizer:
         from tokenizers.decoders import DecodeStream
 
         step = partial(DecodeStream(skip_special_tokens=True).step, self.backend.backend_tokenizer)
-        return [None if token is None else step(token) or "" for token in ids]
+        pieces = [None if token is None else step(token) or "" for token in ids]
+        channel, label = self.added.get(CHANNEL[0], -1), ""
+        for place, (token, piece) in enumerate(zip(ids, pieces, strict=True)):
+            if token == channel:
+                label = CHANNEL[1]
+            elif piece and label.startswith(piece):
+                pieces[place], label = "", label.removeprefix(piece)
+            else:
+                label = ""
+        return pieces
+
+    @cached_property
+    def is_byte_level(self) -> bool:
+        """Whether a text is its tokens' bytes in a row. Some decoders add and drop spaces."""
+        decoder = self.backend.backend_tokenizer.decoder
+        described = json.loads(decoder.__getstate__()) if decoder else {"type": None}
+        kinds = [part["type"] for part in described.get("decoders", [described])]
+        return kinds in (["ByteLevel"], ["Replace", "ByteFallback", "Fuse"])
 
     def _as_text(self, value: Any) -> Any:
         """With every special token that its texts spell marked as ordinary text."""
@@ -189,7 +229,7 @@ class Tokenizer:
             return [*map(self._as_text, value)]
         if isinstance(value, str):
             while self._spelling.search(value):  # One spelling may overlap the next.
-                value = self._spelling.sub(lambda found: _marked(found[0]), value)
+                value = self._spelling.sub(lambda found: marked(found[0]), value)
         return value
 
     def _plain(self, text: str) -> list[int]:
@@ -207,7 +247,7 @@ class Tokenizer:
             return self.backend.encode(text, add_special_tokens=False, verbose=False, **options)
 
 
-def _marked(spelling: str) -> str:
+def marked(spelling: str) -> str:
     return spelling[0] + AS_TEXT + spelling[1:]
 
 

@@ -152,9 +152,7 @@ def _write_trace(file: OutputFile, frames: Sequence[Frame], job: Job) -> None:
     request = next(row.request for row in job.rows if row.request.id == result.id)
     checkpoint = job.generator.checkpoint
     settings = resolve(settings_of(request, job.settings), checkpoint.conventions)
-    prompt = job.generator.encoder.prompt(
-        request, raw=job.raw, continues=settings.continue_final_message
-    )
+    prompt = job.generator.encoder.prompt(request, settings, raw=job.raw)
     file.write(render(frames, prompt, request.suffix, checkpoint, settings.in_force()))
 
 
@@ -225,6 +223,8 @@ class _PrintAnswer:
         if "error" in row:
             notice(f"error: {row['error']}")
             return
+        if thought := row.get("reasoning_content"):
+            notice(f"thought: {thought}")
         if self.live:
             self.live.print_answer(row["text"])
         else:

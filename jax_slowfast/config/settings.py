@@ -29,6 +29,7 @@ from jax_slowfast.config.values import (
     Texts,
     TopK,
     Values,
+    Variables,
     one_of,
 )
 from jax_slowfast.errors import InputError, suggestion
@@ -74,6 +75,14 @@ class CommonSettings:
         Values(bool),
         "where a chat ends with the assistant's message, go on with it and open no new turn",
         off=False,
+    )
+    reasoning_effort: str | None = setting(
+        None,
+        one_of("none", "minimal", "low", "medium", "high", "xhigh", "max"),
+        "none turns the model's thinking off, and any other turns it on",
+    )
+    chat_template_kwargs: str | None = setting(
+        None, Variables(), "variables for the chat template, such as enable_thinking", off="{}"
     )
     cache: str = setting(
         None,

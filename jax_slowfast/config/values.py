@@ -20,6 +20,7 @@ LONGEST_CONSTRAINT = 65_536
 """The limit on the characters of a regex, or of a schema as compact JSON."""
 MOST_OBJECTS = 1000
 """In a schema. Grammars are built by recursion, and one that is far deeper ends the process."""
+SCHEMA_WRAPPING = {"name", "description", "strict", "schema"}
 
 
 def plain(value: Any) -> Any:
@@ -142,17 +143,34 @@ class Schema(Pattern):
         schema = parse_json(value, name) if isinstance(value, str) else value
         if not isinstance(schema, Mapping):
             raise InputError(f'{name} must be an object, such as {{"type": "integer"}}')
-        try:
-            text = json.dumps(
-                dict(schema), ensure_ascii=False, allow_nan=False, separators=(",", ":")
-            )
-        except (TypeError, ValueError, RecursionError) as error:
-            raise InputError(f"{name} is not JSON: {error}") from None
+        # In OpenAI's wrapping, which as a schema would allow anything.
+        if isinstance(schema.get("schema"), Mapping) and schema.keys() <= SCHEMA_WRAPPING:
+            schema = schema["schema"]
+        text = compact_json(name, dict(schema))
         json.loads(super().check(name, text), object_hook=(objects := list[Any]()).append)
         if len(objects) > MOST_OBJECTS:
             limit = f"over the limit of {MOST_OBJECTS:,}"
             raise InputError(f"{name} has {len(objects):,} objects, {limit}")
         return text
+
+
+class Variables(Pattern):
+    """Values by name, kept as `Schema` keeps its own."""
+
+    metavar = "JSON"
+
+    def check(self, name: str, value: Any) -> str:
+        variables = parse_json(value, name) if isinstance(value, str) else value
+        if not isinstance(variables, Mapping):
+            raise InputError(f'{name} must be an object, such as {{"enable_thinking": true}}')
+        return super().check(name, compact_json(name, dict(variables)))
+
+
+def compact_json(name: str, value: Any) -> str:
+    try:
+        return json.dumps(value, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InputError(f"{name} is not JSON: {error}") from None
 
 
 def _items(name: str, value: Any) -> list[Any]:

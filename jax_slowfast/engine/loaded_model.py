@@ -166,6 +166,7 @@ class LoadedModel:
         resolved = resolve(settings, self.checkpoint.conventions)
         resolved.refuse_n()
         self.encoder.check_room(resolved.gen_length)
+        self.encoder.variables(resolved)
         Constraint.of(resolved, self.checkpoint.tokenizer)
         self._rehearse(resolved)
         self.check_memory(resolved, longest=0)

@@ -1,5 +1,6 @@
 """What goes into a generation, and what comes out."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, Literal, Self, TypedDict
@@ -8,13 +9,19 @@ from pydantic import AfterValidator, BeforeValidator
 
 from jax_slowfast.config.settings import Settings
 from jax_slowfast.config.validation import Fields, Text, expecting, validate, within
-from jax_slowfast.config.values import COUNT, LONGEST, Values, is_text, plain
+from jax_slowfast.config.values import COUNT, LONGEST, Values, compact_json, is_text, plain
 from jax_slowfast.errors import InputError
 
 PROMPT_FIELDS = ("prompt", "messages", "prompt_ids")
-OPTIONAL_FIELDS = ("template", "sample", "holes", "error_code")
+TOOL_FIELDS = ("tools", "tool_choice", "parallel_tool_calls")
+OPTIONAL_FIELDS = (
+    *("template", "sample", *TOOL_FIELDS),
+    *("holes", "error_code", "reasoning_content", "tool_calls"),
+)
 """Stored rows and fingerprints name these only where they are set."""
 CHAT = "a list of objects that each have text as role and content"
+TOOL = '{"type": "function", "function": {"name": ..., "parameters": {...}}}'
+MOST_TOOLS = 128
 FinishReason = Literal["eos", "stop", "length", "error"]
 
 
@@ -35,6 +42,10 @@ class Request:
     """The answer's own texts, and between them the length of each hole in tokens."""
     sample: int | None = field(default=None, kw_only=True)
     """Which of the prompt's answers this is. Each has its own draws, and None has those of 0."""
+    tools: Sequence[Mapping[str, Any]] | None = field(default=None, kw_only=True)
+    """Functions that the answer may call. This and the next two are as in OpenAI's API."""
+    tool_choice: str | Mapping[str, Any] | None = field(default=None, kw_only=True)
+    parallel_tool_calls: bool | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         given = {name: plain(value) for name, value in vars(self).items() if value is not None}
@@ -42,6 +53,7 @@ class Request:
             has = " and ".join(prompts) or "none"
             raise InputError(f"give one of {', '.join(PROMPT_FIELDS)}; this has {has}")
         vars(self).update(vars(validate(_RequestFields, given)))
+        _check_choice(self.tool_choice, [tool["function"]["name"] for tool in self.tools or ()])
 
     @property
     def stops(self) -> tuple[str, ...]:
@@ -56,6 +68,11 @@ class Customised(Request):
     """A request with settings of its own, which must need no other program than the run's."""
 
     changes: Mapping[str, Any]
+
+
+class ToolCall(TypedDict):
+    name: str
+    arguments: dict[str, Any]
 
 
 class Hole(TypedDict):
@@ -92,6 +109,10 @@ class Result:
     sample: int | None = None
     holes: list[Hole] | None = None
     """What was written into each hole of the request's template."""
+    reasoning_content: str | None = None
+    """What the model thought before it answered, which `text` leaves out."""
+    tool_calls: list[ToolCall] | None = None
+    """Its calls of the request's tools, which `text` leaves out too."""
 
     @classmethod
     def failure(cls, index: int, id: str | int, error: object, sample: int | None = None) -> Self:
@@ -128,6 +149,8 @@ class Frame:
     seconds: float
     result: Result | None = None
     """Only in the last frame."""
+    reasoning_content: str = ""
+    """The model's thinking, as far as it is settled."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -175,6 +198,7 @@ def field_for(prompt: Any) -> str:
 
 def _checked_chat(messages: Any) -> list[Mapping[str, Any]]:
     chat = list(map(_with_parts_joined, messages)) if isinstance(messages, list | tuple) else []
+    chat = [*map(_with_calls_checked, chat)]
     if chat and all(map(_is_message, chat)):
         return chat
     advice = ""  # For the other forms in which data sets keep a chat.
@@ -205,6 +229,54 @@ def _with_parts_joined(message: Any) -> Any:
     return {**message, "content": "".join(texts)}  # type: ignore[arg-type]
 
 
+def _with_calls_checked(message: Any) -> Any:
+    """A message that has calls or a thought needs no content."""
+    if not isinstance(message, Mapping):
+        return message
+    calls = message.get("tool_calls") or []
+    if not (isinstance(calls, list | tuple) and all(map(_function_name, calls))):
+        raise InputError("tool_calls must be a list of objects that each have a function.name")
+    is_silent = (calls or message.get("reasoning_content")) and message.get("content") is None
+    return {**message, "content": ""} if is_silent else message
+
+
+def _function_name(value: Any) -> str | None:
+    match value:
+        case {"function": {"name": str(name)}} if value.get("type", "function") == "function":
+            return name
+    return None
+
+
+def _checked_tools(tools: Any) -> list[dict[str, Any]]:
+    """Without nulls, which a chat template would print."""
+    if not (isinstance(tools, list | tuple) and all(names := [*map(_function_name, tools)])):
+        raise InputError(f"tools must be a list of functions, each as {TOOL}")
+    if len(tools) > MOST_TOOLS:
+        raise InputError(f"there are {len(tools)} tools, over the limit of {MOST_TOOLS}")
+    if not is_text(compact_json("tools", tools)):
+        raise InputError("tools must hold only valid text")
+    functions = [{k: v for k, v in tool["function"].items() if v is not None} for tool in tools]
+    for function in functions:
+        if not re.fullmatch(r"[\w.:-]{1,128}", name := function["name"]):
+            raise InputError(f"a tool's name must be letters, digits and _.:-, not {name!r:.80}")
+        if names.count(name) > 1:
+            raise InputError(f"two tools are named {name}")
+        if not isinstance(function.get("parameters", {}), dict):
+            raise InputError(f"the parameters of {name} must be a JSON Schema, as an object")
+    return [{"type": "function", "function": function} for function in functions]
+
+
+def _check_choice(choice: Any, names: Sequence[str]) -> None:
+    if choice in (None, "none", "auto") or (choice == "required" and names):
+        return
+    if not names:
+        raise InputError("tool_choice must be none or auto, as there are no tools", "tool_choice")
+    if _function_name(choice) not in names:
+        named = '{"type": "function", "function": {"name": NAME}}'
+        message = f"tool_choice must be none, auto, required, or {named} for one of the tools"
+        raise InputError(message, "tool_choice")
+
+
 def _checked_template(parts: Any) -> list[str | int]:
     if not isinstance(parts, list | tuple):
         raise InputError('template must be a list, such as ["Name:", 4, "."]')
@@ -231,3 +303,6 @@ class _RequestFields(Fields, extra="ignore"):
     suffix: Text = ""
     template: Annotated[Any, AfterValidator(_checked_template)] = None
     sample: Annotated[int, within(Values(int, 0, LONGEST))] | None = None
+    tools: Annotated[Any, AfterValidator(_checked_tools)] = None
+    tool_choice: Any = None
+    parallel_tool_calls: bool | None = None

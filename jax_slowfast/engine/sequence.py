@@ -11,6 +11,8 @@ from jax_slowfast.decoding.resolve import Resolved
 from jax_slowfast.decoding.state import State
 from jax_slowfast.engine.constraints.constraint import Constraint
 from jax_slowfast.engine.text.template import Template
+from jax_slowfast.engine.text.thoughts import Thoughts
+from jax_slowfast.engine.text.tools import Tools
 from jax_slowfast.errors import InputError
 
 
@@ -32,6 +34,8 @@ class Sequence:
     stops: tuple[str, ...] = ()
     """Strings at which its text is cut."""
     constraint: Constraint | None = None
+    thoughts: Thoughts | None = None
+    tools: Tools | None = None
     aborted: bool = field(default=False, init=False)
 
     @property

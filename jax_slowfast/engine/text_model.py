@@ -18,7 +18,9 @@ from jax_slowfast.config.settings import Settings
 from jax_slowfast.config.values import plain
 from jax_slowfast.decoding.canvas import Canvas, lay_out
 from jax_slowfast.engine.generator import Generator
-from jax_slowfast.engine.request import Frame, Request, Result, field_for, samples_of
+from jax_slowfast.engine.request import TOOL_FIELDS, Frame, Request, Result, field_for, samples_of
+from jax_slowfast.engine.text.stops import Stops
+from jax_slowfast.engine.text.thoughts import Thoughts
 from jax_slowfast.errors import InputError
 from jax_slowfast.models.interface import Conventions
 from jax_slowfast.models.transformer import Transformer
@@ -131,12 +133,21 @@ class TextModel:
             yield frame
 
     def encode(
-        self, prompt: Prompt, *, raw: bool = False, continue_final_message: bool = False
+        self,
+        prompt: Prompt,
+        *,
+        raw: bool = False,
+        continue_final_message: bool = False,
+        reasoning_effort: str | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[int]:
         """The prompt's tokens, as `generate` would put them before the response."""
-        return self._generator.encoder.prompt(
-            _request(prompt), raw=raw, continues=continue_final_message, any_length=True
+        settings = Settings(
+            continue_final_message=continue_final_message,
+            reasoning_effort=reasoning_effort,
+            chat_template_kwargs=chat_template_kwargs,
         )
+        return self._generator.encoder.prompt(_request(prompt), settings, raw=raw, any_length=True)
 
     def lay_out(
         self,
@@ -159,10 +170,10 @@ class TextModel:
         )
 
     def decode(self, token_ids: Sequence[int] | ArrayLike) -> str:
-        """One sequence's text, up to its first end token."""
+        """One sequence's text, up to its first end token and without its thinking."""
         ids, tokenizer = np.asarray(token_ids).tolist(), self._generator.checkpoint.tokenizer
         end = next((place for place, token in enumerate(ids) if token in tokenizer.end_ids), None)
-        return tokenizer.decode(ids[:end])
+        return Stops(tokenizer, (), 0, Thoughts.after([], tokenizer, raw=False)).text(ids[:end])
 
 
 def _raise_if_failed(result: Result | None) -> None:
@@ -207,7 +218,7 @@ def _for_its_prompt(result: Result, n: int | None) -> Result:
 
 
 def _chosen(config: Config, changes: dict[str, Any]) -> Settings:
-    for name in changes.keys() & {"stop", "suffix", "template", "sample"}:
+    for name in changes.keys() & {"stop", "suffix", "template", "sample", *TOOL_FIELDS}:
         if changes.pop(name) is not None:
             raise InputError(f"{name} belongs to a prompt: give Request(prompt, {name}=...)")
     if isinstance(config, str | os.PathLike):

@@ -47,7 +47,7 @@ class Choice:
             pieces = self._detokenizer.tokenizer.pieces(frame.token_ids)
             text = "".join(MASK if piece is None else piece for piece in pieces)
             return self._entry(self._echo + text) | {"canvas": pieces}
-        text = self._unsent(self._detokenizer.text_so_far(sequence, state))
+        text = self._unsent(self._detokenizer.so_far(sequence, state).text)
         return self._entry(text) if text else None
 
     def finish(self, result: Result) -> Json:

@@ -1,7 +1,8 @@
-"""A regex or a JSON Schema as an automaton over a model's tokens, which llguidance builds."""
+"""A regex, a JSON Schema or tool calls as an automaton over tokens, which llguidance builds."""
 
 from __future__ import annotations
 
+import json
 import re
 from collections.abc import Collection, Sequence
 from contextlib import suppress
@@ -14,8 +15,12 @@ import numpy as np
 from jaxtyping import UInt32
 
 from jax_slowfast.checkpoint.tokenizer import Tokenizer
+from jax_slowfast.config.values import Schema
 from jax_slowfast.decoding.resolve import Resolved
+from jax_slowfast.engine.request import ToolCall
 from jax_slowfast.engine.text.stops import Stops
+from jax_slowfast.engine.text.thoughts import Thoughts
+from jax_slowfast.engine.text.tools import CallFormat, Tools
 from jax_slowfast.errors import DeadEnd, InputError, InvalidAnswer
 
 if TYPE_CHECKING:  # Loaded on first use, so that a run without a constraint needs neither library.
@@ -35,32 +40,46 @@ class Constraint:
     language: Language
     tokenizer: Tokenizer
     stops: Stops
+    thoughts: Thoughts | None
 
     @classmethod
     def of(
-        cls, settings: Resolved, tokenizer: Tokenizer, stops: tuple[str, ...] = ()
+        cls,
+        settings: Resolved,
+        tokenizer: Tokenizer,
+        stops: tuple[str, ...] = (),
+        thoughts: Thoughts | None = None,
+        tools: Tools | None = None,
     ) -> Constraint | None:
         """Refuses one that cannot be followed."""
-        if not (name := settings.constraint):
+        name = settings.constraint
+        answer = (name, getattr(settings, name)) if name else None
+        if tools and (answer or tools.is_constrained):
+            name, language = "tools", _of_tools(settings, tools, answer)
+        elif answer:
+            name, language = answer[0], _language(tokenizer, *answer)
+        else:
             return None
-        language = _language(tokenizer, name, getattr(settings, name))
-        return cls(name, language, tokenizer, Stops(tokenizer, stops))
+        return cls(name, language, tokenizer, Stops(tokenizer, stops, 0, thoughts), thoughts)
 
     def matcher(self) -> Matcher:
         """Before any token. Each is new, since copies of llguidance's share their limits."""
-        return Matcher(self.tokenizer, self.language)
+        return Matcher(self.tokenizer, self.language, self.thoughts)
 
     def matches_up_to_a_stop(self, final: list[int]) -> bool:
         """A stop string is no part of the answer, so it need not match."""
         ids = list(takewhile(lambda n: n >= 0 and n not in self.tokenizer.end_ids, final))
         if not self.stops.are_in(ids):
             return False
-        ids, matcher = vocabulary(self.tokenizer).tokenize_str(self.stops.text(ids)), self.matcher()
+        ids = vocabulary(self.tokenizer).tokenize_str(self.stops.text(ids))
+        matcher = Matcher(self.tokenizer, self.language, None)
         return matcher.consume(ids) and matcher.is_accepting()
 
-    def fault_in(self, answer: str) -> InvalidAnswer | None:
+    def fault_in(self, answer: str, calls: Sequence[ToolCall] = ()) -> InvalidAnswer | None:
         """For an answer that has ended by itself."""
-        if fault := self.language.fault_in(answer):
+        judges = self.language.arguments
+        faults = [judges[call["name"]](json.dumps(call["arguments"])) for call in calls]
+        if fault := next(filter(None, faults or [self.language.fault_in(answer)]), None):
             return InvalidAnswer(f"the answer does not satisfy {self.setting}: {fault}")
         return None
 
@@ -86,10 +105,14 @@ class Constraint:
 
 
 class Matcher:
-    """Reads an answer by its grammar, and says what a forced position may hold."""
+    """Reads an answer by its grammar, and says what a forced position may hold.
 
-    def __init__(self, tokenizer: Tokenizer, language: Language) -> None:
-        self._tokenizer, self._language = tokenizer, language
+    A thought before the answer is free.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, language: Language, thoughts: Thoughts | None) -> None:
+        self._tokenizer, self._language, self._thoughts = tokenizer, language, thoughts
+        self._is_thinking, self._has_begun = bool(thoughts and thoughts.begun), False
         self._reader = _automaton(tokenizer, language.grammar, FOLLOWING)
         self._ids: list[int] = []
         self._steerer: LLMatcher | None = None
@@ -98,18 +121,28 @@ class Matcher:
 
     def consume(self, ids: Sequence[int]) -> bool:
         """Reads as many as lead to a match, and says whether that is all of them."""
+        while ids and (thoughts := self._thoughts):
+            opens = not self._has_begun and ids[0] == thoughts.opening
+            self._has_begun = True
+            if not (opens or self._is_thinking):
+                break
+            self._is_thinking, ids = ids[0] != thoughts.closing, ids[1:]
         count = self._reader.try_consume_tokens(list(ids))
         self._ids += ids[:count]
         return count == len(ids)
 
     def is_accepting(self) -> bool:
-        return self._reader.is_accepting()
+        return not self._is_thinking and self._reader.is_accepting()
 
     def error(self) -> str | None:
         return _cause(self._reader.get_error()) if self._reader.is_error() else None
 
     def bitmask(self) -> UInt32[np.ndarray, " words"]:
         allowed = np.frombuffer(self._reader.compute_bitmask(), np.uint32)
+        if self._is_thinking:
+            bits = np.ones(len(allowed) * 32, bool)
+            bits[[*self._tokenizer.end_ids]] = False
+            return np.packbits(bits, bitorder="little").view(np.uint32)
         if self._reader.is_error():  # Having run into its limits, it would allow an end token.
             return np.zeros_like(allowed)
         if steerer := self._steering():
@@ -143,10 +176,8 @@ class Matcher:
 def vocabulary(tokenizer: Tokenizer) -> LLTokenizer:
     """Each token's bytes. A large vocabulary takes a second or two."""
     from llguidance import LLTokenizer, TokenizerWrapper
-    from tokenizers.decoders import ByteLevel
 
-    # Other decoders add and drop spaces, so that a text is not its tokens' bytes in a row.
-    if not isinstance(tokenizer.backend.backend_tokenizer.decoder, ByteLevel):
+    if not tokenizer.is_byte_level:
         raise InputError("regex and json_schema need a byte-level tokenizer, and this is not one")
     return LLTokenizer(TokenizerWrapper(_Bytes(tokenizer)), eos_token=list(tokenizer.end_ids))
 
@@ -188,6 +219,46 @@ def _language(tokenizer: Tokenizer, setting: str, text: str) -> Language:
         language = (languages.of_regex if setting == "regex" else languages.of_schema)(text)
     except InputError as error:
         raise InputError(f"{setting} is refused: {error}") from None
+    return _tried(tokenizer, setting, language)
+
+
+def _of_tools(settings: Resolved, tools: Tools, answer: tuple[str, str] | None) -> Language:
+    schemas = json.dumps(tools.schemas)
+    for name, schema in tools.schemas.items():
+        Schema().check(f"the parameters of {name}", schema or {})
+    try:
+        settings.override({"json_schema": {}})
+        vocabulary(tools.tokenizer)
+    except InputError as error:
+        message = f"a required or strict tool is enforced as a schema is, and {error}"
+        raise InputError(message, "tools") from None
+    answer = None if (required := bool(tools.required)) else answer
+    return _calls(tools.tokenizer, tools.format, schemas, required, tools.parallel, answer)
+
+
+@lru_cache(maxsize=32)
+def _calls(
+    tokenizer: Tokenizer,
+    form: CallFormat,
+    schemas: str,
+    required: bool,
+    parallel: bool,
+    answer: tuple[str, str] | None,
+) -> Language:
+    from jax_slowfast.engine.constraints.calls import of_calls
+
+    other = _language(tokenizer, *answer) if answer else None
+    named = json.loads(schemas)
+    try:
+        language = of_calls(
+            form, tokenizer.added, named, required=required, parallel=parallel, answer=other
+        )
+    except InputError as error:
+        raise InputError(f"tools is refused: {error}", "tools") from None
+    return _tried(tokenizer, "tools", language)
+
+
+def _tried(tokenizer: Tokenizer, setting: str, language: Language) -> Language:
     trial = _automaton(tokenizer, language.grammar, BUILDING)
     trial.compute_bitmask()
     if trial.is_error():

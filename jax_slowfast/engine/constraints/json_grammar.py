@@ -65,7 +65,7 @@ FORMATS = {
 
 
 def json_grammar(schema: CanonicalSchema, *, steers: bool = False) -> str:
-    return _Writer(schema, steers).grammar()
+    return GrammarWriter(schema, steers).grammar()
 
 
 def for_steering(text: str) -> Iterator[str]:
@@ -81,7 +81,7 @@ def for_steering(text: str) -> Iterator[str]:
         yield WRITTEN.join(text[a:b] for a, b in pairwise([0, *places, len(text)]))
 
 
-class _Writer:
+class GrammarWriter:
     """Gives each schema a rule. They wait in a list, since references may go round."""
 
     def __init__(self, root: CanonicalSchema, steers: bool) -> None:
@@ -93,8 +93,9 @@ class _Writer:
         self._waiting: list[CanonicalSchema] = []
         self._defined: dict[str, str] = {}
 
-    def grammar(self) -> str:
-        start = f"start: AROUND? {self._rule(self._root)} AROUND?"
+    def grammar(self, *, padded: bool = True) -> str:
+        around = " AROUND?" if padded else ""
+        start = f"start:{around} {self._rule(self._root)}{around}"
         for schema in self._waiting:
             ways = " | ".join(self._ways(schema)) or self._terminal(r"/[^\s\S]/")
             self._lines.append(f"{self._rules[schema]}: {ways}")
@@ -144,7 +145,7 @@ class _Writer:
                 yield self._number(view)
             case views.ArrayView():
                 yield self._array(
-                    view.prefix_items, view.items, view.min_items, _reachable(view.max_items)
+                    view.prefix_items, view.items, view.min_items, reachable(view.max_items)
                 )
             case views.ObjectView():
                 yield self._object(view)
@@ -198,7 +199,7 @@ class _Writer:
         if not name:
             return self._terminal(_text(view, self._steers))
         patterns = [{"pattern": p} for p in filter(None, [FORMATS[name], *view.patterns])]
-        lengths = {"minLength": view.min_length, "maxLength": _reachable(view.max_length)}
+        lengths = {"minLength": view.min_length, "maxLength": reachable(view.max_length)}
         usual = self._by_llguidance(type="string", format=name, allOf=patterns or None, **lengths)
         if usual is None:
             return self._terminal(_text(view, self._steers))
@@ -257,17 +258,24 @@ class _Writer:
         values = {name: value_of(name) for name in [*view.required, *view.properties, *listed]}
         named = {name: self._member(name, v) for name, v in values.items() if _can_be(v)}
         required = [named.pop(name) for name in view.required if name in named]
-        others = []
-        if not listed and _can_be(keys):
-            unnamed = " & ".join([_keys(keys), *(f"~{strings.exactly(name)}" for name in values)])
-            found = {pattern: strings.matching(pattern) for pattern in patterns}
-            kinds = [(f" & {found[p]}" if found[p] else "", patterns[p]) for p in patterns]
-            unmatched = "".join(f" & ~{key}" for key in found.values() if key)
-            for key, value in [*kinds, (unmatched, view.additional_properties)]:
-                if _can_be(value):
-                    others.append(Member(self._terminal(unnamed + key), self._rule(value)))
+        others = [] if listed else self._others(view, [*values])
         counts = view.min_properties or 0, view.max_properties
         return self._members(Members(required, [*named.values()], others, *counts))
+
+    def _others(self, view: views.ObjectView, names: Sequence[str]) -> list[Member]:
+        """The kinds of property that an object may have besides those with these names."""
+        keys, patterns = view.property_names, view.pattern_properties
+        if not _can_be(keys := keys and self._resolved(keys)):
+            return []
+        unnamed = " & ".join([_keys(keys), *(f"~{strings.exactly(name)}" for name in names)])
+        found = {pattern: strings.matching(pattern) for pattern in patterns}
+        kinds = [(f" & {found[p]}" if found[p] else "", patterns[p]) for p in patterns]
+        unmatched = "".join(f" & ~{key}" for key in found.values() if key)
+        return [
+            Member(self._terminal(unnamed + key), self._rule(value))
+            for key, value in [*kinds, (unmatched, view.additional_properties)]
+            if _can_be(value)
+        ]
 
     def _member(self, name: str, value: CanonicalSchema | None) -> Member:
         return Member(self._terminal(strings.exactly(name, self._steers)), self._rule(value))
@@ -283,7 +291,7 @@ def _both(first: CanonicalSchema, second: CanonicalSchema) -> CanonicalSchema:
     return first
 
 
-def _reachable(most: int | None) -> int | None:
+def reachable(most: int | None) -> int | None:
     """Some tools write "no limit" as the largest integer, which is too large for llguidance."""
     return most if most is not None and most < 2**31 else None
 
@@ -313,7 +321,7 @@ def _scalar(value: Any, plain: bool = False) -> str:
 
 
 def _text(view: views.StringView, plain: bool = False) -> str:
-    parts = [strings.of_length(view.min_length, _reachable(view.max_length))]
+    parts = [strings.of_length(view.min_length, reachable(view.max_length))]
     parts += filter(None, (strings.matching(pattern, plain) for pattern in view.patterns))
     return f"({' & '.join([*parts, *(f'~{strings.exactly(text)}' for text in view.excluded)])})"
 

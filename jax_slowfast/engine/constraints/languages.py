@@ -4,7 +4,7 @@ The two come from different libraries, so that a fault in the grammar gives no w
 """
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -26,18 +26,22 @@ OPTIONS: dict[str, Any] = {
 
 
 Entries = dict[str, Any]
+Judge = Callable[[str], str | None]
+"""Says why a whole text is not valid, if it is not."""
 
 
 class Language(NamedTuple):
     grammar: str
-    fault_in: Callable[[str], str | None]
-    """Says why a whole answer is not valid, if it is not."""
+    """In llguidance's Lark."""
+    fault_in: Judge
     steering: str | None = None
     """A narrower grammar for the positions that are forced: see `json_grammar.py`."""
+    arguments: Mapping[str, Judge] = {}
+    """For an answer that calls tools: the judge of each one's arguments, by its name."""
 
 
 def of_regex(pattern: str) -> Language:
-    grammar = LLMatcher.grammar_from_regex(pattern)
+    grammar = json.loads(LLMatcher.grammar_from_regex(pattern))["grammars"][0]["lark_grammar"]
     engine = schemas.RegexOptions(size_limit=REGEX_BYTES, syntax="engine")
     # The line break ends a comment at the pattern's end, and is otherwise ignored.
     whole = {"pattern": f"\\A(?:{pattern}(?x)\n)\\z"}
@@ -49,6 +53,11 @@ def of_regex(pattern: str) -> Language:
 
 
 def of_schema(text: str) -> Language:
+    canonical, fault_in = read_schema(text)
+    return Language(json_grammar(canonical), fault_in, json_grammar(canonical, steers=True))
+
+
+def read_schema(text: str) -> tuple[schemas.CanonicalSchema, Judge]:
     schema, declared = _parsed(text, _modernised), _parsed(text, dict)
     validators = []
     if "$schema" in declared:  # An answer must also satisfy that draft, where it differs.
@@ -60,11 +69,6 @@ def of_schema(text: str) -> Language:
         if not validators:
             raise InputError(_described(error)) from None
         schema = declared  # Such as one with the anchors of an old draft.
-    canonical = _canonical(schema)
-    grammar, steering = (
-        LLMatcher.grammar_from_lark(json_grammar(canonical, steers=steers))
-        for steers in (False, True)
-    )
 
     def fault_in(answer: str) -> str | None:
         try:
@@ -74,7 +78,7 @@ def of_schema(text: str) -> Language:
             return _described(error)
         return None
 
-    return Language(grammar, fault_in, steering)
+    return _canonical(schema), fault_in
 
 
 def _canonical(schema: Entries) -> schemas.CanonicalSchema:

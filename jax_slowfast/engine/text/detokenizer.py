@@ -4,18 +4,27 @@ import math
 from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
 from jax_slowfast.checkpoint.tokenizer import Tokenizer
 from jax_slowfast.decoding.state import State, Status
-from jax_slowfast.engine.request import FinishReason, Frame, Hole, Result
+from jax_slowfast.engine.request import FinishReason, Frame, Hole, Result, ToolCall
 from jax_slowfast.engine.sequence import Output, Sequence
 from jax_slowfast.engine.text.stops import Stops
 
 NON_FINITE = "the model's logits were not finite: check its weights, or try float32"
 ALL_RULED_OUT = "; or else a ban or a processor has left no token to choose"
+
+
+class Message(NamedTuple):
+    """The parts of a reply."""
+
+    text: str
+    reasoning_content: str
+    tool_calls: list[ToolCall]
 
 
 @dataclass(frozen=True)
@@ -25,9 +34,9 @@ class Detokenizer:
     def has_stopped(self, sequence: Sequence, state: State) -> bool:
         return self._stops(sequence).are_in(self._settled(state, int(state.steps)))
 
-    def text_so_far(self, sequence: Sequence, state: State) -> str:
-        """A running sequence's `Frame.text`, without the cost of a frame."""
-        return self._stops(sequence).text(self._settled(state, int(state.steps)), partial=True)
+    def so_far(self, sequence: Sequence, state: State) -> Message:
+        """What is settled of a running sequence. Each part only grows from step to step."""
+        return self._message(sequence, self._settled(state, int(state.steps)), partial=True)
 
     def result(self, output: Output) -> Result:
         sequence, state, _ = output
@@ -50,11 +59,11 @@ class Detokenizer:
             error = self._why_no_token(sequence, ids)
             return Result.failure(sequence.index, sequence.id, error, sequence.sample)
 
-        shown = slice(length if early_stop else None)
+        shown, message = slice(length if early_stop else None), self._message(sequence, ids)
         result = Result(
             index=sequence.index,
             id=sequence.id,
-            text=stops.text(ids),
+            text=message.text,
             finish_reason=reason,
             token_ids=state.canvas.response[shown].tolist(),
             unmask_step=state.unmask_step[shown].tolist(),
@@ -65,10 +74,12 @@ class Detokenizer:
             rows_computed=int(state.recomputed[:steps].sum()),
             sample=sequence.sample,
             holes=self._holes(sequence, ids, state.confidence[:length].tolist()),
+            reasoning_content=message.reasoning_content or None,
+            tool_calls=message.tool_calls or None,
         )
         ends_turn = Stops(self.tokenizer, self.tokenizer.end_texts).are_in(ids[:length])
         constraint = sequence.constraint if reason == "eos" or ends_turn else None
-        if constraint and (fault := constraint.fault_in(result.text)):
+        if constraint and (fault := constraint.fault_in(message.text, message.tool_calls)):
             return replace(result, finish_reason="error", error=str(fault), error_code=fault.code)
         return result
 
@@ -84,7 +95,7 @@ class Detokenizer:
 
     def _frame(self, output: Output, step: int, result: Result | None) -> Frame:
         sequence, state, seconds = output
-        settled, stops = self._settled(state, step + 1), self._stops(sequence)
+        shown = result or self._message(sequence, self._settled(state, step + 1), partial=True)
         predicted, phase = jax.tree.map(lambda ring: ring[step % len(ring)], state.record)
         length = len(state.response)  # The last block may reach past it.
         looked_at = np.flatnonzero(predicted.scores[:length] > -np.inf)
@@ -93,7 +104,7 @@ class Detokenizer:
         known = ~state.masked & (state.unmask_step <= step)
         return Frame(
             step=step,
-            text=result.text if result else stops.text(settled, partial=True),
+            text=shown.text,
             token_ids=np.where(known, state.response, np.array(None)).tolist(),
             committed=np.flatnonzero(
                 (state.unmask_step == step) | (state.revised & known)
@@ -106,7 +117,15 @@ class Detokenizer:
             rows_computed=int(state.recomputed[step]),
             seconds=seconds,
             result=result,
+            reasoning_content=shown.reasoning_content or "",
         )
+
+    def _message(self, sequence: Sequence, ids: list[int], *, partial: bool = False) -> Message:
+        thoughts, tools = sequence.thoughts, sequence.tools
+        text = self._stops(sequence).text(ids, partial=partial)
+        text, calls = tools.split(text, partial=partial) if tools else (text, [])
+        reasoning = thoughts.text(ids, self.tokenizer, partial=partial) if thoughts else ""
+        return Message(text, reasoning, calls)
 
     def _why_no_token(self, sequence: Sequence, ids: list[int]) -> object:
         settings, constraint = sequence.settings, sequence.constraint
@@ -134,7 +153,8 @@ class Detokenizer:
 
     def _stops(self, sequence: Sequence) -> Stops:
         given = sequence.template.given_until if sequence.template else 0
-        return Stops(self.tokenizer, sequence.stops, given)
+        markers = sequence.tools.markers if sequence.tools else None
+        return Stops(self.tokenizer, sequence.stops, given, sequence.thoughts, markers)
 
     def _settled(self, state: State, steps: int) -> list[int]:
         """The tokens that were final after `steps` steps, up to the first end token."""

@@ -1,17 +1,21 @@
 """From a request to tokens: the chat template, special tokens, and the model's limits."""
 
+import json
 import logging
 import re
 from dataclasses import dataclass, field
+from typing import Any
 
 from jax_slowfast.checkpoint.reader import Checkpoint
-from jax_slowfast.config.settings import shortened
+from jax_slowfast.config.settings import Settings, shortened
 from jax_slowfast.decoding.resolve import Resolved, resolve
 from jax_slowfast.engine.constraints.constraint import Constraint
 from jax_slowfast.engine.request import Continuation, Request
 from jax_slowfast.engine.sequence import Sequence
 from jax_slowfast.engine.text.template import Template
-from jax_slowfast.errors import InputError, PromptTooLong
+from jax_slowfast.engine.text.thoughts import Thoughts
+from jax_slowfast.engine.text.tools import Tools, call_format, with_arguments_read
+from jax_slowfast.errors import InputError, PromptTooLong, Unsupported
 from jax_slowfast.models.families import own_name
 
 NEW_TURN = (
@@ -19,6 +23,7 @@ NEW_TURN = (
     "--continue-final-message goes on with that message"
 )
 BASE_MODEL = "this base model has a chat template, but may not be tuned for it: --raw leaves it out"
+NO_TEMPLATE = "reasoning_effort and chat_template_kwargs change nothing in a prompt that is raw"
 GREEDY = "without a temperature no token is drawn, so a prompt's answers do not differ"
 
 log = logging.getLogger(__name__)
@@ -33,26 +38,51 @@ class Encoder:
     def prompt(
         self,
         request: Request,
+        settings: Settings | Resolved | None = None,
         *,
         raw: bool = False,
         continues: bool | None = None,
         any_length: bool = False,
     ) -> list[int]:
         """Text goes through the chat template, if there is one, unless `raw`."""
-        tokenizer = self.checkpoint.tokenizer
+        tokenizer, settings = (
+            self.checkpoint.tokenizer,
+            settings or Settings(continue_final_message=continues),
+        )
+        variables = self.variables(settings)
         if request.prompt_ids is not None:
             return list(request.prompt_ids)
         if request.prompt is not None and (raw or not tokenizer.chats):
+            if request.tools:
+                raise InputError("tools need the chat template", "tools")
+            if variables:
+                self._note(NO_TEMPLATE)
             text, templated = request.prompt, False
         elif raw:
             raise InputError("messages need the chat template, which raw turns off")
         else:
-            text, templated = self._chat(request, continues), True
+            text, templated = self._chat(request, settings.continue_final_message, variables), True
         if not any_length:
             self._check_size(text)
         return tokenizer.encode_prompt(text, templated=templated)
 
-    def _chat(self, request: Request, continues: bool | None) -> str:
+    def variables(self, settings: Settings | Resolved) -> dict[str, Any]:
+        """For the chat template. One that it does not read is refused, unless it is turned off."""
+        tokenizer, effort = self.checkpoint.tokenizer, settings.reasoning_effort
+        given = json.loads(settings.chat_template_kwargs or "{}")
+        for name, value in given.items():
+            if value and not tokenizer.takes(name):
+                message = f"the chat template of {self.checkpoint.name} takes no {name!r:.80}"
+                raise Unsupported(message, "chat_template_kwargs")
+        if effort:
+            switches = {"enable_thinking": effort != "none", "reasoning_effort": effort}
+            if effort != "none" and not any(map(tokenizer.takes, switches)):
+                cause = f"the chat template of {self.checkpoint.name} has no switch for thinking"
+                raise Unsupported(f"reasoning_effort must be none: {cause}", "reasoning_effort")
+            given = switches | given
+        return {name: value for name, value in given.items() if tokenizer.takes(name)}
+
+    def _chat(self, request: Request, continues: bool | None, variables: dict[str, Any]) -> str:
         if request.prompt is not None and re.search(
             r"(?i)[-_]base\b", own_name(self.checkpoint.source.origin)
         ):
@@ -61,13 +91,22 @@ class Encoder:
         begun = messages[-1]["role"] == "assistant"
         if begun and not continues:
             self._note(NEW_TURN)
-        return self.checkpoint.tokenizer.render_chat(messages, new_turn=not (begun and continues))
+        tokenizer, name = self.checkpoint.tokenizer, self.checkpoint.name
+        tools = Tools.of(request, tokenizer, name)
+        if any(turn.get("tool_calls") for turn in messages):  # A template would drop them unseen.
+            call_format(tokenizer, name, "messages")
+        return tokenizer.render_chat(
+            [*map(with_arguments_read, messages)],
+            new_turn=not (begun and continues),
+            tools=tools.offered if tools else None,
+            variables=variables,
+        )
 
     def sequence(self, request: Request, index: int, settings: Resolved, *, raw: bool) -> Sequence:
         tokenizer = self.checkpoint.tokenizer
         texts = [part for part in request.template or () if isinstance(part, str)]
         self._check_size("".join([request.suffix, *texts]))
-        prompt = self.prompt(request, raw=raw, continues=settings.continue_final_message)
+        prompt = self.prompt(request, settings, raw=raw)
         suffix = tokenizer.encode_suffix(request.suffix)
         template = None
         if request.template:
@@ -78,6 +117,10 @@ class Encoder:
         if request.sample and not (settings.temperature or settings.measure == "random"):
             self._note(GREEDY)
         stops = request.stops + tokenizer.end_texts
+        thoughts = None if template else Thoughts.after(prompt, tokenizer, raw=raw)
+        tools = Tools.of(request, tokenizer, self.checkpoint.name)
+        if template and tools:
+            raise InputError("a template cannot go with tools")
         sequence = Sequence(
             request.id_or(index),
             prompt,
@@ -87,7 +130,9 @@ class Encoder:
             sample=request.sample,
             index=index,
             stops=stops,
-            constraint=Constraint.of(settings, tokenizer, stops),
+            constraint=Constraint.of(settings, tokenizer, stops, thoughts, tools),
+            thoughts=thoughts,
+            tools=tools,
         )
         sequence.check()
         return sequence

@@ -1,0 +1,179 @@
+"""The tools that a model is offered, and its calls of them, as its chat template writes those."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from jax_slowfast.checkpoint.tokenizer import AS_TEXT, Tokenizer
+from jax_slowfast.engine.request import Request, ToolCall
+from jax_slowfast.errors import InputError, Unsupported
+from jax_slowfast.io.text import parse_json
+
+
+@dataclass(frozen=True, eq=False)
+class CallFormat:
+    opening: str
+    closing: str
+    sign: str
+    """What else a chat template that writes this format has in it."""
+    parsing: Mapping[str, Any]
+    """The field of a response template, by which transformers reads one call."""
+    quote: str | None = None
+    """The token around a string, where keys are bare and nothing is escaped. None for JSON."""
+
+
+GEMMA_QUOTE = '<|"|>'
+GEMMA = CallFormat(
+    "<|tool_call>",
+    "<tool_call|>",
+    GEMMA_QUOTE,
+    {
+        "open_pattern": r"<\|tool_call>\s*call:(?P<name>[^\s{]+)\s*(?=\{)",
+        "content_args": {"string_delims": [[GEMMA_QUOTE, GEMMA_QUOTE]]},
+        "transform": {"function": {"name": "{name}", "arguments": "{content}"}},
+    },
+    GEMMA_QUOTE,
+)
+HERMES = CallFormat(
+    "<tool_call>",
+    "</tool_call>",
+    '"arguments',
+    {"open": "<tool_call>", "transform": {"function": "{content}"}},
+)
+"""Qwen's, and so Dream's and SDAR's."""
+BARE_KEY = r'[^\s{}\[\],:"<][^{}\[\],:"<]*'
+
+
+def call_format(tokenizer: Tokenizer, name: str, field: str) -> CallFormat:
+    """That of the model with this name, which is refused if it has none."""
+    template = tokenizer.template
+    for known in (GEMMA, HERMES):
+        markers = [known.opening, known.closing, known.quote] if known.quote else []
+        is_written = all(text in template for text in (known.opening, known.sign, "tools"))
+        if is_written and all(marker in tokenizer.added for marker in markers):
+            return known
+    has_others = re.search(r"\btool_calls\b", template)
+    cause = "writes calls in a format that cannot be read" if has_others else "has no tools"
+    raise Unsupported(f"{name} cannot call tools: its chat template {cause}", field)
+
+
+def with_arguments_read(message: Mapping[str, Any]) -> Mapping[str, Any]:
+    """OpenAI's API gives a call's arguments as JSON text, and templates take an object."""
+    calls = []
+    for call in message.get("tool_calls") or ():
+        arguments, name = call["function"].get("arguments") or {}, "a tool call's arguments"
+        arguments = parse_json(arguments, name) if isinstance(arguments, str) else arguments
+        if not isinstance(arguments, Mapping):
+            raise InputError(f"{name} must be a JSON object")
+        calls.append({**call, "function": {**call["function"], "arguments": arguments}})
+    return {**message, "tool_calls": calls} if calls else message
+
+
+@dataclass(frozen=True)
+class Tools:
+    """Those of one request."""
+
+    tokenizer: Tokenizer
+    format: CallFormat
+    offered: Sequence[Mapping[str, Any]]
+    """As the chat template takes them."""
+    required: Sequence[str]
+    """The names of which the answer must call one, if it must."""
+    parallel: bool
+
+    @classmethod
+    def of(cls, request: Request, tokenizer: Tokenizer, name: str) -> Tools | None:
+        if not request.tools or (choice := request.tool_choice) == "none":
+            return None
+        names = [tool["function"]["name"] for tool in request.tools]
+        required = names if choice == "required" else []
+        parallel = request.parallel_tool_calls is not False
+        if isinstance(choice, Mapping):
+            required, parallel = [choice["function"]["name"]], False
+        form = call_format(tokenizer, name, "tools")
+        return cls(tokenizer, form, request.tools, required, parallel)
+
+    @property
+    def markers(self) -> dict[int, str]:
+        """Those that are special tokens, which a text would otherwise lack."""
+        texts = self.format.opening, self.format.closing, self.format.quote
+        return {n: text for n, text in self.tokenizer.specials.items() if text in texts}
+
+    @property
+    def is_constrained(self) -> bool:
+        return any(self.schemas.values())
+
+    @property
+    def schemas(self) -> dict[str, Mapping[str, Any] | None]:
+        """For each tool that may be called, the schema that it is held to, if it is."""
+        return {
+            tool["name"]: {
+                **tool.get("parameters", {"additionalProperties": False}),
+                "type": "object",
+            }
+            if self.required or tool.get("strict")
+            else None
+            for tool in (tool["function"] for tool in self.offered)
+            if not self.required or tool["name"] in self.required
+        }
+
+    def split(self, text: str, *, partial: bool = False) -> tuple[str, list[ToolCall]]:
+        """An answer's own text, and its calls. One that is malformed or cut short stays text.
+
+        Both parts of a partial answer only grow as text is added.
+        """
+        opening, closing = self.format.opening, self.format.closing
+        content, calls = "", []
+        while (start := text.find(opening)) >= 0:
+            content, text = content + text[:start], text[start:]
+            # A string among the arguments may hold the closing marker too.
+            ends = [found.end() for found in re.finditer(re.escape(closing), text)]
+            parsed = ((end, call) for end in ends if (call := self._call(text[:end])))
+            end, call = next(parsed, (0, None))
+            if call:
+                content, calls = content.rstrip(), [*calls, call]
+            elif partial:
+                text = ""
+            else:
+                end = ends[0] if ends else len(text)
+                content += text[:end]
+            text = text[end:]
+        if partial:
+            begun = max(n for n in range(len(opening)) if text.endswith(opening[:n]))
+            text = text[: len(text) - begun]
+        content = (content + text).replace(AS_TEXT, "")
+        return content.rstrip() if calls or partial else content, calls[
+            : None if self.parallel else 1
+        ]
+
+    def _call(self, text: str) -> ToolCall | None:
+        form = self.format
+        text = text.removesuffix(form.closing)
+        if form.quote:  # transformers would not take a bare key such as max-age.
+            parts = text.split(form.quote)
+            parts[::2] = (
+                re.sub(rf"(?<=[{{,])\s*({BARE_KEY}?)\s*:", r'"\1":', p) for p in parts[::2]
+            )
+            text = form.quote.join(parts)
+        template = {
+            "start_anchor": form.closing,
+            "fields": {"call": {**form.parsing, "content": "json"}},
+        }
+        with suppress(ValueError, RecursionError):
+            parse = self.tokenizer.backend.parse_response
+            match parse(text, template, prefix="", tools=self.offered).get("call"):
+                case {"function": {"name": str(name)} as function}:
+                    # No NaN and no half of a surrogate pair, which JSON readers would refuse.
+                    written = json.dumps(
+                        function.get("arguments", {}), ensure_ascii=False, allow_nan=False
+                    )
+                    if isinstance(
+                        arguments := json.loads(written.replace(AS_TEXT, "").encode()), dict
+                    ):
+                        return ToolCall(name=name, arguments=arguments)
+        return None
