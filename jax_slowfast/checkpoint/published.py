@@ -3,12 +3,14 @@
 import logging
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
+from jax_slowfast.checkpoint.fused import fused_parts
 from jax_slowfast.checkpoint.source import Source
 from jax_slowfast.checkpoint.tensors import (
     Shape,
@@ -44,8 +46,13 @@ class PublishedTensors:
     """Opening reads the headers alone, and checks that the tensors make just these `shapes`."""
 
     def __init__(self, source: Source, shapes: Mapping[str, Shape], family: Family) -> None:
-        self.shapes, needed = shapes, published_shapes(shapes)
-        self._files = files = _find_tensors(source)
+        self.shapes, stored = shapes, _find_tensors(source)
+        self._files = files = {k: v for k, v in stored.items() if not k.startswith(family.skipped)}
+        endings = tuple(f".experts.{name}" for name in family.fused_experts)
+        is_fused = any(name.endswith(endings) for name in files)
+        self._fused = fused_parts(shapes, family) if is_fused else {}
+        needed = published_shapes({k: v for k, v in shapes.items() if k not in self._fused})
+        needed |= {part.tensor: part.shape for part in self._fused.values()}
         self._names = names = _match_names(files, {*needed, family.head_name})
         self._open: tuple[Path, Any] | None = None
         self._bytes_read = 0
@@ -57,9 +64,12 @@ class PublishedTensors:
         check_shapes({ours: found[name] for ours, name in names.items()}, needed)
 
     def read(self, name: str) -> np.ndarray:
-        if is_stack(name):
+        if part := self._fused.get(name):
+            tensor = self._slice(part.tensor)[:, part.rows.start : part.rows.stop]
+        elif is_stack(name):
             return np.stack([*map(self.read, members(name, self.shapes[name][0]))])
-        tensor = self._file_of(name).get_tensor(self._names[name])
+        else:
+            tensor = self._file_of(name).get_tensor(self._names[name])
         self._bytes_read += tensor.nbytes
         if self._bytes_read >= OPEN_BYTES:
             self._open = None
@@ -70,9 +80,14 @@ class PublishedTensors:
 
     def _sampled_rows(self) -> Iterator[np.ndarray]:
         for name, shape in sorted(self.shapes.items()):
+            if part := self._fused.get(name):
+                fused, (experts, rows) = self._slice(part.tensor), map(sampled_rows, shape[:2])
+                places = product(experts.tolist(), (part.rows.start + rows).tolist())
+                yield from (fused[expert : expert + 1, row : row + 1] for expert, row in places)
+                continue
             names = members(name, shape[0]) if is_stack(name) else [name]
             for member in (names[n] for n in sampled_rows(len(names))):
-                tensor = self._file_of(member).get_slice(self._names[member])
+                tensor = self._slice(member)
                 yield from (tensor[n : n + 1] for n in sampled_rows(tensor.get_shape()[0]).tolist())
 
     def _tie(self, head: str, embedding: str) -> None:
@@ -83,6 +98,9 @@ class PublishedTensors:
                 f"from {embedding}: if they were trained apart, turn the tying off there"
             )
         self._names.setdefault(embedding, self._names.pop(head))
+
+    def _slice(self, name: str) -> Any:
+        return self._file_of(name).get_slice(self._names[name])
 
     def _file_of(self, name: str) -> Any:
         path, opened = self._files[self._names[name]], self._open

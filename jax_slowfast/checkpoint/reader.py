@@ -4,10 +4,11 @@ import copy
 import hashlib
 import json
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from jax_slowfast.checkpoint.adapters.config import Adapter
 from jax_slowfast.checkpoint.adapters.merging import Changes, MergedTensors
@@ -26,9 +27,9 @@ from jax_slowfast.checkpoint.tokenizer import (
     read_template,
 )
 from jax_slowfast.config.presets import load_settings
+from jax_slowfast.config.settings import Settings
 from jax_slowfast.errors import InputError
 from jax_slowfast.io.text import read_json_object
-from jax_slowfast.models.causality import Causality
 from jax_slowfast.models.families import (
     VARIANT_KEY,
     check_variant,
@@ -82,9 +83,9 @@ class Checkpoint:
         self.quantize = quantize or self._stored_quantize
         description = self.family.describe(self.config)
         lengths = {"block_length": description.block_length} if description.block_length else {}
-        self.defaults = {**self.family.defaults, **lengths}
+        self.defaults = {**self.family.defaults, **self._published_settings(), **lengths}
         """Its authors' settings."""
-        by_token = self.family.causality is Causality.TOKENS
+        by_token = self.family.causality and self.family.causality.by_token
         architecture = replace(
             description.architecture,
             int8=self.quantize is not None,
@@ -157,7 +158,7 @@ class Checkpoint:
 
     @cached_property
     def generation_config(self) -> Path | None:
-        """The adapter's, or else the base's. Only its end tokens are read."""
+        """The adapter's, or else the base's. Most families read only its end tokens."""
         for source in reversed(self._sources):
             if source.holds(GENERATION_CONFIG):
                 return source.folder / GENERATION_CONFIG
@@ -187,6 +188,7 @@ class Checkpoint:
 
     @cached_property
     def conventions(self) -> Conventions:
+        sizes = self.description.architecture
         return Conventions(
             mask_id=self.tokenizer.mask_id,
             end_ids=self.tokenizer.end_ids,
@@ -197,7 +199,8 @@ class Checkpoint:
             strict_threshold=self.family.strict_threshold,
             defaults=self.defaults,
             preset={} if "sampler" in self.defaults else load_settings("default").given,
-            vocab_size=self.description.architecture.vocab_size,
+            vocab_size=sizes.vocab_size,
+            signal_width=sizes.width if sizes.self_conditioning else 0,
             tokens_for=self.tokenizer.tokens_for,
         )
 
@@ -217,7 +220,17 @@ class Checkpoint:
 
     @property
     def _float_shapes(self) -> dict[str, Shape]:
-        return {k: shape for k, (shape, _) in self.placements.items() if not k.endswith(SCALE)}
+        scales = {name + SCALE for name in self.placements}
+        return {name: shape for name, (shape, _) in self.placements.items() if name not in scales}
+
+    def _published_settings(self) -> Mapping[str, Any]:
+        if not ((read := self.family.published_settings) and (path := self.generation_config)):
+            return {}
+        settings = read(ConfigFile(read_json_object(path), path.name))
+        try:
+            return Settings(**settings).given
+        except InputError as error:
+            raise InputError(f"{path} has a value that cannot be used: {error}") from None
 
     def _choose_family(self, asked: str | None) -> tuple[Family, str | None]:
         """The config notes an unusual variant, so that fingerprints hold it."""

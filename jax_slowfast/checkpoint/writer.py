@@ -13,10 +13,11 @@ import numpy as np
 from tqdm import tqdm
 
 from jax_slowfast.checkpoint.export import copy_code, write_json, write_shards
+from jax_slowfast.checkpoint.fused import as_published, fused_parts
 from jax_slowfast.checkpoint.manifest import MANIFEST, Manifest
 from jax_slowfast.checkpoint.network import restored
 from jax_slowfast.checkpoint.reader import GENERATION_CONFIG, Checkpoint
-from jax_slowfast.checkpoint.tensors import ROUTER_BIAS, some, unstacked
+from jax_slowfast.checkpoint.tensors import ROUTER_BIAS, some
 from jax_slowfast.errors import InputError
 from jax_slowfast.io import gcs
 from jax_slowfast.io.locks import lock_beside, locked
@@ -141,8 +142,8 @@ def _write(checkpoint: Checkpoint, folder: Path, dtype: str | None, published: b
 
         if published:
             copy_code(checkpoint.source, folder)
-            names = checkpoint.placements
-            write_shards(folder, (pair for name in names for pair in unstacked(name, read(name))))
+            fused = fused_parts(checkpoint.tensors.shapes, checkpoint.family)
+            write_shards(folder, as_published(checkpoint.placements, read, fused))
             return
         # Orbax is slow to import.
         from jax_slowfast.checkpoint.converted import write_tensors

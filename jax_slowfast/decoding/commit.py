@@ -27,7 +27,7 @@ def begin(recipe: Recipe, canvas: Canvas, key: UInt32[Array, " 2"]) -> State:
     per_step = jnp.zeros(recipe.most_steps, jnp.int32)
     nowhere = jnp.zeros(canvas.gen_length, bool)
     given = nowhere if canvas.given is None else canvas.given[canvas.context_width :]
-    response = jnp.where(given, canvas.response, recipe.decoder.noise(recipe, key, 0))
+    response = jnp.where(given, canvas.response, recipe.predictor.mask_id)
     sequence = State(
         canvas=canvas.with_response(response),
         status=status.astype(jnp.int32),
@@ -74,19 +74,20 @@ def commit(
 ) -> State:
     """Writes a pass's changes, notes what it cost, and sees whether the sequence has ended."""
     decoder, sampler, step = recipe.decoder, recipe.sampler, sequence.steps
+    predictions = decoder.outcome(sequence, block, predictions)
     block = block.replace(predicted=jnp.where(targets.candidates, predictions.tokens, -1))
     changes = decoder.changes(recipe, sequence, block, targets.candidates, predictions)
     broken = jnp.isnan(predictions.confidence).any() | recipe.policy.is_stuck(targets.candidates)
     commits = changes.commit & ~broken
     edits = changes.edit & ~broken
     remasks = changes.remask & ~broken
-    finished = recipe.policy.finished(sequence, block, changes) & ~broken
+    finished = decoder.finished(recipe, sequence, block, changes) & ~broken
 
     def written(new: ArrayLike, blank: ArrayLike, old: Array) -> Array:
         return jnp.where(commits, new, jnp.where(remasks, blank, old))
 
     edited = jnp.where(edits, predictions.tokens, sequence.response)
-    response = written(predictions.tokens, decoder.noise(recipe, sequence.keys, step + 1), edited)
+    response = written(predictions.tokens, recipe.predictor.mask_id, edited)
     entry = predictions, changes.phase
     after = sequence.replace(
         canvas=sequence.canvas.with_response(response),

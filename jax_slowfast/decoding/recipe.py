@@ -92,7 +92,8 @@ class Recipe(PyTree):
     def most_steps(self) -> int:
         extra = self.sampler.extra_steps if isinstance(self.sampler, RevisingSampler) else 0
         rewrite = self.gen_length if self.bitmask_words else 0
-        return self.gen_length + Values(int, 0, LONGEST).check("extra_steps", extra) + rewrite
+        plain = self.decoder.most_steps(self.gen_length, self.block_length)
+        return plain + Values(int, 0, LONGEST).check("extra_steps", extra) + rewrite
 
     @property
     def policy(self) -> AnyPolicy:
@@ -108,7 +109,9 @@ class Recipe(PyTree):
         if self.drafts and (reason := why_no_drafts(self.sampler)):
             raise InputError(f"speculate cannot go with {type(self.sampler).__name__}: {reason}")
         if isinstance(self.decoder, SamplerSettings) and type(self.sampler) is not Sampler:
-            raise InputError("a recipe that decodes left to right takes no sampler of your own")
+            raise InputError(
+                "a recipe that decodes left to right, or from noise, takes no sampler of your own"
+            )
 
     def vmap(self, function: Callable[..., Output]) -> Callable[..., Output]:
         """Maps `function(recipe, ...)` over a batch, giving each sequence its own numbers."""

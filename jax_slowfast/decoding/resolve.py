@@ -14,6 +14,7 @@ from jax_slowfast.config.settings import CONSTRAINTS, CommonSettings, Settings
 from jax_slowfast.decoding.decoders.base import Decoder
 from jax_slowfast.decoding.decoders.bidirectional import Bidirectional
 from jax_slowfast.decoding.decoders.by_block import ByBlock
+from jax_slowfast.decoding.decoders.by_canvas import Renoising
 from jax_slowfast.decoding.decoders.by_token import Autoregressive, ByToken, SelfSpeculative
 from jax_slowfast.errors import InputError, Unsupported
 from jax_slowfast.models.causality import Causality
@@ -52,7 +53,7 @@ class Resolved(CommonSettings):
     def decoder(self) -> Decoder:
         causality, shifted = self.conventions.causality, self.conventions.shifted
         if isinstance(sampler := self.rules["sampler"], Decoder):
-            return sampler
+            return sampler.of_model(self.conventions)
         if causality is None:
             return Bidirectional(shifted=shifted)
         return ByToken() if causality is Causality.TOKENS else ByBlock(causality=causality)
@@ -199,9 +200,11 @@ def _conflicts(settings: Resolved) -> Iterator[str]:
 def _unsupported(settings: Resolved) -> Iterator[tuple[str, str]]:
     """Each setting that this model, or its way of decoding, cannot follow, and why."""
     conventions, decoder = settings.conventions, settings.decoder
+    if isinstance(decoder, Renoising) != (conventions.causality is Causality.CANVASES):
+        yield "sampler", "DiffusionGemma has no masks, and it alone takes sampler renoising"
     if isinstance(decoder, ByToken) and conventions.causality is not Causality.TOKENS:
         yield "sampler", "it needs a model that is causal by token, such as Nemotron or Llama"
-    if not (conventions.has_mask or isinstance(decoder, Autoregressive)):
+    if not (conventions.has_mask or isinstance(decoder, Autoregressive | Renoising)):
         yield "sampler", "this model has no mask token, so its only sampler is autoregressive"
     if isinstance(decoder, Bidirectional):
         if settings.cache == EXACT:
@@ -218,6 +221,10 @@ def _unsupported(settings: Resolved) -> Iterator[tuple[str, str]]:
         yield "cfg_scale", "a causal model was never trained on a masked prompt"
     if not 0 < (settings.block_length or 0) <= LONGEST_BLOCK:
         yield "block_length", f"a causal model needs a block_length of at most {LONGEST_BLOCK}"
+    if isinstance(decoder, Renoising):
+        refused = "confidence", "defer_repeats", "speculate", *CONSTRAINTS
+        for name in filter(settings.values.get, refused):
+            yield name, "it needs masks, and this model draws its whole block anew in each step"
     if isinstance(decoder, Autoregressive | SelfSpeculative):
         for name in filter(settings.values.get, ("confidence", "defer_repeats", "speculate")):
             yield name, f"sampler {settings.sampler} takes every token in order"

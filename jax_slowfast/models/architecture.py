@@ -1,7 +1,7 @@
 """The sizes and switches that tell one transformer from another."""
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, replace
+from typing import Literal, Self
 
 from jax_slowfast.errors import InputError
 
@@ -31,6 +31,13 @@ class Yarn:
     """A query is multiplied by 1 + this · ln(1 + ⌊position / `original_context`⌋)."""
 
 
+@dataclass(frozen=True)
+class Proportional:
+    """Gemma's partial RoPE: it pairs the channels of the whole head, and turns only the fastest."""
+
+    share: float
+
+
 @dataclass(frozen=True, kw_only=True)
 class Experts:
     """A mixture of experts, and how its router chooses among them."""
@@ -48,6 +55,8 @@ class Experts:
     renormalised: bool = False
     """The chosen experts' weights add up to `scale`."""
     scale: float = 1
+    normed: bool = False
+    """As in Gemma, each part has norms of its own, and each expert a factor on its weight."""
 
     def __post_init__(self) -> None:
         size, rest = divmod(self.count, self.groups)
@@ -67,11 +76,16 @@ class LayerSpec:
     rope_theta: float
     window: int | None = None
     """The farthest distance that a query sees, inclusive. None sees everything."""
-    rope_scaling: RopeScaling | Yarn | None = None
+    rope_scaling: RopeScaling | Yarn | Proportional | None = None
     rotary_size: int | None = None
     """How many of a head's channels rotate. None means all."""
     routed: bool = False
     """Whether its MLP is the mixture of experts."""
+    head_dim: int | None = None
+    kv_heads: int | None = None
+    """These two replace the architecture's."""
+    keys_as_values: bool = False
+    """The keys' projection gives the values too."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,10 +102,21 @@ class Architecture:
     head_dim: int | None = None
     """The head size, where the config gives one. None means `width // heads`."""
     norm: Literal["rms", "layer"] = "rms"
-    activation: Literal["silu", "gelu"] = "silu"
+    activation: Literal["silu", "gelu", "gelu_tanh"] = "silu"
     qkv_bias: bool = False
     qk_norm: bool = False
     """Norms each head's queries and keys, before RoPE."""
+    value_norm: bool = False
+    """Norms each head's values, with no weight."""
+    scaled_scores: bool = True
+    """Whether attention's scores are divided by the root of the head size."""
+    attention_out_norm: bool = False
+    scaled_embedding: bool = False
+    """Multiplies the embeddings by the root of the width."""
+    logit_cap: float | None = None
+    self_conditioning: bool = False
+    """A denoising pass reads the last step's predictions, and scales each layer's output by
+    another number than a causal pass does."""
     rope_in_float32: bool = True
     tied_head: bool = False
     embedding_norm: bool = False
@@ -122,6 +147,11 @@ class Architecture:
     @property
     def query_width(self) -> int:
         return self.heads * self.head_size
+
+    def of_layer(self, spec: LayerSpec) -> Self:
+        """With that layer's own heads."""
+        kv_heads, head_dim = spec.kv_heads or self.kv_heads, spec.head_dim or self.head_dim
+        return replace(self, kv_heads=kv_heads, head_dim=head_dim)
 
     def active_units(self, spec: LayerSpec) -> int:
         """How many MLP units a token goes through in such a layer."""

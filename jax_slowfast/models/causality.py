@@ -20,6 +20,12 @@ class Causality(Enum):
     """By blocks that count from the response's first position, as in bd3lm."""
     TOKENS = auto()
     """Token by token, where position i predicts token i + 1, as in Nemotron and Llama."""
+    CANVASES = auto()
+    """Token by token, where only a block of noise is predicted, as in DiffusionGemma."""
+
+    @property
+    def by_token(self) -> bool:
+        return self in (Causality.TOKENS, Causality.CANVASES)
 
     @property
     def fills_whole_blocks(self) -> bool:
@@ -33,6 +39,6 @@ class Causality(Enum):
 
     def limit(self, offset: Whole, prompt_length: Any, block_length: int) -> Whole:
         """A finished position sees the offsets below this."""
-        if self is Causality.TOKENS:
+        if self.by_token:
             return offset + 1
         return self.block_start(offset, prompt_length, block_length) + block_length

@@ -40,7 +40,7 @@ class Conventions:
     """How a model expects to be sampled."""
 
     mask_id: int
-    """An autoregressive model has no mask, and this is then one past its vocabulary."""
+    """One past the vocabulary, for an autoregressive model and for DiffusionGemma."""
     end_ids: tuple[int, ...] = ()
     shifted: bool = False
     """Position i is predicted by the output at i - 1, as in Dream."""
@@ -59,6 +59,8 @@ class Conventions:
     """The tokens that a ban on some text rules out."""
     preset: Mapping[str, Any] = field(default_factory=dict, hash=False)
     """What runs where neither a config nor a sampler is named."""
+    signal_width: int = 0
+    """Of the signal for self-conditioning, if the model takes one."""
     has_layers: bool = True
     """False for a plain function, which can take no cache."""
 

@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float
 from jax_slowfast.models.architecture import Architecture
 from jax_slowfast.models.hardware import Hardware
 from jax_slowfast.models.kernels.experts import Routes, mix
-from jax_slowfast.models.modules import Linear, Mlp
+from jax_slowfast.models.modules import Linear, Mlp, Norm
 from jax_slowfast.models.products import precision_for
 
 
@@ -29,12 +29,17 @@ class Mixture(nnx.Module):
         self, h: Float[Array, "*T D"], real: Bool[Array, "*T"] | None = None
     ) -> Float[Array, "*T D"]:
         """A token that is not `real` goes to no expert, and so costs nothing there."""
-        tokens = h.reshape(-1, h.shape[-1])
-        chosen, weights = self.route(tokens)
+        mixed = self._mix(h, self.route(h.reshape(-1, h.shape[-1])), real)
+        return mixed if self.shared is None else mixed + self.shared(h)
+
+    def _mix(
+        self, h: Float[Array, "*T D"], routes: Routes, real: Bool[Array, "*T"] | None
+    ) -> Float[Array, "*T D"]:
+        chosen, weights = routes
         if real is not None:
             chosen = jnp.where(real.reshape(-1, 1), chosen, self.sizes.count)
-        mixed = mix(self.hardware, self.experts, tokens, Routes(chosen, weights)).reshape(h.shape)
-        return mixed if self.shared is None else mixed + self.shared(h)
+        tokens = h.reshape(-1, h.shape[-1])
+        return mix(self.hardware, self.experts, tokens, Routes(chosen, weights)).reshape(h.shape)
 
     @jax.named_scope("router")
     def route(self, h: Float[Array, "T D"]) -> Routes:
@@ -55,3 +60,25 @@ class Mixture(nnx.Module):
         if sizes.renormalised:
             weights /= weights.sum(1, keepdims=True) + 1e-20
         return Routes(chosen, weights * sizes.scale)
+
+
+class NormedMixture(Mixture):
+    """Gemma's, whose router, experts and shared MLP each norm the residual for themselves."""
+
+    def __init__(self, architecture: Architecture, rngs: nnx.Rngs, hardware: Hardware) -> None:
+        super().__init__(architecture, rngs, hardware)
+        self.router_norm = Norm(architecture)
+        self.expert_factors = nnx.Param(jnp.ones(self.sizes.count))
+        self.experts_norm, self.experts_out_norm = Norm(architecture), Norm(architecture)
+        self.shared_norm, self.shared_out_norm = Norm(architecture), Norm(architecture)
+        self.out_norm = Norm(architecture)
+
+    def __call__(
+        self, h: Float[Array, "*T D"], real: Bool[Array, "*T"] | None = None
+    ) -> Float[Array, "*T D"]:
+        assert self.shared
+        width = h.shape[-1]
+        chosen, weights = self.route(self.router_norm(h).reshape(-1, width) * width**-0.5)
+        routes = Routes(chosen, weights * self.expert_factors[...].astype(jnp.float32)[chosen])
+        mixed = self.experts_out_norm(self._mix(self.experts_norm(h), routes, real))
+        return self.out_norm(self.shared_out_norm(self.shared(self.shared_norm(h))) + mixed)

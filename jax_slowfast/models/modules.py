@@ -18,6 +18,7 @@ from jax_slowfast.models.products import project
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "silu": jax.nn.silu,
     "gelu": partial(jax.nn.gelu, approximate=False),
+    "gelu_tanh": partial(jax.nn.gelu, approximate=True),
 }
 
 
@@ -52,8 +53,10 @@ class Linear(nnx.Module):
 class Norm(nnx.Module):
     """RMS or layer norm in float32, cast back before the weight, as the original models do."""
 
-    def __init__(self, architecture: Architecture, size: int | None = None) -> None:
-        self.weight = nnx.Param(jnp.ones(size or architecture.width))
+    def __init__(
+        self, architecture: Architecture, size: int | None = None, *, bare: bool = False
+    ) -> None:
+        self.weight = None if bare else nnx.Param(jnp.ones(size or architecture.width))
         self.eps = architecture.norm_eps
         self.centred = architecture.norm == "layer"
 
@@ -62,7 +65,8 @@ class Norm(nnx.Module):
         if self.centred:
             y -= y.mean(-1, keepdims=True)
         y *= jax.lax.rsqrt(jnp.square(y).mean(-1, keepdims=True) + self.eps)
-        return y.astype(x.dtype) * _for_each_token(self.weight, y)
+        y = y.astype(x.dtype)
+        return y if self.weight is None else y * _for_each_token(self.weight, y)
 
 
 class Mlp(nnx.Module):

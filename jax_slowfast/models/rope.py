@@ -1,4 +1,4 @@
-"""Rotary position embeddings (RoPE), and the two ways of scaling them for a longer context."""
+"""Rotary position embeddings (RoPE), and the ways of scaling them for a longer context."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from jax_slowfast.models.architecture import LayerSpec, RopeScaling, Yarn
+from jax_slowfast.models.architecture import LayerSpec, Proportional, RopeScaling, Yarn
 
 
 class Rotation(NamedTuple):
@@ -57,4 +57,6 @@ def _frequencies(spec: LayerSpec, size: int) -> Float[np.ndarray, " R/2"]:
             )
             ramp = max(math.floor(fast), 0), min(math.ceil(slow), size - 1)
             frequencies *= np.interp(np.arange(size // 2), np.add(ramp, (0, 1e-9)), (1, 1 / factor))
+        case Proportional(share):
+            frequencies[int(share * size / 2) :] = 0
     return frequencies

@@ -68,13 +68,17 @@ def indivisible_sizes(architecture: Architecture, shards: int) -> list[str]:
     """The model's sizes that `shards` devices cannot share evenly."""
     sizes = {
         "heads": architecture.heads,
-        "key heads": architecture.kv_heads,
         "MLP units": architecture.mlp_width,
         "vocabulary tokens": architecture.vocab_size,
     }
     if experts := architecture.experts:
         sizes |= {"experts": experts.count, "shared units": experts.shared_width}
-    return [f"{size} {name}" for name, size in sizes.items() if size % shards]
+    found = [f"{size} {name}" for name, size in sizes.items() if size % shards]
+    # Several devices may share a key head.
+    key_heads = sorted({architecture.of_layer(spec).kv_heads for spec in architecture.layers})
+    return found + [
+        f"{count} key heads" for count in key_heads if count % shards and shards % count
+    ]
 
 
 def sharded(tree: Tree, mesh: Mesh) -> Tree:

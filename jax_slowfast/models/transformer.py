@@ -16,9 +16,9 @@ from jax_slowfast.errors import InputError
 from jax_slowfast.models.architecture import Architecture, LayerSpec
 from jax_slowfast.models.hardware import Hardware
 from jax_slowfast.models.kernels.padded import Keys, attend, attention_weights
-from jax_slowfast.models.mixture import Mixture
-from jax_slowfast.models.modules import ACTIVATIONS, Linear, Norm, gated
-from jax_slowfast.models.products import project
+from jax_slowfast.models.mixture import Mixture, NormedMixture
+from jax_slowfast.models.modules import ACTIVATIONS, Linear, Mlp, Norm, gated
+from jax_slowfast.models.products import precision_for, project
 from jax_slowfast.models.rope import Rotation
 from jax_slowfast.models.tiles import Tile, for_tiles, indices_of, round_up
 
@@ -37,6 +37,7 @@ class Layer(nnx.Module):
         *,
         input_is_normed: bool,
     ) -> None:
+        architecture = architecture.of_layer(spec)
         width, mlp_width, bias = architecture.width, architecture.mlp_width, architecture.qkv_bias
         kv_width = architecture.kv_heads * architecture.head_size
         head_norm = partial(Norm, architecture, architecture.head_size)
@@ -49,18 +50,31 @@ class Layer(nnx.Module):
         self.attention_norm = None if input_is_normed else Norm(architecture)
         self.query = linear(width, architecture.query_width, bias=bias)
         self.key = linear(width, kv_width, bias=bias)
-        self.value = linear(width, kv_width, bias=bias)
+        self.value = None if spec.keys_as_values else linear(width, kv_width, bias=bias)
         self.query_norm = head_norm() if architecture.qk_norm else None
         self.key_norm = head_norm() if architecture.qk_norm else None
+        self.value_norm = head_norm(bare=True) if architecture.value_norm else None
         self.out = linear(architecture.query_width, width)
-        self.mlp_norm = Norm(architecture)
+        self.out_norm = Norm(architecture) if architecture.attention_out_norm else None
+        norms_itself = spec.routed and architecture.experts and architecture.experts.normed
+        self.mlp_norm = None if norms_itself else Norm(architecture)
+        if architecture.self_conditioning:
+            self.causal_scalar = nnx.Param(jnp.ones(1))
+            self.denoising_scalar = nnx.Param(jnp.ones(1))
         if spec.routed:
-            self.mixture = Mixture(architecture, rngs, hardware)
+            self.mixture = (NormedMixture if norms_itself else Mixture)(
+                architecture, rngs, hardware
+            )
         else:
             self.activation = architecture.activation
             self.gate = linear(width, mlp_width)
             self.up = linear(width, mlp_width)
             self.down = linear(mlp_width, width)
+
+    @property
+    def kv_width(self) -> int:
+        """Of its keys or its values. Devices that outnumber the key heads each get a copy."""
+        return max(self.architecture.kv_heads, self.hardware.shards) * self.architecture.head_size
 
     def scan(self, visit: Callable[[Layer, ArrayLike, Carry], Carry], carry: Carry) -> Carry:
         """Passes `carry` through each layer of the stack, with its index there."""
@@ -74,19 +88,24 @@ class Layer(nnx.Module):
 
     def normed(self, x: Float[Array, "*T D"]) -> Float[Array, "*T D"]:
         """The input to `queries`, `keys` and `values`."""
-        return x if self.attention_norm is None else self.attention_norm(x)
+        return _through(self.attention_norm, x)
 
     def rotation(self, positions: Int[Array, "*T"]) -> Rotation:
         return Rotation.at(positions, self.spec, self.architecture.head_size)
 
     def queries(self, h: Float[Array, "*T D"], rotation: Rotation) -> Float[Array, "*T H*E"]:
-        return rotation.scale(self._rotated(self.query(h), self.query_norm, rotation))
+        queries = rotation.scale(self._rotated(self.query(h), self.query_norm, rotation))
+        sizes = self.architecture  # The kernels always scale the scores.
+        return queries if sizes.scaled_scores else queries * sizes.head_size**0.5
 
     def keys(self, h: Float[Array, "*T D"], rotation: Rotation) -> Float[Array, "*T K*E"]:
-        return self._rotated(self.key(h), self.key_norm, rotation)
+        return self._copied(self._rotated(self.key(h), self.key_norm, rotation))
 
     def values(self, h: Float[Array, "*T D"]) -> Float[Array, "*T K*E"]:
-        return self.value(h)
+        values = (self.value or self.key)(h)
+        if self.value_norm is not None:
+            values = self.value_norm(self._split(values)).reshape(values.shape)
+        return self._copied(values)
 
     @jax.named_scope("mlp")
     def finish(
@@ -94,11 +113,16 @@ class Layer(nnx.Module):
         x: Float[Array, "*T D"],
         attended: Float[Array, "*T H*E"],
         real: Bool[Array, "*T"] | None = None,
+        denoising: Bool[Array, "*T"] | None = None,
     ) -> Float[Array, "*T D"]:
         """The layer's output, from its input and what attention gave."""
-        x += self.out(attended)
-        h = self.mlp_norm(x)
-        return x + (self.mixture(h, real) if self.spec.routed else gated(self, h))
+        x += _through(self.out_norm, self.out(attended))
+        h = _through(self.mlp_norm, x)
+        x += self.mixture(h, real) if self.spec.routed else gated(self, h)
+        if not self.architecture.self_conditioning:
+            return x
+        denoising = jnp.zeros(x.shape[:-1], bool) if denoising is None else denoising
+        return x * jnp.where(denoising, self.denoising_scalar[0], self.causal_scalar[0])[..., None]
 
     @jax.jit  # So that Python traces one layer and not all of them.
     def __call__(
@@ -160,8 +184,29 @@ class Layer(nnx.Module):
         self, x: Float[Array, "*T H*E"], norm: Norm | None, rotation: Rotation
     ) -> Float[Array, "*T H*E"]:
         dtype = jnp.float32 if self.architecture.rope_in_float32 else x.dtype
-        heads = self._split(x) if norm is None else norm(self._split(x))
-        return rotation.rotate(heads, dtype).reshape(x.shape)
+        return rotation.rotate(_through(norm, self._split(x)), dtype).reshape(x.shape)
+
+    def _copied(self, x: Float[Array, "*T K*E"]) -> Float[Array, "*T kv_width"]:
+        if (copies := self.kv_width // x.shape[-1]) == 1:
+            return x
+        return self._split(x).repeat(copies, -2).reshape(*x.shape[:-1], -1)
+
+
+def _through(norm: Norm | None, x: Float[Array, "*T D"]) -> Float[Array, "*T D"]:
+    return x if norm is None else norm(x)
+
+
+class SelfConditioning(nnx.Module):
+    """Adds to each noisy token's embedding what the last step predicted for its position."""
+
+    def __init__(self, architecture: Architecture, rngs: nnx.Rngs) -> None:
+        self.norm, self.out_norm = Norm(architecture), Norm(architecture, bare=True)
+        self.mlp = Mlp(architecture, architecture.mlp_width, rngs)
+
+    def __call__(
+        self, x: Float[Array, "*T D"], signal: Float[Array, "*T D"]
+    ) -> Float[Array, "*T D"]:
+        return self.out_norm(x + self.mlp(self.norm(signal)))
 
 
 class HeadTransform(nnx.Module):
@@ -198,11 +243,24 @@ class Transformer(nnx.Module):
         self.final_norm = Norm(architecture)
         self.transform = HeadTransform(architecture, rngs) if architecture.head_transform else None
         self.head = None if architecture.tied_head else Linear(width, vocab_size, rngs)
+        conditioned = architecture.self_conditioning
+        self.conditioning = SelfConditioning(architecture, rngs) if conditioned else None
 
     def embed(self, tokens: Int[Array, "*T"]) -> Float[Array, "*T D"]:
         # A token past the vocabulary gives NaN, and not the last embedding.
         x = jnp.take(self.embedding[...], tokens, axis=0, mode="fill")
-        return x if self.embedding_norm is None else self.embedding_norm(x)
+        return _through(self.embedding_norm, self._scaled(x))
+
+    def mean_embedding(self, probabilities: Float[Array, "W V"]) -> Float[Array, "W D"]:
+        """The signal for self-conditioning."""
+        table = self.embedding[...]
+        mean = jnp.matmul(
+            probabilities.astype(table.dtype), table, precision=precision_for(table.dtype)
+        )
+        return self._scaled(mean)
+
+    def _scaled(self, x: Float[Array, "*T D"]) -> Float[Array, "*T D"]:
+        return x * self.architecture.width**0.5 if self.architecture.scaled_embedding else x
 
     def features(
         self,
@@ -244,6 +302,8 @@ class Transformer(nnx.Module):
     def logits(self, features: Float[Array, "*T D"]) -> Float[Array, "*T V"]:
         x = self.final_norm(features)
         weight = (self.embedding if self.head is None else self.head.weight)[...]
+        if cap := self.architecture.logit_cap:
+            return cap * jnp.tanh(project(x, weight).astype(jnp.float32) / cap)
         if self.transform is None:
             return project(x, weight)
         x = ACTIVATIONS[self.architecture.activation](self.transform.dense(x))

@@ -72,6 +72,8 @@ class Block(PyTree):
     """For `select` and `revise`: this step's token for each candidate, and -1 elsewhere."""
     history: Any = None
     """For `select` and `revise`: each position's history after this step, along a first axis."""
+    feedback: Any = None
+    """What the decoder asked the head for, at each of the block's `length` positions."""
 
     @property
     def untouched(self) -> Bool[Array, ""]:

@@ -6,15 +6,28 @@ largest. Under another measure of confidence, −ln(confidence) takes the entrop
 
 from __future__ import annotations
 
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from jax_slowfast.config.registry import Context, register, setting
 from jax_slowfast.config.values import NON_NEGATIVE
 from jax_slowfast.pytrees import static
 from jax_slowfast.samplers.base import Block, Distribution, Sampler, ranks
+
+
+def bound_setting() -> Any:
+    """γ, in nats."""
+    help = "entropy that a step's commits may add up to, without the largest"
+    return setting(0.1, NON_NEGATIVE, help, name="entropy_bound")
+
+
+def within_bound(scores: Float[Array, " L"], bound: ArrayLike) -> Bool[Array, " L"]:
+    rank = ranks(scores)
+    spent = jnp.where(rank[None, :] < rank[:, None], -scores[None, :], 0).sum(1)
+    return spent <= bound
 
 
 @register("entropy")
@@ -24,12 +37,7 @@ class EntropyBounded(Sampler):
     scores_at_random: ClassVar[bool] = False
     default_confidence: ClassVar[str] = "entropy"
 
-    bound: float = setting(  # γ, in nats
-        0.1,
-        NON_NEGATIVE,
-        "entropy that a step's commits may add up to, without the largest",
-        name="entropy_bound",
-    )
+    bound: float = bound_setting()
     by_entropy: bool = static(default=True)
 
     def build(self, context: Context) -> Self:
@@ -43,9 +51,4 @@ class EntropyBounded(Sampler):
     def select(
         self, memory: tuple[()], block: Block, scores: Float[Array, " G"]
     ) -> tuple[Bool[Array, " G"], tuple[()]]:
-        return block.apply(self._within_bound, scores), memory
-
-    def _within_bound(self, scores: Float[Array, " L"]) -> Bool[Array, " L"]:
-        rank = ranks(scores)
-        spent = jnp.where(rank[None, :] < rank[:, None], -scores[None, :], 0).sum(1)
-        return spent <= self.bound
+        return block.apply(within_bound, scores, self.bound), memory

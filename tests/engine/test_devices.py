@@ -161,7 +161,7 @@ def test_the_kv_cache_is_sharded_and_never_gathered():
 @pytest.mark.parametrize(
     ("mesh", "cause"),
     [
-        ("model=8", "model=8 does not divide the model's 28 heads, 4 key heads"),
+        ("model=8", "model=8 does not divide the model's 28 heads"),
         ("data=4,model=2", "8 devices on this host, which has 4"),
         ("data=0", "must look like"),
         ("data=2,data=2", "must look like"),

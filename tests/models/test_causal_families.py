@@ -144,7 +144,6 @@ YARN = json.loads((REFERENCE / "nemotron-tiny/config.json").read_text())["rope_p
         ("llada2-tiny", {"partial_rotary_factor": 0.1}, "would rotate 3 of 32"),
         ("sdar-tiny", {"model_type": "sdar_moe"}, "SDAR's mixture of experts"),
         ("sdar-tiny", {"model_type": "Fast_dLLM_Qwen"}, "Fast-dLLM v2"),
-        ("sdar-tiny", {"model_type": "diffusion_gemma", "num_experts": 8}, "DiffusionGemma"),
         ("sdar-tiny", {"model_type": "qwen3_moe"}, r"mixture of experts \(qwen3_moe\)"),
         ("sdar-tiny", {"model_type": "gpt2"}, "'gpt2' is not supported"),
         ("nemotron-tiny", {"rope_parameters": YARN | {"mscale": 2}}, "mscale"),

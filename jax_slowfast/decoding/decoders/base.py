@@ -7,23 +7,27 @@ response's start. Only `plan` has no default.
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import jax.numpy as jnp
-from jax.typing import ArrayLike
-from jaxtyping import Array, Bool, Int, UInt32
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from jax_slowfast.decoding.canvas import Canvas
 from jax_slowfast.decoding.forward.plan import Plan
+from jax_slowfast.decoding.head.logits import Predictor
 from jax_slowfast.decoding.policies import Changes
 from jax_slowfast.decoding.state import Predictions, State
 from jax_slowfast.errors import InputError
 from jax_slowfast.models.causality import Causality
+from jax_slowfast.models.interface import Conventions, MaskPredictor
 from jax_slowfast.pytrees import PyTree, static
-from jax_slowfast.samplers.base import Block, Targets
+from jax_slowfast.samplers.base import Block, Distribution, Targets
 
 if TYPE_CHECKING:
     from jax_slowfast.decoding.recipe import Recipe
+
+NARROW_TOKENS = 64
+"""The most tokens that a typical cached step recomputes for each sequence."""
 
 
 class Decoder(PyTree):
@@ -33,9 +37,20 @@ class Decoder(PyTree):
 
     # On the host: shapes and checks.
 
+    def of_model(self, conventions: Conventions) -> Self:
+        """For a decoder that is named as a sampler, and so was made from settings alone."""
+        return self
+
     def overhang(self, gen_length: int, block_length: int) -> int:
         """The room that the canvas needs after the response."""
         return 0
+
+    def typical_tokens(self, block_length: int, sequences: int) -> int:
+        """In the pass of most steps, which is then compiled in just that size."""
+        return sequences * min(block_length, NARROW_TOKENS)
+
+    def most_steps(self, gen_length: int, block_length: int) -> int:
+        return gen_length
 
     def most_passes(self, steps: int) -> int:
         return steps
@@ -74,6 +89,26 @@ class Decoder(PyTree):
         """Each of a whole pass's tokens attends to the offsets below this."""
         return plan.view[sequences]
 
+    def predict(
+        self,
+        model: MaskPredictor,
+        predictor: Predictor,
+        logits: Float[Array, "W V"],
+        keys: PRNGKeyArray,
+        real: Bool[Array, " W"],
+        taken: Int[Array, " W"],
+    ) -> tuple[Distribution, Any]:
+        """For a tile of candidates, by the steps `taken` in their blocks. Also `Block.feedback`."""
+        return predictor(logits, keys, real), None
+
+    def no_feedback(self, batch: int, recipe: Recipe) -> Any:
+        """What a batch's `Block.feedback` holds for the positions that are not predicted."""
+        return None
+
+    def outcome(self, sequence: State, block: Block, predictions: Predictions) -> Predictions:
+        """The predictions that the pass may write."""
+        return predictions
+
     def changes(
         self,
         recipe: Recipe,
@@ -85,9 +120,11 @@ class Decoder(PyTree):
         """What the pass does to the canvas."""
         return recipe.policy.changes(sequence, block, candidates, predictions)
 
-    def noise(self, recipe: Recipe, key: UInt32[Array, " 2"], step: ArrayLike) -> ArrayLike:
-        """What a step finds at the positions that hold no committed token."""
-        return recipe.predictor.mask_id
+    def finished(
+        self, recipe: Recipe, sequence: State, block: Block, changes: Changes
+    ) -> Bool[Array, " G"]:
+        """The positions that can no longer change after this pass."""
+        return recipe.policy.finished(sequence, block, changes)
 
     def advance(
         self, recipe: Recipe, before: State, after: State, block: Block, predictions: Predictions

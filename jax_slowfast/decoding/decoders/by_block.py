@@ -6,7 +6,7 @@ the end of the block, so the pass that starts a block also caches the one before
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
@@ -21,6 +21,9 @@ from jax_slowfast.samplers.base import Block, Targets
 
 if TYPE_CHECKING:
     from jax_slowfast.decoding.recipe import Recipe
+
+FINISHED_TOKENS = 256
+"""The most tokens of finished blocks that a typical pass caches."""
 
 
 class Frontier(NamedTuple):
@@ -38,7 +41,11 @@ class ByBlock(Decoder):
             return block_length - 1
         return max(0, block_length - gen_length)  # One block must fit, to set the prompt's grid.
 
-    def begin(self, recipe: Recipe, canvas: Canvas) -> tuple[Canvas, Frontier]:
+    def typical_tokens(self, block_length: int, sequences: int) -> int:
+        tokens = super().typical_tokens(block_length, sequences)
+        return tokens if self.causality.by_token else tokens + min(tokens, FINISHED_TOKENS)
+
+    def begin(self, recipe: Recipe, canvas: Canvas) -> tuple[Canvas, Any]:
         """Lengthens the response to the end of its last block. The answer is cut again later."""
         start, offsets = canvas.context_width, jnp.arange(canvas.gen_length)
         canvas = canvas.replace(
@@ -72,7 +79,7 @@ class ByBlock(Decoder):
 
     def advance(
         self, recipe: Recipe, before: State, after: State, block: Block, predictions: Predictions
-    ) -> Frontier:
+    ) -> Any:
         # A block that was left without a change was seen in its final form.
         is_open = after.open & (jnp.arange(len(block.masked)) < block.hi)
         is_final = ~((after.response != before.response) | is_open).any()

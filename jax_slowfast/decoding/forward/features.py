@@ -86,7 +86,9 @@ def forward(model: MaskPredictor, recipe: Recipe, plan: Plan, cache: KVCache) ->
             dtype
         )
 
-    return Forward(features, KVCache(layers, outputs), padding)
+    if (written := cache.written) is not None:
+        written = jnp.where(plan.tokens > 0, jnp.maximum(written, plan.final_keys), written)
+    return Forward(features, KVCache(layers, outputs, written=written), padding)
 
 
 def _with_guidance(recipe: Recipe, plan: Plan) -> Plan:

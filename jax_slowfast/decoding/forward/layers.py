@@ -18,7 +18,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int, Shaped
 
-from jax_slowfast.decoding.forward import v_verify
+from jax_slowfast.decoding.forward import rings, v_verify
 from jax_slowfast.decoding.forward.kv_cache import (
     NOWHERE,
     LayerCache,
@@ -31,6 +31,7 @@ from jax_slowfast.decoding.forward.kv_cache import (
 from jax_slowfast.decoding.forward.packing import Packed
 from jax_slowfast.decoding.forward.passes import PassShape
 from jax_slowfast.decoding.forward.plan import Plan
+from jax_slowfast.decoding.forward.rings import Range
 from jax_slowfast.decoding.recipe import Recipe
 from jax_slowfast.models.kernels.inputs import KeyRange, Queries
 from jax_slowfast.models.kernels.packed import attend
@@ -48,7 +49,7 @@ class Buffers(NamedTuple):
     """Attention's outputs overwrite them."""
     cache: LayerCache | None
     uncached: LayerCache | None
-    """Keys and values in packed order, for drafts, and where there is no cache."""
+    """Keys and values in packed order, for drafts and rings, and where there is no cache."""
 
 
 class Subset(NamedTuple):
@@ -84,12 +85,19 @@ def run_layers(
     caches: tuple[LayerCache, ...] | None,
 ) -> tuple[Float[Array, "T D"], tuple[LayerCache, ...] | None]:
     """The last layer's output for the wanted tokens."""
-    sizes, dtype, canvases = model.architecture, model.embedding.dtype, recipe.canvases
+    dtype, length = model.embedding.dtype, plan.canvas.tokens.shape[1]
     kinds = {layer.spec: layer for layer in model.layers}
+    layout = _Layout.of(recipe, plan, packed, caches is not None)
 
     def inputs(tile: Tile) -> tuple[Float[Array, "W D"], list[Rotation]]:
         rotations = [layer.rotation(tile.read(packed.positions)) for layer in kinds.values()]
-        return model.embed(tile.read(packed.ids)), rotations
+        x = model.embed(tile.read(packed.ids))
+        if model.conditioning:
+            assert plan.signal is not None and layout.in_block is not None
+            places = tile.read(layout.in_block)
+            signal = plan.signal[tile.read(packed.sequence), places].astype(dtype)
+            x = jnp.where(places[:, None] >= 0, model.conditioning(x, signal), x)
+        return x, rotations
 
     def begin(tile: Tile, arrays: Any) -> Any:
         return jax.tree.map(tile.write, arrays, inputs(tile))
@@ -98,32 +106,29 @@ def run_layers(
     blank = zeros(jax.eval_shape(lambda: inputs(Tile(0, shape.tokens))))
     hidden, sines = shape.cover(packed.counts.sum(), shape.tokens, begin, blank, cheap=True)
     rotations = dict(zip(kinds, sines, strict=True))
-    buffers = Buffers(
-        hidden=hidden,
-        queries=jnp.zeros((shape.recomputed, sizes.query_width), dtype),
-        cache=None,
-        uncached=zeros(layer_shapes(model, shape.tokens))
-        if caches is None or canvases > 1
-        else None,
-    )
-    layout, updated = _Layout.of(recipe, plan, packed, caches is not None), []
 
-    def visit(layer: Layer, index: ArrayLike, buffers: Buffers) -> Buffers:
+    def visit(ring: int | None, layer: Layer, index: ArrayLike, buffers: Buffers) -> Buffers:
         # Without tiles, fewer tokens would cost the same.
         last = wanted if model.is_last(layer) and shape.token_tiles else None
-        stages = _LayerPass(layer, index, packed, layout, rotations[layer.spec], shape)
+        stages = _LayerPass(layer, index, packed, layout, rotations[layer.spec], shape, ring)
         return stages.run(buffers, plan.picks, last)
 
+    scratch: dict[Any, tuple[Array, LayerCache | None]] = {}
+    updated = []
     for layer, cache in zip(model.layers, caches or [None] * len(model.layers), strict=True):
-        buffers = layer.scan(visit, buffers._replace(cache=cache))
+        ring = size if (size := rings.slot_size(layer, recipe, length)) < length else None
+        if (kind := (layer.architecture, ring)) not in scratch:
+            queries = jnp.zeros((shape.recomputed, layer.architecture.query_width), dtype)
+            packs = cache is None or recipe.canvases > 1 or ring
+            scratch[kind] = (
+                queries,
+                zeros(layer_shapes(layer, shape.tokens, dtype)) if packs else None,
+            )
+        queries, uncached = scratch[kind]
+        buffers = layer.scan(partial(visit, ring), Buffers(hidden, queries, cache, uncached))
+        hidden, scratch[kind] = buffers.hidden, (buffers.queries, buffers.uncached)
         updated.append(buffers.cache)
-    return buffers.hidden, caches and tuple(filter(None, updated))
-
-
-class _Range(NamedTuple):
-    starts: Int[Array, " N"]
-    lengths: Int[Array, " N"]
-    first: Int[Array, " N"]
+    return hidden, caches and tuple(filter(None, updated))
 
 
 class _Layout(NamedTuple):
@@ -133,8 +138,13 @@ class _Layout(NamedTuple):
     delta_addresses: Int[Array, " T"]
     limits: Int[Array, " T"]
     key_positions: Int[Array, "N S"]
-    cached: list[_Range]
-    uncached: _Range
+    cached: list[Range]
+    uncached: Range
+    computed: Range
+    """All the keys that this pass computes, in packed order."""
+    final_keys: Int[Array, " N"] | None
+    in_block: Int[Array, " T"] | None
+    """For a causal model, each token's place among those that see each other, or else negative."""
 
     @classmethod
     def of(cls, recipe: Recipe, plan: Plan, packed: Packed, has_cache: bool) -> _Layout:
@@ -147,10 +157,11 @@ class _Layout(NamedTuple):
         # A draft reads its own keys for [lo, hi), and its sequence's slot before and after them.
         lo = jnp.where(is_draft, context + plan.lo - plan.context, in_view) if has_cache else origin
         hi = jnp.where(is_draft, context + plan.hi, in_view) if has_cache else in_view
-        cached = [_Range(starts, lo, origin), _Range(starts + hi, in_view - hi, hi)]
+        cached = [Range(starts, lo, origin), Range(starts + hi, in_view - hi, hi)]
 
         limits = recipe.decoder.limits(recipe, plan, sequence, packed.offsets)
         columns = (canvas.context_width - context)[:, None] + jnp.arange(length)[None]
+        packed_starts, two_way_from = jnp.cumsum(packed.counts) - packed.counts, plan.two_way_from
         return cls(
             key_addresses=packed.addresses(
                 ~is_draft[sequence], (starts + context)[sequence] + packed.offsets
@@ -162,7 +173,10 @@ class _Layout(NamedTuple):
             key_positions=jnp.take_along_axis(canvas.positions, columns, 1, mode="clip"),
             # Without drafts, the first range is the whole slot.
             cached=cached[: min(canvases, 2) * has_cache],
-            uncached=_Range(jnp.cumsum(packed.counts) - packed.counts, hi - lo, lo),
+            uncached=Range(packed_starts, hi - lo, lo),
+            computed=Range(packed_starts, packed.counts, context + plan.lo - plan.context),
+            final_keys=None if two_way_from is None else plan.final_keys,
+            in_block=None if two_way_from is None else packed.offsets - two_way_from[sequence],
         )
 
 
@@ -176,6 +190,8 @@ class _LayerPass(PyTree):
     layout: _Layout
     rotation: Rotation
     shape: PassShape = static()
+    ring: int | None = static()
+    """The size of each slot, if it is a ring."""
 
     @jax.jit  # So that Python traces one layer and not all of them.
     @jax.named_scope("layer")
@@ -192,7 +208,8 @@ class _LayerPass(PyTree):
             buffers = self._project(buffers, recomputed, parts)
             recomputed = self._subset(chosen & wanted)
             buffers = self._project(buffers, recomputed, {"queries"})
-        return self._finish(self._attend(buffers, recomputed), recomputed)
+        buffers = self._attend(buffers, recomputed)
+        return self._finish(self._fill_ring(buffers) if self.ring else buffers, recomputed)
 
     def _verify(
         self, buffers: Buffers, picks: Int[Array, " N"]
@@ -241,7 +258,7 @@ class _LayerPass(PyTree):
             new = {"keys": layer.keys(h, rotation)} if "keys" in parts else {}
             new |= {"values": layer.values(h)} if "values" in parts else {}
             for name, vectors in new.items():
-                if cache:
+                if cache and not self.ring:
                     places = subset.addresses(
                         tile, self.layout.key_addresses + self._key_offset(cache)
                     )
@@ -263,28 +280,56 @@ class _LayerPass(PyTree):
         layout, cache, whole = self.layout, buffers.cache, Tile(0, self.shape.recomputed)
         limits, positions = (subset.read(whole, a) for a in (layout.limits, self.packed.positions))
 
-        def within(arrays: LayerCache, run: _Range, offset: ArrayLike = 0) -> KeyRange:
+        def within(arrays: LayerCache, run: Range, offset: ArrayLike = 0) -> KeyRange:
             place = run.starts + offset, run.lengths, run.first
             return KeyRange(arrays.keys, arrays.values, *place, layout.key_positions)
 
-        ranges = [within(cache, run, self._key_offset(cache)) for run in layout.cached if cache]
-        ranges += [within(buffers.uncached, layout.uncached)] if buffers.uncached else []
+        cached, uncached = layout.cached, layout.uncached
+        if self.ring:
+            cached, uncached = rings.held(layout.computed.first, self.ring), layout.computed
+        ranges = [within(cache, run, self._key_offset(cache)) for run in cached if cache]
+        ranges += [within(buffers.uncached, uncached)] if buffers.uncached else []
+        window, floors = self.layer.spec.window, None
+        if window is not None and layout.in_block is not None:
+            # A causal model's keys lie in order, and a whole block has its first token's window.
+            anchors = positions - jnp.maximum(subset.read(whole, layout.in_block), 0)
+            window, floors = None, anchors - window
         attended = attend(
-            Queries(buffers.queries, subset.counts, limits, positions),
+            Queries(buffers.queries, subset.counts, limits, positions, floors),
             ranges,
             head_size=self.layer.architecture.head_size,
-            window=self.layer.spec.window,
+            window=window,
             tiles=self.shape.query_tiles,
             hardware=self.layer.hardware,
         )
         return buffers._replace(queries=attended)
 
+    def _fill_ring(self, buffers: Buffers) -> Buffers:
+        """Writes the last of the final keys, which must wait until attention has read the ring."""
+        packed, ring, final_keys = self.packed, self.ring, self.layout.final_keys
+        assert ring and buffers.cache and buffers.uncached and final_keys is not None
+        queries, cache = jax.lax.optimization_barrier((buffers.queries, buffers.cache))
+        age = final_keys[packed.sequence] - packed.positions
+        places = packed.sequence * ring + packed.positions % ring + self._key_offset(cache)
+        addresses = packed.addresses((age > 0) & (age <= ring), places)
+
+        def fill(tile: Tile, cache: LayerCache) -> LayerCache:
+            def put(array: Float[Array, "P K*E"], new: Float[Array, "T K*E"]) -> Array:
+                return self._write(array, tile.read(addresses), tile.read(new))
+
+            return jax.tree.map(put, cache, buffers.uncached)
+
+        cache = self.shape.cover(packed.counts.sum(), self.shape.tokens, fill, cache, cheap=True)
+        return buffers._replace(queries=queries, cache=cache)
+
     def _finish(self, buffers: Buffers, subset: Subset) -> Buffers:
-        count = subset.counts.sum()
+        count, in_block = subset.counts.sum(), self.layout.in_block
 
         def finish(tile: Tile, buffers: Buffers) -> Buffers:
             x, cache = subset.read(tile, buffers.hidden), buffers.cache
-            output = self.layer.finish(x, tile.read(buffers.queries), tile.indices < count)
+            denoising = None if in_block is None else subset.read(tile, in_block) >= 0
+            attended = tile.read(buffers.queries)
+            output = self.layer.finish(x, attended, tile.indices < count, denoising)
             if cache and cache.deltas is not None:
                 places = self.layout.delta_addresses + self._delta_offset(cache.deltas)
                 deltas = write(cache.deltas, subset.addresses(tile, places), output - x)

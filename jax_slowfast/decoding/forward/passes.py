@@ -16,9 +16,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
+from jax_slowfast.decoding.decoders.base import NARROW_TOKENS
 from jax_slowfast.decoding.forward.plan import Plan
 from jax_slowfast.decoding.recipe import Recipe
-from jax_slowfast.models.causality import Causality
 from jax_slowfast.models.hardware import Hardware
 from jax_slowfast.models.tiles import Tile, for_tiles, round_up
 
@@ -28,10 +28,6 @@ TILED_TOKENS, UNTILED_TOKENS = 4096, 2048
 """The most tokens in a pass, unless one sequence has more. Those that do not fit take another."""
 LONGEST_UNTILED = 3072
 """A longer canvas goes through tiles, which are then so many that the last one hardly counts."""
-NARROW_TOKENS = 64
-"""The most tokens that a typical cached step recomputes for each sequence."""
-FINISHED_TOKENS = 256
-"""The most that it has beside them, of a causal model's finished blocks."""
 RUNG, MOST_RUNGS = 1.2, 10
 """The ratio between a ladder's sizes. It grows if there would be too many to compile."""
 VERIFIED = 4
@@ -83,7 +79,8 @@ class PassShape(NamedTuple):
 
 def pass_shapes(hardware: Hardware, recipe: Recipe, sequences: int, length: int) -> list[PassShape]:
     """The compiled variants, smallest first. The last holds any one sequence."""
-    typical, everything = _typical_tokens(recipe, sequences), sequences * length
+    typical = recipe.decoder.typical_tokens(recipe.block_length, sequences)
+    everything = sequences * length
 
     def untiled(size: int) -> PassShape:
         tokens = size
@@ -124,14 +121,6 @@ def _tiled(hardware: Hardware, tokens: int, length: int) -> PassShape:
     # With room for one tile alone, XLA would hoist its work out of the loop.
     room = max(round_up(tokens, tiles[0]), 2 * tiles[0])
     return PassShape(room, room, _up_to(length, hardware.query_tiles), tiles)
-
-
-def _typical_tokens(recipe: Recipe, sequences: int) -> int:
-    """A block for each sequence and, for a causal model, some finished ones to cache with them."""
-    tokens = sequences * min(recipe.block_length, NARROW_TOKENS)
-    if recipe.decoder.causality not in (None, Causality.TOKENS):
-        return tokens + min(tokens, FINISHED_TOKENS)
-    return tokens
 
 
 def _up_to(count: int, tiles: tuple[int, ...]) -> tuple[int, ...]:

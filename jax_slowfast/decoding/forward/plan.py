@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from jax_slowfast.decoding.canvas import Canvas
 
@@ -27,10 +27,18 @@ class Plan(NamedTuple):
     """1 where each position is predicted by the output before it, and otherwise 0."""
     two_way_from: Int[Array, "*N"] | None = None
     """For a causal model, the offset from which tokens see all that is in view."""
+    signal: Float[Array, "*N C D"] | None = None
+    """For self-conditioning: a vector for each token from `two_way_from` on."""
 
     @property
     def tokens(self) -> Int[Array, "*N"]:
         return self.context + self.hi - self.lo
+
+    @property
+    def final_keys(self) -> Int[Array, "*N"]:
+        """For a causal model, how many of its keys no later pass will compute again."""
+        assert self.two_way_from is not None
+        return self.canvas.context_length + self.two_way_from
 
     @property
     def recomputed(self) -> Int[Array, "*N"]:

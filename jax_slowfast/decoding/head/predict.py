@@ -10,8 +10,8 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from jax_slowfast.config.plugins import wrong_result
 from jax_slowfast.decoding import history
+from jax_slowfast.decoding.decoders.base import NARROW_TOKENS
 from jax_slowfast.decoding.forward.features import Features
-from jax_slowfast.decoding.forward.passes import NARROW_TOKENS
 from jax_slowfast.decoding.grammar import restricted
 from jax_slowfast.decoding.head.steering import steer
 from jax_slowfast.decoding.recipe import Recipe
@@ -23,12 +23,14 @@ from jax_slowfast.models.tiles import Tile, for_tiles, indices_of, round_up
 from jax_slowfast.models.transformer import Transformer
 from jax_slowfast.samplers.base import Block, Distribution, Targets, key_at
 
+Carry = tuple[Predictions, Any, Any]
+
 
 class Predicted(NamedTuple):
     predictions: Predictions
     observed: Bool[Array, "B G"] | None
     blocks: Block
-    """With the history that `select` reads."""
+    """With the history that `select` reads, and the decoder's feedback."""
     rings: Any
 
 
@@ -56,11 +58,10 @@ def predict(
 ) -> Predicted:
     """`rings` hold the sampler's histories, and are None if it keeps none."""
     if rings is None:
-        predictions, _ = _predict(model, recipe, state, features, targets.candidates, None)
-        return Predicted(predictions, None, blocks, None)
+        return _predict(model, recipe, state, features, blocks, targets.candidates, None)
     assert state.observed is not None
     watched = recipe.vmap(history.watched)(state, blocks, targets) & state.running[:, None]
-    predictions, rings = _predict(model, recipe, state, features, watched, rings)
+    predictions, _, blocks, rings = _predict(model, recipe, state, features, blocks, watched, rings)
     state = state.replace(observed=state.observed | watched)
     blocks = history.by_position(recipe, state, blocks, rings, vocab_size_of(model))
     return Predicted(predictions.at(targets.candidates), state.observed, blocks, rings)
@@ -71,9 +72,10 @@ def _predict(
     recipe: Recipe,
     state: State,
     features: Features,
+    blocks: Block,
     candidates: Bool[Array, "B G"],
     rings: Any,
-) -> tuple[Predictions, Any]:
+) -> Predicted:
     """Packs the whole batch's candidates, and runs the head on those alone."""
     batch, length = candidates.shape
     hardware = (
@@ -85,8 +87,8 @@ def _predict(
     def keys_for(sequence: Int[Array, ""], position: Int[Array, ""]) -> PRNGKeyArray:
         return jax.random.split(key_at(state.keys[sequence], state.steps[sequence], position))
 
-    def predict_tile(tile: Tile, carry: tuple[Predictions, Any]) -> tuple[Predictions, Any]:
-        predictions, rings = carry
+    def predict_tile(tile: Tile, carry: Carry) -> Carry:
+        predictions, feedback, rings = carry
         sequences, positions = jnp.divmod(tile.read(order), length)
         tiled, logits = recipe.of(sequences), model.logits(features(sequences, positions))
         if tiled.cfg_scale is not None:
@@ -98,7 +100,11 @@ def _predict(
         canvases = jax.tree.map(lambda a: a[sequences], state.canvas)
         logits = restricted(state, steer(tiled, logits, positions, canvases), sequences, positions)
         token_keys, score_keys = jax.vmap(keys_for, out_axes=1)(sequences, positions)
-        found = tiled.predictor(logits, token_keys, real=sequences < batch)
+        found, fed = tiled.decoder.predict(
+            model, tiled.predictor, logits, token_keys, sequences < batch, blocks.taken[sequences]
+        )
+        place = sequences, positions - blocks.lo[sequences]
+        feedback = jax.tree.map(lambda a, new: a.at[place].set(new, mode="drop"), feedback, fed)
         found = found._replace(position=positions, current=state.response[sequences, positions])
         if rings is not None:
             rings, found = history.observe(recipe, state, rings, sequences, found)
@@ -108,12 +114,15 @@ def _predict(
             predictions,
             Predictions(found.token, found.confidence, scores),
         )
-        return predictions, rings
+        return predictions, feedback, rings
 
-    blank = Predictions.blank(candidates.shape), rings
-    if size == most:
-        return predict_tile(Tile(0, size), blank)
-    return for_tiles(candidates.sum(), [size], predict_tile, blank)
+    blank = Predictions.blank(candidates.shape), recipe.decoder.no_feedback(batch, recipe), rings
+    predictions, feedback, rings = (
+        predict_tile(Tile(0, size), blank)
+        if size == most
+        else for_tiles(candidates.sum(), [size], predict_tile, blank)
+    )
+    return Predicted(predictions, None, blocks.replace(feedback=feedback), rings)
 
 
 def _score(recipe: Recipe, distribution: Distribution, key: PRNGKeyArray) -> Float[Array, ""]:

@@ -46,7 +46,7 @@ class Prefixes:
 
     def __init__(self, causality: Causality, block_length: int, slots: int) -> None:
         self._causality = causality
-        self._unit = 1 if causality is Causality.TOKENS else block_length
+        self._unit = 1 if causality.by_token else block_length
         self._held = [self._of([])] * slots
         self._prompts = [np.zeros(0, np.int32)] * slots
         """The prompt that each slot last started on."""

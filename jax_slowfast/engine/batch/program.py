@@ -21,7 +21,7 @@ from jaxtyping import Array, Bool, Int, UInt32
 from jax_slowfast.decoding import loop
 from jax_slowfast.decoding.canvas import Canvas, lay_out
 from jax_slowfast.decoding.commit import begin
-from jax_slowfast.decoding.forward.kv_cache import KVCache, copy_prefixes
+from jax_slowfast.decoding.forward.kv_cache import KVCache, share_prefixes
 from jax_slowfast.decoding.grammar import GrammarOutput, follow
 from jax_slowfast.decoding.recipe import Recipe
 from jax_slowfast.decoding.state import State, Status, choose
@@ -93,10 +93,11 @@ def admit_and_run(
     state = _begin_all(arrivals.recipe, arrivals.canvas, arrivals.keys)
     if arrivals.shared:
         assert cache and isinstance(model, Transformer)
-        (sources, lengths), frontier = arrivals.shared, state.decoding
+        length, frontier = state.canvas.tokens.shape[1], state.decoding
+        cache, lengths = share_prefixes(
+            model, arrivals.recipe, cache, *arrivals.shared, arrivals.slots, length
+        )
         state = state.replace(decoding=frontier._replace(cached=frontier.cached + lengths))
-        copied = jnp.where(sources == jnp.arange(len(sources)), 0, lengths)
-        cache = copy_prefixes(model, cache, sources, copied, state.canvas.tokens.shape[1])
     recipe, before = choose(arrivals.slots, Batch(arrivals.recipe, state), batch)
     if grammar:
         before = recipe.vmap(follow)(before, grammar)
@@ -110,7 +111,8 @@ def admit_and_run(
         whole = partial(
             jax.lax.with_sharding_constraint, shardings=jax.NamedSharding(mesh, jax.P())
         )
-        batch, cache = whole(batch), cache and cache._replace(history=whole(cache.history))
+        batch = whole(batch)
+        cache = cache and cache._replace(history=whole(cache.history), written=whole(cache.written))
     return batch, cache, Report.of(before, batch.state)
 
 

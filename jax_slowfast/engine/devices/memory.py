@@ -119,7 +119,7 @@ class MemoryPlan:
         shapes = pass_shapes(model.hardware, recipe, sequences, length)
         tile = max(size.token_tiles[0] if size.token_tiles else size.recomputed for size in shapes)
         # Counted in numbers, of which each stage keeps a few copies.
-        widest = max(sizes.width, sizes.query_width)
+        widest = max(sizes.width, *(layer.architecture.query_width for layer in model.layers))
         layer = 4 * shapes[-1].tokens * widest + tile * (6 * widest + 3 * sizes.mlp_width // shards)
         if experts := sizes.experts:
             layer += tile * experts.chosen * (sizes.width + 2 * experts.width)

@@ -77,8 +77,7 @@ def vetted(hardware: Hardware, sizes: Architecture, dtype: str, device: Any) -> 
         hardware = replace(hardware, loops_in_graphs=Verdict(device, LOOPS_IN_GRAPHS).read() == "")
     if hardware.kernel == "portable" or dtype != "bfloat16":
         return hardware
-    heads, kv_heads = sizes.heads // hardware.shards, sizes.kv_heads // hardware.shards
-    shard = replace(sizes, heads=heads, kv_heads=kv_heads, head_dim=sizes.head_size)
+    shard = _on_one_device(sizes, hardware.shards)
     alone = replace(hardware, mesh=None)
     rejected = set()
     for kernel in trials.trials_for(hardware, sizes):
@@ -91,9 +90,18 @@ def vetted(hardware: Hardware, sizes: Architecture, dtype: str, device: Any) -> 
     return replace(hardware, rejected=frozenset(rejected))
 
 
+def _on_one_device(sizes: Architecture, shards: int) -> Architecture:
+    def share(count: int) -> int:
+        return max(1, count // shards)
+
+    layers = (replace(spec, kv_heads=share(sizes.of_layer(spec).kv_heads)) for spec in sizes.layers)
+    heads = {"heads": share(sizes.heads), "kv_heads": share(sizes.kv_heads)}
+    return replace(sizes, **heads, head_dim=sizes.head_size, layers=tuple(layers))
+
+
 def _verdict_on(kernel: str, sizes: Architecture, device: Any) -> Verdict:
-    windows = sorted({layer.window or 0 for layer in sizes.layers})
-    shape = sizes.heads, sizes.kv_heads, sizes.head_size, windows
+    kinds = ((sizes.of_layer(spec), spec.window or 0) for spec in sizes.layers)
+    shape = sorted({(kind.heads, kind.kv_heads, kind.head_size, window) for kind, window in kinds})
     products = sizes.width, sizes.experts, sizes.int8
     return Verdict(device, kernel, products if kernel == "experts" else shape)
 

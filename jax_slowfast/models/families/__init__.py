@@ -9,6 +9,7 @@ from jax_slowfast.models.families import a2d, llama
 from jax_slowfast.models.families.base import Family
 from jax_slowfast.models.families.config_file import ConfigFile
 from jax_slowfast.models.families.dream import DREAM
+from jax_slowfast.models.families.gemma import GEMMA
 from jax_slowfast.models.families.llada import LLADA
 from jax_slowfast.models.families.llada2 import LLADA2
 from jax_slowfast.models.families.llada_moe import LLADA_MOE
@@ -25,6 +26,7 @@ FAMILIES = {
     "a2d-llama": a2d.LLAMA,
     "llada2_moe": LLADA2,
     "sdar": SDAR,
+    "diffusion_gemma": GEMMA,
     "nemotron_labs_diffusion": NEMOTRON,
     "llama": llama.LLAMA,
     "qwen2": llama.QWEN2,
@@ -39,7 +41,6 @@ SHIFTED_KEY = "slowfast_shifted"
 """In the config of a conversion whose logits stay one position ahead, as Dream's do."""
 REFUSED = {
     "fast_?dllm": "Fast-dLLM v2 is not supported: its shifted blocks are not implemented",
-    "diffusion_?gemma": "DiffusionGemma is not supported: its noise is random tokens, not masks",
     "sdar_?moe": "SDAR's mixture of experts is not supported, though its dense models are",
 }
 """By a pattern for the `model_type` or the `architectures`."""
@@ -57,10 +58,10 @@ def family_of(config: ConfigFile) -> Family:
     signs_of_experts += re.findall(r"\w*moe\w*", names, re.IGNORECASE)
     if signs_of_experts and model_type == "llada":
         return LLADA_MOE
-    if signs_of_experts and model_type != "llada2_moe":
+    if signs_of_experts and model_type not in ("llada2_moe", "diffusion_gemma"):
         raise InputError(
             f"this mixture of experts ({', '.join(signs_of_experts)}) is not supported: "
-            "only LLaDA2's and LLaDA-MoE's are"
+            "only LLaDA2's, LLaDA-MoE's and DiffusionGemma's are"
         )
     if model_type not in FAMILIES:
         raise InputError(

@@ -48,6 +48,10 @@ class Family:
     Parameters that share a name are parts of that tensor's rows, in this table's order.
     A * stands for an expert's number.
     """
+    fused_experts: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    """Float tensors that hold all of a layer's experts, and the matrices that make their rows."""
+    skipped: tuple[str, ...] = ()
+    """How the names begin of tensors that text does not need."""
     turn_ends: tuple[str, ...]
     """Markers that end a chat model's reply, besides the config's end token."""
     spare_templates: Mapping[str, str] = field(default_factory=dict)
@@ -59,10 +63,12 @@ class Family:
     tempered_confidence: bool = False
     strict_threshold: bool = False
     has_mask: bool = True
-    """False for an autoregressive model."""
+    """False for an autoregressive model, and where the noise is random tokens."""
     scoring: Scoring = field(default_factory=Scoring)
     causality: Causality | None = None
     defaults: Mapping[str, Any] = field(default_factory=dict)
+    published_settings: Callable[[ConfigFile], Mapping[str, Any]] | None = None
+    """Reads further defaults from generation_config.json."""
     variants: Mapping[str, "Family | None"] = field(default_factory=dict)
     """Siblings with the same files, by the name that tells them apart. None is this one."""
     draft_adapter: str | None = None

@@ -23,6 +23,8 @@ from jax_slowfast.models.kernels.inputs import MASKED_SCORE, Attended, KeyRange,
 
 FEWEST_ROWS, MOST_ROWS = 16, 256
 """Of a product: the least that tensor cores take, and the most whose sums fit in registers."""
+USUAL_HEAD = 128
+"""Wider heads leave room for fewer rows and keys."""
 
 
 class Grid(NamedTuple):
@@ -38,9 +40,17 @@ class Grid(NamedTuple):
         return self.rows // self.group
 
     @classmethod
-    def of(cls, tokens: int, heads: int, kv_heads: int, tile: int, cores: int) -> Grid:
-        group = heads // kv_heads
-        rows = pl.next_power_of_2(max(FEWEST_ROWS, group, min(tile * group, MOST_ROWS)))
+    def of(
+        cls,
+        tokens: int,
+        heads: int,
+        kv_heads: int,
+        tile: int,
+        cores: int,
+        head_size: int = USUAL_HEAD,
+    ) -> Grid:
+        group, most = heads // kv_heads, MOST_ROWS * USUAL_HEAD // max(head_size, USUAL_HEAD)
+        rows = pl.next_power_of_2(max(FEWEST_ROWS, group, min(tile * group, most)))
         # A pass may be up to half padding, whose blocks end at once.
         busy = kv_heads * pl.cdiv(max(1, tokens // 2), rows // group)
         return cls(rows, group, pl.cdiv(cores, busy))
@@ -58,7 +68,7 @@ def attend(
 ) -> Attended:
     tokens, width = queries.vectors.shape
     heads, kv_heads = width // head_size, key_range.keys.shape[1] // head_size
-    grid = Grid.of(tokens, heads, kv_heads, tiles[0], cores)
+    grid = Grid.of(tokens, heads, kv_heads, tiles[0], cores, head_size)
     sequence, starts, counts = queries.tiles(grid.tile)
     lengths = jnp.where(counts > 0, key_range.lengths[sequence], 0)
     key_starts, first = key_range.starts[sequence], key_range.first[sequence]
@@ -68,18 +78,21 @@ def attend(
         return pl.BlockSpec((None, *shape), lambda head, tile, split: (split, *[0] * len(shape)))
 
     key_head = pl.BlockSpec((len(key_range.keys), head_size), lambda head, *_: (0, head))
-    is_tall = grid.rows == MOST_ROWS
+    # A tall block's queries take most of a 4090's shared memory, which leaves less for keys.
+    widening = max(1, head_size // USUAL_HEAD)
+    key_tile = max(16, (32 if grid.rows * widening >= MOST_ROWS else 64) // widening)
+    warps, stages = 8 if grid.rows * widening > 64 else 4, 2 if widening <= 2 else 1
+    floors_spec = None if queries.floors is None else pl.no_block_spec
     outputs, log_sums = pl.pallas_call(
-        # A tall block's queries take most of a 4090's shared memory, which leaves less for keys.
-        partial(_kernel, grid=grid, key_tile=32 if is_tall else 64, window=window),
+        partial(_kernel, grid=grid, key_tile=key_tile, window=window),
         grid=(kv_heads, len(counts), grid.splits),
-        in_specs=[pl.no_block_spec, key_head, key_head, *[pl.no_block_spec] * 4],
+        in_specs=[pl.no_block_spec, key_head, key_head, *[pl.no_block_spec] * 4, floors_spec],
         out_specs=[split_spec(tokens * heads, head_size), split_spec(tokens * heads)],
         out_shape=[
             jax.ShapeDtypeStruct((grid.splits, tokens * heads, head_size), queries.vectors.dtype),
             jax.ShapeDtypeStruct((grid.splits, tokens * heads), jnp.float32),
         ],
-        compiler_params=triton.CompilerParams(num_warps=8 if grid.rows > 64 else 4, num_stages=2),
+        compiler_params=triton.CompilerParams(num_warps=warps, num_stages=stages),
         interpret=interpret,
         name="packed_attention",
     )(
@@ -90,6 +103,7 @@ def attend(
         queries.limits,
         queries.positions,
         key_range.positions,
+        queries.floors,
     )
     return merged(outputs.reshape(-1, tokens, width), log_sums.reshape(-1, tokens, heads))
 
@@ -102,6 +116,7 @@ def _kernel(
     limits: Any,
     positions: Any,
     key_positions: Any,
+    floors: Any,
     output: Any,
     log_sums: Any,
     *,
@@ -119,8 +134,13 @@ def _kernel(
     vectors = places[:, None], jnp.arange(queries.shape[1])[None, :]
     query = triton.load(queries.at[vectors], mask=real[:, None], other=0)
     position = triton.load(positions.at[tokens], mask=real, other=0)
-    share = pl.cdiv(length, grid.splits)
-    lo, hi = split * share, jnp.minimum(split * share + share, length)
+    skipped = 0
+    if floors is not None:
+        floor = triton.load(floors.at[tokens], mask=real, other=2**30) - first
+        skipped = jnp.minimum(jnp.maximum(floor.min(), 0), length)
+    share = pl.cdiv(length - skipped, grid.splits)
+    lo = skipped + split * share
+    hi = jnp.minimum(lo + share, length)
     limit = jnp.minimum(triton.load(limits.at[tokens], mask=real, other=0) - first, hi)
 
     def add_keys(index: Int[Array, ""], carry: tuple[Array, ...]) -> tuple[Array, ...]:
@@ -129,6 +149,8 @@ def _kernel(
         numbers, place = offset + jnp.arange(key_tile), pl.ds(key_start + offset, key_tile)
         present = numbers < hi
         allowed = numbers[None, :] < limit[:, None]
+        if floors is not None:
+            allowed &= numbers[None, :] >= floor[:, None]
         if window is not None:
             others = key_positions.at[sequence, pl.ds(first + offset, key_tile)]
             distance = position[:, None] - triton.load(others, mask=present, other=0)[None, :]

@@ -28,6 +28,8 @@ class Queries(NamedTuple):
     """A query sees its sequence's keys below this index. Bidirectional attention gives all the
     same limit, and causal attention gives each its own."""
     positions: Int[Array, " T"]
+    floors: Int[Array, " T"] | None = None
+    """If given, a query sees no key below this index, and a kernel skips those that none sees."""
 
     def tiles(self, size: int) -> Tiles:
         """Cuts each sequence's queries into tiles."""

@@ -34,7 +34,7 @@ def attend(
     kernel = partial(kernel, head_size=head_size, tiles=tiles)
     heads: Any = jax.P(None, "model")
     whole: Any = jax.P()
-    specs = Queries(heads, *[whole] * 3), *[KeyRange(heads, heads, *[whole] * 4)] * len(ranges)
+    specs = Queries(heads, *[whole] * 4), *[KeyRange(heads, heads, *[whole] * 4)] * len(ranges)
     return hardware.per_shard(kernel, specs, heads)(queries, *ranges)[0]
 
 
@@ -51,11 +51,11 @@ def _kernel(
 ) -> Callable[..., Attended]:
     # Pallas is slow to import, so only the devices that use it do.
     kernel = hardware.kernel_for("attention", dtype)
-    if kernel == "cuda" and head_size in (32, 64, 128):
+    if kernel == "cuda" and head_size in (32, 64, 128, 256, 512):
         from jax_slowfast.models.kernels import cuda
 
         return partial(_range_by_range, cuda.attend, window=window, cores=hardware.cores)
-    if kernel == "tpu" and head_size == 128 and window is None:
+    if kernel == "tpu" and head_size % 128 == 0 and window is None:
         from jax_slowfast.models.kernels import tpu
 
         return partial(_range_by_range, tpu.attend, vmem_bytes=hardware.vmem_bytes)

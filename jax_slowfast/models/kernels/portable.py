@@ -47,7 +47,10 @@ def attend(
             indices = jnp.where(real, starts[sequence], tokens) + tile.indices
             vectors = attended[0][indices].reshape(tile.size, heads, head_size)
             limits = jnp.where(real, queries.limits[indices], 0)
-            found = _over_keys(vectors, limits, queries.positions[indices], seen, window)
+            floors = None
+            if queries.floors is not None:
+                floors = queries.floors[jnp.where(real, indices, indices[0])]
+            found = _over_keys(vectors, floors, limits, queries.positions[indices], seen, window)
             return jax.tree.map(lambda a, new: a.at[indices].set(new, mode="drop"), attended, found)
 
         # A large tile is so much more efficient that it pays when half full.
@@ -62,6 +65,7 @@ def attend(
 
 def _over_keys(
     vectors: Float[Array, "Q H E"],
+    floors: Int[Array, " Q"] | None,
     limits: Int[Array, " Q"],
     positions: Int[Array, " Q"],
     ranges: Sequence[KeyRange],
@@ -77,6 +81,8 @@ def _over_keys(
     def add_keys(key_range: KeyRange, tile: Tile, softmaxes: list[Softmax]) -> list[Softmax]:
         numbers, present = key_range.first + tile.indices, tile.indices < key_range.lengths
         allowed = present[None] & (numbers[None] < limits[:, None])
+        if floors is not None:
+            allowed &= numbers[None] >= floors[:, None]
         if window is not None:
             allowed &= abs(positions[:, None] - key_range.positions[numbers][None]) <= window
         allowed = jnp.tile(allowed, (heads // kv_heads, 1))
@@ -106,6 +112,12 @@ def _over_keys(
     empty = Softmax(zeros[..., :1] + MASKED_SCORE, zeros[..., :1], zeros)
     softmaxes = [empty] * halves
     for key_range in ranges:
+        if floors is not None:
+            starts, lengths, first = key_range[2:5]
+            skipped = jnp.clip(floors.min() - first, 0, lengths)
+            key_range = key_range._replace(
+                starts=starts + skipped, lengths=lengths - skipped, first=first + skipped
+            )
         is_wide = count >= WIDE_QUERIES and len(key_range.keys) >= WIDE_KEY_TILE
         key_tiles = [WIDE_KEY_TILE, KEY_TILE] if is_wide else [KEY_TILE]
         seen = jnp.clip(limits.max() - key_range.first, 0, key_range.lengths)

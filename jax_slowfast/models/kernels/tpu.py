@@ -28,12 +28,14 @@ USABLE = 0.75
 """The share of VMEM that a kernel asks for."""
 
 
-def block_sizes(tile: int, heads: int, kv_heads: int, vmem_bytes: int) -> tuple[int, int]:
-    """The largest blocks that fit, in bfloat16. A head is as wide as the lanes."""
+def block_sizes(
+    tile: int, heads: int, kv_heads: int, vmem_bytes: int, head_size: int = LANES
+) -> tuple[int, int]:
+    """The largest blocks that fit, in bfloat16."""
 
     def needed(size: int, keys: int) -> int:
-        fetched = 2 * 2 * LANES * (2 * size * heads + 2 * keys * kv_heads)  # Double-buffered.
-        sums, scores = 3 * heads * size * LANES, 4 * (heads // kv_heads) * size * keys
+        fetched = 2 * 2 * head_size * (2 * size * heads + 2 * keys * kv_heads)  # Double-buffered.
+        sums, scores = heads * size * (2 * LANES + head_size), 4 * (heads // kv_heads) * size * keys
         return fetched + 4 * (sums + scores)
 
     sizes = [(min(size, tile), keys) for size, keys in BLOCKS]
@@ -51,14 +53,19 @@ def attend(
 ) -> Attended:
     tokens, width = queries.vectors.shape
     heads, kv_heads = width // head_size, key_range.keys.shape[1] // head_size
-    size, key_block = block_sizes(tiles[0], heads, kv_heads, vmem_bytes)
+    size, key_block = block_sizes(tiles[0], heads, kv_heads, vmem_bytes, head_size)
     sequence, starts, counts = queries.tiles(size)
     indices, packed = starts[:, None] + jnp.arange(size)[None], Runs(starts, counts)
     tiled = Runs(jnp.arange(len(counts)) * size, counts)
     key_starts = key_range.starts[sequence]
-    limits = queries.limits[indices] + (key_starts - key_range.first[sequence])[:, None]
+    origins = (key_starts - key_range.first[sequence])[:, None]
+    floors = jnp.zeros_like(queries.limits) if queries.floors is None else queries.floors
+    is_real = jnp.arange(size)[None] < counts[:, None]
+    floors = floors[jnp.where(is_real, indices, starts[:, None])] + origins
+    limits = queries.limits[indices] + origins
     key_ends = key_starts + jnp.where(counts > 0, key_range.lengths[sequence], 0)
     key_ends = jnp.minimum(key_ends, limits.max(1))
+    key_starts = jnp.maximum(key_starts, floors.min(1))
 
     def key_block_of(tile: Any, step: Any, starts: Any, ends: Any) -> tuple[Any, int]:
         # Past its range, a tile stays on its last block, which is then not fetched again.
@@ -77,7 +84,7 @@ def attend(
         grid_spec=tpu.PrefetchScalarGridSpec(
             num_scalar_prefetch=2,
             grid=(len(counts), pl.cdiv(key_range.positions.shape[1], key_block) + 1),
-            in_specs=[tile_spec(size, width), tile_spec(size, 1), key_spec, key_spec],
+            in_specs=[tile_spec(size, width), *[tile_spec(size, 1)] * 2, key_spec, key_spec],
             out_specs=[tile_spec(size, width), tile_spec(size, heads)],
             scratch_shapes=[by_head((kv_heads, rows, n)) for n in (1, 1, head_size)],
         ),
@@ -95,6 +102,7 @@ def attend(
         key_starts,
         key_ends,
         vectors.reshape(*indices.shape, width),
+        floors[..., None],
         limits[..., None],
         key_range.keys,
         key_range.values,
@@ -111,6 +119,7 @@ def _kernel(
     starts: Any,
     ends: Any,
     queries: Any,
+    floors: Any,
     limits: Any,
     keys: Any,
     values: Any,
@@ -140,7 +149,8 @@ def _kernel(
     def add_keys() -> None:
         across = offset + jax.lax.broadcasted_iota(jnp.int32, (rows, key_block), 1)
         limit = jnp.concatenate([jnp.minimum(limits[...], end)] * group)
-        allowed = (start <= across) & (across < limit)
+        floor = jnp.concatenate([jnp.maximum(floors[...], start)] * group)
+        allowed = (floor <= across) & (across < limit)
         down = offset + jax.lax.broadcasted_iota(jnp.int32, (key_block, head_size), 0)
         present = (start <= down) & (down < end)
         for head in range(kv_heads):

@@ -39,6 +39,11 @@ def trials_for(hardware: Hardware, sizes: Architecture) -> dict[str, Callable[..
 
 
 def try_attention(hardware: Hardware, sizes: Architecture) -> Errors:
+    for kind, window in dict.fromkeys((sizes.of_layer(spec), spec.window) for spec in sizes.layers):
+        yield from _try_attention(hardware, kind, window)
+
+
+def _try_attention(hardware: Hardware, sizes: Architecture, window: int | None) -> Errors:
     """Ragged sequences, limits, two ranges, and NaN wherever no query may look."""
     rng, slot, tokens = np.random.default_rng(0), 400, 128
     counts, lengths = np.array([70, 0, 5, 32]), np.array([[300, 9, 1, 70], [33, 0, 0, 64]])
@@ -53,22 +58,25 @@ def try_attention(hardware: Hardware, sizes: Architecture) -> Errors:
     limits = positions + 1 + rng.integers(slot, size=tokens)
     key_positions = np.tile(np.arange(slot), (len(counts), 1))
 
-    def attend(window: int | None, tile: int, hardware: Hardware, vectors: Any, arrays: Any) -> Any:
+    name, floors = f"heads of {sizes.head_size}, window {window}", None
+    if window is not None and sizes.causal_block:
+        window, floors = None, jnp.asarray(positions - rng.integers(slot // 2, size=tokens))
+
+    def attend(tile: int, hardware: Hardware, vectors: Any, arrays: Any) -> Any:
         ranges = [
             KeyRange(*kv, *map(jnp.asarray, (starts, length, first, key_positions)))
             for kv, length, first in zip(arrays, lengths, (0 * starts, lengths[0]), strict=True)
         ]
-        queries = Queries(vectors, *map(jnp.asarray, (counts, limits, positions)))
+        queries = Queries(vectors, *map(jnp.asarray, (counts, limits, positions)), floors)
         options: dict[str, Any] = {"head_size": sizes.head_size, "window": window, "tiles": (tile,)}
         return packed.attend(queries, ranges, hardware=hardware, **options)[: counts.sum()]
 
-    for window in {layer.window for layer in sizes.layers}:
-        for tile in hardware.query_tiles:
-            # A GPU splits the keys only if it has more cores than there are blocks.
-            for cores in sorted({1, hardware.cores}):
-                case = f"tile {tile}, window {window}" + (f", {cores} cores" if cores > 1 else "")
-                run, tried = partial(attend, window, tile), replace(hardware, cores=cores)
-                yield case, _error(run, tried, vectors, arrays)
+    for tile in hardware.query_tiles:
+        # A GPU splits the keys only if it has more cores than there are blocks.
+        for cores in sorted({1, hardware.cores}):
+            case = f"tile {tile}, {name}" + (f", {cores} cores" if cores > 1 else "")
+            run, tried = partial(attend, tile), replace(hardware, cores=cores)
+            yield case, _error(run, tried, vectors, arrays)
 
 
 def try_padded_attention(hardware: Hardware, sizes: Architecture) -> Errors:
