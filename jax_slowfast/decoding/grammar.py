@@ -75,9 +75,8 @@ def _rewound(recipe: Recipe, sequence: State, valid: Int[Array, ""]) -> State:
     def erase(blank: ArrayLike, values: Array) -> Array:
         return jnp.where(erased, blank, values)
 
-    noise = recipe.decoder.noise(recipe, sequence.keys, sequence.steps)
     back = sequence.replace(
-        canvas=canvas.with_response(erase(noise, canvas.response)),
+        canvas=canvas.with_response(erase(recipe.predictor.mask_id, canvas.response)),
         status=jnp.int32(Status.RUNNING),
         unmask_step=erase(-1, sequence.unmask_step),
         final_step=erase(-1, sequence.final_step),
