@@ -2,6 +2,7 @@
 
     python scripts/check_serving.py throughput    # 32 clients against generate, on the grown demo
     python scripts/check_serving.py soak          # 10,000 requests, a tenth cancelled or malformed
+    python scripts/check_serving.py fairness      # what one user costs another, on SmolLM2
 
 Any other flag, such as --config or --batch-size, goes to both `serve` and `generate`.
 """
@@ -10,17 +11,20 @@ import argparse
 import json
 import os
 import re
+import signal
+import socket
 import subprocess
 import sys
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from http.client import HTTPConnection, HTTPResponse
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -32,7 +36,8 @@ from jax_slowfast.demo.problems import unseen_chats
 from jax_slowfast.io.tables import Row, print_table
 from jax_slowfast.io.text import read_json_lines, read_json_object
 
-CHAT = "/v1/chat/completions"
+CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+CAUSAL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MALFORMED = [
     b'{"messages": [',
     b"[]",
@@ -44,6 +49,9 @@ MALFORMED = [
 ]
 LEVEL = 1.02
 """Memory is level if it ends within this factor of what it was after a fifth of the requests."""
+LONG_PROMPT = 1430
+WORST_GAP, LEAST_SHARE = 10, 0.9
+"""A stream's longest gap over its usual one, and the server's throughput over `generate`'s."""
 
 Messages = list[dict[str, str]]
 
@@ -83,7 +91,7 @@ class Server:
 @contextmanager
 def started(folder: Path, flags: Sequence[str], **variables: str) -> Iterator[Server]:
     """A server that listens, and may still be loading."""
-    command = [sys.executable, "-m", "jax_slowfast.serve", *flags, "--host=127.0.0.1", "--port=0"]
+    command = [sys.executable, "-m", "jax_slowfast.serve", "--port=0", *flags, "--host=127.0.0.1"]
     inherited = {name: value for name, value in os.environ.items() if name != "SLOWFAST_API_KEY"}
     with (log := folder / "server.log").open("wb") as file:
         process = subprocess.Popen(command, stdout=file, stderr=file, env=inherited | variables)
@@ -109,12 +117,13 @@ class Answer(NamedTuple):
     seconds: float
 
 
-def streamed(server: Server, messages: Messages) -> Answer:
+def streamed(server: Server, messages: Messages, **fields: Any) -> Answer:
     body = {"messages": messages, "stream": True, "stream_options": {"include_usage": True}}
+    body |= fields
     began, text, first, tokens = time.perf_counter(), "", None, 0
     with server.request(CHAT, body) as response:
         for event in events(response):
-            text += "".join(choice["delta"]["content"] for choice in event["choices"])
+            text += "".join(choice["delta"].get("content") or "" for choice in event["choices"])
             first = first or (time.perf_counter() - began if text else None)
             tokens = event["usage"]["completion_tokens"] if event["usage"] else tokens
     seconds = time.perf_counter() - began
@@ -203,22 +212,153 @@ def soak(arguments: argparse.Namespace, flags: list[str], folder: Path) -> int:
     return int(counts["wrong"] > 0 or memory[-1] > LEVEL * memory[1])
 
 
+class Crowd:
+    """Users of one server who get in each other's way. No two prompts start alike."""
+
+    def __init__(self, server: Server, threads: ThreadPoolExecutor) -> None:
+        self._server, self._threads, self._random = server, threads, np.random.default_rng(0)
+
+    def chat(self, words: int) -> Messages:
+        """Each word is one token."""
+        known = "the of and to in is it that for was on are as with his they at be this from"
+        content = " ".join(self._random.choice(known.split(), words))
+        return [{"role": "user", "content": f"Put these words in a story: {content}"}]
+
+    def gaps(self, prompts: int, tokens: int, **fields: Any) -> tuple[float, float]:
+        """A stream's usual gap in seconds, and its longest while these prompts are served."""
+        ids = self._random.integers(1000, 20_000, (prompts, tokens)).tolist()
+        body = {"messages": self.chat(8), "stream": True, "min_length": 63}
+        with self._server.request(CHAT, body) as response:
+            times = (time.perf_counter() for _ in events(response))
+            before = [*islice(times, 12)]
+            other = self._threads.submit(self._whole, COMPLETIONS, {"prompt": ids, **fields})
+            during = [before[-1], *times]
+        other.result()
+        return float(np.median(np.diff(before))), float(np.diff(during).max())
+
+    def turns(self) -> tuple[float, float]:
+        """Seconds to a long chat's next text, by itself and after a stranger's request."""
+        messages, waits = self.chat(500), []
+        for has_stranger in (False, False, True):
+            if has_stranger:
+                streamed(self._server, [{"role": "user", "content": "Hello"}], max_tokens=8)
+            answer = streamed(self._server, messages, max_tokens=32)
+            waits.append(answer.first_text)
+            messages += [{"role": "assistant", "content": answer.text}, *self.chat(4)]
+        return waits[1], waits[2]
+
+    def behind_many(self, stream: bool) -> tuple[float, float]:
+        """Seconds to a request's first text, by itself and behind one for 128 answers."""
+        body = {"messages": self.chat(8), "n": 128, "min_length": 63, "stream": stream}
+        alone = streamed(self._server, self.chat(8), max_tokens=1).first_text
+        with self.unread(CHAT, body):
+            self._until(lambda: self._running() > 1)
+            behind = streamed(self._server, self.chat(8), max_tokens=1).first_text
+        self._until(lambda: not self._running())
+        return alone, behind
+
+    @contextmanager
+    def unread(self, path: str, body: Any) -> Iterator[socket.socket]:
+        """Sends a request, and reads nothing."""
+        with closing(HTTPConnection("127.0.0.1", self._server.port)) as connection:
+            connection.request("POST", path, json.dumps(body), {"Content-Type": "application/json"})
+            yield connection.sock
+
+    def silence(self) -> float:
+        """Seconds until the server closes a connection on which nothing is sent."""
+        with socket.create_connection(("127.0.0.1", self._server.port), 120) as silent:
+            began = time.perf_counter()
+            silent.recv(1)
+        return time.perf_counter() - began
+
+    def stop(self) -> float:
+        """Seconds from SIGTERM to the end, while a client leaves megabytes unread."""
+        body = {"prompt": "=" * 60_000, "echo": True, "max_tokens": 0, "n": 128}
+        with self.unread(COMPLETIONS, body) as stalled:
+            if not stalled.recv(12).endswith(b"200"):
+                raise RuntimeError("the request for a large reply was refused")
+            began = time.perf_counter()
+            self._server.process.send_signal(signal.SIGTERM)
+            self._server.process.wait(120)
+        return time.perf_counter() - began
+
+    def _whole(self, path: str, body: Any) -> None:
+        with self._server.request(path, body) as response:
+            if response.status != 200:
+                raise RuntimeError(response.read().decode())
+
+    def _running(self) -> float:
+        with self._server.request("/metrics") as response:
+            return sum(map(float, re.findall(rb'state="running"} (\S+)', response.read())))
+
+    def _until(self, condition: Callable[[], bool]) -> None:
+        while not condition():
+            time.sleep(0.02)
+
+
+def fairness(arguments: argparse.Namespace, flags: list[str], folder: Path) -> int:
+    flags = [f"--model={arguments.model or CAUSAL}", "--max-prompt-tokens=2048", *flags]
+    ratios: dict[str, float] = {}
+
+    def row(what: str, measure: Callable[[], tuple[float, float]]) -> Row:
+        alone, beside = np.median([measure() for _ in range(arguments.rounds)], 0)
+        ratios[what] = beside / alone
+        return {"seconds": what, "alone": alone, "with the other": beside, "ratio": ratios[what]}
+
+    with started(folder, flags) as server, ThreadPoolExecutor(arguments.clients) as threads:
+        server.wait_for("ready at")
+        crowd, echo = Crowd(server, threads), {"echo": True, "logprobs": 1, "max_tokens": 0}
+        silence = threads.submit(crowd.silence)
+        gaps = {
+            f"a gap, beside a prompt of {LONG_PROMPT}": partial(
+                crowd.gaps, 1, LONG_PROMPT, max_tokens=1
+            ),
+            "a gap, beside 4 echoes of 10": partial(crowd.gaps, 4, 10, **echo),
+            f"a gap, beside an echo of {LONG_PROMPT}": partial(crowd.gaps, 1, LONG_PROMPT, **echo),
+        }
+        waits = {
+            "a chat's next turn, after a stranger": crowd.turns,
+            "first text, behind n = 128": partial(crowd.behind_many, False),
+            "first text, behind n = 128 streamed": partial(crowd.behind_many, True),
+        }
+        print_table(row(what, measure) for what, measure in (gaps | waits).items())
+
+        chats = [crowd.chat(LONG_PROMPT - 40) for _ in range(arguments.requests or 8)]
+        began = time.perf_counter()
+        answers = list(threads.map(partial(streamed, server), chats))
+        served = sum(answer.tokens for answer in answers) / (time.perf_counter() - began)
+        ends = {"silent client closed, s": silence.result(), "SIGTERM, stalled, s": crowd.stop()}
+    expected, speed = generated(folder, chats, [f for f in flags if "max-prompt-tokens" not in f])
+    same = sum(answer.text == text for answer, text in zip(answers, expected, strict=True))
+    speeds = {"long prompts: generate, tokens/s": speed, "served": served}
+    print_table(
+        [speeds | {"share": f"{served / speed:.0%}", "same": f"{same} of {len(chats)}"} | ends]
+    )
+    return int(max(map(ratios.__getitem__, gaps)) > WORST_GAP or served / speed < LEAST_SHARE)
+
+
+CHECKS = {"throughput": throughput, "soak": soak, "fairness": fairness}
+
+
 def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter, allow_abbrev=False
     )
     add = parser.add_argument
-    add("check", choices=["throughput", "soak"])
-    add("--requests", type=int, help="(default: 128 for throughput, and 10,000 for the soak)")
+    add("check", choices=CHECKS)
+    add(
+        "--requests",
+        type=int,
+        help="(default: 128 for throughput, 10,000 for soak, 8 for fairness)",
+    )
     add("--clients", type=int, default=32)
     add("--shots", type=int, default=0, help="solved examples in each prompt")
-    add("--rounds", type=int, default=1, help="of throughput")
+    add("--rounds", type=int, default=1, help="of throughput, or of the waits in fairness")
     add("--shape", default="100m", help="what to grow the demo to, from shapes.py")
-    add("--model", help="in place of the demo or the grown demo")
+    add("--model", help="in place of the check's own")
     arguments, flags = parser.parse_known_args(argv)
-    check = throughput if arguments.check == "throughput" else soak
     with tempfile.TemporaryDirectory() as folder:
-        return check(arguments, ["--gen-length=64", *flags], Path(folder))
+        return CHECKS[arguments.check](arguments, ["--gen-length=64", *flags], Path(folder))
 
 
 if __name__ == "__main__":

@@ -4,9 +4,10 @@ const byId = (id) => document.getElementById(id);
 const run = JSON.parse(byId("run").textContent);
 const { steps } = run;
 const [slider, map] = [byId("slider"), byId("map")];
-const MARGIN = { left: 44, top: 36, right: 150, bottom: 4 };
+const MARGIN = { left: 44, top: 36, bottom: 4 };
 const MAP_HEIGHT = 420;
 const INK = "#1c2530";
+let chosen = null; // The position whose confidence is spelled out.
 
 // Each position's tokens in turn, with the steps that wrote them and that took them back.
 const tenures = run.pieces.map((piece, place) =>
@@ -34,25 +35,51 @@ function drawAnswer(taken) {
     const now = standing(place, taken);
     const gone = own.findLast(({ until, piece }) => until < taken && piece !== now?.piece);
     if (gone) add(answer, "del", gone.piece).title = `taken back in step ${gone.until + 1}`;
-    if (!now) return add(answer, "span", "░", "mask");
-    const [token, n] = [add(answer, "span", now.piece), now.from];
+    const [token, n] = [add(answer, "span", now?.piece ?? "░"), now?.from];
+    token.dataset.place = place;
+    token.title = describe(place, taken);
+    token.classList.toggle("chosen", place === chosen);
+    if (!now) return token.classList.add("mask");
     if (n < 0) return token.classList.add("given");
     token.classList.toggle("fast", steps[n].fast);
     token.classList.toggle("new", n === taken - 1 && taken < steps.length);
     token.style.background = `hsl(${hue(steps[n])} ${93 - (28 * n) / steps.length}%)`;
-    token.title = `position ${place}, step ${n + 1}, confidence ${steps[n].percents[place]}%`;
   });
 }
 
-function drawMap(taken) {
+function describe(place, taken) {
+  const now = standing(place, taken);
+  const percent = steps[now?.from ?? taken - 1]?.percents[place] ?? -1;
+  const confidence = percent < 0 ? "" : `, confidence ${percent}%`;
+  if (!now) return `position ${place}: not yet written${confidence}`;
+  const origin = now.from < 0 ? "given" : `written in step ${now.from + 1}`;
+  return `position ${place}: ${JSON.stringify(now.piece)}, ${origin}${confidence}`;
+}
+
+// The headline counts only the answer, so what a step wrote after its end is counted apart.
+function summary(step, n) {
+  const own = step.committed.filter((place) => place < run.length).length;
+  const past = step.committed.length - own;
+  const back = run.revised.filter((each) => each.step === n && each.place < run.length).length;
+  return `step ${n + 1}${step.fast ? " (fast)" : ""}: ${count(own, "token")} of the answer` +
+    `${past ? ` and ${past} past its end` : ""}${back ? `, ${back} taken back` : ""}; ` +
+    `view ${step.view}, ${count(step.computed, "position")} computed`;
+}
+
+function mapLayout() {
   const whole = byId("whole").checked;
   const shown = whole ? run.pieces.length : Math.min(run.pieces.length, run.length + 4);
   const width = map.clientWidth;
+  const right = width < 600 ? 80 : 150;
+  return { shown, width, right, cell: (width - MARGIN.left - right) / shown };
+}
+
+function drawMap(taken) {
+  const { shown, width, right, cell } = mapLayout();
   const height = MARGIN.top + rowHeight * steps.length + MARGIN.bottom;
   Object.assign(map, { width: width * devicePixelRatio, height: height * devicePixelRatio });
   const pen = map.getContext("2d");
   pen.scale(devicePixelRatio, devicePixelRatio);
-  const cell = (width - MARGIN.left - MARGIN.right) / shown;
   const x = (place) => MARGIN.left + cell * Math.min(place, shown);
   const y = (n) => MARGIN.top + rowHeight * n;
   const fill = (colour, ...box) => Object.assign(pen, { fillStyle: colour }).fillRect(...box);
@@ -81,7 +108,7 @@ function drawMap(taken) {
     }
     if (step.horizon) fill("#c2185b", x(step.horizon) - 1.5, y(n), 3, rowHeight);
     if (step.horizon > shown) label("›", x(shown) + 3, y(n + 0.5));
-    const bar = ((MARGIN.right - 56) * step.computed) / mostPositions;
+    const bar = ((right - 56) * step.computed) / mostPositions;
     fill(`hsl(${hue(step)} 62%)`, barsAt, y(n + 0.1), bar, rowHeight * 0.8);
     if (n % Math.ceil(14 / rowHeight) === 0) {
       label(n + 1, MARGIN.left - 6, y(n + 0.5), "right");
@@ -97,7 +124,7 @@ function drawMap(taken) {
   for (let place = 0; place < shown; place += stride) label(place, x(place), MARGIN.top - 8);
   label("step", 0, MARGIN.top - 8);
   label("position", MARGIN.left, 10);
-  label("positions computed", barsAt, MARGIN.top - 8);
+  label("computed", barsAt, MARGIN.top - 8);
 }
 
 function fastPhases() {
@@ -113,10 +140,11 @@ function fastPhases() {
 function draw() {
   const taken = Number(slider.value);
   const step = steps[taken - 1];
-  byId("moment").textContent = step
-    ? `step ${taken}${step.fast ? " (fast)" : ""}: ${count(step.committed.length, "token")}, ` +
-      `view ${step.view}, ${count(step.computed, "position")}`
-    : "before the first step";
+  byId("moment").textContent = step ? summary(step, taken - 1) : "before the first step";
+  byId("detail").textContent = chosen === null
+    ? "For a confidence, click a token or the map, or press ← and → in the answer."
+    : describe(chosen, taken);
+  byId("play").textContent = timer ? "Pause" : taken < steps.length ? "Play" : "Replay";
   drawAnswer(taken);
   drawMap(taken);
 }
@@ -134,19 +162,17 @@ function showPrinciples() {
   }
 }
 
-let timer;
-function goTo(taken) {
+let timer = null;
+function goTo(taken, playing = false) {
+  clearTimeout(timer);
+  const goesOn = playing && taken < steps.length;
+  timer = goesOn ? setTimeout(goTo, Math.min(500, 8000 / steps.length), taken + 1, true) : null;
   slider.value = taken;
   draw();
 }
-function replay(taken = 0) {
-  clearTimeout(timer);
-  goTo(taken);
-  if (taken < steps.length) timer = setTimeout(replay, Math.min(500, 8000 / steps.length), taken + 1);
-}
-function pick(taken) {
-  clearTimeout(timer);
-  goTo(taken);
+function choose(place, places = run.length) {
+  chosen = Math.max(0, Math.min(places - 1, place));
+  draw();
 }
 
 const computed = steps.reduce((sum, step) => sum + step.computed, 0);
@@ -162,9 +188,21 @@ if (run.settings.sampler !== "slowfast") {
 }
 byId("revised-key").hidden = !run.revised.length;
 slider.max = steps.length;
-slider.oninput = () => pick(slider.value);
-map.onclick = (event) => pick(Math.ceil((event.offsetY - MARGIN.top) / rowHeight));
-byId("play").onclick = () => replay();
+slider.oninput = () => goTo(Number(slider.value));
+map.onclick = ({ offsetX, offsetY }) => {
+  const { shown, cell } = mapLayout();
+  goTo(Math.ceil((offsetY - MARGIN.top) / rowHeight));
+  choose(Math.floor((offsetX - MARGIN.left) / cell), shown);
+};
+byId("answer").onclick = ({ target }) => target.dataset.place && choose(Number(target.dataset.place));
+byId("text").onkeydown = (event) => {
+  const move = { ArrowLeft: -1, ArrowRight: 1 }[event.key];
+  if (!move) return;
+  event.preventDefault();
+  choose(chosen === null ? 0 : chosen + move);
+  byId("answer").querySelector(".chosen").scrollIntoView({ block: "nearest" });
+};
+byId("play").onclick = () => (timer ? goTo(Number(slider.value)) : goTo(slider.value % steps.length, true));
 byId("whole").onchange = window.onresize = draw;
 showPrinciples();
 goTo(steps.length);

@@ -7,6 +7,7 @@ import re
 import shutil
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -116,21 +117,29 @@ def test_the_trace_shows_the_first_row_that_starts(tmp_path, capsys):
     assert SAMPLE_QUESTION in page.read_text("utf-8")
 
 
-@pytest.mark.external
-def test_the_page_in_a_browser(tmp_path):
+@contextmanager
+def opened(path, **options):
+    """The page, which must log nothing and load nothing."""
     from playwright.sync_api import sync_playwright
 
-    prompt = f"{MARKUP} {SAMPLE_QUESTION}"
-    path, (row,) = traced(tmp_path, "--prompt", prompt)
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(
             executable_path=shutil.which("chromium"), args=["--host-resolver-rules=MAP * ~NOTFOUND"]
         )
-        page, trouble, requests = browser.new_page(), [], []
+        page, trouble, requests = browser.new_page(**options), [], []
         page.on("pageerror", lambda error: trouble.append(error))
         page.on("console", lambda message: trouble.append(message.text))
         page.on("request", lambda request: requests.append(request.url))
-        page.goto(Path(path).as_uri())
+        page.goto(path.as_uri())
+        yield page
+    assert (trouble, requests) == ([], [path.as_uri()])
+
+
+@pytest.mark.external
+def test_the_page_in_a_browser(tmp_path):
+    prompt = f"{MARKUP} {SAMPLE_QUESTION}"
+    path, (row,) = traced(tmp_path, "--prompt", prompt)
+    with opened(path) as page:
 
         def picture():
             return page.evaluate("document.getElementById('map').toDataURL()")
@@ -147,26 +156,17 @@ def test_the_page_in_a_browser(tmp_path):
         page.click("#play")
         page.locator("#moment", has_text=f"step {row['steps']}").wait_for()
         assert picture() == finished
-    assert (trouble, requests) == ([], [Path(path).as_uri()])
 
 
 @pytest.mark.external
 def test_the_page_shows_a_token_that_was_taken_back(tmp_path):
-    from playwright.sync_api import sync_playwright
-
     source = tmp_path / "in.jsonl"
     source.write_text(json.dumps({"prompt": SAMPLE_QUESTION, "template": [" Mia begins", 30]}))
     flags = ["--sampler", "remdm", "--remask-rate", "0.1", "--input", str(source)]
     path, (row,) = traced(tmp_path, *flags)
     run = json.loads(re.search(r'application/json">(.*?)</script>', path.read_text("utf-8"))[1])
     first = next(each for each in run["revised"] if each["place"] < run["length"])
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(
-            executable_path=shutil.which("chromium"), args=["--host-resolver-rules=MAP * ~NOTFOUND"]
-        )
-        page, trouble = browser.new_page(), []
-        page.on("pageerror", lambda error: trouble.append(error))
-        page.goto(Path(path).as_uri())
+    with opened(path) as page:
         assert "".join(page.locator("#answer span").all_text_contents()).rstrip("∎") == row["text"]
         assert page.locator("#revised-key").is_visible()
         page.fill("#slider", str(first["step"]))
@@ -174,4 +174,45 @@ def test_the_page_shows_a_token_that_was_taken_back(tmp_path):
         page.fill("#slider", str(first["step"] + 1))
         assert page.locator("#answer del").first.text_content() == first["piece"]
         assert "".join(page.locator("#answer .given").all_text_contents()) == " Mia begins"
-    assert trouble == []
+
+
+def test_the_manuals_first_trace_reaches_a_fast_phase(tmp_path, monkeypatch):
+    manual = (Path(__file__).parents[2] / "docs" / "how-it-works.md").read_text("utf-8")
+    flags = re.search(r"slowfast generate (.*--trace run.html)", manual)[1].split()
+    monkeypatch.chdir(tmp_path)
+    assert generate.main([*flags, "--mesh", "data=1"]) == 0
+    assert '"fast":true' in Path("run.html").read_text("utf-8")
+
+
+@pytest.mark.external
+def test_the_page_on_a_phone(tmp_path):
+    path, (row,) = traced(tmp_path)
+    with opened(path, viewport={"width": 360, "height": 640}, has_touch=True) as page:
+        counts = []
+        for step in range(1, row["steps"] + 1):
+            page.fill("#slider", str(step))
+            counts.append(re.search(r"(\d+) tokens? of the answer", page.text_content("#moment")))
+        assert sum(int(found[1]) for found in counts) == row["tokens"]
+        assert any("past its end" in found.string for found in counts)
+
+        def confidence_of(place):
+            step, percent = row["unmask_step"][place] + 1, round(100 * row["confidence"][place])
+            return f"written in step {step}, confidence {percent}%"
+
+        page.locator("#answer span").nth(3).tap()
+        assert page.text_content("#detail").endswith(confidence_of(3))
+        page.press("#text", "ArrowRight")
+        assert page.text_content("#detail").endswith(confidence_of(4))
+        page.tap("#map", position={"x": 45, "y": 37})
+        assert page.input_value("#slider") == "1"
+        assert re.fullmatch(r"position 0: .*confidence \d+%", page.text_content("#detail"))
+        assert page.evaluate("document.documentElement.scrollWidth") <= 360
+
+        page.clock.install(time=0)
+        page.clock.pause_at(10**6)
+        for button, step in [("Play", 3), ("Pause", 3), ("Play", 5)]:
+            page.get_by_role("button", name=button, exact=True).tap()
+            page.clock.run_for(int(2.2 * min(500, 8000 / row["steps"])))
+            assert page.input_value("#slider") == str(step)
+        page.clock.run_for(10_000)
+        assert page.text_content("#play") == "Replay"
