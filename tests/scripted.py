@@ -142,6 +142,5 @@ def chat_model(name):
     )
 
 
-if __name__ != "scripted":
-    sf.register_model("dream")(lambda: chat_model("dream"))
-    sf.register_model("gemma")(lambda: chat_model("gemma"))
+sf.register_model("scripted-dream")(lambda: chat_model("dream"))
+sf.register_model("scripted-gemma")(lambda: chat_model("gemma"))

@@ -1,6 +1,7 @@
 """Answers the OpenAI API with a model, and shows a chat page."""
 
 import argparse
+import logging
 import os
 import re
 from collections.abc import Sequence
@@ -32,6 +33,19 @@ def build_parser() -> shell.Parser:
         metavar="N",
         help="most answers that are running or waiting (default: 1024)",
     )
+    add(
+        "--allow-origin",
+        action="append",
+        default=[],
+        metavar="ORIGIN",
+        help="a web site whose pages may call the API, or * for any; repeatable (default: none)",
+    )
+    add(
+        "--log-level",
+        choices=["debug", "info", "warning", "error"],
+        default="info",
+        help="info has a line for each request, and debug adds the probes (default: info)",
+    )
     flags.add_prompt_limit_flag(group)
     flags.add_model_flags(parser, many_hosts=False)
     flags.add_settings_flags(parser, configs="served")
@@ -48,6 +62,12 @@ def _serve(argv: Sequence[str] | None) -> int:
         raise InputError("serve needs the serve extra: in the clone, run pip install '.[serve]'")
     Values(int, 0, 2**16 - 1).check("--port", arguments.port)
     COUNT.check("--max-queue", arguments.max_queue)
+    origins = [origin.rstrip("/").lower() for origin in arguments.allow_origin]
+    for origin in origins:
+        if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/*\s]+", origin):
+            example = "such as https://example.com or http://localhost:3000"
+            raise InputError(f"--allow-origin must be * or an origin {example}, not {origin!r}")
+    logging.getLogger("jax_slowfast").setLevel(arguments.log_level.upper())
     if arguments.api_key is None:
         arguments.api_key = os.environ.get(KEY_VARIABLE)
     # An empty key is most likely a variable that was never set, and must not mean no key.
@@ -62,6 +82,7 @@ def _serve(argv: Sequence[str] | None) -> int:
         port=arguments.port,
         api_key=arguments.api_key,
         max_queue=arguments.max_queue,
+        origins=origins,
     )
     return 0
 

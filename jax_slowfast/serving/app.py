@@ -4,6 +4,7 @@ import base64
 import hashlib
 import hmac
 import ipaddress
+from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.resources import files
 
@@ -11,6 +12,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.applications import Starlette
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, Response
 from starlette.routing import Route
@@ -18,17 +20,39 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from jax_slowfast.serving.errors import ApiError
 from jax_slowfast.serving.exchange import Endpoint
+from jax_slowfast.serving.records import ID_HEADER, Recorder
 from jax_slowfast.serving.service import Service
 from jax_slowfast.serving.transport import error_response, json_response
 
-OPEN_PATHS = ("/", "/health")
+OPEN_PATHS = ("/", "/health", "/live")
+PROBES = frozenset(["/health", "/live", "/metrics"])
 FOREIGN_HOST = (
     "without --api-key, this server answers only to localhost or its address, "
     "and the Host header names something else"
 )
 
 
-def build_app(service: Service) -> Starlette:
+def build_app(
+    service: Service, api_key: str | None, on_loopback: bool, origins: Sequence[str]
+) -> ASGIApp:
+    """`origins` are the web sites whose pages may call it."""
+    routes = _routes(service)
+    app: ASGIApp = Starlette(
+        routes=routes, exception_handlers={ApiError: _refuse, HTTPException: _refuse}
+    )
+    app = Guard(app, api_key, on_loopback)
+    if origins:  # Outside the guard, since a browser's preflight has no key.
+        app = CORSMiddleware(
+            app,
+            allow_origins=origins,
+            allow_methods=["GET", "POST"],
+            allow_headers=["*"],
+            expose_headers=[ID_HEADER, "Retry-After"],
+        )
+    return Recorder(app, frozenset(route.path for route in routes), PROBES)
+
+
+def _routes(service: Service) -> list[Route]:
     html = files(__package__).joinpath("page.html").read_text("utf-8")
 
     async def page(_: Request) -> Response:
@@ -38,27 +62,30 @@ def build_app(service: Service) -> Starlette:
         _ = service.model  # It raises a 503 while the model loads.
         return json_response({"status": "ok"})
 
+    async def live(_: Request) -> Response:
+        return json_response({"status": "ok"})
+
     async def models(_: Request) -> Response:
-        return json_response({"object": "list", "data": [service.model.card()]})
+        return json_response({"object": "list", "data": service.model.cards()})
 
     async def model(request: Request) -> Response:
-        service.model.check_name(request.path_params["name"])
-        return json_response(service.model.card())
+        return json_response(service.model.card(request.path_params["name"]))
 
     async def metrics(_: Request) -> Response:
         service.metrics.observe(service.model)
         return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
-    routes = [
+    return [
         Route("/", page),
         Route("/health", health),
+        Route("/live", live),
         Route("/metrics", metrics),
         Route("/v1/models", models),
         Route("/v1/models/{name:path}", model),
-        Route("/v1/completions", Endpoint(service, chat=False), methods=["POST"]),
-        Route("/v1/chat/completions", Endpoint(service, chat=True), methods=["POST"]),
+        Route("/v1/completions", Endpoint(service, "completions"), methods=["POST"]),
+        Route("/v1/chat/completions", Endpoint(service, "chat"), methods=["POST"]),
+        Route("/v1/responses", Endpoint(service, "responses"), methods=["POST"]),
     ]
-    return Starlette(routes=routes, exception_handlers={ApiError: _refuse, HTTPException: _refuse})
 
 
 @dataclass(frozen=True)
@@ -69,6 +96,8 @@ class Guard:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         error = None if scope["path"] in OPEN_PATHS else self._refusal(Headers(scope=scope))
+        if error:
+            scope["record"].refused(error)
         await (error_response(error) if error else self.app)(scope, receive, send)
 
     def _refusal(self, headers: Headers) -> ApiError | None:
@@ -95,7 +124,8 @@ def _is_own_name(host: str) -> bool:
 
 async def _refuse(request: Request, error: Exception) -> Response:
     if not isinstance(error, HTTPException):
-        return error_response(ApiError.of(error))
+        request.scope["record"].refused(refusal := ApiError.of(error))
+        return error_response(refusal)
     message = f"{error.detail}: {request.method} {request.scope['path']}"
     response = error_response(ApiError(message, status=error.status_code))
     response.headers.update(error.headers or {})

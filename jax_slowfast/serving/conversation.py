@@ -99,7 +99,7 @@ class Conversation:
         for start in range(0, len(self._history) + 1, 2):
             history = self._history[start:]
             messages = [*self._system, *history, {"role": "user", "content": text}]
-            ids = self._generator.encoder.prompt(Request(messages=messages))
+            ids = self._generator.encoder.prompt(Request(messages=messages), self._engine.settings)
             length = len(ids) + len(checkpoint.tokenizer.closing_ids)
             # The last turn, to which the message most likely refers, stays if it can.
             if length <= (room if len(history) > 2 else self._room):

@@ -1,23 +1,28 @@
 """Takes a request for a completion from its body to its last chunk."""
 
-import time
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
+from typing import Literal
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import Receive, Scope, Send
 
 from jax_slowfast.engine.request import Result
 from jax_slowfast.engine.sequence import Output, Sequence
+from jax_slowfast.serving.api import responses
+from jax_slowfast.serving.api.choices import Choice, Delta, Usage
+from jax_slowfast.serving.api.completions import CompletionWriter
+from jax_slowfast.serving.api.logprobs import Token
+from jax_slowfast.serving.api.query import Query, read_fields, read_query
 from jax_slowfast.serving.dispatcher import Mailbox
 from jax_slowfast.serving.errors import ApiError
-from jax_slowfast.serving.logprobs import Token
-from jax_slowfast.serving.query import Query, read_query
-from jax_slowfast.serving.replies import Choice, Json, envelope, usage_of
+from jax_slowfast.serving.records import Record
 from jax_slowfast.serving.service import Service
 from jax_slowfast.serving.transport import Reply, read_body, while_connected
 
 CLIENT_LEFT = 499
+
+Api = Literal["completions", "chat", "responses"]
 
 
 @dataclass(frozen=True)
@@ -25,99 +30,108 @@ class Endpoint:
     """An ASGI application, since it must see the client leave while nothing is being sent."""
 
     service: Service
-    chat: bool
+    api: Api
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request, status = Request(scope, receive), 200
-        exchange = _Exchange(self.service, reply := Reply(request, send))
+        request, record = Request(scope, receive), scope["record"]
+        exchange = _Exchange(self.service, self.api, reply := Reply(request, send), record)
         try:
             with self.service.places(1):
                 body = await read_body(request)
-                await while_connected(receive, exchange.answer(body, self.chat))
+                await while_connected(receive, exchange.answer(body))
         except ClientDisconnect:
-            status = CLIENT_LEFT
+            record.status = CLIENT_LEFT
         except Exception as cause:
             error = ApiError.of(cause)
-            status = error.status
+            if self.api == "responses" and error.code != "unsupported_parameter":
+                error.param = responses.FIELDS.get(str(error.param), error.param)
             await reply.refuse(error)
-        self.service.metrics.requests.labels(status).inc()
+            record.refused(error)
+        self.service.metrics.requests.labels(record.status).inc()
 
 
 class _Exchange:
-    def __init__(self, service: Service, reply: Reply) -> None:
-        self._service, self._reply, self._began = service, reply, time.perf_counter()
+    def __init__(self, service: Service, api: Api, reply: Reply, record: Record) -> None:
+        self._service, self._api, self._reply, self._record = service, api, reply, record
 
-    async def answer(self, body: bytes, chat: bool) -> None:
+    async def answer(self, body: bytes) -> None:
         service, model = self._service, self._service.model
-        query = await service.encoding(read_query, body, chat)
-        preset = model.preset_for(query)
+        query = await service.encoding(self._query, body)
+        preset = self._record.notes["preset"] = model.preset_for(query)
         if query.choices > service.max_queue:  # After a 429, the client would try again in vain.
             raise ApiError(f"{query.choices} answers are over --max-queue {service.max_queue}", "n")
-        preparing = service.constraining if query.constraint_field else service.encoding
+        preparing = service.constraining if query.is_constrained else service.encoding
         with service.places(query.choices - 1):
             sequences = await preparing(model.sequences, query, preset)
             choices = await self._choices(query, sequences)
             running = [] if query.length == 0 else sequences
             with service.dispatcher.mailbox(preset, running) as mailbox:
                 await preparing(service.dispatcher.submit, preset, running)
-                send = self._stream if query.stream else self._whole
-                await send(query, choices, self._entries(query, choices, mailbox))
+                await self._send(query, choices, self._deltas(query, choices, mailbox))
+
+    def _query(self, body: bytes) -> Query:
+        fields = read_fields(body)
+        if self._api == "responses":
+            fields = responses.as_chat(fields)
+        return read_query(fields, chat=self._api != "completions")
 
     async def _choices(self, query: Query, sequences: list[Sequence]) -> list[Choice]:
         service, model = self._service, self._service.model
         scored: list[list[Token]] = [[] for _ in query.requests]
         if model.scorer and query.echo and query.logprobs:
-            prompts = [sequence.prompt for sequence in sequences[:: query.n]]
-            scored = [await service.scoring(model.scorer.score, prompt) for prompt in prompts]
+            prompts, top = (
+                [sequence.prompt for sequence in sequences[:: query.n]],
+                query.top_logprobs,
+            )
+            scored = [await service.scoring(model.scorer.score, prompt, top) for prompt in prompts]
         choices = (
             Choice(index, sequence, query, model.generator.detokenizer, scored[sequence.index])
             for index, sequence in enumerate(sequences)
         )
         return await service.decoding(list, choices)
 
-    async def _entries(
+    async def _deltas(
         self, query: Query, choices: list[Choice], mailbox: Mailbox
-    ) -> AsyncIterator[Json]:
-        """The choices' entries as they come, until every answer has ended."""
-        service, metrics = self._service, self._service.metrics
-        by_sequence, is_first = {choice.sequence: choice for choice in choices}, True
+    ) -> AsyncIterator[Delta]:
+        """As they come, until every answer has ended."""
+        service, record = self._service, self._record
+        by_sequence = {choice.sequence: choice for choice in choices}
 
-        def update(outputs: list[Output]) -> list[Json]:
-            entries = (by_sequence[output.sequence].update(output) for output in outputs)
-            return [*filter(None, entries)]
+        def update(outputs: list[Output]) -> list[Delta]:
+            return [*filter(None, (by_sequence[each.sequence].update(each) for each in outputs))]
 
+        record.notes["prompt_tokens"] = Usage.of(choices).prompt_tokens
         if query.length == 0:
             for choice in choices:
                 yield choice.finish(Result(index=0, id=0, finish_reason="length"))
         while not all(choice.result for choice in choices):
-            entries = await service.decoding(update, await mailbox.take())
-            if entries and is_first:
-                metrics.first_text.observe(time.perf_counter() - self._began)
-                is_first = False
-            for entry in entries:
-                yield entry
-        metrics.duration.observe(time.perf_counter() - self._began)
-        for kind in ("prompt", "completion"):
-            metrics.tokens.labels(kind).inc(usage_of(choices)[f"{kind}_tokens"])
+            deltas = await service.decoding(update, await mailbox.take())
+            if deltas and "first_text_seconds" not in record.notes:
+                record.notes["first_text_seconds"] = record.seconds
+                service.metrics.first_text.observe(record.seconds)
+            for delta in deltas:
+                yield delta
 
-    async def _whole(
-        self, query: Query, choices: list[Choice], entries: AsyncIterator[Json]
+    async def _send(
+        self, query: Query, choices: list[Choice], deltas: AsyncIterator[Delta]
     ) -> None:
-        ended = sorted([entry async for entry in entries], key=lambda entry: entry["index"])
-        head = envelope(query, self._service.model.name)
-        await self._reply.whole(head | {"choices": ended, "usage": usage_of(choices)})
-
-    async def _stream(
-        self, query: Query, choices: list[Choice], entries: AsyncIterator[Json]
-    ) -> None:
-        reply, head = self._reply, envelope(query, self._service.model.name)
-        head |= {"usage": None} if query.include_usage else {}
+        reply, name = self._reply, query.model or self._service.model.name
+        kind = responses.ResponseWriter if self._api == "responses" else CompletionWriter
+        writer = kind(query, name, self._record.id)
+        if not query.stream:
+            ended = sorted([delta async for delta in deltas], key=lambda delta: delta.choice)
+            await reply.whole(writer.whole(ended, self._counted(choices)))
+            return
         await reply.open_stream()
-        if query.chat:
-            for choice in choices:
-                await reply.event(head | {"choices": [choice.opening()]})
-        async for entry in entries:
-            await reply.event(head | {"choices": [entry]})
-        if query.include_usage:
-            await reply.event(head | {"choices": [], "usage": usage_of(choices)})
+        async for delta in deltas:
+            for event in writer.events(delta):
+                await reply.event(event)
+        for event in writer.last_events(self._counted(choices)):
+            await reply.event(event)
         await reply.close_stream()
+
+    def _counted(self, choices: list[Choice]) -> Usage:
+        usage, record = Usage.of(choices), self._record
+        record.notes |= usage._asdict() | {"reasoning_tokens": usage.reasoning_tokens or None}
+        self._service.metrics.count(record.notes["preset"], usage, record.seconds)
+        return usage

@@ -5,10 +5,12 @@ import time
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import PurePath
 from typing import Any
 
 from jax_slowfast.config.settings import Settings, shortened, without_idle_filters
+from jax_slowfast.config.values import LONGEST
 from jax_slowfast.decoding.resolve import Resolved, resolve
 from jax_slowfast.engine.batch.scheduler import context_width_for
 from jax_slowfast.engine.constraints.constraint import Constraint, vocabulary
@@ -18,14 +20,16 @@ from jax_slowfast.engine.request import Request
 from jax_slowfast.engine.sequence import Sequence
 from jax_slowfast.errors import InputError, PromptTooLong
 from jax_slowfast.models.causality import Causality
+from jax_slowfast.serving.api.query import Query, blaming
 from jax_slowfast.serving.conversation import toy_of
 from jax_slowfast.serving.errors import ApiError
 from jax_slowfast.serving.logprobs import PromptScorer
 from jax_slowfast.serving.presets import batch_sizes, prompt_limit
-from jax_slowfast.serving.query import Query, blaming
 
 CHARACTERS_A_TOKEN = 32
 """A prompt with more than this for each token allowed is refused without being tokenised."""
+SCORED_PROMPT = 2048
+"""The default limit for echo with logprobs, whose pass takes a whole prompt at once."""
 NO_PROMPT_LOGPROBS = (
     "echo with logprobs needs a model that is causal by token: this one predicts masked "
     "positions, and so has no exact probability for a token given those before it"
@@ -46,11 +50,13 @@ class ServedModel:
     ) -> None:
         self.generator, self.name = generator, name or generator.checkpoint.name
         self._created = int(time.time())
-        self.prompt_limit = prompt_limit(generator, [*chosen.values()], max_prompt_tokens)
         self.scorer, reserved = None, 0
+        limit_beside = partial(prompt_limit, generator, [*chosen.values()], max_prompt_tokens)
+        self.prompt_limit = limit_beside()
         if generator.checkpoint.conventions.causality is Causality.TOKENS:
-            self.scorer = PromptScorer(generator, context_width_for(self.prompt_limit))
-            reserved = self.scorer.bytes_needed
+            scored = max_prompt_tokens or min(self.prompt_limit, SCORED_PROMPT)
+            self.scorer = PromptScorer(generator, context_width_for(scored))
+            self.prompt_limit = limit_beside(reserved := self.scorer.bytes_needed)
         self.slots = batch_sizes(generator, chosen, extras, self.prompt_limit, reserved)
         # All compile before any takes its KV cache, since a GPU's autotuner needs the room.
         served = {**chosen, **extras}
@@ -61,10 +67,15 @@ class ServedModel:
             engine.step(max_steps=1)
             engine.abort(trial)
 
-    def card(self) -> dict[str, Any]:
-        """Its entry in /v1/models."""
+    def cards(self) -> list[dict[str, Any]]:
+        """The entries of /v1/models. Each preset has one too, for a model picker to choose."""
+        presets = self.engines if len(self.engines) > 1 else ()
+        return [*map(self.card, [self.name, *(f"{self.name}:{preset}" for preset in presets)])]
+
+    def card(self, name: str) -> dict[str, Any]:
+        self._preset_in(name)
         return {
-            "id": self.name,
+            "id": name,
             "object": "model",
             "created": self._created,
             "owned_by": "slowfast",
@@ -80,16 +91,13 @@ class ServedModel:
             ],
         }
 
-    def check_name(self, name: str | None) -> None:
-        if name and name not in (self.name, PurePath(self.name).name):
-            message = f"this server has only the model {self.name!r}, and not {name!r}"
-            raise ApiError(message, "model", 404, "model_not_found")
-
     def preset_for(self, query: Query) -> str:
-        self.check_name(query.model)
+        named = self._preset_in(query.model)
         if query.preset is not None and query.preset not in self.engines:
             raise ApiError(f"preset must be one of {', '.join(self.engines)}", "preset")
-        return query.preset or next(iter(self.engines))
+        if named and query.preset not in (None, named):
+            raise ApiError(f"preset is {query.preset}, but the model's name says {named}", "preset")
+        return query.preset or named or next(iter(self.engines))
 
     def sequences(self, query: Query, preset: str) -> list[Sequence]:
         """One for each choice. With a seed, they are those of `generate` on the same prompts."""
@@ -99,12 +107,25 @@ class ServedModel:
         requests = [self._tokenised(request, settings, query.chat) for request in query.requests]
         with blaming(query.constraint_field):
             Constraint.of(settings, self.generator.checkpoint.tokenizer)
-        engine, sequences = self.engines[preset], []
-        for index, request in enumerate(requests):
-            for sample in range(query.n):
-                choice = replace(request, sample=sample)
-                sequences.append(engine.encode(choice, index, settings, streams=query.stream))
+        encode = partial(self.engines[preset].encode, raw=not query.chat, streams=query.stream)
+        sequences = []
+        for index, (request, room) in enumerate(requests):
+            fitted = settings
+            if room < settings.gen_length:
+                fitted = resolve(shortened(settings.said, room), settings.conventions)
+            sequences += (encode(replace(request, sample=n), index, fitted) for n in range(query.n))
         return sequences
+
+    def _preset_in(self, name: str | None) -> str | None:
+        """The one that a model's name chooses, if any, as in `demo:fast` or just `fast`."""
+        own = self.name, PurePath(self.name).name
+        if not name or name in own:
+            return None
+        for preset in self.engines:
+            if name in (preset, *(f"{model}:{preset}" for model in own)):
+                return preset
+        message = f"this server has only the model {self.name!r}, and not {name!r}"
+        raise ApiError(message, "model", 404, "model_not_found")
 
     def _engine(self, settings: Resolved, slots: int) -> Engine:
         engine = Engine(self.generator, settings.said)
@@ -118,15 +139,13 @@ class ServedModel:
     def _settings(self, query: Query, preset: str) -> Resolved:
         engine = self.engines[preset]
         base = engine.settings
-        said, changes = base.said, without_idle_filters(query.changes, base.said)
+        said = base.said.override({"gen_length": base.gen_length})
+        changes = without_idle_filters(query.changes, said)
         if query.length is not None:
-            if query.length > base.gen_length:
-                raise ApiError(
-                    f"max_tokens is {query.length}, over this server's limit of "
-                    f"{base.gen_length}, which --gen-length sets",
-                    "max_tokens",
-                )
             said = shortened(said, max(1, query.length))
+        if query.ignore_eos or query.min_tokens is not None:
+            least = LONGEST if query.ignore_eos else query.min_tokens or 0
+            changes["min_length"] = min(least, said.gen_length)
         if changes.get("temperature", base.temperature):
             changes.setdefault("seed", secrets.randbits(64))
         settings = resolve(said.override(changes), base.conventions)
@@ -141,11 +160,11 @@ class ServedModel:
             names[0],
         )
 
-    def _tokenised(self, request: Request, settings: Resolved, chat: bool) -> Request:
-        """The request with its prompt as tokens, if that is not too long."""
+    def _tokenised(self, request: Request, settings: Resolved, chat: bool) -> tuple[Request, int]:
+        """The request with its prompt as tokens, and the room that it leaves for an answer."""
         field, generator = "messages" if chat else "prompt", self.generator
-        limit = min(self.prompt_limit, generator.context_length - settings.gen_length)
-        cause = "--max-prompt-tokens" if limit == self.prompt_limit else "max_tokens"
+        limit, context = self.prompt_limit, generator.context_length
+        cause = "the model's context" if limit == context - 1 else "--max-prompt-tokens"
 
         def check(length: int, most: int, unit: str) -> None:
             if length > most:
@@ -156,12 +175,13 @@ class ServedModel:
         texts += [turn["role"] + turn["content"] for turn in request.messages or ()]
         check(sum(map(len, texts)), limit * CHARACTERS_A_TOKEN, "characters")
         with blaming(field):
-            continues = settings.continue_final_message
-            ids = generator.encoder.prompt(request, raw=not chat, continues=continues)
+            ids = generator.encoder.prompt(request, settings, raw=not chat)
         tokenizer = generator.checkpoint.tokenizer
         after = len(tokenizer.encode_suffix(request.suffix))
         check(len(ids) + after, limit, "tokens")
-        return replace(request, prompt=None, messages=None, prompt_ids=ids)
+        return replace(request, prompt=None, messages=None, prompt_ids=ids), context - len(
+            ids
+        ) - after
 
 
 def _reads_bytes(generator: Generator) -> bool:

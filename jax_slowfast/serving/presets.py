@@ -1,21 +1,25 @@
 """Chooses what a server compiles: its presets, their batch sizes and the longest prompt."""
 
 import logging
+from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from jax_slowfast.config.presets import apply_config, chosen_settings, config_named, label_with
 from jax_slowfast.config.values import COUNT
 from jax_slowfast.decoding.resolve import Resolved
+from jax_slowfast.engine.batch.scheduler import CONTEXT_WIDTHS, context_width_for
 from jax_slowfast.engine.generator import Generator
 from jax_slowfast.errors import InputError
 
 DEFAULT, EXTRAS = "default", ("balanced", "fast")
-ROOMY_PROMPTS, TIGHT_PROMPTS = (2048, 1024), (1024, 512, 256, 64)
-"""The default limit is the first of the former with memory for a whole batch, or else the first of
-the latter with memory for one sequence."""
+USEFUL_PROMPT, SMALL_BATCH = 8192, 4
+"""The batch gives way, down to this size, to prompts of this length, which agents soon reach."""
+LEAST_PROMPT = 1024
+"""It gives way altogether to these."""
 
 log = logging.getLogger(__name__)
 
@@ -46,8 +50,10 @@ def extra_settings(generator: Generator, default: Resolved) -> dict[str, Resolve
     return extras
 
 
-def prompt_limit(generator: Generator, settings: Sequence[Resolved], asked: int | None) -> int:
-    """The most tokens in a prompt with its suffix."""
+def prompt_limit(
+    generator: Generator, settings: Sequence[Resolved], asked: int | None, reserved: int = 0
+) -> int:
+    """The most tokens in a prompt with its suffix. By default, as many as memory allows."""
     longest = generator.context_length - 1
     if asked is not None:
         if COUNT.check("--max-prompt-tokens", asked) > longest:
@@ -56,10 +62,24 @@ def prompt_limit(generator: Generator, settings: Sequence[Resolved], asked: int 
                 f"context of {generator.context_length} tokens"
             )
         return asked
-    candidates = [(limit, generator.most_slots) for limit in ROOMY_PROMPTS]
-    for limit, slots in [*candidates, *((limit, 1) for limit in TIGHT_PROMPTS)]:
-        if generator.slots_that_fit(settings, min(limit, longest)) >= slots:
-            break
+    widths = sorted({*CONTEXT_WIDTHS, *range(1024, longest + 1024, 1024)})
+    room = generator.plan.capacity - generator.plan.weight_bytes - reserved
+
+    def widest(slots: int, most: int, share: float = 1) -> int:
+        tried = [width for width in widths if width <= context_width_for(min(most, longest))]
+        needed = partial(generator.batch_bytes, settings, slots=slots)
+        if needed(tried[-1]) <= room * share:
+            return tried[-1]
+        return tried[max(0, bisect_right(tried, room * share, key=needed) - 1)]
+
+    whole = generator.most_slots
+    with generator.usage.compiling():
+        # Longer prompts are rare, and leave half of the memory to the rest of the machine.
+        limit = widest(whole, longest, share=0.5)
+        if limit < min(USEFUL_PROMPT, longest):
+            limit = widest(generator.batch_size or min(whole, SMALL_BATCH), USEFUL_PROMPT)
+        if limit < min(LEAST_PROMPT, longest):
+            limit = widest(generator.batch_size or 1, LEAST_PROMPT)
     return min(limit, longest)
 
 

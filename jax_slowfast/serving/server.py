@@ -8,13 +8,13 @@ import signal
 import socket
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import uvicorn
 
 from jax_slowfast.errors import InputError
 from jax_slowfast.io.terminal import notice
-from jax_slowfast.serving.app import Guard, build_app
+from jax_slowfast.serving.app import build_app
 from jax_slowfast.serving.dispatcher import Dispatcher
 from jax_slowfast.serving.model import ServedModel
 from jax_slowfast.serving.service import Service
@@ -26,7 +26,13 @@ log = logging.getLogger(__name__)
 
 
 def serve(
-    load: Callable[[], ServedModel], *, host: str, port: int, api_key: str | None, max_queue: int
+    load: Callable[[], ServedModel],
+    *,
+    host: str,
+    port: int,
+    api_key: str | None,
+    max_queue: int,
+    origins: Sequence[str],
 ) -> None:
     """Answers 503 while `load` runs, and then serves until a signal."""
     with _listen(host, port) as listener:
@@ -35,9 +41,11 @@ def serve(
         on_loopback = ipaddress.ip_address(address).is_loopback
         if not (on_loopback or api_key):
             notice(f"warning: anyone who can reach {url} can use the model: set --api-key")
+        if "*" in origins and not api_key:
+            notice("warning: any web site that you visit can use the model: set --api-key")
         service, loop = Service(max_queue), asyncio.new_event_loop()
-        app = Guard(build_app(service), api_key, on_loopback)
-        # No access log, since a mistaken client may put its prompt or key in the URL.
+        app = build_app(service, api_key, on_loopback, origins)
+        # Its own access log is off, since a mistaken client may put its prompt or key in the URL.
         # uvicorn's own log_config would close every handler that the process already has.
         config = uvicorn.Config(
             app, http=Connection, lifespan="off", ws="none", access_log=False, log_config=None
@@ -47,13 +55,13 @@ def serve(
             target=loop.run_until_complete, args=[server.serve([listener])], daemon=True
         )
         thread.start()
-        log.info("listening on %s, and loading the model", url)
+        notice(f"note: listening on {url}, and loading the model")
         try:
             model = load()
             _tune_the_interpreter()
             _stop_on_a_signal(server)
             service.start(dispatcher := Dispatcher(model, loop))
-            log.info("ready at %s: %s", url, _summary(model))
+            notice(f"note: ready at {url}: {_summary(model)}")
             dispatcher.run(thread)
         finally:
             server.should_exit = server.force_exit = True

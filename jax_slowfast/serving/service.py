@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
+from jax_slowfast.serving.api.choices import Usage
 from jax_slowfast.serving.dispatcher import Dispatcher
 from jax_slowfast.serving.errors import ApiError
 from jax_slowfast.serving.model import ServedModel
@@ -28,10 +29,17 @@ class Metrics:
             ["status"],
             registry=self.registry,
         )
-        self.tokens = Counter(
+        self._tokens = Counter(
             "slowfast_tokens", "Tokens of answered requests", ["kind"], registry=self.registry
         )
-        self.first_text, self.duration = (
+        self._steps, self._passes = (
+            Counter(f"slowfast_{name}", text, ["preset"], registry=self.registry)
+            for name, text in [
+                ("steps", "The sampler's steps, summed over the answers"),
+                ("passes", "Forward passes, summed over the answers that shared them"),
+            ]
+        )
+        self.first_text, self._duration = (
             Histogram(f"slowfast_{name}_seconds", text, buckets=SECONDS, registry=self.registry)
             for name, text in [
                 ("time_to_first_text", "From a request's arrival to its first text"),
@@ -44,6 +52,14 @@ class Metrics:
             ["preset", "state"],
             registry=self.registry,
         )
+
+    def count(self, preset: str, usage: Usage, seconds: float) -> None:
+        """A request that was answered."""
+        self._duration.observe(seconds)
+        self._tokens.labels("prompt").inc(usage.prompt_tokens)
+        self._tokens.labels("completion").inc(usage.completion_tokens)
+        self._steps.labels(preset).inc(usage.steps)
+        self._passes.labels(preset).inc(usage.passes)
 
     def observe(self, model: ServedModel) -> None:
         for preset, engine in model.engines.items():

@@ -58,7 +58,7 @@ class Connection(H11Protocol):
 
 
 async def read_body(request: Request) -> bytes:
-    # Another site's page cannot send this type without a preflight, which is never granted.
+    # Another site's page cannot send this type without a preflight, which needs --allow-origin.
     if request.headers.get("content-type", "").split(";")[0].strip().lower() != "application/json":
         raise ApiError("the Content-Type header must be application/json", status=415)
     too_large = ApiError(f"the body is over the limit of {LARGEST_BODY:,} bytes", status=413)
@@ -129,7 +129,8 @@ class Reply:
         self._is_stream = True
 
     async def event(self, event: Any) -> None:
-        body = f"data: {_json(event)}\n\n".encode()
+        name = f"event: {event['type']}\n" if "type" in event else ""
+        body = f"{name}data: {_json(event)}\n\n".encode()
         await self._send({"type": "http.response.body", "body": body, "more_body": True})
 
     async def close_stream(self) -> None:

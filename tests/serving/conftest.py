@@ -24,8 +24,8 @@ def demo_server(tmp_path_factory, program_cache):
 
 @pytest.fixture
 def server(demo_server):
-    """Whatever a test asks of it, it must log nothing: no compile, no failure and no prompt."""
-    before = demo_server.log.read_text()
+    """Whatever a test asks of it, it must note nothing: no compile, no failure and no prompt."""
+    before = demo_server.notes()
     assert "Compiling jit(admit_and_run)" in before
     yield demo_server
-    assert demo_server.log.read_text().removeprefix(before) in ("", f"note: {GREEDY}\n")
+    assert demo_server.notes().removeprefix(before) in ("", f"note: {GREEDY}\n")

@@ -1,6 +1,7 @@
 """A server process, as the tests drive it."""
 
 import json
+import re
 import shutil
 import time
 from contextlib import contextmanager
@@ -13,7 +14,7 @@ from scripts.check_serving import started
 
 QUESTION = "Tom has 9 coins. He loses 4. He finds 6 coins. How many does he have?"
 MARKUP = "</script><img src=x onerror=\"document.title='run'\"> [red]a[/red] 你好"
-CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+CHAT, COMPLETIONS, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/responses"
 KEY = "made-up-key"
 SETTINGS = {"sampler": "threshold", "threshold": 0.95, "gen_length": 48}
 MARKED_UP = r"<b>bold</b> \d+"
@@ -46,6 +47,10 @@ class Served:
 
     def request(self, path, body=None, **headers):
         return self._server.request(path, body, self._headers | headers)
+
+    def notes(self):
+        """The log, without the requests' own lines."""
+        return re.sub(r"(?m)^note: id=.*\n?", "", self.log.read_text())
 
     def call(self, path, body=None, **headers):
         """The status, and the body as JSON."""

@@ -54,9 +54,9 @@ def test_answers_are_those_of_generate_whoever_shares_the_batch(server):
     assert len({reply.id for reply in replies}) == 6
 
     scored = ask(server, chats[0], logprobs=True, max_completion_tokens=48).choices[0].logprobs
-    assert "".join(entry.token for entry in scored.content) == expected[0].text + "<|endoftext|>"
+    assert "".join(entry.token for entry in scored.content) == expected[0].text
     found = [math.exp(entry.logprob) for entry in scored.content]
-    assert found == pytest.approx(expected[0].confidence, abs=1e-4)
+    assert found == pytest.approx(expected[0].confidence[:-1], abs=1e-4)
 
 
 def test_a_seed_gives_generates_draws_and_none_gives_new_ones(server):
@@ -65,7 +65,10 @@ def test_a_seed_gives_generates_draws_and_none_gives_new_ones(server):
     reply = ask(server, **drawing, seed=7)
     assert [(c.index, c.message.content) for c in reply.choices] == [*enumerate(expected)]
     assert reply.usage.prompt_tokens == ask(server).usage.prompt_tokens
-    assert len({text_of(server, temperature=50, max_tokens=8) for _ in range(3)}) == 3
+    for seed in (None, -1):
+        assert (
+            len({text_of(server, temperature=50, max_tokens=8, seed=seed) for _ in range(3)}) == 3
+        )
     assert text_of(server, temperature=50, top_p=0) == text_of(server, temperature=0, top_p=0.5)
 
 
@@ -94,13 +97,13 @@ def test_a_stream_adds_up_to_the_whole_answer(server):
     options = {"stream": True, "stream_options": {"include_usage": True}}
     with server.held():
         stream = ask(server, extra=SLOWLY, **options)
-        chunks = [next(stream)]
         for _ in range(24):
             server.step()
-        chunks.append(next(stream))
+        chunks = [next(stream)]
     *chunks, last = [*chunks, *stream]
     choices = [chunk.choices[0] for chunk in chunks]
-    assert choices[0].delta.role == "assistant" and choices[1].delta.content
+    assert [c.delta.role for c in choices] == ["assistant"] + [None] * (len(chunks) - 1)
+    assert choices[0].delta.content and len(choices) > 1
     assert "".join(c.delta.content for c in choices) == whole.choices[0].message.content
     assert [choice.finish_reason for choice in choices] == [None] * (len(chunks) - 1) + ["stop"]
     assert (last.choices, last.usage) == ([], whole.usage)
@@ -119,7 +122,6 @@ def test_a_diffusing_stream_shows_the_canvas_after_each_step(server):
     whole, canvases = ask(server).choices[0], []
     with server.held():
         stream = ask(server, stream=True, extra={"diffusing": True})
-        next(stream)
         for _ in range(whole.steps):
             server.step()
             canvases.append(next(stream).choices[0])
@@ -142,6 +144,17 @@ def test_a_request_steers_only_its_own_answer(server):
     assert ask(server, extra={"min_length": 48}).choices[0].finish_reason == "length"
 
 
+def test_max_tokens_is_a_ceiling_and_min_tokens_a_floor(server):
+    plain = ask(server)
+    assert ask(server, max_tokens=2**40).choices == plain.choices
+    least = plain.usage.completion_tokens + 2
+    assert ask(server, extra={"min_tokens": least}).usage.completion_tokens > least
+    for most, extra in [(4096, {"ignore_eos": True}), (45, {"min_tokens": 4096})]:
+        reply = ask(server, max_tokens=most, extra=extra)
+        assert reply.usage.completion_tokens == min(most, 48)
+        assert reply.choices[0].finish_reason == "length"
+
+
 def test_every_setting_is_followed_or_refused_and_none_compiles(server):
     statuses = {}
     for name, option in OPTIONS.items():
@@ -154,8 +167,14 @@ def test_every_setting_is_followed_or_refused_and_none_compiles(server):
 
 
 def test_models_and_metrics(server):
-    (model,) = server.client.models.list()
-    assert model == server.client.models.retrieve("demo")
+    model, *presets = server.client.models.list()
+    assert [each.id for each in presets] == ["demo:mine", "demo:markup"]
+    assert [model, *presets] == [
+        server.client.models.retrieve(each.id) for each in [model, *presets]
+    ]
+    for name in ("demo:markup", "markup"):
+        reply = server.client.chat.completions.create(model=name, messages=user())
+        assert reply.model == name and reply.choices[0].message.content.startswith("<b>")
     assert model.presets == [
         {"name": name, "max_tokens": 48, "batch_size": 2} for name in ("mine", "markup")
     ]
@@ -166,11 +185,13 @@ def test_models_and_metrics(server):
     def counts():
         tokens = [server.metric("tokens_total", kind=kind) for kind in ("prompt", "completion")]
         times = ("time_to_first_text", "request_duration")
-        return [*tokens, *(server.metric(f"{name}_seconds_count") for name in times)]
+        work = [server.metric(f"{name}_total", preset="mine") for name in ("steps", "passes")]
+        return [*tokens, *work, *(server.metric(f"{name}_seconds_count") for name in times)]
 
-    before, usage = counts(), ask(server, extra={"preset": "mine"}).usage
+    before, reply = counts(), ask(server, extra={"preset": "mine"})
+    usage, steps = reply.usage, reply.choices[0].steps
     added = [now - then for now, then in zip(counts(), before, strict=True)]
-    assert added == [usage.prompt_tokens, usage.completion_tokens, 1, 1]
+    assert added == [usage.prompt_tokens, usage.completion_tokens, steps, steps, 1, 1]
 
 
 @pytest.mark.slow

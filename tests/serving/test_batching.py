@@ -12,10 +12,8 @@ WATCHED = {"messages": user(), "stream": True, "diffusing": True, **SLOWLY}
 
 
 def opened(server, stack, **fields):
-    """The events after the first, which comes once the request is in the queue."""
-    stream = events(stack.enter_context(server.request(CHAT, WATCHED | fields)))
-    next(stream)
-    return stream
+    """Its events. The headers come once the request is in the queue."""
+    return events(stack.enter_context(server.request(CHAT, WATCHED | fields)))
 
 
 def canvas(stream):

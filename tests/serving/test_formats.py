@@ -12,8 +12,8 @@ from served import CHAT, MARKED_UP, until, user
 from support import generator
 
 import jax_slowfast as sf
+from jax_slowfast.serving.api.query import read_query
 from jax_slowfast.serving.model import ServedModel
-from jax_slowfast.serving.query import read_query
 
 
 class Answer(pydantic.BaseModel):
@@ -44,6 +44,20 @@ def test_each_answer_of_a_batch_keeps_to_its_own_format(server):
     assert re.fullmatch(pattern, matched) and re.fullmatch(MARKED_UP, preset)
     assert isinstance(json.loads(braced), dict)
     jsonschema.validate(json.loads(answered(server, preset="markup", json_schema=schema)), schema)
+
+
+def test_a_schema_is_followed_wherever_a_client_puts_it(server):
+    schema = {"enum": [[3, 4]]}
+    wrapped = {"name": "coins", "schema": schema, "strict": True}
+    for fields in [
+        {"response_format": {"type": "json_object", "schema": schema}},
+        {"response_format": {"type": "json_object", "json_schema": wrapped}},
+        {"response_format": {"type": "json_schema", **wrapped}},
+        {"json_schema": wrapped},
+    ]:
+        assert json.loads(answered(server, **fields)) == [3, 4]
+    for unread in [{"type": "text", "schema": schema}, {"type": "json_object", "value": schema}]:
+        assert server.call(CHAT, {"messages": user(), "response_format": unread})[0] == 400
 
 
 def test_the_clients_own_parser_takes_the_answer_whole_or_streamed(server):
@@ -106,6 +120,6 @@ def test_a_preset_that_speculates_is_served_and_refuses_a_regex():
     )
     model = ServedModel(generator("demo"), {"drafts": settings}, {}, max_prompt_tokens=64)
     assert not model.engines["drafts"]._scheduler.constraints
-    query = read_query(json.dumps({"messages": user(), "regex": "a"}).encode(), chat=True)
+    query = read_query({"messages": user(), "regex": "a"}, chat=True)
     with pytest.raises(sf.InputError, match="speculate cannot go with regex"):
         model.sequences(query, "drafts")

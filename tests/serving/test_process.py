@@ -4,6 +4,8 @@ import json
 import signal
 import socket
 
+import jax
+import numpy as np
 import pytest
 from served import COMPLETIONS, PATIENCE, serving, until
 from support import REFERENCE, generator
@@ -47,8 +49,13 @@ def check_logprobs(server):
     assert scored["text"] == "".join(found["tokens"]) == tokenizer.decode(ids)
     assert len(found["tokens"]) == 4 + 8 and found["token_logprobs"][0] is None
     assert found["token_logprobs"][1:] == pytest.approx(expected["token_logprobs"][1:], abs=1e-3)
-    others = [len(top) - 1 for top in found["top_logprobs"][1:]]
-    assert any(others[:-8]) and not any(others[-8:])
+
+    (listed,) = server.call(COMPLETIONS, again | {"logprobs": 5})[1]["choices"]
+    tops = listed["logprobs"]["top_logprobs"][1:]
+    assert {len(top) for top in tops[:-8]} == {6} and {len(top) for top in tops[-8:]} == {5}
+    network = generator("nemotron-tiny").network
+    exact = -np.sort(-jax.nn.log_softmax(network(np.array([ids]))[0, :-1].astype("float32")))
+    np.testing.assert_allclose([[*top.values()][:5] for top in tops], exact[:, :5], atol=1e-3)
 
 
 def check_a_failed_step(server, answer):
@@ -81,14 +88,14 @@ def test_a_servers_life(tmp_path):
     flags += ["--gen-length=8", "--batch-size=1", "--max-prompt-tokens=64"]
     with serving(tmp_path, *flags, held=True) as server:
         check_that_it_waits_for_its_programs(server)
-        log = server.log.read_text()
+        log = server.notes()
         check_the_host_header(server)
         check_logprobs(server)
         for message, fields in [("byte-level", {"regex": "a"}), ("suffix", {"suffix": "a"})]:
             status, reply = server.call(COMPLETIONS, ASKED | fields)
             assert status == 400 and message in reply["error"]["message"]
         answer = server.call(COMPLETIONS, ASKED)[1]["choices"][0]["text"]
-        assert server.log.read_text() == log
+        assert server.notes() == log
         check_a_failed_step(server, answer)
         check_sigterm(server, answer)
     assert ASKED["prompt"] not in server.log.read_text()

@@ -41,13 +41,12 @@ class Encoder:
         settings: Settings | Resolved | None = None,
         *,
         raw: bool = False,
-        continues: bool | None = None,
         any_length: bool = False,
     ) -> list[int]:
         """Text goes through the chat template, if there is one, unless `raw`."""
         tokenizer, settings = (
             self.checkpoint.tokenizer,
-            settings or Settings(continue_final_message=continues),
+            settings or Settings(),
         )
         variables = self.variables(settings)
         if request.prompt_ids is not None:
@@ -93,7 +92,7 @@ class Encoder:
             self._note(NEW_TURN)
         tokenizer, name = self.checkpoint.tokenizer, self.checkpoint.name
         tools = Tools.of(request, tokenizer, name)
-        if any(turn.get("tool_calls") for turn in messages):  # A template would drop them unseen.
+        if any(turn.get("tool_calls") for turn in messages):  # Its template would drop them unseen.
             call_format(tokenizer, name, "messages")
         return tokenizer.render_chat(
             [*map(with_arguments_read, messages)],

@@ -1,8 +1,9 @@
 """Reads a request's body. Every field is followed, refused by name, or known to change nothing."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
+from itertools import pairwise
 from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, Field, ValidationInfo, field_validator, model_validator
@@ -10,29 +11,30 @@ from pydantic import AfterValidator, Field, ValidationInfo, field_validator, mod
 from jax_slowfast.config.registry import OPTIONS
 from jax_slowfast.config.settings import CONSTRAINTS
 from jax_slowfast.config.validation import Fields, Text, expecting, validate, within
-from jax_slowfast.config.values import LONGEST, Values
-from jax_slowfast.engine.request import Request, field_for
+from jax_slowfast.config.values import LONGEST, SCHEMA_WRAPPING, Values, is_text
+from jax_slowfast.engine.request import TOOL_FIELDS, Request, field_for
 from jax_slowfast.errors import InputError, suggestion
 from jax_slowfast.io.text import ENCODING, parse_json
 from jax_slowfast.serving.errors import ApiError
 
 MOST_CHOICES = 128
 """Of one request: `n` times the number of its prompts."""
+MOST_TOP = 20
 MOST_STOPS, LONGEST_STOP = 32, 256
 LONGEST_CONSTRAINT = 16_384
 """In characters. The time to build an automaton can grow with their square."""
 IGNORED = {
     *("user", "safety_identifier", "metadata", "store", "service_tier", "prediction"),
-    *("prompt_cache_key", "prompt_cache_retention", "parallel_tool_calls"),
+    *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"),
 }
 """Fields that would not change the answer."""
 NEUTRAL: dict[str, list[Any]] = {
-    **{name: [0] for name in ("frequency_penalty", "presence_penalty", "min_p", "top_logprobs")},
+    **{name: [0] for name in ("frequency_penalty", "presence_penalty", "min_p")},
     **{name: [1] for name in ("repetition_penalty", "best_of")},
-    **{name: [[]] for name in ("tools", "functions")},
-    **{name: ["none", "auto"] for name in ("tool_choice", "function_call")},
+    "functions": [[]],
+    "function_call": ["none", "auto"],
+    "truncation": ["disabled"],
     "modalities": [["text"]],
-    "reasoning_effort": ["none"],
     "verbosity": ["medium"],
 }
 """Fields that are not supported, with the values at which they ask for nothing."""
@@ -41,9 +43,11 @@ CODE_SETTINGS = {"processor"}
 LENGTH_FIELDS = ("max_completion_tokens", "max_tokens", "gen_length")
 CONSTRAINT_FIELDS = {name: name for name in CONSTRAINTS} | {"response_format": "json_schema"}
 """Each with the setting that it gives."""
-ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
-OF_COMPLETIONS, OF_CHATS = ("prompt", "suffix", "echo"), ("messages",)
+ROLES = {role: role for role in ("system", "user", "assistant", "tool")} | {"developer": "system"}
+OF_COMPLETIONS, OF_CHATS = ("prompt", "suffix", "echo"), ("messages", "top_logprobs", *TOOL_FIELDS)
 """Fields that only one endpoint knows."""
+
+OWN_FIELDS = (*TOOL_FIELDS, "reasoning_effort", "chat_template_kwargs")
 
 Stop = Annotated[str, Field(max_length=LONGEST_STOP)]
 Stops = Annotated[
@@ -51,8 +55,11 @@ Stops = Annotated[
     expecting(f"up to {MOST_STOPS} texts, each of up to {LONGEST_STOP} characters"),
 ]
 SignedSeed = Annotated[
-    int, within(Values(int, -(2**63), 2**64 - 1)), AfterValidator(lambda seed: seed % 2**64)
+    int,
+    within(Values(int, -(2**63), 2**64 - 1)),
+    AfterValidator(lambda seed: None if seed == -1 else seed % 2**64),
 ]
+"""For llama.cpp and the front ends made for it, -1 is no seed."""
 
 
 class StreamOptions(Fields, extra="ignore"):
@@ -72,6 +79,12 @@ class Query(Fields, extra="allow"):
     seed: SignedSeed | None = None
     echo: bool = False
     logprobs: bool = False
+    top_logprobs: Annotated[int, within(Values(int, 0, MOST_TOP))] = 0
+    tools: Any = None
+    tool_choice: Any = None
+    parallel_tool_calls: bool | None = None
+    min_tokens: Annotated[int, within(Values(int, 0, LONGEST))] | None = None
+    ignore_eos: bool = False
     stream: bool = False
     stream_options: StreamOptions | None = None
     diffusing: bool = False
@@ -102,6 +115,11 @@ class Query(Fields, extra="allow"):
         return next(iter(self._given(*CONSTRAINT_FIELDS)), None)
 
     @property
+    def is_constrained(self) -> bool:
+        """Whether it may need an automaton, which can take long to build."""
+        return bool(self.constraint_field or self.tools)
+
+    @property
     def changes(self) -> dict[str, Any]:
         """To the preset's settings."""
         changes = {k: v for k, v in (self.model_extra or {}).items() if k not in NEUTRAL}
@@ -114,7 +132,8 @@ class Query(Fields, extra="allow"):
         """One for each prompt."""
         with blaming("messages" if self.chat else "prompt"):
             if self.chat:
-                return [Request(messages=_messages(self.messages), stop=self.stop)]
+                tools = self._given(*TOOL_FIELDS)
+                return [Request(messages=_messages(self.messages), stop=self.stop, **tools)]
             is_one = not isinstance(self.prompt, list) or field_for(self.prompt) == "prompt_ids"
             if len(prompts := [self.prompt] if is_one else self.prompt) > MOST_CHOICES:
                 limit = f"over the limit of {MOST_CHOICES}"
@@ -137,16 +156,7 @@ class Query(Fields, extra="allow"):
     @classmethod
     def _check_length(cls, value: Any, info: ValidationInfo) -> int:
         least = 0 if info.data.get("echo") else 1
-        return Values(int, least, LONGEST).check(str(info.field_name), value)
-
-    @field_validator("logprobs", mode="before")
-    @classmethod
-    def _read_logprobs(cls, value: Any, info: ValidationInfo) -> Any:
-        """For a completion it counts the other candidates, of which none is ever listed."""
-        if info.data["messages"] or isinstance(value, bool):
-            return value
-        Values(int, 0, 20).check("logprobs", value)
-        return True
+        return Values(int, least).check(str(info.field_name), value)
 
     @field_validator(*CONSTRAINT_FIELDS, mode="plain")
     @classmethod
@@ -164,6 +174,8 @@ class Query(Fields, extra="allow"):
     def _check_together(self) -> Self:
         if self.diffusing and not self.stream:
             raise InputError("diffusing needs stream to be true", "diffusing")
+        if self.top_logprobs and not self.logprobs:
+            raise InputError("top_logprobs needs logprobs to be true", "top_logprobs")
         lengths = self._given(*LENGTH_FIELDS)
         if len(set(lengths.values())) > 1:
             message = f"{' and '.join(lengths)} differ: give one of them"
@@ -176,13 +188,17 @@ class Query(Fields, extra="allow"):
         return self
 
 
-def read_query(body: bytes, chat: bool) -> Query:
+def read_fields(body: bytes) -> dict[str, Any]:
     try:
         fields = parse_json(body.decode(ENCODING), "the body")
     except UnicodeDecodeError:
         raise InputError("the body is not UTF-8 text") from None
     if not isinstance(fields, dict):
         raise InputError("the body must be a JSON object")
+    return {k: v for k, v in fields.items() if v is not None}
+
+
+def read_query(fields: Mapping[str, Any], chat: bool) -> Query:
     fields = {k: v for k, v in fields.items() if v is not None and k not in IGNORED}
     needed, foreign = ("messages", OF_COMPLETIONS) if chat else ("prompt", OF_CHATS)
     if fields.get(needed, []) == []:
@@ -190,28 +206,52 @@ def read_query(body: bytes, chat: bool) -> Query:
     for name, value in fields.items():
         if name in foreign or name not in Query.model_fields:
             _check_extra(name, value)
+    if not (chat or isinstance(top := fields.get("logprobs", False), bool)):
+        with blaming("logprobs"):  # A completion's is the number of candidates.
+            Values(int, 0, MOST_TOP).check("logprobs", top)
+        fields = {**fields, "logprobs": True, "top_logprobs": top}
     return validate(Query, fields, "the body")
 
 
 @contextmanager
 def blaming(field: str | None) -> Iterator[None]:
+    """Names the field in an error, unless that names another of a request's own."""
     try:
         yield
     except InputError as error:
-        error.field = field
+        error.field = error.field if error.field in OWN_FIELDS else field
         raise
 
 
 def _messages(messages: Any) -> list[dict[str, Any]]:
-    """With only a role and content, so that nothing else reaches the chat template."""
     if not (isinstance(messages, list) and all(isinstance(turn, dict) for turn in messages)):
         raise InputError("messages must be a list of objects")
-    for turn in messages:
-        for name in ("tool_calls", "function_call", "audio"):
-            if turn.get(name):
-                raise InputError(f"a message has {name}, which is not supported")
-        Values(words=tuple(ROLES)).check("a message's role", turn.get("role"))
-    return [{"role": ROLES[turn["role"]], "content": turn.get("content")} for turn in messages]
+    messages = [*map(_message, messages)]
+    for before, turn in pairwise([{}, *messages]):
+        if turn["role"] == "tool" and not (
+            before.get("tool_calls") or before.get("role") == "tool"
+        ):
+            raise InputError("a message with the role tool must follow one with tool_calls")
+    return messages
+
+
+def _message(turn: dict[str, Any]) -> dict[str, Any]:
+    """With only the fields that are known, so that nothing else reaches the chat template."""
+    for name in ("function_call", "audio"):
+        if turn.get(name):
+            raise InputError(f"a message has {name}, which is not supported")
+    role = ROLES[Values(words=tuple(ROLES)).check("a message's role", turn.get("role"))]
+    known = {
+        "assistant": {
+            "tool_calls": turn.get("tool_calls"),
+            "reasoning_content": turn.get("reasoning_content") or turn.get("reasoning"),
+        },
+        "tool": {name: turn.get(name) for name in ("tool_call_id", "name")},
+    }
+    more = {name: value for name, value in known.get(role, {}).items() if value}
+    if not all(is_text(value) for name, value in more.items() if name != "tool_calls"):
+        raise InputError("a message's reasoning_content, tool_call_id and name must be text")
+    return {"role": role, "content": turn.get("content"), **more}
 
 
 def _check_extra(name: str, value: Any) -> None:
@@ -229,12 +269,22 @@ def _check_extra(name: str, value: Any) -> None:
 
 
 def _schema_of(response_format: Any) -> dict[str, Any] | None:
-    match response_format:
-        case {"type": "text"}:
-            return None
-        case {"type": "json_object"}:
-            return {"type": "object"}
-        case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:
+    """Servers differ in where the schema goes. None of their places is passed over."""
+    given = response_format if isinstance(response_format, dict) else {}
+    kind, rest = (
+        given.get("type"),
+        {k: v for k, v in given.items() if v is not None and k != "type"},
+    )
+    match kind, rest:
+        case "text" | "json_object", {} if not rest:
+            return None if kind == "text" else {"type": "object"}
+        case "json_schema" | "json_object", {"json_schema": {"schema": dict(schema)}} if (
+            len(rest) == 1
+        ):
+            return schema
+        case "json_schema" | "json_object", {"schema": dict(schema)} if (
+            rest.keys() <= SCHEMA_WRAPPING
+        ):
             return schema
     raise InputError(
         "response_format must have the type text or json_object, or else the type json_schema "

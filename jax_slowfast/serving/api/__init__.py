@@ -1,0 +1,1 @@
+"""OpenAI's formats: a request's fields in, and choices, chunks and events out."""
