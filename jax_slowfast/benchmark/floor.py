@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_slowfast.engine.devices.memory import total_bytes
-from jax_slowfast.models.architecture import Architecture
+from jax_slowfast.models.architecture import Architecture, LayerSpec
 from jax_slowfast.models.products import precision_for
 from jax_slowfast.models.transformer import Transformer
 
@@ -32,12 +32,27 @@ class Pass(NamedTuple):
 
     def operations(self, sizes: Architecture) -> int:
         """Of the matrix products, with every recomputed position taken through every layer."""
-        width, kv_width = sizes.width, sizes.kv_heads * sizes.head_size
-        units = sum(map(sizes.active_units, sizes.layers)) // len(sizes.layers)
-        dense = width * (2 * sizes.query_width + 2 * kv_width + 3 * units)
-        attention = 2 * self.keys * sizes.query_width
-        layer = self.recomputed * (dense + attention) + self.verified * width * kv_width
-        return 2 * (len(sizes.layers) * layer + self.predicted * width * sizes.vocab_size)
+        width, head = sizes.width, sizes.vocab_size
+        if sizes.self_conditioning:  # The signal goes back through the embedding, and an MLP.
+            head += sizes.vocab_size + 3 * sizes.mlp_width
+        total = self.predicted * width * head
+        for spec in sizes.layers:
+            layer = sizes.of_layer(spec)
+            kv_width, matrices = layer.kv_heads * layer.head_size, 1 if spec.keys_as_values else 2
+            dense = 2 * layer.query_width + matrices * kv_width + 3 * sizes.active_units(spec)
+            attention = 2 * self.seen(sizes, spec) * layer.query_width
+            total += (
+                self.recomputed * (width * dense + attention) + self.verified * width * kv_width
+            )
+        return 2 * total
+
+    def seen(self, sizes: Architecture, spec: LayerSpec) -> int:
+        """The keys that a token attends to in such a layer."""
+        if spec.window is None:
+            return self.keys
+        return min(
+            self.keys, spec.window + (self.predicted if sizes.causal_block else spec.window + 1)
+        )
 
 
 @dataclass(frozen=True)

@@ -65,7 +65,7 @@ def lineup(
     generators = [open_model(), *map(open_model, names[1:])]
     if len(names) == 1:
         return [entry_for(generators[0])]
-    diffusing = {g: entry_for(g) for g in generators if g.checkpoint.family.has_mask}
+    diffusing = {g: entry_for(g) for g in generators if g.checkpoint.conventions.diffuses}
     first = next(iter(diffusing.values()), None) or entry_for(generators[0])
     baseline = first._replace(candidates=as_baselines(first.candidates))
     entries, labels = [], unique(label_of(name)[:48] for name in names)

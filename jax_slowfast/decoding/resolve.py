@@ -222,8 +222,7 @@ def _unsupported(settings: Resolved) -> Iterator[tuple[str, str]]:
     if not 0 < (settings.block_length or 0) <= LONGEST_BLOCK:
         yield "block_length", f"a causal model needs a block_length of at most {LONGEST_BLOCK}"
     if isinstance(decoder, Renoising):
-        refused = "confidence", "defer_repeats", "speculate", *CONSTRAINTS
-        for name in filter(settings.values.get, refused):
+        for name in filter(settings.values.get, ("confidence", "defer_repeats", "speculate")):
             yield name, "it needs masks, and this model draws its whole block anew in each step"
     if isinstance(decoder, Autoregressive | SelfSpeculative):
         for name in filter(settings.values.get, ("confidence", "defer_repeats", "speculate")):

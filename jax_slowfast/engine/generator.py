@@ -11,7 +11,7 @@ from jax_slowfast.engine.likelihood.estimate import Estimate
 from jax_slowfast.engine.loaded_model import LoadedModel
 from jax_slowfast.engine.request import Continuation, Frame, Likelihood, Request, Result
 from jax_slowfast.engine.sequence import random_key
-from jax_slowfast.errors import InputError
+from jax_slowfast.errors import InputError, Unsupported
 
 READ_AHEAD = 256
 """Requests read at a time, for each slot. It bounds memory on an endless input."""
@@ -68,6 +68,10 @@ class Generator(LoadedModel):
         """
         self.follow_network()
         failed, conventions = [], self.checkpoint.conventions
+        if conventions.diffuses and not conventions.has_mask:
+            raise Unsupported(
+                "likelihoods are refused: they are estimated by masking, and this model has no mask"
+            )
         block_length = resolve(settings, conventions).block_length
 
         def estimates() -> Iterator[Estimate]:

@@ -69,6 +69,10 @@ class Conventions:
         return self.mask_id != self.vocab_size
 
     @property
+    def diffuses(self) -> bool:
+        return self.has_mask or self.causality is Causality.CANVASES
+
+    @property
     def predicts_from_before(self) -> bool:
         """Whether a text's first token has no output to predict it."""
         return self.shifted or self.causality is Causality.TOKENS

@@ -21,7 +21,7 @@ from jax_slowfast.samplers.base import Block, Distribution, Sampler, ranks
 def bound_setting() -> Any:
     """γ, in nats."""
     help = "entropy that a step's commits may add up to, without the largest"
-    return setting(0.1, NON_NEGATIVE, help, name="entropy_bound")
+    return setting(0.1, NON_NEGATIVE, help, name="entropy_bound", search=(0.05, 0.1, 0.2, 0.5, 1.0))
 
 
 def within_bound(scores: Float[Array, " L"], bound: ArrayLike) -> Bool[Array, " L"]:

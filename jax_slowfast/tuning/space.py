@@ -10,7 +10,7 @@ from jax_slowfast.caches.base import EXACT
 from jax_slowfast.config.registry import OPTIONS, SAMPLERS, declared
 from jax_slowfast.config.settings import Settings
 from jax_slowfast.config.values import LONGEST
-from jax_slowfast.decoding.decoders.base import Decoder
+from jax_slowfast.decoding.decoders.by_token import ByToken
 from jax_slowfast.decoding.resolve import caches_that_allow_drafts, resolve
 from jax_slowfast.errors import InputError
 from jax_slowfast.models.interface import Conventions
@@ -71,13 +71,15 @@ class Space:
 
     def __init__(self, held: Mapping[str, Any], conventions: Conventions) -> None:
         """A causal model's blocks and cache are not searched."""
-        if not conventions.has_mask:
+        if not conventions.diffuses:
             raise InputError(
                 "tune has nothing to search: this model's only sampler is autoregressive"
             )
         if conventions.causality:
             blocks = {"block_length": conventions.defaults["block_length"], "suffix_window": "none"}
             held = {**blocks, "cache": EXACT, **held}
+        if not conventions.has_mask:
+            held = {"sampler": conventions.defaults["sampler"], "defer_repeats": False, **held}
         if not conventions.has_layers:
             held = {"cache": "none", **held}
         # Fixing a sampler's setting also fixes the sampler.
@@ -88,11 +90,13 @@ class Space:
         """The held settings, and defaults for the rest."""
         if checked.sampler == "fixed":
             raise InputError("the fixed sampler is what tune compares with, and is not searched")
-        if isinstance(checked.rules["sampler"], Decoder):
+        if isinstance(checked.rules["sampler"], ByToken):
             raise InputError(f"sampler {checked.sampler} has no settings to search")
         common = {k: v for k, v in self.held.items() if OPTIONS[k].kind not in ("sampler", "cache")}
         off = dict.fromkeys(["confidence", "defer_repeats", "suffix_window", "speculate"])
-        self.plain = Settings(**common | off | {"sampler": "fixed", "cache": "none"})
+        # Without masks there is no filling one at a time, so the published settings stand in.
+        sampler = "fixed" if conventions.has_mask else checked.sampler
+        self.plain = Settings(**common | off | {"sampler": sampler, "cache": "none"})
         ranges, starts = RANGES, STARTS
         if all(start["sampler"] != checked.sampler for start in STARTS):
             ranges, starts = _for_another_sampler(checked.sampler)
@@ -104,11 +108,13 @@ class Space:
             self.ranges["cache"] = _one_of(
                 *(c for c in SEARCHED_CACHES if c in caches_that_allow_drafts())
             )
-        self.starts = [
+        offered = [
             {name: value for name, value in start.items() if self._offers(name, value)}
             for start in ({"defer_repeats": False} | point for point in starts)
             if start["sampler"] == self.held.get("sampler", start["sampler"])
         ]
+        # Some differ only in what is held.
+        self.starts = [start for n, start in enumerate(offered) if start not in offered[:n]]
 
     def draw(self, trial: optuna.Trial) -> Point:
         point: Point = {}

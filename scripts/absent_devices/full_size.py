@@ -29,9 +29,19 @@ CACHES = {
     "drafts": LONG.override({"cache": "dual", "block_length": 32, "speculate": 4}),
 }
 CAUSAL = {"exact": LONG.override({"sampler": "threshold"})}
+RENOISING = {"exact": Settings(gen_length=LONG.gen_length)}
 
 
 def conventions_for(architecture: Architecture) -> Conventions:
+    if architecture.self_conditioning:
+        return Conventions(
+            mask_id=architecture.vocab_size,
+            vocab_size=architecture.vocab_size,
+            end_ids=(0,),
+            causality=Causality.CANVASES,
+            defaults={"sampler": "renoising", "block_length": 256},
+            signal_width=architecture.width,
+        )
     if not (block := architecture.causal_block):
         return Conventions(mask_id=1, end_ids=(0,), shifted=architecture.shifted)
     causality, block = (Causality.TOKENS, 32) if block == 1 else (Causality.BLOCKS, block)

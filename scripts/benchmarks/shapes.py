@@ -1,6 +1,11 @@
 """The sizes of the models that the scripts measure."""
 
-from jax_slowfast.models.architecture import Architecture, Experts, LayerSpec, Yarn
+from jax_slowfast.models.architecture import Architecture, Experts, LayerSpec, Proportional, Yarn
+
+_SLIDING = LayerSpec(1e4, window=1023, routed=True)
+_FULL = LayerSpec(
+    1e6, rope_scaling=Proportional(0.25), routed=True, head_dim=512, kv_heads=2, keys_as_values=True
+)
 
 SHAPES = {
     "llada-8b": Architecture(
@@ -72,6 +77,30 @@ SHAPES = {
         layers=(LayerSpec(1e6, rope_scaling=Yarn(16, 16384, 32, 1, 0.1)),) * 34,
         norm_eps=1e-5,
         rope_in_float32=False,
+        causal_block=1,
+    ),
+    "diffusion-gemma": Architecture(
+        vocab_size=262144,
+        width=2816,
+        mlp_width=2112,
+        heads=16,
+        kv_heads=8,
+        head_dim=256,
+        layers=((_SLIDING,) * 5 + (_FULL,)) * 5,
+        norm_eps=1e-6,
+        activation="gelu_tanh",
+        qk_norm=True,
+        value_norm=True,
+        scaled_scores=False,
+        attention_out_norm=True,
+        scaled_embedding=True,
+        logit_cap=30,
+        self_conditioning=True,
+        rope_in_float32=False,
+        tied_head=True,
+        experts=Experts(
+            count=128, chosen=8, width=704, shared_width=2112, renormalised=True, normed=True
+        ),
         causal_block=1,
     ),
     "3m": Architecture(

@@ -1,4 +1,4 @@
-"""The real config, index and tokenizer files of LLaDA, Dream and SDAR."""
+"""The real config, index and tokenizer files of LLaDA, Dream, SDAR and DiffusionGemma."""
 
 import json
 import math
@@ -8,13 +8,17 @@ import pytest
 import tokenizers
 from support import edit_json
 
+from jax_slowfast.checkpoint.fused import fused_parts
 from jax_slowfast.checkpoint.published import INDEX, read_index
 from jax_slowfast.checkpoint.reader import Checkpoint
 from jax_slowfast.checkpoint.tensors import parameters
+from jax_slowfast.config.settings import Settings
+from jax_slowfast.decoding.resolve import resolve
 from jax_slowfast.engine.generator import Generator
 from jax_slowfast.engine.request import Request
 from jax_slowfast.jobs.inputs import InputFile
 from jax_slowfast.models.transformer import abstract_model
+from scripts.absent_devices.full_size import conventions_for
 from scripts.benchmarks.shapes import SHAPES
 from scripts.grow import grow
 
@@ -148,3 +152,44 @@ def test_gsm8k_reads_as_prompts(shared):
     assert len(rows) == 1319
     assert rows[0].request.prompt.startswith("Janet")
     assert rows[0].extras["answer"].endswith("#### 18")
+
+
+GEMMA = "diffusiongemma-26B-A4B-it"
+
+
+def test_diffusion_gemmas_config_and_index(shared):
+    checkpoint = Checkpoint(str(shared / "published" / GEMMA))
+    assert checkpoint.description.architecture == SHAPES["diffusion-gemma"]
+    shapes = {name: shape for name, (shape, _) in checkpoint.placements.items()}
+    fused = fused_parts(shapes, checkpoint.family)
+    listed = read_index(shared / "published" / GEMMA / INDEX)
+    assert {fused[name].tensor if name in fused else name for name in shapes} == {
+        name for name in listed if not name.startswith(checkpoint.family.skipped)
+    }
+    assert {part.shape for part in fused.values()} == {(128, 1408, 2816), (128, 2816, 704)}
+    assert round(sum(map(math.prod, shapes.values())) / 1e9, 2) == 25.25
+    found = resolve(Settings(), conventions_for(SHAPES["diffusion-gemma"])).in_force()
+    assert checkpoint.defaults.items() <= found.items() and len(checkpoint.defaults) == 9
+
+
+def test_diffusion_gemmas_template_and_end_tokens(shared, tmp_path):
+    """With a vocabulary of bytes, since its own is not among the files."""
+    for path in (shared / "published" / GEMMA).iterdir():
+        shutil.copyfile(path, tmp_path / path.name)
+    special = {"<pad>": 0, "<eos>": 1, "<bos>": 2, "<|tool_response>": 50}
+    special |= {"<|turn>": 105, "<turn|>": 106}
+    free = (n for n in range(300) if n not in special.values())
+    letters = dict(zip(tokenizers.pre_tokenizers.ByteLevel.alphabet(), free, strict=False))
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(special | letters, []))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    backend.add_special_tokens([*special])
+    backend.save(str(tmp_path / "tokenizer.json"))
+    checkpoint = Checkpoint(str(tmp_path))
+    assert checkpoint.tokenizer.end_ids == (1, 106, 50) and not checkpoint.conventions.has_mask
+    ids = Generator(checkpoint).encoder.prompt(Request("Hi<turn|>"))
+    assert (
+        checkpoint.tokenizer.backend.decode(ids)
+        == "<bos><|turn>user\nHi<turn|><turn|>\n<|turn>model\n"
+    )
+    assert (ids.count(2), ids.count(106)) == (1, 1)

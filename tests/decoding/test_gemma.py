@@ -1,7 +1,6 @@
 """DiffusionGemma's decoding, against runs that were recorded from transformers."""
 
 import json
-from functools import cache
 
 import jax
 import jax.numpy as jnp
@@ -27,11 +26,6 @@ PROMPTS = [row["prompt_ids"] for row in ANSWERS]
 CANVAS, END = 8, 197
 
 
-@cache
-def gemma():
-    return sf.load(str(REFERENCE / "gemma-tiny"), batch_size=4, mesh="data=1")
-
-
 def answer_of(state):
     tokens = state.response.tolist()
     return tokens[: tokens.index(END) + 1]
@@ -47,6 +41,7 @@ def step_and_logits(model, recipe, state, store):
     return *sf.step(model, recipe, state, store), logits
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("run", range(4))
 def test_the_recorded_steps(run):
     """Only the noise is given. The signal, the cache and the counts are the loop's own."""
@@ -98,7 +93,7 @@ def test_the_recorded_answers(mesh, slots):
 
 def hot(prompts, ids, **options):
     """So hot that the noise shows in the answer."""
-    options = {"first_temperature": 30, "last_temperature": 30, **options}
+    options = {"first_temperature": 30.0, "last_temperature": 30.0, **options}
     states = sample(*tiny("gemma-tiny"), prompts, ids=ids, slots=4, **options)
     return [(state.response.tolist(), state.confidence.round(4).tolist()) for state in states]
 
@@ -111,9 +106,10 @@ def test_draws_follow_from_the_seed_and_the_id():
     assert hot([prompt], ["a"], seed=1) != [alone]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("common", "shared"), [(14, 14), (41, 41), (30, 0)])
 def test_a_prefix_is_shared_while_the_rings_hold_it(common, shared):
-    """One step is no whole canvas, so the first prompt alone is in the rings, with 23 keys."""
+    """With one block, only the first prompt is in the rings, which hold 23 keys."""
     model, conventions = tiny("gemma-tiny")
     first = STEPS["prompt_ids_3"].tolist() + [160] * 4
     first = first[:20] if common == 14 else first
@@ -153,7 +149,6 @@ def test_sliding_layers_keep_a_window_of_keys():
         {"cfg_scale": 1},
         {"speculate": 2},
         {"defer_repeats": True},
-        {"regex": "w1"},
     ],
 )
 def test_what_needs_masks_is_refused_by_name(options):

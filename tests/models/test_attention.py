@@ -19,7 +19,10 @@ STRICT = pltpu.InterpretParams(uninitialized_memory="nan", out_of_bounds_reads="
 def on_paper(queries, keys, values, allowed):
     """Queries are [W, H, E], keys and values [S, K, E], and `allowed` is [W, S]."""
     keys, values = (each.repeat(queries.shape[1] // keys.shape[1], 1) for each in (keys, values))
-    weights = np.exp(np.einsum("whe,she->whs", queries, keys) / np.sqrt(SIZE)) * allowed[:, None]
+    weights = (
+        np.exp(np.einsum("whe,she->whs", queries, keys) / np.sqrt(keys.shape[-1]))
+        * allowed[:, None]
+    )
     totals = weights.sum(-1)
     return np.einsum("whs,she->whe", weights / totals[..., None], values), np.log(totals)
 
@@ -85,6 +88,27 @@ def test_several_ranges_of_keys_are_one_softmax(name):
         Queries(queries, 32 * one, limits, limits), *ranges
     )
     np.testing.assert_allclose(found, expected.reshape(32, -1), atol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["portable", "cuda, split", "tpu"])
+@pytest.mark.parametrize(("size", "kv_heads"), [(256, 2), (512, 1)])
+def test_wide_heads_see_no_key_below_their_floor(name, size, kv_heads):
+    """Those that no query sees are NaN, as a ring's may be."""
+    rng, one, count, length = np.random.default_rng(0), np.ones(1, np.int32), 50, 600
+    queries = rng.normal(size=(64, 4, size)).astype(np.float32)
+    keys, values = rng.normal(size=(2, 1024, kv_heads, size)).astype(np.float32)
+    limits = np.arange(64) + 7 + length - count + 1
+    floors, numbers = limits - 270, 7 + np.arange(length)
+    allowed = (floors[:count, None] <= numbers) & (numbers < limits[:count, None])
+    expected, _ = on_paper(queries[:count], keys[3:603], values[3:603], allowed)
+
+    keys[: 3 + floors[0] - 7] = values[: 3 + floors[0] - 7] = np.nan
+    queries, keys, values = (each.reshape(len(each), -1) for each in (queries, keys, values))
+    found, _ = jax.jit(partial(PACKED[name], head_size=size, tiles=(32,)))(
+        Queries(queries, count * one, limits, limits, floors),
+        KeyRange(keys, values, 3 * one, length * one, 7 * one, np.zeros((1, 640), np.int32)),
+    )
+    np.testing.assert_allclose(found[:count], expected.reshape(count, -1), atol=1e-5)
 
 
 def test_wide_tiles_of_queries_take_wide_and_narrow_tiles_of_keys():

@@ -1,5 +1,6 @@
 """The conversions and adapters against transformers' and peft's own modules, on random weights."""
 
+import json
 import shutil
 
 import numpy as np
@@ -167,3 +168,47 @@ def test_peft_loads_a_saved_lora(tmp_path, name):
     expected = bidirectional_logits(peft.PeftModel.from_pretrained(base, tmp_path / "lora"))
     assert abs(expected - plain_logits).max() > 0.1
     assert error(Checkpoint(str(tmp_path / "lora")), expected) < 1e-4
+
+
+def test_diffusion_gemma_matches_transformers(tmp_path):
+    """Of other sizes than the recorded one, and saved with `per_layer_config`."""
+    import jax.numpy as jnp
+    import torch
+    import transformers
+
+    from jax_slowfast.decoding.commit import choose_targets, plan_pass
+    from jax_slowfast.decoding.forward.features import forward
+
+    entries = json.loads((REFERENCE / "gemma-tiny" / "config.json").read_text())
+    sizes = {"hidden_size": 40, "head_dim": 8, "global_head_dim": 24, "sliding_window": 5}
+    sizes |= {"num_attention_heads": 6, "num_key_value_heads": 3, "num_global_key_value_heads": 2}
+    sizes |= {"layer_types": ["sliding_attention"] * 2 + ["full_attention"], "num_hidden_layers": 3}
+    entries["text_config"] |= sizes | {"top_k_experts": 2, "final_logit_softcapping": 4.0}
+    torch.manual_seed(0)
+    config = transformers.DiffusionGemmaConfig(**entries)
+    theirs = shake(transformers.DiffusionGemmaForBlockDiffusion(config).float())
+    for name, buffer in theirs.named_buffers():
+        if name.endswith("layer_scalar"):
+            buffer.uniform_(0.5, 1.5)
+    theirs.save_pretrained(tmp_path)
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copyfile(REFERENCE / "gemma-tiny" / name, tmp_path / name)
+    assert "per_layer_config" in (tmp_path / "config.json").read_text()
+    prompt, noise, last = TOKENS[:, :40], TOKENS[:, 40:], 3 * torch.randn(1, 8, 200)
+    with torch.no_grad():
+        inputs = {"input_ids": torch.tensor(prompt), "decoder_input_ids": torch.tensor(noise)}
+        expected = theirs(**inputs, self_conditioning_logits=last).logits[0].numpy()
+
+    checkpoint = Checkpoint(str(tmp_path))
+    ours = load_model(checkpoint, "float32")
+    recipe = sf.Recipe.build(sf.Settings(gen_length=8), checkpoint.conventions)
+    canvas = sf.lay_out(prompt.tolist(), 8, checkpoint.conventions.mask_id)
+    state, signal = sf.init(recipe, canvas), ours.mean_embedding(last[0].softmax(1).numpy())
+    state = state.replace(
+        canvas=state.canvas.with_response(noise.astype(np.int32)),
+        unmask_step=0 * state.unmask_step,
+        decoding=state.decoding._replace(signal=signal[None]),
+    )
+    plan = recipe.vmap(plan_pass)(state, *recipe.vmap(choose_targets)(state))
+    features = forward(ours, recipe, plan, sf.init_store(ours, recipe, canvas)).features
+    assert abs(ours.logits(features(jnp.zeros(8, int), jnp.arange(8))) - expected).max() < 1e-4

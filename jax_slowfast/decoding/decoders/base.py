@@ -95,11 +95,11 @@ class Decoder(PyTree):
         predictor: Predictor,
         logits: Float[Array, "W V"],
         keys: PRNGKeyArray,
-        real: Bool[Array, " W"],
-        taken: Int[Array, " W"],
+        state: State,
+        sequences: Int[Array, " W"],
     ) -> tuple[Distribution, Any]:
-        """For a tile of candidates, by the steps `taken` in their blocks. Also `Block.feedback`."""
-        return predictor(logits, keys, real), None
+        """For a tile of the batch's candidates: their distributions, and `Block.feedback`."""
+        return predictor(logits, keys, real=sequences < len(state.steps)), None
 
     def no_feedback(self, batch: int, recipe: Recipe) -> Any:
         """What a batch's `Block.feedback` holds for the positions that are not predicted."""

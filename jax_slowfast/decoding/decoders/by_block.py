@@ -90,7 +90,7 @@ class ByBlock(Decoder):
         """These models' own code finishes the block first."""
         return following.lo != block.lo
 
-    def rewind(self, recipe: Recipe, sequence: State, valid: Int[Array, ""]) -> Frontier:
+    def rewind(self, recipe: Recipe, sequence: State, valid: Int[Array, ""]) -> Any:
         start = self.block_start(recipe, sequence.canvas, valid)
         return Frontier(jnp.minimum(sequence.decoding.cached, start))
 

@@ -59,6 +59,8 @@ class Feedback(NamedTuple):
 class Denoising(NamedTuple):
     cached: Int[Array, "*B"]
     """As a `Frontier`'s."""
+    taken: Int[Array, "*B"]
+    """Steps since the block was all noise, or was rewound."""
     signal: Float[Array, "*B C D"]
     likeliest: Int[Array, "*B C"]
     stable: Int[Array, "*B"]
@@ -77,9 +79,17 @@ class Renoising(ByBlock, SamplerSettings):
     last_temperature: float = setting(0.4, TEMPERATURE, "what it falls to, in even steps")
     entropy_bound: float = bound_setting()
     stable_steps: int = setting(
-        1, Values(int, 0, MOST_STEPS), "earlier steps with the same tokens, to finish a block"
+        1,
+        Values(int, 0, MOST_STEPS),
+        "earlier steps with the same tokens, to finish a block",
+        search=(0, 1),
     )
-    mean_entropy: float = setting(0.005, NON_NEGATIVE, "a block can finish once it is below this")
+    mean_entropy: float = setting(
+        0.005,
+        NON_NEGATIVE,
+        "a block can finish once it is below this",
+        search=(0.005, 0.02, 0.05, 0.2),
+    )
 
     def build(self, context: Context) -> Sampler:
         """The plain sampler scores the predictions, and is never asked to select."""
@@ -102,7 +112,7 @@ class Renoising(ByBlock, SamplerSettings):
         return canvas, self._fresh(recipe, frontier.cached)
 
     def targets(self, recipe: Recipe, sequence: State, block: Block, wished: Targets) -> Targets:
-        return Targets(block.hi, block.masked | block.written)
+        return Targets(block.hi, _open(sequence, block))
 
     def plan(self, recipe: Recipe, sequence: State, block: Block, view: Int[Array, ""]) -> Plan:
         key, size = key_at(sequence.keys, sequence.steps, NOISE), recipe.block_length
@@ -120,14 +130,21 @@ class Renoising(ByBlock, SamplerSettings):
         predictor: Predictor,
         logits: Float[Array, "W V"],
         keys: PRNGKeyArray,
-        real: Bool[Array, " W"],
-        taken: Int[Array, " W"],
+        state: State,
+        sequences: Int[Array, " W"],
     ) -> tuple[Distribution, Feedback]:
         assert isinstance(model, Transformer)
-        left = 1 - taken.astype(jnp.float32) / self.denoising_steps
+        left = 1 - state.decoding.taken[sequences].astype(jnp.float32) / self.denoising_steps
         scheduled = self.last_temperature + (self.first_temperature - self.last_temperature) * left
         temperature = scheduled * jnp.where(predictor.temperature > 0, predictor.temperature, 1)
-        found = predictor.replace(temperature=1.0)(logits / temperature[:, None], keys, real)
+        found, _ = super().predict(
+            model,
+            predictor.replace(temperature=1.0),
+            logits / temperature[:, None],
+            keys,
+            state,
+            sequences,
+        )
         return found, Feedback(
             likeliest=found.logits.argmax(1),
             probability=found.probabilities.max(1),
@@ -141,12 +158,12 @@ class Renoising(ByBlock, SamplerSettings):
         return Feedback(zeros.astype(jnp.int32), zeros, zeros, signal)
 
     def outcome(self, sequence: State, block: Block, predictions: Predictions) -> Predictions:
-        """A block's last step writes the likeliest tokens, and not the draws."""
+        """What becomes final is the likeliest token, and not the draw."""
         pair = block.feedback.likeliest, block.feedback.probability
         tokens, confidence = (_each_block(array, block) for array in pair)
-        is_last = self._leaves(sequence, block) & ~jnp.isnan(predictions.confidence)
-        likeliest = Predictions(tokens, confidence, confidence).at(block.masked | block.written)
-        return jax.tree.map(partial(jnp.where, is_last), likeliest, predictions)
+        final = self._final(sequence, block) & ~jnp.isnan(predictions.confidence)
+        likeliest = Predictions(tokens, confidence, confidence)
+        return jax.tree.map(partial(jnp.where, final), likeliest, predictions)
 
     def changes(
         self,
@@ -157,40 +174,54 @@ class Renoising(ByBlock, SamplerSettings):
         predictions: Predictions,
     ) -> Changes:
         scores = jnp.where(candidates, -_each_block(block.feedback.entropy, block), -jnp.inf)
-        leaves = self._leaves(sequence, block)
-        accepted = candidates & (leaves | block.apply(within_bound, scores, self.entropy_bound))
+        accepted = candidates & block.apply(within_bound, scores, self.entropy_bound)
+        accepted |= self._final(sequence, block)
         # A token that is drawn again keeps the step that first wrote it.
         commit = accepted & (block.masked | (predictions.tokens != sequence.response))
         changes = Changes.committing(commit, sequence.memory, block.phase)
-        return changes._replace(remask=block.written & ~accepted, stay=~leaves)
+        return changes._replace(remask=candidates & block.written & ~accepted)
 
     def finished(
         self, recipe: Recipe, sequence: State, block: Block, changes: Changes
     ) -> Bool[Array, " G"]:
-        return (block.masked | block.written) & ~changes.stay
+        return self._final(sequence, block)
 
     def advance(
         self, recipe: Recipe, before: State, after: State, block: Block, predictions: Predictions
     ) -> Denoising:
         """A block's keys are final only once the next block's first pass has computed them."""
         signal, likeliest = block.feedback.signal, block.feedback.likeliest
-        going_on = Denoising(block.lo, signal, likeliest, _stable(before, block))
+        taken = before.decoding.taken + 1
+        going_on = Denoising(block.lo, taken, signal, likeliest, _stable(before, block))
         choose = partial(jnp.where, self._leaves(before, block))
         return jax.tree.map(choose, self._fresh(recipe, block.lo), going_on)
 
+    def rewind(self, recipe: Recipe, sequence: State, valid: Int[Array, ""]) -> Denoising:
+        return self._fresh(recipe, super().rewind(recipe, sequence, valid).cached)
+
+    def _final(self, sequence: State, block: Block) -> Bool[Array, " G"]:
+        """The whole block as it is left, and until then the position that a grammar forces."""
+        return (_open(sequence, block) & self._leaves(sequence, block)) | sequence.forced
+
     def _fresh(self, recipe: Recipe, cached: Int[Array, ""]) -> Denoising:
         signal = jnp.zeros((recipe.block_length, self.width), jnp.float32)
-        return Denoising(cached, signal, jnp.full(len(signal), -1, jnp.int32), jnp.int32(0))
+        none, zero = jnp.full(len(signal), -1, jnp.int32), jnp.int32(0)
+        return Denoising(cached, zero, signal, none, zero)
 
     def _leaves(self, sequence: State, block: Block) -> Bool[Array, ""]:
-        count = (block.masked | block.written).sum().astype(jnp.float32)
+        count = _open(sequence, block).sum().astype(jnp.float32)
         is_sure = block.feedback.entropy.sum() / count < self.mean_entropy
         is_stable = _stable(sequence, block) >= self.stable_steps
-        return (is_sure & is_stable) | (block.taken + 1 >= self.denoising_steps)
+        return (is_sure & is_stable) | (sequence.decoding.taken + 1 >= self.denoising_steps)
+
+
+def _open(sequence: State, block: Block) -> Bool[Array, " G"]:
+    return (block.masked | block.written) & sequence.open
 
 
 def _stable(sequence: State, block: Block) -> Int[Array, ""]:
-    is_same = (block.feedback.likeliest == sequence.decoding.likeliest).all()
+    same = _each_block(block.feedback.likeliest == sequence.decoding.likeliest, block)
+    is_same = same.all(where=_open(sequence, block))
     return jnp.where(is_same, sequence.decoding.stable + 1, 0)
 
 

@@ -96,6 +96,8 @@ def run_layers(
             assert plan.signal is not None and layout.in_block is not None
             places = tile.read(layout.in_block)
             signal = plan.signal[tile.read(packed.sequence), places].astype(dtype)
+            # A token that cannot change is as good as a sure prediction of itself.
+            signal = jnp.where(tile.read(wanted)[:, None], signal, x)
             x = jnp.where(places[:, None] >= 0, model.conditioning(x, signal), x)
         return x, rotations
 

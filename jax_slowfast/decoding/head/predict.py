@@ -101,7 +101,7 @@ def _predict(
         logits = restricted(state, steer(tiled, logits, positions, canvases), sequences, positions)
         token_keys, score_keys = jax.vmap(keys_for, out_axes=1)(sequences, positions)
         found, fed = tiled.decoder.predict(
-            model, tiled.predictor, logits, token_keys, sequences < batch, blocks.taken[sequences]
+            model, tiled.predictor, logits, token_keys, state, sequences
         )
         place = sequences, positions - blocks.lo[sequences]
         feedback = jax.tree.map(lambda a, new: a.at[place].set(new, mode="drop"), feedback, fed)
