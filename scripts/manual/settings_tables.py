@@ -19,6 +19,7 @@ KINDS = {
     "LLaDA2, SDAR, `bd3lm`": "sdar",
     "Nemotron": "nemotron_labs_diffusion",
     "Llama, Qwen": "llama",
+    "DiffusionGemma": "diffusion_gemma",
 }
 """The models that decode alike, and the family that stands for them."""
 FEATURES: dict[str, Any] = {
@@ -79,7 +80,7 @@ def updated(page: str) -> str:
 
 def _conventions(model_type: str) -> Conventions:
     family = FAMILIES[model_type]
-    blocks = {"block_length": 32} if family.causality and family.has_mask else {}
+    blocks = {"block_length": 32} if family.causality and model_type != "llama" else {}
     return Conventions(
         mask_id=0 if family.has_mask else 1,
         vocab_size=1,
