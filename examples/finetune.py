@@ -130,8 +130,8 @@ def main(arguments: argparse.Namespace) -> None:
     conventions, most, size = model.conventions, arguments.prompt_tokens, arguments.batch_size
     if conventions.causality:
         raise sf.InputError("this model is causal: see slowfast convert --to-diffusion")
-    if model.network.architecture.int8:
-        raise sf.InputError("this model is rounded to int8: start from the float weights")
+    if model.network.architecture.formats:
+        raise sf.InputError("this model is quantized: start from the float weights")
     if arguments.lora and (Path(arguments.model) / "adapter_config.json").exists():
         raise sf.InputError("this model is an adapter: merge it first, with slowfast convert")
     rows = list(rows_in(arguments.data) if arguments.data else demo_rows())

@@ -11,7 +11,6 @@ With --estimate it compiles nothing and needs no extra: it prints what the produ
 """
 
 import argparse
-import dataclasses
 import itertools
 import sys
 from collections.abc import Iterator
@@ -22,6 +21,7 @@ from jax_slowfast.config.presets import presets
 from jax_slowfast.engine.devices.memory import GIB, bytes_on_a_device
 from jax_slowfast.engine.devices.replicas import peak_bytes
 from jax_slowfast.io.tables import Row, print_table
+from jax_slowfast.models.narrow.formats import FORMATS
 from scripts.absent_devices.full_size import CACHES, CAUSAL, MOST_SEQUENCES, FullSize
 from scripts.absent_devices.step_costs import measure_targets
 from scripts.absent_devices.targets import TARGETS
@@ -52,7 +52,7 @@ def measure(loop: FullSize) -> Row:
 
 def memory_table(arguments: argparse.Namespace) -> Iterator[Row]:
     for shape in arguments.shapes:
-        architecture = dataclasses.replace(SHAPES[shape], int8=bool(arguments.quantize))
+        architecture = SHAPES[shape].narrowed(arguments.quantize)
         plan = TARGETS[arguments.target].plan(architecture, compiles=not arguments.estimate)
         asked = {cache: CACHES[cache] for cache in arguments.caches}
         for cache, settings in (CAUSAL if architecture.causal_block else asked).items():
@@ -70,7 +70,7 @@ def main() -> int:
     add("--compile", nargs="*", help="which --targets compiles whole (default: the same)")
     add("--shapes", nargs="+", choices=SHAPES, default=["llada-8b", "dream-7b"])
     add("--caches", nargs="+", choices=CACHES, default=list(CACHES))
-    add("--quantize", choices=["int8"])
+    add("--quantize", choices=FORMATS, help="the format of the layers' matrices")
     add("--batch-size", type=int, help=f"(default: the largest, up to {MOST_SEQUENCES})")
     add("--quick", action="store_true", help="have the TPU's compiler spend less effort on speed")
     add("--estimate", action="store_true", help="print the plan alone, and compile nothing")

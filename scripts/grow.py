@@ -21,7 +21,7 @@ import safetensors.numpy
 from tqdm import tqdm
 
 from jax_slowfast.checkpoint.published import INDEX, read_index
-from jax_slowfast.checkpoint.quantized import QuantizedTensors
+from jax_slowfast.checkpoint.quantized.rounding import RoundedTensors
 from jax_slowfast.checkpoint.reader import Checkpoint
 from jax_slowfast.checkpoint.tensors import fingerprint_of
 from jax_slowfast.cli import shell
@@ -151,7 +151,7 @@ def grow(folder: Path, config: Mapping[str, Any], quantize: str | None = None) -
         shutil.rmtree(folder)
         raise
     grown = Checkpoint(str(folder), quantize=quantize)
-    grown.stored = QuantizedTensors(tensors, grown.placements) if quantize else tensors
+    grown.stored = RoundedTensors(tensors, grown.formats)
     return grown
 
 

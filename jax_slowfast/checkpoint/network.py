@@ -93,9 +93,9 @@ class NetworkTensors:
                 raise InputError(f"the network's {path} was donated: use the one that came back")
             if weight.shape != needed[path]:
                 raise InputError(f"the network's {path} is {weight.shape}, not {needed[path]}")
-            if path in self.adapters and weight.dtype == jnp.int8:
+            if path in self.adapters and jnp.issubdtype(weight.dtype, jnp.integer):
                 raise InputError(
-                    f"{path} is int8, so its LoRA needs the float weights to merge into"
+                    f"{path} is quantized, so its LoRA needs the float weights to merge into"
                 )
 
 

@@ -1,8 +1,10 @@
 """Reads weights as they are published: safetensors, in one file or in indexed shards."""
 
+import json
 import logging
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from functools import cache
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -28,6 +30,7 @@ from jax_slowfast.models.families.base import Family
 
 INDEX, SINGLE = "model.safetensors.index.json", "model.safetensors"
 FLOATS = ("BF16", "F16", "F32", "F64")
+FP8 = "F8_E4M3"
 OPEN_BYTES = 64 * 2**20
 """A file is opened anew after so many, to let go of the pages that were read. To do that for each
 tensor would take minutes where there are thousands, and a header to match."""
@@ -38,14 +41,29 @@ BASE_PREFIX = "model."
 BUFFERS = ("inv_freq", "cos_cached", "sin_cached", "position_ids")
 """Tables that older code saved, and that follow from the config."""
 QUANTIZED_PARTS = ("qweight", "qzeros", "absmax", "weight_scale", "weight_scale_inv", "SCB")
+QUANTIZED_PARTS += ("weight_packed", "weight_g_idx", "pre_quant_scale", "svdquant_lora_a")
+QUANTIZED_PARTS += ("weight_zero_point", "weight_global_scale", "weight_scale_2")
+"""They change a matrix, so none may be left unread."""
+UNUSED_PARTS = ("input_scale", "input_global_scale", "input_zero_point", "k_scale", "v_scale")
+UNUSED_PARTS += ("weight_shape",)
+"""For an engine that rounds activations too. The shapes follow from the config."""
 
 log = logging.getLogger(__name__)
 
 
 class PublishedTensors:
-    """Opening reads the headers alone, and checks that the tensors make just these `shapes`."""
+    """Opening reads the headers alone, and checks that the tensors make just these `shapes`.
 
-    def __init__(self, source: Source, shapes: Mapping[str, Shape], family: Family) -> None:
+    They must be floats, but for those that `dtypes` gives other types. FP8 is read as bytes.
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        shapes: Mapping[str, Shape],
+        family: Family,
+        dtypes: Mapping[str, Collection[str]] | None = None,
+    ) -> None:
         self.shapes, stored = shapes, _find_tensors(source)
         self._files = files = {k: v for k, v in stored.items() if not k.startswith(family.skipped)}
         endings = tuple(f".experts.{name}" for name in family.fused_experts)
@@ -56,9 +74,18 @@ class PublishedTensors:
         self._names = names = _match_names(files, {*needed, family.head_name})
         self._open: tuple[Path, Any] | None = None
         self._bytes_read = 0
+        self._starts = cache(_starts)
+        allowed = {
+            member: types
+            for name, types in (dtypes or {}).items()
+            for member in published_shapes({name: shapes[name]})
+        }
         found: dict[str, Shape] = {}
         for path in sorted(set(files.values())):
-            found |= read_shapes(path, [name for name in names.values() if files[name] == path])
+            here = {name: ours for ours, name in names.items() if files[name] == path}
+            found |= read_shapes(path, {k: allowed.get(ours, FLOATS) for k, ours in here.items()})
+        # Writers differ on whether a lone number has an axis.
+        found |= {k: () for ours, k in names.items() if (needed.get(ours), found[k]) == ((), (1,))}
         if family.head_name in names.keys() - needed.keys():
             self._tie(family.head_name, family.embedding_name)
         check_shapes({ours: found[name] for ours, name in names.items()}, needed)
@@ -68,6 +95,8 @@ class PublishedTensors:
             tensor = self._slice(part.tensor)[:, part.rows.start : part.rows.stop]
         elif is_stack(name):
             return np.stack([*map(self.read, members(name, self.shapes[name][0]))])
+        elif (header := self._slice(name)).get_dtype() == FP8:
+            tensor = self._bytes(name, header.get_shape())
         else:
             tensor = self._file_of(name).get_tensor(self._names[name])
         self._bytes_read += tensor.nbytes
@@ -88,7 +117,16 @@ class PublishedTensors:
             names = members(name, shape[0]) if is_stack(name) else [name]
             for member in (names[n] for n in sampled_rows(len(names))):
                 tensor = self._slice(member)
-                yield from (tensor[n : n + 1] for n in sampled_rows(tensor.get_shape()[0]).tolist())
+                if not (sizes := tensor.get_shape()):
+                    yield self.read(member)
+                    continue
+                rows_of = self._bytes(member, sizes) if tensor.get_dtype() == FP8 else tensor
+                yield from (rows_of[n : n + 1] for n in sampled_rows(sizes[0]).tolist())
+
+    def _bytes(self, name: str, shape: list[int]) -> np.ndarray:
+        """safetensors gives NumPy no FP8. It has checked the file's offsets."""
+        path = self._files[stored := self._names[name]]
+        return np.asarray(np.memmap(path, np.uint8, "r", self._starts(path)[stored], tuple(shape)))
 
     def _tie(self, head: str, embedding: str) -> None:
         """Trainers save a tied pair under either name, or under both."""
@@ -110,23 +148,57 @@ class PublishedTensors:
         return opened[1]
 
 
-def _find_tensors(source: Source) -> dict[str, Path]:
-    """Each stored tensor's file. As in transformers, a single file goes before an index."""
-    folder, listed = source.folder, None
+class Listing:
+    """The names of a checkpoint's tensors, known before its shards are fetched."""
+
+    def __init__(self, source: Source) -> None:
+        self._source, self._shards = source, _index_of(source)
+        if self._shards is None:
+            with open_file(source.folder / SINGLE) as file:
+                self._shards = dict.fromkeys(file.keys(), SINGLE)
+        self._names = {form: name for name in self._shards for form in _forms(name)}
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._names
+
+    def dtype(self, name: str) -> str:
+        """This fetches its shard."""
+        assert self._shards
+        shard = self._shards[stored := self._names[name]]
+        _fetch(self._source, [shard])
+        with open_file(self._source.folder / shard) as file:
+            if stored not in file.keys():  # noqa: SIM118
+                raise InputError(f"{shard} lacks the tensor {stored}, which {INDEX} puts there")
+            return file.get_slice(stored).get_dtype()
+
+
+def _index_of(source: Source) -> dict[str, str] | None:
+    """None if there is a single file, which goes before an index, as in transformers."""
+    folder = source.folder
     if (folder / INDEX).is_file():  # Offline, the shards that were fetched will do.
         source.fetch([], spare=[SINGLE])
     else:
         source.fetch([SINGLE])
-    if not (folder / SINGLE).is_file():
-        if not source.holds(INDEX):
-            raise InputError(
-                f"{folder} has neither {SINGLE} nor {INDEX}; pickled weights are never loaded"
-            )
-        listed = read_index(folder / INDEX)
-    shards = [SINGLE] if listed is None else sorted(set(listed.values()))
+    if (folder / SINGLE).is_file():
+        return None
+    if not source.holds(INDEX):
+        raise InputError(
+            f"{folder} has neither {SINGLE} nor {INDEX}; pickled weights are never loaded"
+        )
+    return read_index(folder / INDEX)
+
+
+def _fetch(source: Source, shards: list[str]) -> None:
     source.fetch(shards)
-    if missing := [shard for shard in shards if not (folder / shard).is_file()]:
-        raise InputError(f"{folder} lacks the shard {some(missing)}")
+    if missing := [shard for shard in shards if not (source.folder / shard).is_file()]:
+        raise InputError(f"{source.folder} lacks the shard {some(missing)}")
+
+
+def _find_tensors(source: Source) -> dict[str, Path]:
+    """Each stored tensor's file."""
+    folder, listed = source.folder, _index_of(source)
+    shards = [SINGLE] if listed is None else sorted(set(listed.values()))
+    _fetch(source, shards)
     if surplus := {path.name for path in folder.glob("[!.]*.safetensors")} - set(shards):
         log.warning("the weights are in %s, so %s is not read", some(shards), some(surplus))
 
@@ -147,13 +219,13 @@ def _match_names(stored: Iterable[str], needed: Collection[str]) -> dict[str, st
     found: dict[str, str] = {}
     modules = set(map(_module, needed))
     for name in stored:
-        parts = [part for part in name.split(".") if part not in WRAPPERS]
-        if set(parts) & set(QUANTIZED_PARTS):
-            raise quantized(f"it holds {name}")
-        plain = ".".join(parts)
-        forms = plain, BASE_PREFIX + plain, plain.removeprefix(BASE_PREFIX)
-        ours = next((form for form in forms if _module(form) in modules), plain)
-        if not ours.endswith(BUFFERS) and (other := found.setdefault(ours, name)) != name:
+        forms, parts = _forms(name), name.split(".")
+        ours = next((form for form in forms if _module(form) in modules), forms[0])
+        if ours not in needed and set(parts) & set(QUANTIZED_PARTS):
+            raise unreadable(f"it holds {name}, which its config does not account for")
+        if ours.endswith(BUFFERS) or parts[-1] in UNUSED_PARTS:
+            continue
+        if (other := found.setdefault(ours, name)) != name:
             raise InputError(f"the checkpoint holds both {other} and {name}")
     # A layer's tensor, a bias or an adapter's matrix could not be left out without harm.
     layers = {stack for name in needed if (stack := _stack(name))}
@@ -169,14 +241,18 @@ def _match_names(stored: Iterable[str], needed: Collection[str]) -> dict[str, st
     return found
 
 
-def read_shapes(path: Path, names: Collection[str] | None = None) -> dict[str, Shape]:
-    """From the header of one file, for all its tensors or these, which must be floats."""
+def read_shapes(
+    path: Path, dtypes: Mapping[str, Collection[str]] | None = None
+) -> dict[str, Shape]:
+    """From a file's header: of the tensors that `dtypes` names, or else of all, as floats."""
     shapes = {}
     with open_file(path) as file:
-        for name in file.keys() if names is None else names:
+        dtypes = dict.fromkeys(file.keys(), FLOATS) if dtypes is None else dtypes
+        for name, types in dtypes.items():
             header = file.get_slice(name)
-            if header.get_dtype() not in FLOATS:
-                raise quantized(f"the tensor {name} is {header.get_dtype()}")
+            if (dtype := header.get_dtype()) not in types:
+                wanted = "and has no scales" if types == FLOATS else f"not {' or '.join(types)}"
+                raise unreadable(f"the tensor {name} is {dtype}, {wanted}")
             shapes[name] = tuple(header.get_shape())
     return shapes
 
@@ -194,11 +270,26 @@ def read_index(path: Path) -> dict[str, str]:
     return listed
 
 
-def quantized(sign: str) -> InputError:
+def unreadable(sign: str) -> InputError:
     return InputError(
-        f"the checkpoint is quantized ({sign}), and only float weights can be read: "
-        "use the model that it was made from, with --quantize int8 if memory is short"
+        f"the checkpoint is quantized ({sign}), and only compressed-tensors' and ModelOpt's plain "
+        "FP8, int4, int8 and NVFP4 can be read: use the model that it was made from, with "
+        "--quantize int8 or int4 if memory is short"
     )
+
+
+def _forms(name: str) -> tuple[str, ...]:
+    """The published names that a stored one may stand for."""
+    plain = ".".join(part for part in name.split(".") if part not in WRAPPERS)
+    return plain, BASE_PREFIX + plain, plain.removeprefix(BASE_PREFIX)
+
+
+def _starts(path: Path) -> dict[str, int]:
+    """Where each tensor begins in a file."""
+    with path.open("rb") as file:
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        header.pop("__metadata__", None)
+        return {name: file.tell() + entry["data_offsets"][0] for name, entry in header.items()}
 
 
 def _module(name: str) -> str:

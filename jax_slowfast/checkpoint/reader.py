@@ -4,6 +4,7 @@ import copy
 import hashlib
 import json
 import logging
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -14,10 +15,12 @@ from jax_slowfast.checkpoint.adapters.config import Adapter
 from jax_slowfast.checkpoint.adapters.merging import Changes, MergedTensors
 from jax_slowfast.checkpoint.manifest import MANIFEST, Manifest
 from jax_slowfast.checkpoint.network import NetworkTensors
-from jax_slowfast.checkpoint.published import INDEX, SINGLE, PublishedTensors, quantized
-from jax_slowfast.checkpoint.quantized import QuantizedTensors
+from jax_slowfast.checkpoint.published import INDEX, SINGLE, Listing, PublishedTensors, unreadable
+from jax_slowfast.checkpoint.quantized.config import Scheme, layouts_of, schemes_of
+from jax_slowfast.checkpoint.quantized.layouts import Layout, UnpackedTensors, formats_of
+from jax_slowfast.checkpoint.quantized.rounding import RoundedTensors
 from jax_slowfast.checkpoint.source import ADAPTER_CONFIG, Source
-from jax_slowfast.checkpoint.tensors import SCALE, Shape, Tensors, check_shapes, load, place
+from jax_slowfast.checkpoint.tensors import Tensors, check_shapes, load, place, some
 from jax_slowfast.checkpoint.tokenizer import (
     SPARE_FILES,
     TEMPLATE,
@@ -30,6 +33,7 @@ from jax_slowfast.config.presets import load_settings
 from jax_slowfast.config.settings import Settings
 from jax_slowfast.errors import InputError
 from jax_slowfast.io.text import read_json_object
+from jax_slowfast.models.architecture import Architecture
 from jax_slowfast.models.families import (
     VARIANT_KEY,
     check_variant,
@@ -40,6 +44,7 @@ from jax_slowfast.models.families import (
 from jax_slowfast.models.families.base import Family
 from jax_slowfast.models.families.config_file import ConfigFile
 from jax_slowfast.models.interface import Conventions
+from jax_slowfast.models.narrow.formats import ROUNDINGS, Format
 from jax_slowfast.models.transformer import Transformer, abstract_model
 
 GENERATION_CONFIG = "generation_config.json"
@@ -64,23 +69,22 @@ class Checkpoint:
         chat: bool = False,
         variant: str | None = None,
     ) -> None:
-        if quantize not in ("int8", None):
-            raise InputError(f"quantize must be int8, not {quantize!r}")
+        if quantize not in (*ROUNDINGS, None):
+            raise InputError(f"quantize must be {' or '.join(ROUNDINGS)}, not {quantize!r}")
+        if name.lower().endswith(".gguf"):
+            raise unreadable(f"{name} is GGUF")
         self.name, self.source, self._adapter = _find(name, adapter)
         self.adapter = self._adapter.name if self._adapter else None
         self._sources = [self.source, self._adapter.source] if self._adapter else [self.source]
         if not (self.source.folder / "config.json").is_file():
+            if "gguf" in self.name.lower() or any(self.source.folder.glob("*.gguf")):
+                raise unreadable(f"{self.name} is GGUF")
             raise InputError(f"{self.name} is not a checkpoint: it has no config.json")
         self.config = ConfigFile(read_json_object(self.source.folder / "config.json"))
         self._chat = chat
-        for key in ("quantization_config", "quantization"):
-            if how := self.config.entries.get(key):
-                method = how.get("quant_method") if isinstance(how, dict) else None
-                raise quantized(f"config.json has {key}" + (f" for {method}" if method else ""))
         self._manifest = Manifest.read(self.source.folder)
+        schemes = [] if self._manifest else schemes_of(self.config, self.source)
         self.family, self.variant = self._choose_family(variant)
-        self._stored_quantize = self._manifest.quantize if self._manifest else None
-        self.quantize = quantize or self._stored_quantize
         description = self.family.describe(self.config)
         lengths = {"block_length": description.block_length} if description.block_length else {}
         self.defaults = {**self.family.defaults, **self._published_settings(), **lengths}
@@ -88,12 +92,18 @@ class Checkpoint:
         by_token = self.family.causality and self.family.causality.by_token
         architecture = replace(
             description.architecture,
-            int8=self.quantize is not None,
             shifted=self.family.shifted,
             causal_block=1 if by_token else self.defaults.get("block_length"),
         )
-        self.description = replace(description, architecture=architecture)
         self.placements = place(abstract_model(architecture), self.family.tensor_names)
+        self._float_shapes = {name: shape for name, (shape, _) in self.placements.items()}
+        self._layouts = self._find_layouts(schemes)
+        self.formats = self._choose_formats(architecture, quantize)
+        """Of the narrow matrices, by their published names."""
+        if self.formats:
+            architecture = replace(architecture, formats=self._formats_by_path())
+            self.placements = place(abstract_model(architecture), self.family.tensor_names)
+        self.description = replace(description, architecture=architecture)
         self._changes = self._fit(self._adapter) if self._adapter else None
         self.in_memory: NetworkTensors | None = None
         """Weights that stand in for the stored ones."""
@@ -177,12 +187,14 @@ class Checkpoint:
             from jax_slowfast.checkpoint.converted import ConvertedTensors
 
             tensors = ConvertedTensors(self.source, self._manifest)
+        elif self._layouts:
+            tensors = UnpackedTensors(self.source, self._float_shapes, self.family, self._layouts)
         else:
             tensors = PublishedTensors(self.source, self._float_shapes, self.family)
         if self._changes:
             tensors = MergedTensors(tensors, self._changes)
         if self.quantize != self._stored_quantize:
-            tensors = QuantizedTensors(tensors, self.placements)
+            tensors = RoundedTensors(tensors, self.formats)
         check_shapes(tensors.shapes, {name: shape for name, (shape, _) in self.placements.items()})
         return tensors
 
@@ -219,9 +231,47 @@ class Checkpoint:
         return load(self.tensors, self.placements, shapes)
 
     @property
-    def _float_shapes(self) -> dict[str, Shape]:
-        scales = {name + SCALE for name in self.placements}
-        return {name: shape for name, (shape, _) in self.placements.items() if name not in scales}
+    def _matrices(self) -> dict[str, list[str]]:
+        """The paths of the dense layers that each tensor holds. Only those can be narrow."""
+        return {
+            name: [path.removesuffix(".weight") for path in paths]
+            for name, (_, paths) in self.placements.items()
+            if len(self._float_shapes.get(name, ())) > 1 and "embedding" not in paths
+        }
+
+    def _find_layouts(self, schemes: Sequence[Scheme]) -> dict[str, Layout]:
+        if not schemes:
+            return {}
+        shapes = {name: self._float_shapes[name] for name in self._matrices}
+        return layouts_of(schemes, Listing(self.source), shapes)
+
+    def _choose_formats(self, floats: Architecture, asked: str | None) -> Mapping[str, Format]:
+        """Those that are stored, or else those that `asked` rounds to. It sets `quantize`."""
+        if self._manifest:
+            formats, stored = self._manifest.formats, self._manifest.quantize
+            if unknown := formats.keys() - self._matrices.keys():
+                raise InputError(f"config.json has no use for {MANIFEST}'s {some(unknown)}")
+        else:
+            formats = formats_of(self._layouts, self._float_shapes)
+            stored = "+".join(sorted({format.name for format in formats.values()})) or None
+        if asked and stored not in (asked, None):
+            raise InputError(f"{self.name} is already {stored}, so it cannot be rounded to {asked}")
+        self._stored_quantize, self.quantize = stored, stored or asked
+        if formats or self.quantize not in ROUNDINGS:
+            return formats
+        rounded = floats.narrowed(self.quantize)
+        return {
+            name: format.fitted(self._float_shapes[name][-1])
+            for name, paths in self._matrices.items()
+            if (format := rounded.format_of(paths[0]))
+        }
+
+    def _formats_by_path(self) -> tuple[tuple[str, Format], ...]:
+        found: dict[Format, list[str]] = {}
+        for name, paths in self._matrices.items():
+            if name in self.formats:
+                found.setdefault(self.formats[name], []).extend(map(re.escape, paths))
+        return tuple(("|".join(paths), format) for format, paths in found.items())
 
     def _published_settings(self) -> Mapping[str, Any]:
         if not ((read := self.family.published_settings) and (path := self.generation_config)):
@@ -272,8 +322,8 @@ class Checkpoint:
             raise InputError(f"{name} serves the drafts alone, and merging it would change answers")
         if self._stored_quantize:
             raise InputError(
-                f"{self.name} is already rounded to int8, and an adapter must be merged before "
-                "that: start from the checkpoint that it was converted from"
+                f"{self.name} is already rounded to {self._stored_quantize}, and an adapter must "
+                "be merged before that: start from the checkpoint that it was made from"
             )
         try:
             changes = Changes(adapter, self._float_shapes, self.family)

@@ -16,7 +16,8 @@ DEMO = "demo"
 DEMO_FOLDER = Path(__file__).parents[1] / "demo" / "model"
 HUB_ID = r"\w[\w.-]*/[\w.-]+"
 ADAPTER_CONFIG = "adapter_config.json"
-FIRST_FILES = ["config.json", MANIFEST, ADAPTER_CONFIG]
+MODELOPT_CONFIG = "hf_quant_config.json"
+FIRST_FILES = ["config.json", MANIFEST, ADAPTER_CONFIG, MODELOPT_CONFIG]
 """Enough to tell what a folder holds."""
 
 

@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
@@ -13,11 +13,10 @@ from flax import nnx
 from tqdm import tqdm
 
 from jax_slowfast.errors import InputError
+from jax_slowfast.models.narrow.formats import PARTS, Format
 from jax_slowfast.models.transformer import Transformer
 
 Shape = tuple[int, ...]
-SCALE = "_scale"
-"""Added to an int8 tensor's name, it names the scales of its rows."""
 SAMPLED_ROWS = 16
 ROUTER_BIAS = "expert_bias"
 """How the tensors end that are float32 in a model of any dtype."""
@@ -50,21 +49,39 @@ def parameters(model: Transformer) -> dict[str, nnx.Param]:
 
 def place(model: Transformer, tensor_names: Mapping[str, str]) -> dict[str, Placement]:
     """The tensors that a checkpoint of this model must hold."""
-    scales = {
-        path.replace(".weight", ".scale"): name + SCALE
-        for path, name in tensor_names.items()
-        if path.endswith(".weight")
-    }
-    tensor_names = {**tensor_names, **scales}
-    templates = list(tensor_names)
+    names: dict[str, str] = {}
+    for path, name in tensor_names.items():
+        module = path.removesuffix("weight")
+        parts = {module + part: part_name(name, part) for part in PARTS}
+        names |= parts if path.endswith(".weight") else {path: name}
+    templates = list(names)
     by_name = parameters(model)
     placements: dict[str, Placement] = {}
     for path in sorted(by_name, key=lambda path: templates.index(_template(path))):
-        name = tensor_names[_template(path)].format(*re.findall(r"\d+", path))
+        name = names[_template(path)].format(*re.findall(r"\d+", path))
         rows, *rest = by_name[path].shape
-        parts = {**(placements[name].parameters if name in placements else {}), path: rows}
-        placements[name] = Placement((sum(parts.values()), *rest), parts)
+        shares = {**(placements[name].parameters if name in placements else {}), path: rows}
+        placements[name] = Placement((sum(shares.values()), *rest), shares)
     return placements
+
+
+def part_name(name: str, part: str) -> str:
+    """A narrow matrix's codes have its own name, and its other parts a suffix."""
+    return name if part == "weight" else f"{name}_{part}"
+
+
+def whole_and_part(name: str, narrow: Container[str]) -> tuple[str, str]:
+    """The other way round, given the names of the narrow matrices."""
+    wholes = ((name.removesuffix(part_name("", part)), part) for part in PARTS)
+    return next((pair for pair in wholes if pair[0] in narrow), (name, "weight"))
+
+
+def narrow_shapes(shapes: Mapping[str, Shape], formats: Mapping[str, Format]) -> dict[str, Shape]:
+    return dict(shapes) | {
+        part_name(name, part): array.shape
+        for name, format in formats.items()
+        for part, array in format.parts(shapes[name]).items()
+    }
 
 
 def load(

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from jax_slowfast.checkpoint.export import write_json
-from jax_slowfast.checkpoint.quantized import QuantizedTensors
+from jax_slowfast.checkpoint.quantized.rounding import RoundedTensors
 from jax_slowfast.checkpoint.reader import GENERATION_CONFIG, Checkpoint
 from jax_slowfast.checkpoint.tensors import Shape, Tensors, fingerprint_of, sample_of
 from jax_slowfast.errors import InputError
@@ -27,7 +27,9 @@ def to_diffusion(
     if (model_type := f"a2d-{source.config.entries.get('model_type')}") not in FAMILIES:
         raise InputError(f"{source.name} is no autoregressive Llama, Qwen2 or Qwen3 model")
     if source.quantize:
-        raise InputError(f"{source.name} is rounded to int8: start from the float weights")
+        raise InputError(
+            f"{source.name} is rounded to {source.quantize}: start from the float weights"
+        )
 
     tokenizer = copy.deepcopy(source.tokenizer.backend)
     spellings = chain(["<|mask|>"], (f"<|mask_{number}|>" for number in count(1)))
@@ -49,7 +51,7 @@ def to_diffusion(
     converted = Checkpoint(str(scratch), quantize=quantize)
     names = converted.family.embedding_name, converted.family.head_name
     grown = _Grown(source.tensors, dict.fromkeys(names, entries["vocab_size"]), mask_id)
-    converted.stored = QuantizedTensors(grown, converted.placements) if quantize else grown
+    converted.stored = RoundedTensors(grown, converted.formats)
     return converted
 
 

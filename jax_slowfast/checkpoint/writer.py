@@ -17,7 +17,7 @@ from jax_slowfast.checkpoint.fused import as_published, fused_parts
 from jax_slowfast.checkpoint.manifest import MANIFEST, Manifest
 from jax_slowfast.checkpoint.network import restored
 from jax_slowfast.checkpoint.reader import GENERATION_CONFIG, Checkpoint
-from jax_slowfast.checkpoint.tensors import ROUTER_BIAS, some
+from jax_slowfast.checkpoint.tensors import ROUTER_BIAS, some, whole_and_part
 from jax_slowfast.errors import InputError
 from jax_slowfast.io import gcs
 from jax_slowfast.io.locks import lock_beside, locked
@@ -32,7 +32,9 @@ def write(
     if dtype not in ("float32", "bfloat16", None):
         raise InputError(f"dtype must be float32 or bfloat16, not {dtype!r}")
     if published and checkpoint.quantize:
-        raise InputError("the published layout has no int8: start from the float weights")
+        raise InputError(
+            f"the published layout has no {checkpoint.quantize}: start from the float weights"
+        )
     check_free(output)
     # Both are checked before anything is written.
     _ = checkpoint.tokenizer, checkpoint.tensors
@@ -137,7 +139,8 @@ def _write(checkpoint: Checkpoint, folder: Path, dtype: str | None, published: b
             if checkpoint.in_memory and dtype is None:
                 return restored(checkpoint.in_memory, checkpoint.stored, name)
             tensor = np.asarray(checkpoint.tensors.read(name))
-            unchanged = dtype is None or tensor.dtype == np.int8 or name.endswith(ROUTER_BIAS)
+            is_narrow = whole_and_part(name, checkpoint.formats)[0] in checkpoint.formats
+            unchanged = dtype is None or is_narrow or name.endswith(ROUTER_BIAS)
             return tensor if unchanged else tensor.astype(jnp.dtype(dtype), copy=False)
 
         if published:
@@ -149,4 +152,6 @@ def _write(checkpoint: Checkpoint, folder: Path, dtype: str | None, published: b
         from jax_slowfast.checkpoint.converted import write_tensors
 
         write_tensors(folder, list(checkpoint.placements), read)
-    Manifest(checkpoint.tensors.fingerprint(), checkpoint.quantize).write(folder)
+    Manifest(checkpoint.tensors.fingerprint(), checkpoint.quantize, checkpoint.formats).write(
+        folder
+    )

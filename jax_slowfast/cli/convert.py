@@ -15,6 +15,7 @@ from jax_slowfast.cli import shell
 from jax_slowfast.cli.flags import add_variant_flag
 from jax_slowfast.errors import InputError
 from jax_slowfast.io.terminal import notice
+from jax_slowfast.models.narrow.formats import ROUNDINGS
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -37,7 +38,7 @@ def _convert(argv: Sequence[str] | None) -> int:
         choices=["float32", "bfloat16"],
         help="(default: as the source stores them, and float32 where an adapter changes them)",
     )
-    add("--quantize", choices=["int8"], help="store the layers' matrices in half the bytes")
+    add("--quantize", choices=ROUNDINGS, help="store the layers' matrices in 8 or 4 bits")
     add("--adapter", help="a PEFT LoRA adapter to merge in: a hub id, a folder or gs:// path")
     add_variant_flag(parser)
     add(

@@ -19,6 +19,7 @@ from jax_slowfast.io.files import readable
 from jax_slowfast.io.text import expanded, read_json_object
 from jax_slowfast.jobs.inputs import InputFile
 from jax_slowfast.models.families import VARIANTS
+from jax_slowfast.models.narrow.formats import ROUNDINGS
 
 WHICH_DEFAULTS = (
     "With neither --config nor --sampler, a bidirectional model runs the preset named default, and "
@@ -67,7 +68,7 @@ def add_model_flags(
         choices=["float32", "bfloat16"],
         help="(default: bfloat16 on accelerators; on a CPU, float32 where it fits)",
     )
-    add("--quantize", choices=["int8"], help="keep the layers' matrices in half the bytes")
+    add("--quantize", choices=ROUNDINGS, help="keep the layers' matrices in 8 or 4 bits")
     add(
         "--context-length",
         type=int,

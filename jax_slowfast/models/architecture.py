@@ -1,9 +1,11 @@
 """The sizes and switches that tell one transformer from another."""
 
+import re
 from dataclasses import dataclass, replace
 from typing import Literal, Self
 
 from jax_slowfast.errors import InputError
+from jax_slowfast.models.narrow.formats import FORMATS, LAYER_MATRICES, Format
 
 
 @dataclass(frozen=True)
@@ -123,8 +125,8 @@ class Architecture:
     """Norms the embeddings, in place of the first layer's attention norm."""
     head_transform: bool = False
     """Puts a dense layer, the activation and a norm before the head, and a bias after it."""
-    int8: bool = False
-    """The layers' matrices are whole numbers, with a scale for each row."""
+    formats: tuple[tuple[str, Format], ...] = ()
+    """Of the narrow matrices, each with a pattern of their paths, such as `layers.0.query`."""
     experts: Experts | None = None
     causal_block: int | None = None
     """A position sees its own block and those before it: 1 is causal, and None bidirectional.
@@ -152,6 +154,13 @@ class Architecture:
         """With that layer's own heads."""
         kv_heads, head_dim = spec.kv_heads or self.kv_heads, spec.head_dim or self.head_dim
         return replace(self, kv_heads=kv_heads, head_dim=head_dim)
+
+    def narrowed(self, name: str | None, matrices: str = LAYER_MATRICES) -> Self:
+        """With the matrices whose paths match in one of `FORMATS`, or with none narrow."""
+        return replace(self, formats=((matrices, FORMATS[name]),) if name else ())
+
+    def format_of(self, path: str) -> Format | None:
+        return next((format for paths, format in self.formats if re.fullmatch(paths, path)), None)
 
     def active_units(self, spec: LayerSpec) -> int:
         """How many MLP units a token goes through in such a layer."""

@@ -95,8 +95,8 @@ class Hardware:
             hardware = replace(self, stacks_layers=False, ridge=None, **tiled)
         elif self.ridge and architecture.experts:
             hardware = replace(self, ridge=EXPERT_RIDGE)
-        elif self.ridge and architecture.int8:
-            hardware = replace(self, ridge=self.ridge // 2)
+        elif self.ridge and (format := architecture.format_of("layers.0.up")):
+            hardware = replace(self, ridge=self.ridge * format.bits // 16)
         return replace(hardware, mesh=mesh.abstract_mesh)
 
     @classmethod

@@ -44,7 +44,7 @@ class Mixture(nnx.Module):
     @jax.named_scope("router")
     def route(self, h: Float[Array, "T D"]) -> Routes:
         sizes, exactly = self.sizes, precision_for(jnp.float32)
-        h, weight = h.astype(jnp.float32), self.router.weight[...].astype(jnp.float32)
+        h, weight = h.astype(jnp.float32), self.router.matrix.widened(jnp.float32)
         logits = jnp.einsum("td,xd->tx", h, weight, precision=exactly)
         scores = jax.nn.sigmoid(logits) if sizes.scoring == "sigmoid" else jax.nn.softmax(logits)
         merits = scores if self.router_bias is None else scores + self.router_bias[...][None]

@@ -4,15 +4,21 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from jax_slowfast.models.architecture import Architecture
+from jax_slowfast.models.hardware import Hardware
+from jax_slowfast.models.narrow.formats import PARTS, Format
+from jax_slowfast.models.narrow.matrix import Matrix
+from jax_slowfast.models.narrow.products import Axes, fitted_axes, multiply
 from jax_slowfast.models.products import project
 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
@@ -20,6 +26,10 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "gelu": partial(jax.nn.gelu, approximate=False),
     "gelu_tanh": partial(jax.nn.gelu, approximate=True),
 }
+
+
+class Exact(nnx.Param):
+    """A part of a narrow matrix, which has its own dtype in a model of any."""
 
 
 class Linear(nnx.Module):
@@ -35,19 +45,51 @@ class Linear(nnx.Module):
         rngs: nnx.Rngs,
         *,
         bias: bool = False,
-        int8: bool = False,
         experts: int | None = None,
     ) -> None:
         rows = (outputs,) if experts is None else (experts, outputs)
-        weight = jax.random.normal(rngs.params(), (*rows, inputs))
-        self.weight = nnx.Param((weight * 32).astype(jnp.int8) if int8 else weight / inputs**0.5)
-        self.scale = nnx.Param(jnp.full(rows, inputs**-0.5 / 32)) if int8 else None
+        self.weight = nnx.Param(jax.random.normal(rngs.params(), (*rows, inputs)) / inputs**0.5)
         self.bias = nnx.Param(jnp.zeros(rows)) if bias else None
+        self.format: Format | None = None
+
+    def narrow(self, format: Format, rngs: nnx.Rngs, hardware: Hardware, axes: Axes = ()) -> None:
+        """Puts a random narrow matrix in the weight's place, to lie on the mesh as `axes` say."""
+        shape = self.weight.shape
+        self.format = format = format.fitted(shape[-1])
+        matrix = Matrix.random(rngs.params(), shape, format)
+        for part in format.parts(shape):
+            setattr(self, part, Exact(getattr(matrix, part)))
+        self.axes = fitted_axes(axes, matrix, hardware.shards)
+        # Each expert lies whole on one device.
+        self.hardware = replace(hardware, mesh=None) if len(shape) > 2 else hardware
+
+    @property
+    def matrix(self) -> Matrix:
+        parts = {part: getattr(self, part).get_value() for part in PARTS if hasattr(self, part)}
+        return Matrix(**parts, format=self.format)
 
     def __call__(self, x: Float[Array, "*T I"]) -> Float[Array, "*T O"]:
-        y = project(x, self.weight[...])
-        y = y if self.scale is None else y * _for_each_token(self.scale, y)
+        if self.format is None:
+            y = project(x, self.weight[...])
+        else:
+            y = multiply(self.hardware, self.axes[-2:], self.matrix, x)
         return y if self.bias is None else y + _for_each_token(self.bias, y)
+
+
+def linears(module: nnx.Module) -> dict[str, Linear]:
+    """By their paths, such as `layers.0.query`."""
+    nodes = nnx.iter_graph(module)
+    return {".".join(map(str, path)): node for path, node in nodes if isinstance(node, Linear)}
+
+
+def cast(tree: Any, dtype: DTypeLike, convert: Callable[[Any, DTypeLike], Any]) -> Any:
+    """Converts a model's arrays to its dtype, but for those that keep their own."""
+
+    def visit(path: Any, leaf: Any) -> Any:
+        keeps = isinstance(leaf, Exact) or "router_bias" in jax.tree_util.keystr(path)
+        return leaf if keeps else convert(leaf, dtype)
+
+    return jax.tree.map_with_path(visit, tree, is_leaf=lambda node: isinstance(node, Exact))
 
 
 class Norm(nnx.Module):
@@ -73,7 +115,7 @@ class Mlp(nnx.Module):
     def __init__(
         self, architecture: Architecture, units: int, rngs: nnx.Rngs, experts: int | None = None
     ) -> None:
-        linear = partial(Linear, rngs=rngs, int8=architecture.int8, experts=experts)
+        linear = partial(Linear, rngs=rngs, experts=experts)
         self.activation = architecture.activation
         self.gate = linear(architecture.width, units)
         self.up = linear(architecture.width, units)

@@ -17,20 +17,23 @@ from jax.sharding import PartitionSpec as P
 
 from jax_slowfast.errors import InputError
 from jax_slowfast.models.architecture import Architecture
+from jax_slowfast.models.modules import Linear
+from jax_slowfast.models.narrow.products import Axes
 
 Tree = TypeVar("Tree")
 
 RULES = {
     r"\.experts\.\w+\.weight$": ("model", None, None),  # whole experts
-    r"\.experts\.\w+\.scale$": ("model", None),
     r"\.(embedding|head\.weight)$": ("model", None),  # vocabulary
     r"\.transform\.bias$": ("model",),
     r"\.(query|key|value|gate|up)\.weight$": ("model", None),  # heads and MLP
-    r"\.(query|key|value|gate|up)\.(bias|scale)$": ("model",),
+    r"\.(query|key|value|gate|up)\.bias$": ("model",),
     r"\.(out|down)\.weight$": (None, "model"),  # the same, summed over
     r"^\.layers\.\d+\.(keys|values)$": ("model",),  # the KV cache's heads
 }
-"""An array's last axes, by its name. One that matches no rule is whole on every device."""
+"""An array's last axes, by its name. One that matches no rule is whole on every device.
+
+A narrow matrix's scales lie as its weight does."""
 
 
 class MeshShape(NamedTuple):
@@ -81,17 +84,30 @@ def indivisible_sizes(architecture: Architecture, shards: int) -> list[str]:
     ]
 
 
+def axes_of(name: str) -> Axes:
+    return next((axes for rule, axes in RULES.items() if re.search(rule, f".{name}")), ())
+
+
 def sharded(tree: Tree, mesh: Mesh) -> Tree:
     """The shapes of a model or a KV cache, each with its place on one replica's devices."""
 
-    def place(path: Any, array: Any) -> jax.ShapeDtypeStruct:
-        name = "." + jax.tree_util.keystr(path, simple=True, separator=".")
-        name = name.removesuffix(".value")  # the field of an nnx.Param
-        last = next((axes for rule, axes in RULES.items() if re.search(rule, name)), ())
+    def is_narrow(node: Any) -> bool:
+        return isinstance(node, Linear) and node.format is not None
+
+    def placed(array: Any, last: Axes) -> jax.ShapeDtypeStruct:
         spec = P(*[None] * (array.ndim - len(last)), *last)
         return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=NamedSharding(mesh, spec))
 
-    return jax.tree.map_with_path(place, tree)
+    def place(path: Any, node: Any) -> Any:
+        if not is_narrow(node):
+            name = jax.tree_util.keystr(path, simple=True, separator=".")
+            return placed(node, axes_of(name.removesuffix(".value")))  # An nnx.Param's field.
+        by_row = dict.fromkeys(("scale", "bias"), node.axes[:-1])
+        return jax.tree.map_with_path(
+            lambda part, array: placed(array, by_row.get(part[0].name, node.axes)), node
+        )
+
+    return jax.tree.map_with_path(place, tree, is_leaf=is_narrow)
 
 
 def shape_of(array: Any) -> jax.ShapeDtypeStruct:

@@ -17,9 +17,10 @@ from jax_slowfast.models.architecture import Architecture, LayerSpec
 from jax_slowfast.models.hardware import Hardware
 from jax_slowfast.models.kernels.padded import Keys, attend, attention_weights
 from jax_slowfast.models.mixture import Mixture, NormedMixture
-from jax_slowfast.models.modules import ACTIVATIONS, Linear, Mlp, Norm, gated
+from jax_slowfast.models.modules import ACTIVATIONS, Linear, Mlp, Norm, cast, gated, linears
 from jax_slowfast.models.products import precision_for, project
 from jax_slowfast.models.rope import Rotation
+from jax_slowfast.models.sharding import axes_of
 from jax_slowfast.models.tiles import Tile, for_tiles, indices_of, round_up
 
 Carry = TypeVar("Carry")
@@ -41,7 +42,7 @@ class Layer(nnx.Module):
         width, mlp_width, bias = architecture.width, architecture.mlp_width, architecture.qkv_bias
         kv_width = architecture.kv_heads * architecture.head_size
         head_norm = partial(Norm, architecture, architecture.head_size)
-        linear = partial(Linear, rngs=rngs, int8=architecture.int8)
+        linear = partial(Linear, rngs=rngs)
         self.architecture = architecture
         self.spec = spec
         self.hardware = hardware
@@ -235,16 +236,24 @@ class Transformer(nnx.Module):
             Layer(architecture, spec, rngs, hardware, input_is_normed=normed and index == 0)
             for index, spec in enumerate(architecture.layers)
         ]
+        for index, layer in enumerate(layers):
+            self._narrow(layer, rngs, f"layers.{index}.")
         alike = len({jax.tree.structure(layer) for layer in layers}) == 1
         if hardware.stacks_layers and alike and len(layers) > 1:
             layers = [jax.tree.map(lambda *weights: jnp.stack(weights), *layers)]
             layers[0].depth = len(architecture.layers)
-        self.layers = nnx.List(layers)
         self.final_norm = Norm(architecture)
         self.transform = HeadTransform(architecture, rngs) if architecture.head_transform else None
         self.head = None if architecture.tied_head else Linear(width, vocab_size, rngs)
         conditioned = architecture.self_conditioning
         self.conditioning = SelfConditioning(architecture, rngs) if conditioned else None
+        self._narrow(self, rngs)
+        self.layers = nnx.List(layers)
+
+    def _narrow(self, module: nnx.Module, rngs: nnx.Rngs, prefix: str = "") -> None:
+        for path, linear in linears(module).items() if self.architecture.formats else ():
+            if format := self.architecture.format_of(prefix + path):
+                linear.narrow(format, rngs, self.hardware, axes_of(f"{path}.weight"))
 
     def embed(self, tokens: Int[Array, "*T"]) -> Float[Array, "*T D"]:
         # A token past the vocabulary gives NaN, and not the last embedding.
@@ -301,13 +310,13 @@ class Transformer(nnx.Module):
 
     def logits(self, features: Float[Array, "*T D"]) -> Float[Array, "*T V"]:
         x = self.final_norm(features)
-        weight = (self.embedding if self.head is None else self.head.weight)[...]
+        head = self.head or partial(project, weight=self.embedding[...])
         if cap := self.architecture.logit_cap:
-            return cap * jnp.tanh(project(x, weight).astype(jnp.float32) / cap)
+            return cap * jnp.tanh(head(x).astype(jnp.float32) / cap)
         if self.transform is None:
-            return project(x, weight)
+            return head(x)
         x = ACTIVATIONS[self.architecture.activation](self.transform.dense(x))
-        logits = project(self.transform.norm(x), weight)
+        logits = head(self.transform.norm(x))
         return logits + jnp.broadcast_to(self.transform.bias[...], logits.shape)
 
     def __call__(
@@ -328,12 +337,7 @@ def abstract_model(
 ) -> Transformer:
     """A model of shapes alone, which takes no memory."""
     model = jax.eval_shape(lambda: Transformer(architecture, nnx.Rngs(0), hardware))
-
-    def cast(path: Any, array: Any) -> jax.ShapeDtypeStruct:
-        keeps = array.dtype == jnp.int8 or "router_bias" in jax.tree_util.keystr(path)
-        return jax.ShapeDtypeStruct(array.shape, array.dtype if keeps else dtype)
-
-    return jax.tree.map_with_path(cast, model)
+    return cast(model, dtype, lambda array, dtype: jax.ShapeDtypeStruct(array.shape, dtype))
 
 
 def check_conventions(model: object, *, is_causal: bool, is_shifted: bool) -> None:

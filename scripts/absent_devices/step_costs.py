@@ -105,7 +105,7 @@ def cached_step(target: Target, shape: str, slots: int) -> Iterator[Row]:
 
 def experts(target: Target) -> Iterator[Row]:
     """Only our kernel may be given a stack of experts: any other would read or copy them all."""
-    sizes = replace(SHAPES["llada2-mini"], int8=True)
+    sizes = SHAPES["llada2-mini"].narrowed("int8")
     sizes, name = replace(sizes, layers=sizes.layers[1:2]), "a layer of llada2-mini in int8"
     loop = FullSize(target.plan(sizes), CAUSAL["exact"], 2)
     stack = loop.plan.models[0].layers[0].mixture.experts.gate.weight.size

@@ -18,6 +18,9 @@ from jax_slowfast.models.architecture import Architecture
 from jax_slowfast.models.transformer import Transformer
 from scripts.grow import sizes_of
 
+SCALES = (2**-11, 2**-8)
+"""Of a row of int8, and of a group of int4."""
+
 
 class RandomCheckpoint(Checkpoint):
     """It has the demo's tokenizer, which is written to `folder` with the config."""
@@ -40,9 +43,11 @@ class RandomCheckpoint(Checkpoint):
 
 @partial(jax.jit, static_argnums=(1, 2))
 def _random(key: jax.Array, kind: str, like: jax.ShapeDtypeStruct) -> jax.Array:
-    if kind == "weight":
+    if like.dtype == jnp.uint8:
+        values = jax.random.bits(key, like.shape, like.dtype)
+    elif kind == "weight":
         scale = 32 if like.dtype == jnp.int8 else like.shape[-1] ** -0.5
         values = scale * jax.random.normal(key, like.shape, jnp.bfloat16)
     else:
-        values = jnp.full(like.shape, 1 if kind == "norm" else 2**-11)
+        values = jnp.full(like.shape, 1 if kind == "norm" else SCALES[like.ndim > 1])
     return jax.lax.with_sharding_constraint(values.astype(like.dtype), like.sharding)

@@ -17,6 +17,7 @@ from jax_slowfast.engine.request import Request, Result
 from jax_slowfast.evaluation.wording import has_repeat
 from jax_slowfast.io.tables import Row, print_table
 from jax_slowfast.jobs.tally import Tally
+from jax_slowfast.models.narrow.formats import ROUNDINGS
 
 
 def settings_of(config: str, gen_length: int) -> Settings:
@@ -65,7 +66,7 @@ def main() -> None:
     add("--seed", type=int, default=0, help="of the problems; the presets were chosen on 1")
     add("--gen-length", type=int, default=128)
     add("--batch-size", type=int, default=8)
-    add("--quantize", choices=["int8"])
+    add("--quantize", choices=ROUNDINGS)
     arguments = parser.parse_args()
     prepare_jax()
     checkpoint = Checkpoint(arguments.model, quantize=arguments.quantize)

@@ -38,7 +38,7 @@ KERNEL_SHAPES = {
     "LLaDA": SHAPES["llada-8b"],
     "Dream": SHAPES["dream-7b"],
     "a window, and experts": replace(_SMALL, layers=(LayerSpec(1e4, window=64),)),
-    "experts in int8": replace(_SMALL, int8=True, head_dim=32, kv_heads=1),
+    "experts in int8": replace(_SMALL, head_dim=32, kv_heads=1).narrowed("int8"),
 }
 
 

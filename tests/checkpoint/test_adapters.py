@@ -13,9 +13,10 @@ from support import A2D_SIZES, REFERENCE, edit_json, publish, save_adapter, weig
 import jax_slowfast as sf
 from jax_slowfast import convert, generate
 from jax_slowfast.checkpoint.published import PublishedTensors
-from jax_slowfast.checkpoint.quantized import quantize
+from jax_slowfast.checkpoint.quantized.rounding import quantize
 from jax_slowfast.checkpoint.reader import Checkpoint
 from jax_slowfast.errors import InputError
+from jax_slowfast.models.narrow.formats import INT8
 
 BASE = str(REFERENCE / "llada-tiny")
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -60,7 +61,7 @@ def test_rounding_comes_after_the_merge_and_the_rest_is_untouched(lora):
     expected = weights(BASE, "bfloat16") | {OURS: merged().astype(jnp.bfloat16)}
     np.testing.assert_equal(weights(BASE, "bfloat16", adapter=str(lora)), expected)
     rounded = stored(Checkpoint(BASE, adapter=str(lora), quantize="int8"))
-    np.testing.assert_equal(rounded, quantize(merged())[0])
+    np.testing.assert_equal(rounded, quantize(merged(), INT8)["weight"])
 
 
 def test_every_way_in_gives_the_same_weights_and_fingerprint(lora, tmp_path, bucket, monkeypatch):

@@ -85,7 +85,7 @@ def test_traces_match_with_the_layers_stacked_as_on_a_tpu(monkeypatch, mesh, cas
 )
 def test_the_full_size_loop_lowers_for_a_tpu(shape, cache, target, int8):
     """This goes as far as the program and kernels that a TPU's compiler is given."""
-    plan = TARGETS[target].plan(dataclasses.replace(SHAPES[shape], int8=int8), compiles=False)
+    plan = TARGETS[target].plan(SHAPES[shape].narrowed("int8" if int8 else None), compiles=False)
     program = FullSize(plan, (CACHES | CAUSAL)[cache], 2).program
     text = program.trace().lower(lowering_platforms=("tpu",)).as_text()
     assert "tpu_custom_call" in text
@@ -109,7 +109,9 @@ def test_the_full_size_loop_lowers_for_a_tpu(shape, cache, target, int8):
     ),
 )
 def test_a_cpu_holds_no_widened_copy_of_the_layers_or_the_head(dtype, int8, cache, block):
-    architecture = dataclasses.replace(LLADA_8B, layers=LLADA_8B.layers[:2], int8=int8)
+    architecture = dataclasses.replace(LLADA_8B, layers=LLADA_8B.layers[:2]).narrowed(
+        "int8" if int8 else None
+    )
     plan = MemoryPlan.choose(architecture, dtype=dtype, mesh="data=1")
     settings = Settings(sampler="threshold", gen_length=64, cache=cache, block_length=block)
     recipe = Recipe.build(settings, SCRIPT)
@@ -134,7 +136,7 @@ def test_a_cpu_holds_no_widened_copy_of_the_layers_or_the_head(dtype, int8, cach
     ],
 )
 def test_a_4090_has_room_for_the_released_batches(shape, int8, least):
-    plan = TARGETS["4090"].plan(dataclasses.replace(SHAPES[shape], int8=int8), compiles=False)
+    plan = TARGETS["4090"].plan(SHAPES[shape].narrowed("int8" if int8 else None), compiles=False)
     for cache, slots in zip(("none", "dllm", "dual"), least, strict=True):
         assert plan.largest_batch(Recipe.build(CACHES[cache], SCRIPT), 1536) >= slots
 
@@ -178,7 +180,7 @@ def test_a_mesh_is_refused_with_the_numbers(mesh, cause):
     [(32, False, (4, 1)), (16, False, (2, 2)), (16, True, (4, 1)), (8, False, (1, 4))],
 )
 def test_the_default_mesh_has_as_many_replicas_as_fit(gib, int8, mesh):
-    architecture = dataclasses.replace(LLADA_8B, int8=int8)
+    architecture = LLADA_8B.narrowed("int8" if int8 else None)
     plan = MemoryPlan.choose(architecture, dtype="bfloat16", capacity=gib * GIB)
     assert tuple(plan.mesh.values()) == mesh
 

@@ -1,7 +1,6 @@
 """Mixtures of experts: the kernels, and their thousands of tensors on the way in and out."""
 
 import shutil
-from dataclasses import replace
 from functools import partial
 
 import jax
@@ -20,7 +19,8 @@ from jax_slowfast.models.architecture import Architecture
 from jax_slowfast.models.hardware import Hardware
 from jax_slowfast.models.kernels import cuda_experts, tpu_experts
 from jax_slowfast.models.kernels.experts import Pairs, Routes, mix
-from jax_slowfast.models.modules import Mlp
+from jax_slowfast.models.modules import Mlp, linears
+from jax_slowfast.models.narrow.formats import FORMATS
 
 LLADA2 = REFERENCE / "llada2-tiny"
 SIZES = Architecture(
@@ -31,14 +31,16 @@ MOE |= {**A2D_SIZES, "moe_layer_freq": [0, 1], "dense_intermediate_size": 40, "q
 EXPERT = "model.layers.1.mlp.experts.{}.up_proj.weight"
 
 
-def example(int8=False):
+def example(format=None):
     """Expert 0 has more tokens than any tile, expert 5 none, and 6 is no expert."""
     rng = np.random.default_rng(0)
     chosen = np.stack(
         [np.zeros(100, int), rng.choice([1, 2, 3, 4, 6], 100, p=[0.5, 0.3, 0.1, 0.02, 0.08])], 1
     )
     routes = Routes(jnp.asarray(chosen), jnp.asarray(rng.random((100, 2)), jnp.float32))
-    experts = Mlp(replace(SIZES, int8=int8), 64, nnx.Rngs(0), experts=6)
+    experts = Mlp(SIZES, 64, rngs := nnx.Rngs(0), experts=6)
+    for linear in linears(experts).values() if format else ():
+        linear.narrow(FORMATS[format], rngs, Hardware())
     return experts, jnp.asarray(rng.normal(size=(100, 128)), jnp.float32), routes
 
 
@@ -48,9 +50,9 @@ def every_expert(experts, h, routes):
     return jnp.einsum("xtd,tx->td", outputs, shares)
 
 
-@pytest.mark.parametrize("int8", [False, True])
-def test_each_kernel_gives_the_weighted_sum_of_the_chosen_experts(int8):
-    experts, h, routes = example(int8)
+@pytest.mark.parametrize("format", [None, "int8", "nvfp4"])
+def test_each_kernel_gives_the_weighted_sum_of_the_chosen_experts(format):
+    experts, h, routes = example(format)
     expected = jax.jit(every_expert)(experts, h, routes)
     np.testing.assert_allclose(
         jax.jit(partial(mix, Hardware()))(experts, h, routes), expected, atol=1e-5
@@ -60,11 +62,11 @@ def test_each_kernel_gives_the_weighted_sum_of_the_chosen_experts(int8):
 
 
 @pytest.mark.parametrize(
-    ("kernel", "int8"), [("grouped", False), ("dense", False), ("dense", True)]
+    ("kernel", "format"), [("grouped", None), ("dense", None), ("dense", "nvfp4")]
 )
-def test_so_do_a_tpu_s(kernel, int8, monkeypatch):
+def test_so_do_a_tpu_s(kernel, format, monkeypatch):
     monkeypatch.setattr(tpu_experts, "DENSE_TOKENS", 64)
-    experts, h, routes = example(int8)
+    experts, h, routes = example(format)
     strict = pltpu.InterpretParams(uninitialized_memory="nan", out_of_bounds_reads="raise")
     run = (
         partial(tpu_experts.grouped, interpret=strict) if kernel == "grouped" else tpu_experts.dense

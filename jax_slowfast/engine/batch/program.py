@@ -29,6 +29,7 @@ from jax_slowfast.engine.batch.prefixes import Shared
 from jax_slowfast.engine.devices.replicas import Replica
 from jax_slowfast.io.process import maps_are_scarce
 from jax_slowfast.models.interface import MaskPredictor
+from jax_slowfast.models.narrow.formats import INT8
 from jax_slowfast.models.sharding import mesh_of, shape_of, sharded
 from jax_slowfast.models.transformer import Transformer
 
@@ -205,7 +206,7 @@ def compiler_options(model: MaskPredictor) -> dict[str, Any]:
         "xla_disable_hlo_passes": "rematerialization",
         # XLA would tune dozens of kernels for each size of pass. Only int8 needs them, to widen
         # its weights inside the product.
-        "xla_gpu_enable_triton_gemm": model.architecture.int8,
+        "xla_gpu_enable_triton_gemm": INT8 in dict(model.architecture.formats).values(),
         # To merge the products for queries, keys and values, it would copy their weights.
         "xla_gpu_dot_merger_threshold_mb": 0,
         "xla_gpu_enable_command_buffer": ",".join(graphs),

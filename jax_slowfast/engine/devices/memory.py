@@ -27,6 +27,8 @@ from jax_slowfast.errors import InputError
 from jax_slowfast.models.architecture import Architecture
 from jax_slowfast.models.hardware import Hardware
 from jax_slowfast.models.kernels.portable import WIDE_KEY_TILE
+from jax_slowfast.models.modules import linears
+from jax_slowfast.models.narrow.products import widened_size
 from jax_slowfast.models.sharding import MeshShape, indivisible_sizes, sharded
 from jax_slowfast.models.transformer import Transformer, abstract_model
 
@@ -129,7 +131,7 @@ class MemoryPlan:
         # An accelerator fuses whatever a layer does in float32.
         layer *= 4 if self.platform == "cpu" else item
         temporaries = max(layer + 4 * scores, self._head_bytes(recipe, slots)) + 4 * state
-        temporaries += self._history_bytes(recipe, slots)
+        temporaries += self._history_bytes(recipe, slots) + item * self._widened
         if (self.platform, self.dtype) == ("cpu", "bfloat16"):
             # To look tokens up, a CPU makes a float32 copy of the embedding.
             temporaries += 4 * sizes.vocab_size * sizes.width // shards
@@ -139,6 +141,13 @@ class MemoryPlan:
         cache = cache_shapes(model, recipe, slots, length)
         heads = total_bytes([(layer.keys, layer.values) for layer in cache.layers])
         return self.weight_bytes + temporaries + total_bytes(cache) - heads + heads // shards
+
+    @cached_property
+    def _widened(self) -> int:
+        """The most weights that a device holds widened, with the steps that lead to them."""
+        narrow = [linear for linear in linears(self.models[0]).values() if linear.format]
+        sizes = (widened_size(self.hardware, n.axes, n.matrix, self.dtype) for n in narrow)
+        return 2 * max(sizes, default=0)
 
     def _head_bytes(self, recipe: Recipe, slots: int) -> int:
         candidates = head_tile(self.hardware, recipe, slots * recipe.canvases)
@@ -164,7 +173,7 @@ class MemoryPlan:
         remedies = {
             f"--batch-size {largest}": largest > 0,
             "--dtype bfloat16": self.dtype == "float32",
-            "--quantize int8": not self.architecture.int8,
+            "--quantize int8 or int4": not self.architecture.formats,
             "--cache none": weights_fit
             and recipe.cache.uses_kv_cache
             and not recipe.decoder.causality,

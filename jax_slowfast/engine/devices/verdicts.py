@@ -29,6 +29,7 @@ from jax_slowfast.io.locks import acquired
 from jax_slowfast.models.architecture import Architecture
 from jax_slowfast.models.hardware import Hardware
 from jax_slowfast.models.kernels import trials
+from jax_slowfast.models.narrow.products import NARROW_KERNEL
 
 FORMAT_VERSION = 1
 LOOPS_IN_GRAPHS = "loops in CUDA graphs"
@@ -102,8 +103,9 @@ def _on_one_device(sizes: Architecture, shards: int) -> Architecture:
 def _verdict_on(kernel: str, sizes: Architecture, device: Any) -> Verdict:
     kinds = ((sizes.of_layer(spec), spec.window or 0) for spec in sizes.layers)
     shape = sorted({(kind.heads, kind.kv_heads, kind.head_size, window) for kind, window in kinds})
-    products = sizes.width, sizes.experts, sizes.int8
-    return Verdict(device, kernel, products if kernel == "experts" else shape)
+    formats = sorted({str(format) for _, format in sizes.formats})
+    products = {"experts": (sizes.width, sizes.experts, formats), NARROW_KERNEL: formats}
+    return Verdict(device, kernel, products.get(kernel, shape))
 
 
 def _judged(

@@ -17,6 +17,7 @@ from jaxtyping import Array, Float, Int
 
 from jax_slowfast.models.hardware import Hardware
 from jax_slowfast.models.modules import Linear, Mlp, gated
+from jax_slowfast.models.narrow.products import suits_kernels
 from jax_slowfast.models.products import precision_for
 from jax_slowfast.models.tiles import Runs, cut_into_tiles, round_up
 
@@ -79,16 +80,18 @@ def mix(
 
 def _kernel(hardware: Hardware, experts: Mlp, h: Array, load: int) -> Callable[..., Array]:
     """`load` is how many tokens an expert gets on average. Tiles go up to twice that."""
-    kernel, sizes = hardware.kernel_for("experts", h.dtype), experts.gate.weight.shape[1:]
-    if kernel == "cuda" and all(size % 64 == 0 for size in sizes):
+    kernel = hardware.kernel_for("experts", h.dtype)
+    matrices = [linear.matrix for linear in (experts.gate, experts.up, experts.down)]
+    if kernel == "cuda" and all(map(suits_kernels, matrices)):
         from jax_slowfast.models.kernels import cuda_experts
 
         return partial(cuda_experts.mix, rows=64 if load > FEWEST_ROWS else FEWEST_ROWS)
     if hardware.platform == "tpu":
         from jax_slowfast.models.kernels import tpu_experts
 
-        # JAX's grouped product takes no int8.
-        suits = experts.gate.scale is None and all(size % 128 == 0 for size in sizes)
+        # JAX's grouped product takes no narrow weights.
+        is_narrow = any(matrix.format for matrix in matrices)
+        suits = not is_narrow and all(size % 128 == 0 for size in matrices[0].shape[1:])
         return tpu_experts.grouped if kernel == "tpu" and suits else tpu_experts.dense
     unit = round_up(-(-2 * load // hardware.expert_tile_sizes), FEWEST_ROWS)
     return partial(portable, sizes=range(unit, 2 * load + unit, unit))
@@ -121,8 +124,7 @@ def differentiable(experts: Mlp, h: Float[Array, "T D"], routes: Routes) -> Floa
     pairs = Pairs.of(routes, len(experts.gate.weight))
 
     def product(linear: Linear, x: Float[Array, "T*C I"]) -> Float[Array, "T*C O"]:
-        weight = linear.weight[...].astype(x.dtype)
-        weight = weight if linear.scale is None else weight * linear.scale[...][..., None]
+        weight = linear.matrix.widened(x.dtype)
         return jax.lax.ragged_dot(x, weight.mT, pairs.runs.counts, precision_for(x.dtype))
 
     outputs = gated(experts, h[pairs.tokens], product).astype(jnp.float32)

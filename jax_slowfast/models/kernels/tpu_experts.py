@@ -37,16 +37,17 @@ def grouped(
 
 
 def dense(experts: Mlp, h: Float[Array, "T D"], pairs: Pairs) -> Float[Array, "T D"]:
-    """Takes every token through every expert, in plain products that widen int8 as they go."""
+    """Takes every token through every expert, in plain products that widen their weights."""
+    # Tied to the tokens, no layer's weights can be widened ahead of their turn.
+    experts, h = jax.lax.optimization_barrier((experts, h))
     owners, _ = spread(pairs.runs.counts, len(pairs.order))
     shares = jnp.zeros((len(h), len(pairs.runs.counts)), jnp.float32)
     shares = shares.at[pairs.tokens, owners].add(pairs.weights, mode="drop")
 
     def product(linear: Linear, x: Float[Array, "*X I"]) -> Float[Array, "X O"]:
         subscripts = "xi,xoi->xo" if linear is experts.down else "i,xoi->xo"
-        weight = linear.weight[...].astype(x.dtype)
-        y = jnp.einsum(subscripts, x, weight, precision=precision_for(x.dtype))
-        return y if linear.scale is None else y * linear.scale[...]
+        weight = (matrix := linear.matrix).unscaled(x.dtype)
+        return matrix.scaled(jnp.einsum(subscripts, x, weight, precision=precision_for(x.dtype)))
 
     def mix_token(token: tuple[Float[Array, " D"], Float[Array, " X"]]) -> Float[Array, " D"]:
         x, share = token

@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
+from itertools import product
 from typing import Any
 
 import jax
@@ -19,13 +20,16 @@ from jax_slowfast.models.architecture import Architecture
 from jax_slowfast.models.hardware import Hardware
 from jax_slowfast.models.kernels import experts, packed, padded
 from jax_slowfast.models.kernels.inputs import KEY_PADDING, KeyRange, Queries
-from jax_slowfast.models.modules import Mlp
+from jax_slowfast.models.modules import Linear, Mlp, cast
+from jax_slowfast.models.narrow.formats import INT8, Format
+from jax_slowfast.models.narrow.products import NARROW_KERNEL, multiply
 
 Errors = Iterator[tuple[str, float]]
 """Each case's name, and its largest error over one plus the right value."""
 
 TOLERANCE = 0.02
 """A few roundings of bfloat16. A wrong kernel is off by ten times as much, or more."""
+EXPERT_MATRICES = ("gate", "up", "down")
 
 
 def trials_for(hardware: Hardware, sizes: Architecture) -> dict[str, Callable[..., Errors]]:
@@ -34,6 +38,7 @@ def trials_for(hardware: Hardware, sizes: Architecture) -> dict[str, Callable[..
         "attention": (try_attention, True),
         "padded attention": (try_padded_attention, hardware.kernel == "cuda"),
         "experts": (try_experts, sizes.experts is not None),
+        NARROW_KERNEL: (try_narrow, hardware.kernel == "cuda" and bool(_formats_to_try(sizes))),
     }
     return {name: trial for name, (trial, is_needed) in needed.items() if is_needed}
 
@@ -95,8 +100,17 @@ def try_padded_attention(hardware: Hardware, sizes: Architecture) -> Errors:
 def try_experts(hardware: Hardware, sizes: Architecture) -> Errors:
     """Of the six experts one gets no token, and some tokens go to none."""
     assert sizes.experts
-    rng, weights = np.random.default_rng(0), Mlp(sizes, sizes.experts.width, nnx.Rngs(0), experts=6)
-    for tokens in (32, 200):
+    routed = [n for n, spec in enumerate(sizes.layers) if spec.routed] or [0]
+    kinds = dict.fromkeys(
+        tuple(sizes.format_of(f"layers.{n}.mixture.experts.{name}") for name in EXPERT_MATRICES)
+        for n in routed
+    )
+    rng, rngs = np.random.default_rng(0), nnx.Rngs(0)
+    for formats, tokens in product(kinds, (32, 200)):
+        weights = Mlp(sizes, sizes.experts.width, rngs, experts=6)
+        for name, format in zip(EXPERT_MATRICES, formats, strict=True):
+            if format:
+                getattr(weights, name).narrow(format, rngs, hardware)
         chosen = np.stack([rng.choice([0, 1], tokens), rng.choice([2, 3, 4, 6], tokens)], 1)
         shares = rng.random(chosen.shape) / 4  # About as large as a router's.
         routes = experts.Routes(jnp.asarray(chosen), jnp.asarray(shares))
@@ -104,15 +118,32 @@ def try_experts(hardware: Hardware, sizes: Architecture) -> Errors:
         yield f"{tokens} tokens", _error(mix, hardware, weights, h)
 
 
+def try_narrow(hardware: Hardware, sizes: Architecture) -> Errors:
+    """The sizes reach each of the kernel's tiles, with its sum split and not."""
+
+    def run(hardware: Hardware, linear: Linear, x: Any) -> Any:
+        return multiply(hardware, linear.axes, linear.matrix, x)
+
+    rng, rngs = np.random.default_rng(0), nnx.Rngs(0)
+    for format, (outputs, inputs) in product(_formats_to_try(sizes), [(192, 960), (256, 1024)]):
+        (linear := Linear(inputs, outputs, rngs)).narrow(format, rngs, hardware)
+        for tokens, cores in product((20, 64, 200), sorted({1, hardware.cores})):
+            case = f"{format.name} of {outputs} × {inputs}, {tokens} tokens, {cores} cores"
+            x = rng.normal(size=(tokens, inputs))
+            yield case, _error(run, replace(hardware, cores=cores), linear, x)
+
+
+def _formats_to_try(sizes: Architecture) -> list[Format]:
+    return [format for format in dict.fromkeys(dict(sizes.formats).values()) if format != INT8]
+
+
 def _error(run: Callable[..., Any], hardware: Hardware, *inputs: Any) -> float:
-    def cast(dtype: Any) -> Any:
+    def rounded(dtype: Any) -> Any:
         """Both sides start from the same bfloat16 numbers."""
-        return jax.tree.map(
-            lambda a: a if a.dtype == jnp.int8 else a.astype(jnp.bfloat16).astype(dtype), inputs
-        )
+        return cast(inputs, dtype, lambda array, dtype: array.astype(jnp.bfloat16).astype(dtype))
 
     found, expected = (
-        np.asarray(jax.jit(partial(run, replace(side, mesh=None)))(*cast(dtype)), np.float32)
+        np.asarray(jax.jit(partial(run, replace(side, mesh=None)))(*rounded(dtype)), np.float32)
         for side, dtype in ((hardware, jnp.bfloat16), (Hardware(), jnp.float32))
     )
     return float(np.nan_to_num(abs(found - expected) / (1 + abs(expected)), nan=np.inf).max())

@@ -76,7 +76,7 @@ class Model:
         other_heads = (
             sizes.qk_norm or sizes.query_width != sizes.width or sizes.layers[0].rope_scaling
         )
-        if sizes.norm != "rms" or sizes.int8 or other_heads:
+        if sizes.norm != "rms" or sizes.formats or other_heads:
             raise ValueError("the peer runs LLaDA and Dream, without quantization")
         self.embedding = shared(model.embedding)
         self.blocks = [Block(layer, sizes) for layer in model.layers]

@@ -1,0 +1,1 @@
+"""Where narrow weights come from: float ones rounded here, or a published checkpoint's own."""
