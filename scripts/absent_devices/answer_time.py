@@ -69,6 +69,9 @@ class Answer(NamedTuple):
 
 
 class Estimator:
+    draws = False
+    """Whether the head draws its tokens."""
+
     def __init__(self, target: Target, sizes: Architecture, loop: FullSize) -> None:
         assert target.card
         self.card, self.sizes, self.loop, plan = target.card, sizes, loop, loop.plan
@@ -112,7 +115,7 @@ class Estimator:
         tile = head_tile(self._model.hardware, self.loop.recipe, self.loop.slots)
         head_tiles = math.ceil(step.candidates / tile)
         if head_tiles not in self._head_costs:
-            self._head_costs[head_tiles] = self._count(self._step, head_tiles)
+            self._head_costs[head_tiles] = self._count(self._step, head_tiles, int(self.draws))
         # The loop over the passes and the one over the steps each read a last condition.
         return [*passes, last + self._head_costs[head_tiles] + Cost(waits=2)]
 
@@ -150,12 +153,15 @@ class Estimator:
         if pass_.shape not in self._pass_costs:
             body = self.loop.module.body(self._passes)
             self._pass_costs[pass_.shape] = self._count(body, branch=pass_.shape) + Cost(waits=1)
-        # Attention's work follows the lengths, which the program's text does not have.
+        return self._pass_costs[pass_.shape] + self._beside_kernels(pass_)
+
+    def _beside_kernels(self, pass_: Pass) -> Cost:
+        """Attention's work follows the lengths, which the program's text does not have."""
         sizes, grid = self.sizes, self.grid(pass_.shape)
         rows = -(-pass_.recomputed // grid.tile) * grid.rows * sizes.kv_heads
         operations = 4 * len(sizes.layers) * sizes.head_size * float(rows @ pass_.keys)
         in_view = pass_.keys.sum() * self._bytes_a_key
-        return self._pass_costs[pass_.shape] + Cost(in_view, operations, cache_bytes=in_view)
+        return Cost(in_view, operations, cache_bytes=in_view)
 
     def _count(self, computation: Computation, trips: int = 1, branch: int = 0) -> Cost:
         """With so many `trips` of its loops. Branch 0 of the head's is that of a greedy batch."""
@@ -164,7 +170,8 @@ class Estimator:
             if instruction.kind in FREE or instruction is self._passes:
                 continue
             if instruction.kind == "while":
-                cost = self._count(module.body(instruction)) * (instruction.known_trips or trips)
+                cost = self._count(module.body(instruction), branch=branch)
+                cost *= instruction.known_trips or trips
                 cost += Cost(waits=0 if instruction.known_trips else trips + 1)
             elif instruction.kind == "conditional":
                 cost = self._count(module.branches(instruction)[branch]) + Cost(waits=1)
