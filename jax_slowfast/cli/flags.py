@@ -110,7 +110,7 @@ def add_prompt_limit_flag(group: argparse._ArgumentGroup) -> None:
         "--max-prompt-tokens",
         type=int,
         metavar="N",
-        help="the longest prompt (default: 2048, or less if the context or the memory is short)",
+        help="the longest prompt (default: as much of the context as memory allows)",
     )
 
 

@@ -34,7 +34,8 @@ from jax_slowfast.config.values import (
 )
 from jax_slowfast.errors import InputError, suggestion
 
-MOST_DRAFTS, MOST_SAMPLES = 16, 4096
+MOST_DRAFTS, MOST_SAMPLES, MOST_TOP = 16, 4096, 20
+PENALTY = Values(float, -2, 2)
 CONSTRAINTS = "regex", "json_schema"
 
 
@@ -114,6 +115,18 @@ class CommonSettings:
     )
     min_length: int | None = setting(
         None, Values(int, 0, LONGEST), "no end token comes before this position", off=0
+    )
+    frequency_penalty: float | None = setting(
+        None, PENALTY, "taken from a token's logit for each time that the answer has it", off=0
+    )
+    presence_penalty: float | None = setting(
+        None, PENALTY, "taken from a token's logit once, if the answer has it", off=0
+    )
+    top_logprobs: int | None = setting(
+        None,
+        Values(int, 0, MOST_TOP),
+        "likeliest tokens that a result lists at each position",
+        off=0,
     )
     regex: str | None = setting(None, Pattern(), "a pattern that the whole answer must match")
     json_schema: str | None = setting(None, Schema(), "a JSON Schema that the answer must satisfy")

@@ -12,7 +12,7 @@ from jaxtyping import Array, Int, UInt32
 from jax_slowfast.decoding.canvas import Canvas
 from jax_slowfast.decoding.forward.plan import Plan
 from jax_slowfast.decoding.recipe import Recipe
-from jax_slowfast.decoding.state import Grammar, Predictions, State, Status
+from jax_slowfast.decoding.state import Grammar, Predictions, State, Status, Top
 from jax_slowfast.samplers.base import Block, Targets
 
 
@@ -46,6 +46,7 @@ def begin(recipe: Recipe, canvas: Canvas, key: UInt32[Array, " 2"]) -> State:
         latest=blank if recipe.drafts else None,
         grammar=Grammar.unenforced(recipe.bitmask_words) if recipe.bitmask_words else None,
         observed=nowhere if recipe.sampler.keeps_history else None,
+        top=None if recipe.lists_top is None else Top.blank(nowhere.shape),
     )
     block = current_block(recipe, sequence)
     record = jax.tree.map(lambda a: jnp.stack([a] * recipe.canvases), (blank, block.phase))
@@ -74,6 +75,7 @@ def commit(
 ) -> State:
     """Writes a pass's changes, notes what it cost, and sees whether the sequence has ended."""
     decoder, sampler, step = recipe.decoder, recipe.sampler, sequence.steps
+    top, predictions = predictions.top, predictions._replace(top=None)
     predictions = decoder.outcome(sequence, block, predictions)
     block = block.replace(predicted=jnp.where(targets.candidates, predictions.tokens, -1))
     changes = decoder.changes(recipe, sequence, block, targets.candidates, predictions)
@@ -101,6 +103,10 @@ def commit(
         passes=sequence.passes.at[step].add(1),
         record=jax.tree.map(lambda a, b: a.at[step % len(a)].set(b), sequence.record, entry),
     )
+    if top:
+        after = after.replace(
+            top=jax.tree.map(partial(jnp.where, commits[:, None]), top, after.top)
+        )
     after = after.replace(decoding=decoder.advance(recipe, sequence, after, block, predictions))
 
     following = current_block(recipe, after)

@@ -14,7 +14,7 @@ from jax_slowfast.config.settings import Settings
 from jax_slowfast.config.values import LONGEST, Values
 from jax_slowfast.decoding.decoders.base import Decoder
 from jax_slowfast.decoding.head.logits import Predictor
-from jax_slowfast.decoding.head.steering import TokenBias, token_bias
+from jax_slowfast.decoding.head.steering import Penalties, TokenBias, penalties, token_bias
 from jax_slowfast.decoding.policies import (
     AnyPolicy,
     Constrained,
@@ -53,6 +53,9 @@ class Recipe(PyTree):
     defer_repeats: bool = False
     bias: TokenBias | None = None
     min_length: int | None = None
+    penalties: Penalties | None = None
+    lists_top: bool | None = None
+    """Whether the state keeps each position's likeliest tokens. None leaves no room for them."""
     processor: Callable[..., Float[Array, " V"]] | None = None
     """A `LogitsProcessor`, or any pytree that is called as one."""
     overhang: int = static(default=0)
@@ -170,5 +173,7 @@ def build_recipe(settings: Resolved, room: int | None = None) -> Recipe:
         defer_repeats=bool(settings.defer_repeats),
         bias=token_bias(settings),
         min_length=settings.min_length,
+        penalties=penalties(settings),
+        lists_top=True if settings.top_logprobs else None,
         overhang=overhang,
     )

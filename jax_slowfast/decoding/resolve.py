@@ -232,5 +232,6 @@ def _unsupported(settings: Resolved) -> Iterator[tuple[str, str]]:
     if isinstance(decoder, SelfSpeculative):
         if settings.block_length == 1:
             yield "block_length", "a block of 1 leaves sampler self-speculative nothing to draft"
-        for name in filter(settings.values.get, ("temperature", "processor", *CONSTRAINTS)):
+        refused = "temperature", "processor", "frequency_penalty", "presence_penalty", *CONSTRAINTS
+        for name in filter(settings.values.get, refused):
             yield name, "sampler self-speculative gives plain greedy tokens; use autoregressive"

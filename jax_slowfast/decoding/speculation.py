@@ -90,7 +90,7 @@ def _accept(
             recipe, sequence, block, targets, predictions, jnp.where(drafted, 0, recomputed)
         )
         passes = jnp.where(drafted, sequence.passes, after.passes)
-        after = after.replace(latest=predictions, passes=passes)
+        after = after.replace(latest=predictions._replace(top=None), passes=passes)
         valid = _is_valid(recipe, computed, sequence, targets)
         return jax.tree.map(partial(jnp.where, valid), after, sequence), None
 

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
+from jax_slowfast.config.settings import MOST_TOP
 from jax_slowfast.decoding.canvas import Canvas
 from jax_slowfast.pytrees import PyTree
 from jax_slowfast.samplers.base import Phase
@@ -61,6 +62,8 @@ class State(PyTree):
     """None unless the sequences may have a regex or a schema."""
     observed: Bool[Array, "B G"] | None = None
     """The positions that have a history. None unless the sampler keeps one."""
+    top: Top | None = None
+    """As they were when each position was committed. None unless the recipe has room for them."""
 
     @property
     def response(self) -> Int[Array, "B G"]:
@@ -107,12 +110,25 @@ class Grammar(NamedTuple):
         return cls(jnp.bool(False), jnp.zeros(words, jnp.uint32))
 
 
+class Top(NamedTuple):
+    """The likeliest tokens at each position, in order."""
+
+    tokens: Int[Array, "*B G K"]
+    probabilities: Float[Array, "*B G K"]
+
+    @classmethod
+    def blank(cls, shape: tuple[int, ...]) -> Top:
+        return cls(*(jnp.zeros((*shape, MOST_TOP), kind) for kind in (jnp.int32, jnp.float32)))
+
+
 class Predictions(NamedTuple):
     """A step's predictions. Positions that were not candidates score -inf."""
 
     tokens: Int[Array, "*B G"]
     confidence: Float[Array, "*B G"]
     scores: Float[Array, "*B G"]
+    top: Top | None = None
+    """Only on their way from the head to `commit`."""
 
     @classmethod
     def blank(cls, shape: tuple[int, ...]) -> Predictions:
@@ -120,9 +136,9 @@ class Predictions(NamedTuple):
         return cls(zeros.astype(jnp.int32), zeros, zeros - jnp.inf)
 
     def at(self, candidates: Bool[Array, "*B G"]) -> Predictions:
-        return jax.tree.map(
-            partial(jnp.where, candidates), self, Predictions.blank(candidates.shape)
-        )
+        pairs = zip(self[:3], Predictions.blank(candidates.shape)[:3], strict=True)
+        tokens, confidence, scores = (jnp.where(candidates, *pair) for pair in pairs)
+        return Predictions(tokens, confidence, scores, self.top)
 
 
 def choose(where: Bool[Array, " B"], chosen: Tree, otherwise: Tree) -> Tree:

@@ -16,7 +16,7 @@ PROMPT_FIELDS = ("prompt", "messages", "prompt_ids")
 TOOL_FIELDS = ("tools", "tool_choice", "parallel_tool_calls")
 OPTIONAL_FIELDS = (
     *("template", "sample", *TOOL_FIELDS),
-    *("holes", "error_code", "reasoning_content", "tool_calls"),
+    *("holes", "error_code", "reasoning_content", "tool_calls", "top_logprobs"),
 )
 """Stored rows and fingerprints name these only where they are set."""
 CHAT = "a list of objects that each have text as role and content"
@@ -113,6 +113,8 @@ class Result:
     """What the model thought before it answered, which `text` leaves out."""
     tool_calls: list[ToolCall] | None = None
     """Its calls of the request's tools, which `text` leaves out too."""
+    top_logprobs: list[list[tuple[int, float]]] | None = None
+    """Under that setting: the likeliest tokens, with their log-probabilities, at each position."""
 
     @classmethod
     def failure(cls, index: int, id: str | int, error: object, sample: int | None = None) -> Self:

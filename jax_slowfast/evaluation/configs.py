@@ -22,6 +22,7 @@ log = logging.getLogger(__name__)
 OF_THE_ANSWER = (
     *("gen_length", "early_stop", "temperature", "top_k", "top_p", "seed", "n"),
     *("ban", "logit_bias", "min_length", "regex", "json_schema", "processor"),
+    *("frequency_penalty", "presence_penalty", "top_logprobs"),
     *("continue_final_message", "reasoning_effort", "chat_template_kwargs"),
 )
 """The settings that say what to write, and not how a diffusion model goes about it."""

@@ -30,6 +30,46 @@ def test_biases_and_a_least_length_change_the_choice_and_its_confidence():
     np.testing.assert_allclose(state.confidence, [[4 / 7] * 2 + [5 / 12] * 2], rtol=1e-5)
 
 
+def test_penalties_count_the_answers_own_tokens_but_not_its_end():
+    model = Scripted(jnp.tile(jnp.array([-99, 0.45, 3, 2]), (1, 16, 1)))
+    settings = exactly(
+        gen_length=7,
+        early_stop=False,
+        sampler="fixed",
+        block_length=1,
+        frequency_penalty=0.7,
+        presence_penalty=0.5,
+        top_logprobs=2,
+    )
+    state = sf.sample(model, sf.Recipe.build(settings, SCRIPT), sf.lay_out([[2, 2]], 7, 0))
+    assert state.response.tolist() == [[2, 3, 2, 2, 3, 1, 1]]
+    third = jax.nn.softmax(jnp.array([3 - 1.2, 2 - 1.2, 0.45]))
+    assert state.top.tokens[0, 2, :3].tolist() == [2, 3, 1]
+    np.testing.assert_allclose(state.top.probabilities[0, 2, :4], [*third, 0], rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    thinned(
+        [
+            ("llada-tiny", {"sampler": "threshold", "threshold": 0.5, "speculate": 2}),
+            ("dream-tiny", {"sampler": "fixed", "temperature": 0.7, "top_k": 2}),
+            ("nemotron-tiny", {"sampler": "self-speculative"}),
+            ("gemma-tiny", {}),
+        ],
+        4,
+    ),
+)
+def test_the_likeliest_tokens_are_of_the_step_that_committed(name, settings):
+    result = sf.TextModel(generator(name)).generate(
+        "w5 w9 w21 w30 w33", gen_length=12, early_stop=False, top_logprobs=3, **settings
+    )
+    assert {len(top) for top in result.top_logprobs} == {settings.get("top_k", 3)}
+    listed = zip(result.token_ids, result.top_logprobs, strict=True)
+    found = [math.exp(dict(top)[token]) for token, top in listed]
+    np.testing.assert_allclose(found, result.confidence, rtol=1e-4)
+
+
 def test_a_processor_sees_the_position_and_its_own_canvas():
     def count_on(logits, position, canvas):
         left = canvas.tokens[canvas.context_width + position - 1]
@@ -50,7 +90,7 @@ def test_a_ban_holds_against_a_bias_and_a_processor(demo):
 
 
 def test_steering_that_is_off_is_not_in_the_program():
-    settings = exactly(gen_length=4, ban=[], logit_bias={}, min_length=0)
+    settings = exactly(gen_length=4, ban=[], logit_bias={}, min_length=0, presence_penalty=0)
     assert (settings.ban, settings.logit_bias, settings.min_length) == (None, None, None)
     model, canvas = Scripted(jnp.zeros((1, 8, 4))), sf.lay_out([[2]], 4, 0)
 

@@ -144,6 +144,37 @@ def test_a_request_steers_only_its_own_answer(server):
     assert ask(server, extra={"min_length": 48}).choices[0].finish_reason == "length"
 
 
+def test_penalties_and_the_likeliest_tokens_are_those_of_generate(server):
+    asked = {"frequency_penalty": 2, "presence_penalty": 1.5, "top_logprobs": 5}
+    asked |= {"temperature": 3, "seed": 1}
+    expected, _ = generated([QUESTION] * 2, **asked)
+    plain = {"temperature": 3, "seed": 1, "logprobs": True}
+    with ThreadPoolExecutor(2) as clients:
+        reply, neighbour = clients.map(lambda a: ask(server, **a), [plain | asked, plain])
+    (choice,), (other,) = type(reply).model_validate(reply.to_dict()).choices, neighbour.choices
+    assert choice.message.content == expected.text
+    assert other == ask(server, **plain).choices[0] and other.message.content != expected.text
+    assert not any(token.top_logprobs for token in other.logprobs.content)
+    first = choice.logprobs.content[0].top_logprobs
+    assert [each.logprob for each in first] == pytest.approx(
+        [p for _, p in expected.top_logprobs[0]], abs=1e-3
+    )
+
+    create = server.client.completions.create
+    listed = (
+        create(model="demo", prompt=RAW, logprobs=5, temperature=9, seed=1, max_tokens=9)
+        .choices[0]
+        .logprobs
+    )
+    for token, logprob, top in zip(
+        listed.tokens, listed.token_logprobs, listed.top_logprobs, strict=True
+    ):
+        values = [*top.values()]
+        assert len(top) in (5, 6) and values == sorted(values, reverse=True)
+        assert top[token] == pytest.approx(logprob, abs=1e-4)
+    assert listed.tokens != [next(iter(top)) for top in listed.top_logprobs]
+
+
 def test_max_tokens_is_a_ceiling_and_min_tokens_a_floor(server):
     plain = ask(server)
     assert ask(server, max_tokens=2**40).choices == plain.choices

@@ -25,7 +25,8 @@ REFUSED = [
     ),
     ("tools", "list of functions", {"tools": [{"type": "function"}]}),
     ("tool_choice", "there are no tools", {"tool_choice": "required"}),
-    ("presence_penalty", "not supported", {"presence_penalty": 0.5}),
+    ("presence_penalty", "from -2 to 2", {"presence_penalty": 3}),
+    ("min_p", "not supported", {"min_p": 0.1}),
     ("top_logprobs", "needs logprobs", {"top_logprobs": 2}),
     ("top_logprobs", "from 0 to 20", {"logprobs": True, "top_logprobs": 21}),
     ("preset", "the model's name says markup", {"model": "demo:markup", "preset": "mine"}),
@@ -82,7 +83,7 @@ def test_a_bad_field_is_named(server):
             assert (status, reply["error"]["param"]) == (400, param), reply
             assert message in reply["error"]["message"]
     for code, fields in [
-        ("unsupported_parameter", {"presence_penalty": 0.5}),
+        ("unsupported_parameter", {"min_p": 0.1}),
         ("unknown_parameter", {"temprature": 1}),
         ("context_length_exceeded", {"messages": user("secret " * 64)}),
     ]:

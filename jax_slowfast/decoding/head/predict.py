@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -9,13 +10,14 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from jax_slowfast.config.plugins import wrong_result
+from jax_slowfast.config.settings import MOST_TOP
 from jax_slowfast.decoding import history
 from jax_slowfast.decoding.decoders.base import NARROW_TOKENS
 from jax_slowfast.decoding.forward.features import Features
 from jax_slowfast.decoding.grammar import restricted
 from jax_slowfast.decoding.head.steering import steer
 from jax_slowfast.decoding.recipe import Recipe
-from jax_slowfast.decoding.state import Predictions, State
+from jax_slowfast.decoding.state import Predictions, State, Top
 from jax_slowfast.models.functions import vocab_size_of
 from jax_slowfast.models.hardware import Hardware
 from jax_slowfast.models.interface import MaskPredictor
@@ -100,9 +102,15 @@ def _predict(
         canvases = jax.tree.map(lambda a: a[sequences], state.canvas)
         logits = restricted(state, steer(tiled, logits, positions, canvases), sequences, positions)
         token_keys, score_keys = jax.vmap(keys_for, out_axes=1)(sequences, positions)
-        found, fed = tiled.decoder.predict(
-            model, tiled.predictor, logits, token_keys, state, sequences
+        choose = partial(
+            tiled.decoder.predict, model, tiled.predictor, logits, token_keys, state, sequences
         )
+        found, fed = choose()
+        top = None
+        if tiled.lists_top is not None:
+            # It chooses anew in the branch, or every step would have to store its probabilities.
+            is_wanted = (tiled.lists_top & (sequences < batch)).any()
+            top = jax.lax.cond(is_wanted, lambda: _top(choose()[0]), lambda: Top.blank((size,)))
         place = sequences, positions - blocks.lo[sequences]
         feedback = jax.tree.map(lambda a, new: a.at[place].set(new, mode="drop"), feedback, fed)
         found = found._replace(position=positions, current=state.response[sequences, positions])
@@ -112,17 +120,28 @@ def _predict(
         predictions = jax.tree.map(
             lambda a, new: a.at[sequences, positions].set(new, mode="drop"),
             predictions,
-            Predictions(found.token, found.confidence, scores),
+            Predictions(found.token, found.confidence, scores, top),
         )
         return predictions, feedback, rings
 
-    blank = Predictions.blank(candidates.shape), recipe.decoder.no_feedback(batch, recipe), rings
+    nothing = Predictions.blank(candidates.shape)
+    if recipe.lists_top is not None:
+        nothing = nothing._replace(top=Top.blank(candidates.shape))
+    blank = nothing, recipe.decoder.no_feedback(batch, recipe), rings
     predictions, feedback, rings = (
         predict_tile(Tile(0, size), blank)
         if size == most
         else for_tiles(candidates.sum(), [size], predict_tile, blank)
     )
     return Predicted(predictions, None, blocks.replace(feedback=feedback), rings)
+
+
+def _top(found: Distribution) -> Top:
+    """Where fewer tokens can be chosen than it has room for, the rest have no probability."""
+    probabilities = jnp.where(found.allowed, found.probabilities, 0)
+    padding = [(0, 0), (0, max(0, MOST_TOP - probabilities.shape[1]))]
+    values, tokens = jax.lax.top_k(jnp.pad(probabilities, padding), MOST_TOP)
+    return Top(tokens, values)
 
 
 def _score(recipe: Recipe, distribution: Distribution, key: PRNGKeyArray) -> Float[Array, ""]:

@@ -1,4 +1,4 @@
-"""Changes to the logits before a token is chosen: bans, biases, a least length, the user's own."""
+"""Changes to the logits before a token is chosen: bans, biases, penalties and the like."""
 
 from __future__ import annotations
 
@@ -43,6 +43,16 @@ class TokenBias(NamedTuple):
     values: Float[np.ndarray, " K"]
 
 
+class Penalties(NamedTuple):
+    frequency: float = 0.0
+    presence: float = 0.0
+
+
+def penalties(settings: Resolved) -> Penalties | None:
+    found = Penalties(settings.frequency_penalty or 0.0, settings.presence_penalty or 0.0)
+    return found if any(found) else None
+
+
 def token_bias(settings: Resolved) -> TokenBias | None:
     conventions = settings.conventions
     biases, size = dict(settings.logit_bias or ()), conventions.vocab_size
@@ -62,7 +72,7 @@ def token_bias(settings: Resolved) -> TokenBias | None:
 
 
 def with_room_to_steer(recipe: Recipe) -> Recipe:
-    """The same recipe, in a form whose program no ban, bias or least length changes."""
+    """The same recipe, in a form whose program no steering and no `top_logprobs` changes."""
     tokens, values = recipe.bias or (np.zeros(0, np.int32), np.zeros(0, np.float32))
     if len(tokens) > MOST_BIASES:
         raise InputError(f"logit_bias and ban together name over {MOST_BIASES} tokens, the limit")
@@ -70,18 +80,46 @@ def with_room_to_steer(recipe: Recipe) -> Recipe:
     # Updates outside the vocabulary are dropped, where those of one token would run in series.
     tokens = np.pad(tokens, padding, constant_values=np.iinfo(np.int32).max)
     bias = TokenBias(tokens, np.pad(values, padding))
-    return recipe.replace(bias=bias, min_length=recipe.min_length or 0)
+    return recipe.replace(
+        bias=bias,
+        min_length=recipe.min_length or 0,
+        penalties=recipe.penalties or Penalties(),
+        lists_top=bool(recipe.lists_top),
+    )
 
 
 def steer(
     recipe: Recipe, logits: Float[Array, "W V"], positions: Int[Array, " W"], canvases: Canvas
 ) -> Float[Array, "W V"]:
     """The logits as they are, unless something steers. Each has its own sequence's canvas."""
-    parts = recipe.processor, recipe.bias, recipe.min_length, canvases.given
+    parts = recipe.processor, recipe.bias, recipe.min_length, recipe.penalties, canvases.given
     if all(part is None for part in parts):
         return logits
     with jax.named_scope("steer"):
-        return recipe.vmap(_steer_one)(logits.astype(jnp.float32), positions, canvases)
+        logits = logits.astype(jnp.float32)
+        if recipe.penalties is not None:
+            # A loop of one turn or none works in place, where a skipped branch would copy.
+            turns = (jnp.asarray(recipe.penalties) != 0).any().astype(jnp.int32)
+            penalise = recipe.vmap(_penalised)
+            logits = jax.lax.fori_loop(
+                0, turns, lambda _, x: penalise(x, positions, canvases), logits
+            )
+        return recipe.vmap(_steer_one)(logits, positions, canvases)
+
+
+def _penalised(
+    recipe: Recipe, logits: Float[Array, " V"], position: Int[Array, ""], canvas: Canvas
+) -> Float[Array, " V"]:
+    """By the tokens on both sides. End tokens fill a canvas after its answer, and do not count."""
+    assert recipe.penalties is not None
+    free = jnp.array([*recipe.end_ids, recipe.predictor.mask_id], jnp.int32)
+    counted = canvas.real[canvas.context_width :] & (jnp.arange(canvas.gen_length) != position)
+    counted &= ~jnp.isin(canvas.response, free)
+    counts = (
+        jnp.zeros_like(logits).at[canvas.response].add(counted.astype(jnp.float32), mode="drop")
+    )
+    frequency, presence = recipe.penalties
+    return logits - frequency * counts - presence * jnp.minimum(counts, 1)
 
 
 def _steer_one(

@@ -76,6 +76,7 @@ class Detokenizer:
             holes=self._holes(sequence, ids, state.confidence[:length].tolist()),
             reasoning_content=message.reasoning_content or None,
             tool_calls=message.tool_calls or None,
+            top_logprobs=_top_logprobs(sequence, state, length if early_stop else None),
         )
         ends_turn = Stops(self.tokenizer, self.tokenizer.end_texts).are_in(ids[:length])
         constraint = sequence.constraint if reason == "eos" or ends_turn else None
@@ -162,3 +163,17 @@ class Detokenizer:
         for end in self.tokenizer.end_ids:
             final &= state.response != end
         return state.response[: np.append(final, False).argmin()].tolist()
+
+
+def _top_logprobs(
+    sequence: Sequence, state: State, length: int | None
+) -> list[list[tuple[int, float]]] | None:
+    """Without tokens that could not have been chosen."""
+    if not ((count := sequence.settings.top_logprobs) and state.top):
+        return None
+    shown = length or sequence.settings.gen_length
+    tokens, probabilities = (array[:shown, :count].tolist() for array in state.top)
+    return [
+        [(token, math.log(p)) for token, p in zip(*pair, strict=True) if p > 0]
+        for pair in zip(tokens, probabilities, strict=True)
+    ]

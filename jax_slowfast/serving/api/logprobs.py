@@ -49,7 +49,8 @@ def answer_tokens(tokenizer: Tokenizer, result: Result, thoughts: Thoughts | Non
     logprobs = [math.log(p) if p > 0 else LEAST for p in result.confidence[: len(ids)]]
     inside = thoughts.inside(ids) if thoughts else [False] * len(ids)
     hidden = {*tokenizer.specials, *tokenizer.end_ids}
-    every = zip(tokens_of(tokenizer, ids, logprobs, [()] * len(ids)), ids, inside, strict=True)
+    candidates = (result.top_logprobs or [[]] * len(ids))[: len(ids)]
+    every = zip(tokens_of(tokenizer, ids, logprobs, candidates), ids, inside, strict=True)
     tokens = [token for token, n, is_thought in every if not (is_thought or n in hidden)]
     start = b"".join(token.spelling for token in tokens).find(text := result.text.encode())
     if start < 0:  # The text lies on both sides of a call, or its bytes are not UTF-8.

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Self
 from pydantic import AfterValidator, Field, ValidationInfo, field_validator, model_validator
 
 from jax_slowfast.config.registry import OPTIONS
-from jax_slowfast.config.settings import CONSTRAINTS
+from jax_slowfast.config.settings import CONSTRAINTS, MOST_TOP
 from jax_slowfast.config.validation import Fields, Text, expecting, validate, within
 from jax_slowfast.config.values import LONGEST, SCHEMA_WRAPPING, Values, is_text
 from jax_slowfast.engine.request import TOOL_FIELDS, Request, field_for
@@ -19,7 +19,6 @@ from jax_slowfast.serving.errors import ApiError
 
 MOST_CHOICES = 128
 """Of one request: `n` times the number of its prompts."""
-MOST_TOP = 20
 MOST_STOPS, LONGEST_STOP = 32, 256
 LONGEST_CONSTRAINT = 16_384
 """In characters. The time to build an automaton can grow with their square."""
@@ -29,7 +28,7 @@ IGNORED = {
 }
 """Fields that would not change the answer."""
 NEUTRAL: dict[str, list[Any]] = {
-    **{name: [0] for name in ("frequency_penalty", "presence_penalty", "min_p")},
+    "min_p": [0],
     **{name: [1] for name in ("repetition_penalty", "best_of")},
     "functions": [[]],
     "function_call": ["none", "auto"],
@@ -125,6 +124,8 @@ class Query(Fields, extra="allow"):
         changes = {k: v for k, v in (self.model_extra or {}).items() if k not in NEUTRAL}
         if field := self.constraint_field:
             changes[CONSTRAINT_FIELDS[field]] = getattr(self, field)
+        if self.logprobs:
+            changes["top_logprobs"] = self.top_logprobs
         return changes | self._given("seed")
 
     @cached_property
