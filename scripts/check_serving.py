@@ -297,7 +297,7 @@ class Crowd:
 
 
 def fairness(arguments: argparse.Namespace, flags: list[str], folder: Path) -> int:
-    flags = [f"--model={arguments.model or CAUSAL}", "--max-prompt-tokens=2048", *flags]
+    flags = [f"--model={arguments.model or CAUSAL}", *flags]
     ratios: dict[str, float] = {}
 
     def row(what: str, measure: Callable[[], tuple[float, float]]) -> Row:
@@ -328,7 +328,7 @@ def fairness(arguments: argparse.Namespace, flags: list[str], folder: Path) -> i
         answers = list(threads.map(partial(streamed, server), chats))
         served = sum(answer.tokens for answer in answers) / (time.perf_counter() - began)
         ends = {"silent client closed, s": silence.result(), "SIGTERM, stalled, s": crowd.stop()}
-    expected, speed = generated(folder, chats, [f for f in flags if "max-prompt-tokens" not in f])
+    expected, speed = generated(folder, chats, flags)
     same = sum(answer.text == text for answer, text in zip(answers, expected, strict=True))
     speeds = {"long prompts: generate, tokens/s": speed, "served": served}
     print_table(

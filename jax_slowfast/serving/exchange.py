@@ -83,7 +83,7 @@ class _Exchange:
                 [sequence.prompt for sequence in sequences[:: query.n]],
                 query.top_logprobs,
             )
-            scored = [await service.scoring(model.scorer.score, prompt, top) for prompt in prompts]
+            scored = [await service.scoring(model.score, prompt, top) for prompt in prompts]
         choices = (
             Choice(index, sequence, query, model.generator.detokenizer, scored[sequence.index])
             for index, sequence in enumerate(sequences)

@@ -9,6 +9,8 @@ from functools import partial
 from pathlib import PurePath
 from typing import Any
 
+import numpy as np
+
 from jax_slowfast.config.settings import Settings, shortened, without_idle_filters
 from jax_slowfast.config.values import LONGEST
 from jax_slowfast.decoding.resolve import Resolved, resolve
@@ -16,20 +18,22 @@ from jax_slowfast.engine.batch.scheduler import context_width_for
 from jax_slowfast.engine.constraints.constraint import Constraint, vocabulary
 from jax_slowfast.engine.engine import Engine
 from jax_slowfast.engine.generator import Generator
+from jax_slowfast.engine.likelihood.prompts import PromptScorer
 from jax_slowfast.engine.request import Request
 from jax_slowfast.engine.sequence import Sequence
+from jax_slowfast.engine.text.detokenizer import NON_FINITE
 from jax_slowfast.errors import InputError, PromptTooLong
 from jax_slowfast.models.causality import Causality
-from jax_slowfast.serving.api.query import Query, blaming
+from jax_slowfast.serving.api.logprobs import Token, tokens_of
+from jax_slowfast.serving.api.query import MOST_TOP, Query, blaming
 from jax_slowfast.serving.conversation import toy_of
 from jax_slowfast.serving.errors import ApiError
-from jax_slowfast.serving.logprobs import PromptScorer
 from jax_slowfast.serving.presets import batch_sizes, prompt_limit
 
 CHARACTERS_A_TOKEN = 32
 """A prompt with more than this for each token allowed is refused without being tokenised."""
 SCORED_PROMPT = 2048
-"""The default limit for echo with logprobs, whose pass takes a whole prompt at once."""
+"""The default limit for echo with logprobs, which has a slot of its own."""
 NO_PROMPT_LOGPROBS = (
     "echo with logprobs needs a model that is causal by token: this one predicts masked "
     "positions, and so has no exact probability for a token given those before it"
@@ -53,10 +57,11 @@ class ServedModel:
         self.scorer, reserved = None, 0
         limit_beside = partial(prompt_limit, generator, [*chosen.values()], max_prompt_tokens)
         self.prompt_limit = limit_beside()
-        if generator.checkpoint.conventions.causality is Causality.TOKENS:
-            scored = max_prompt_tokens or min(self.prompt_limit, SCORED_PROMPT)
-            self.scorer = PromptScorer(generator, context_width_for(scored))
-            self.prompt_limit = limit_beside(reserved := self.scorer.bytes_needed)
+        if (conventions := generator.checkpoint.conventions).causality is Causality.TOKENS:
+            width = context_width_for(max_prompt_tokens or min(self.prompt_limit, SCORED_PROMPT))
+            self.scorer = PromptScorer(generator.replicas, conventions, width, MOST_TOP)
+            reserved = self.scorer.peak_bytes - generator.plan.weight_bytes
+            self.prompt_limit = limit_beside(reserved)
         self.slots = batch_sizes(generator, chosen, extras, self.prompt_limit, reserved)
         # All compile before any takes its KV cache, since a GPU's autotuner needs the room.
         served = {**chosen, **extras}
@@ -126,6 +131,20 @@ class ServedModel:
                 return preset
         message = f"this server has only the model {self.name!r}, and not {name!r}"
         raise ApiError(message, "model", 404, "model_not_found")
+
+    def score(self, ids: list[int], top: int) -> list[Token]:
+        """A prompt's tokens, each with the `top` likeliest at its position."""
+        assert self.scorer
+        if len(ids) > (longest := self.scorer.width):
+            limit = f"echo with logprobs takes {longest}, unless --max-prompt-tokens says more"
+            raise PromptTooLong(f"it has {len(ids)} tokens, and {limit}", "prompt")
+        targets, bests, best_ids = self.scorer.score(ids)
+        if not np.isfinite(bests).all():
+            raise ApiError(NON_FINITE, status=500)
+        pairs = zip(best_ids[:, :top].tolist(), bests[:, :top].tolist(), strict=True)
+        likeliest = [[*zip(*pair, strict=True)] for pair in pairs]
+        tokenizer = self.generator.checkpoint.tokenizer
+        return [*tokens_of(tokenizer, ids, [None, *targets.tolist()], [(), *likeliest])]
 
     def _engine(self, settings: Resolved, slots: int) -> Engine:
         engine = Engine(self.generator, settings.said)

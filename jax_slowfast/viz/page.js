@@ -33,8 +33,10 @@ function drawAnswer(taken) {
   answer.replaceChildren();
   tenures.slice(0, run.length).forEach((own, place) => {
     const now = standing(place, taken);
-    const gone = own.findLast(({ until, piece }) => until < taken && piece !== now?.piece);
-    if (gone) add(answer, "del", gone.piece).title = `taken back in step ${gone.until + 1}`;
+    // Once its place is filled it goes, or a sampler that revises much would bury the answer.
+    const gone = own.findLast(({ until }) => until < taken);
+    const isSettled = now && (now.from < taken - 1 || taken === steps.length || now.piece === gone?.piece);
+    if (gone && !isSettled) add(answer, "del", gone.piece).title = `taken back in step ${gone.until + 1}`;
     const [token, n] = [add(answer, "span", now?.piece ?? "░"), now?.from];
     token.dataset.place = place;
     token.title = describe(place, taken);
@@ -63,7 +65,7 @@ function summary(step, n) {
   const back = run.revised.filter((each) => each.step === n && each.place < run.length).length;
   return `step ${n + 1}${step.fast ? " (fast)" : ""}: ${count(own, "token")} of the answer` +
     `${past ? ` and ${past} past its end` : ""}${back ? `, ${back} taken back` : ""}; ` +
-    `view ${step.view}, ${count(step.computed, "position")} computed`;
+    `${count(step.computed, "position")} computed, ${step.view} in view`;
 }
 
 function mapLayout() {

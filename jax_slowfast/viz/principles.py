@@ -75,7 +75,7 @@ def _convergence(frames: Sequence[Frame], length: int) -> Cases:
 def _position(frames: Sequence[Frame], length: int) -> Cases:
     written = {-1} | given(frames)  # -1 is the prompt's last token.
     for frame in frames:
-        for position in frame.predictions.keys() & {*range(length)}:
+        for position in (frame.predictions.keys() & {*range(length)}) - written:
             yield (
                 bool({position - 1, position + 1} & written),
                 frame.token_ids[position] is not None,

@@ -24,6 +24,7 @@ KINDS = {
     "by block": ("sdar-tiny", {"sampler": "threshold"}),
     "by response block": ("bd3lm", {"sampler": "fixed", "block_length": BLOCK}),
     "by token": ("nemotron-tiny", {"sampler": "threshold", "block_length": BLOCK}),
+    "by canvas": ("gemma-tiny", {"denoising_steps": 3}),
     "self-speculative": ("nemotron-tiny", {"sampler": "self-speculative", "block_length": BLOCK}),
 }
 every_kind = pytest.mark.parametrize("kind", thinned(KINDS, len(KINDS)))
@@ -75,8 +76,8 @@ def calls_of(scheduler):
         nonlocal before
         report = read()
         total = report.state.recomputed.sum(1)
-        is_new = (report.state.passes.sum(1) == 1) & (report.state.status != Status.IDLE)
-        calls.append(int(np.where(is_new, total, total - before).sum()))
+        new = np.where(report.state.passes.sum(1) == 1, total, total - before)
+        calls.append(int(new[report.state.status != Status.IDLE].sum()))
         before = total
         return report
 
@@ -94,7 +95,19 @@ def test_a_chunked_prefill_gives_the_same_tokens(kind, length):
     assert_same(state, expected)
     chunks = state.passes.sum() - expected.passes.sum()
     assert length / CHUNK - 1 <= chunks <= length / (CHUNK - BLOCK)
-    assert 0 < state.recomputed.sum() - expected.recomputed.sum() <= chunks * BLOCK
+    extra = state.recomputed.sum() - expected.recomputed.sum()
+    assert 0 < extra <= chunks * settings_of(kind).block_length
+
+
+@pytest.mark.slow
+def test_a_prefix_that_a_ring_has_lost_is_computed_in_chunks_again():
+    prompt = [*TEXT[:80], 9]
+    with server("by canvas") as scheduler:
+        answer(scheduler, TEXT[:120], "by canvas")
+        scheduler.add(sequence := asking(prompt, "by canvas"))
+        outputs, positions = zip(*calls_of(scheduler), strict=True)
+    assert max(positions) <= CHUNK + 8
+    assert_same(next(filter(None, outputs))[sequence], alone(prompt, "by canvas"))
 
 
 def test_a_stream_goes_on_while_long_prompts_share_a_chunk_in_each_call():

@@ -123,6 +123,8 @@ def test_errors_are_in_a_users_words_and_in_view_on_a_phone(server):
         return last(page, ".error")
 
     with opened(server.url, KEY, **PHONE) as page:
+        page.locator("#send:enabled").wait_for()
+        assert page.eval_on_selector("main", "each => each.scrollTop") == 0
         send(page, long := MARKUP * 20)
         assert "too long. The model reads up to 64 tokens, or about 45 words" in error()
         assert last(page, ".user") == page.get_by_label("Message").input_value() == long

@@ -42,6 +42,8 @@ def test_the_principles_worked_by_hand():
         "Convergence": [(1, 1), (1, 2)],
         "Position": [(3, 4), (0, 2)],
     }
+    frames[2].predictions[0] = 1, 0.9  # A sampler that revises also looks at what is written.
+    assert [rate[1:] for rate in principles(frames, 3)[2].rates] == found["Position"]
 
 
 def test_pieces_join_up_to_the_text():
@@ -168,7 +170,7 @@ def test_the_page_shows_a_token_that_was_taken_back(tmp_path):
     first = next(each for each in run["revised"] if each["place"] < run["length"])
     with opened(path) as page:
         assert "".join(page.locator("#answer span").all_text_contents()).rstrip("∎") == row["text"]
-        assert page.locator("#revised-key").is_visible()
+        assert page.locator("#revised-key").is_visible() and not page.locator("#answer del").count()
         page.fill("#slider", str(first["step"]))
         assert page.locator("#answer del").count() == 0
         page.fill("#slider", str(first["step"] + 1))

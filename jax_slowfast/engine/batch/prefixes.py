@@ -39,13 +39,18 @@ class _Held(NamedTuple):
     tokens: Int[np.ndarray, " n"]
     grid: int
     """The start of the prompt's first whole block. Keys are alike only on the same grid."""
+    written: int = 0
+    """The furthest that the slot's keys have reached. A ring has lost those long before that."""
 
 
 class Prefixes:
     """What each slot of one batch holds."""
 
-    def __init__(self, causality: Causality, block_length: int, slots: int) -> None:
-        self._causality = causality
+    def __init__(
+        self, causality: Causality, block_length: int, slots: int, window: int | None = None
+    ) -> None:
+        """`window` is the shortest of any layer, whose ring holds that and a block."""
+        self._causality, self._block_length, self._window = causality, block_length, window
         self._unit = 1 if causality.by_token else block_length
         self._held = [self._of([])] * slots
         self._prompts = [np.zeros(0, np.int32)] * slots
@@ -90,8 +95,12 @@ class Prefixes:
             end = now + (allowances or {}).get(slot, len(prompt))
             ends[slot] = len(prompt) if end >= len(prompt) else self._whole_blocks(end, wanted)
             shared.sources[slot] = slot if lengths[slot] == now else lengths.index(now)
-            shared.lengths[slot], starting[slot] = now, self._of(prompt[: ends[slot]])
-            self._held[slot] = wanted._replace(tokens=wanted.tokens[:now])
+            shared.lengths[slot] = now
+            written = self._held[shared.sources[slot]].written if now else 0
+            self._held[slot] = _Held(wanted.tokens[:now], wanted.grid, written)
+            starting[slot] = self._of(prompt[: ends[slot]])._replace(
+                written=max(written, ends[slot])
+            )
             self._prompts[slot] = np.array(prompt, np.int32)
             self._used[slot] = next(self._clock)
         for slot, held in starting.items():
@@ -100,9 +109,9 @@ class Prefixes:
 
     def follow(self, slot: int, response: Int[np.ndarray, " G"], cached: int) -> None:
         """Notes a step, after which the keys are final up to the response's position `cached`."""
-        prompt = self._prompts[slot]
+        prompt, held = self._prompts[slot], self._held[slot]
         tokens = np.concatenate([prompt, response])[: len(prompt) + cached]
-        self._held[slot] = self._held[slot]._replace(tokens=tokens)
+        self._held[slot] = _Held(tokens, held.grid, max(held.written, len(tokens)))
         self._used[slot] = next(self._clock)
 
     def forget(self, slot: int) -> None:
@@ -121,7 +130,9 @@ class Prefixes:
         """How many of the wanted tokens' keys are final there: those of whole, equal blocks."""
         most = min(len(wanted.tokens), len(held.tokens)) * (wanted.grid == held.grid)
         alike = int(np.argmin(np.append(wanted.tokens[:most] == held.tokens[:most], False)))
-        return self._whole_blocks(alike, wanted)
+        usable = self._whole_blocks(alike, wanted)
+        is_lost = self._window and held.written > max(usable, self._window) + self._block_length
+        return 0 if is_lost else usable
 
     def _whole_blocks(self, length: int, wanted: _Held) -> int:
         return max(0, length - (length - wanted.grid) % self._unit)

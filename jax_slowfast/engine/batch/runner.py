@@ -30,6 +30,7 @@ from jax_slowfast.engine.constraints.matcher import BatchMatcher
 from jax_slowfast.engine.devices.replicas import Replica
 from jax_slowfast.engine.sequence import Output, Sequence, random_key
 from jax_slowfast.engine.usage import Usage
+from jax_slowfast.models.transformer import Transformer
 
 
 class Runner:
@@ -55,7 +56,9 @@ class Runner:
         self._prefill = np.zeros((slots, 2), int)
         """The passes and the positions that each slot's chunks have taken."""
         causality, words = recipe.decoder.causality, recipe.bitmask_words
-        self._prefixes = causality and Prefixes(causality, recipe.block_length, slots)
+        layers = replica.model.layers if isinstance(replica.model, Transformer) else ()
+        window = min(filter(None, (layer.spec.window for layer in layers)), default=None)
+        self._prefixes = causality and Prefixes(causality, recipe.block_length, slots, window)
         self._matcher = BatchMatcher(slots, words) if words else None
         self._seconds, self._last_ended = np.zeros(slots), 0.0
         self._batch: list[Array] = []

@@ -6,7 +6,6 @@ none: one pass gives the exact value.
 
 from __future__ import annotations
 
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -55,11 +54,8 @@ class LogProbs(NamedTuple):
     best_token: Int[Any, "*B L"]
 
 
-@partial(jax.jit, static_argnames="top")
-def log_probs(
-    model: MaskPredictor, batch: MaskedBatch, cfg_scale: float | None, top: int | None = None
-) -> LogProbs:
-    """With `top`, the best are that many at each position, along a last axis."""
+@jax.jit
+def log_probs(model: MaskPredictor, batch: MaskedBatch, cfg_scale: float | None) -> LogProbs:
     positions = jnp.broadcast_to(jnp.arange(batch.tokens.shape[1]), batch.tokens.shape)
     visible = positions < batch.lengths[:, None]
     sides = [batch.tokens] if cfg_scale is None else [batch.tokens, batch.unconditional]
@@ -75,8 +71,6 @@ def log_probs(
             logits += cfg_scale * (logits - unconditional[0])
         scores = jax.nn.log_softmax(logits)
         target = jnp.take_along_axis(scores, targets[:, None], 1)[:, 0]
-        if top:
-            return LogProbs(target, *jax.lax.top_k(scores, min(top, scores.shape[1])))
         return LogProbs(target, scores.max(1), scores.argmax(1))
 
     # The head takes a few hundred positions at a time, so that logits stay small.
