@@ -14,7 +14,8 @@ from jax_slowfast.engine.devices.replicas import peak_bytes
 from jax_slowfast.models.architecture import Architecture
 from jax_slowfast.models.causality import Causality
 from jax_slowfast.models.interface import Conventions
-from scripts.absent_devices.hlo import Module, is_blank
+from jax_slowfast.models.modules import linears
+from scripts.absent_devices.hlo import FREE, Module, is_blank
 
 MOST_SEQUENCES = 256
 LONG = Settings(sampler="slowfast", gen_length=1024)
@@ -95,6 +96,7 @@ class FullSize:
             "temporaries outweigh a slot": self.slots <= 8
             and GIB < cache / self.slots < self.memory.temp_size_in_bytes,
             "copies": self.copies(),
+            "widens weights": self.plan.platform == "gpu" and self.widenings(),
         }
         return [fault for fault, is_there in found.items() if is_there]
 
@@ -107,6 +109,18 @@ class FullSize:
             for instruction in computation.values()
             if instruction.kind in ("copy", "transpose") and "S(1)" not in instruction.type
             if not is_blank(computation, instruction.operands[0])
+        )
+
+    def widenings(self) -> int:
+        """How many of XLA's kernels read 4-bit or FP8 codes, which it could only write out wide."""
+        weights = (linear.weight for linear in linears(self.plan.models[0]).values())
+        codes = {f"u8{list(w.sharding.shard_shape(w.shape))}".replace(" ", "") for w in weights}
+        return sum(
+            any(computation[name].type.partition("{")[0] in codes for name in kernel.operands)
+            for computation in self.module.unfused()
+            for kernel in computation.values()
+            if kernel.kind not in {*FREE, "while", "conditional", "call"}
+            if not kernel.is_kernel("narrow_product", "expert_product")
         )
 
     @cached_property

@@ -54,6 +54,10 @@ class Instruction(NamedTuple):
     def is_product(self) -> bool:
         return self.kind == "dot" or 'custom_call_target="__cublas' in self.attributes
 
+    def is_kernel(self, *names: str) -> bool:
+        """Whether it is one of our own, by their names in Pallas."""
+        return self.kind == "custom-call" and any(name in self.attributes for name in names)
+
     @property
     def known_trips(self) -> int | None:
         """Of a loop. Without them, the host reads its condition back before each."""
@@ -108,6 +112,8 @@ class Module:
         if kernel.kind == "fusion":
             inner = self.computations[kernel.callees("calls")[0]]
             return sum(self.operations(inner, part) for part in inner.values())
+        if kernel.is_kernel("narrow_product"):
+            return 2 * computation[kernel.operands[0]].size * kernel.arrays[0].shape[-1]
         if not kernel.is_product:
             return 0
         sizes = (computation[name].size for name in kernel.operands[:2])

@@ -5,6 +5,7 @@ import os
 import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import cache
 
 import numpy as np
 
@@ -12,11 +13,12 @@ from jax_slowfast.config.presets import load_settings
 from jax_slowfast.decoding.forward.passes import pass_shapes
 from jax_slowfast.engine.batch.scheduler import context_width_for
 from jax_slowfast.io.tables import Row
+from jax_slowfast.models.architecture import Architecture
 from scripts.absent_devices.answer_time import Estimator
-from scripts.absent_devices.full_size import CAUSAL, FullSize
+from scripts.absent_devices.full_size import CACHES, CAUSAL, FullSize
 from scripts.absent_devices.hlo import FREE
 from scripts.absent_devices.real_schedule import Pass, Step, at_a_real_pace, steps_of
-from scripts.absent_devices.targets import TARGETS, Target
+from scripts.absent_devices.targets import RTX_4090, TARGETS, Target
 from scripts.benchmarks.schedule import BLOCK, SCHEDULE
 from scripts.benchmarks.shapes import SHAPES
 
@@ -42,6 +44,7 @@ def measure_targets(card: str, configs: Sequence[str], compiled: Sequence[str]) 
             yield from whole_file(target, config)
         for shape, slots in (("llada-8b", 1), ("llada-8b", 8), ("dream-7b", 1), ("dream-7b", 32)):
             yield from cached_step(target, shape, slots)
+        yield from in_int4(target)
     yield from experts(target)
     for slots in (1, 32):
         yield row(f"padding at batch {slots}, %", 100 * padding(target, slots), 15)
@@ -80,13 +83,19 @@ def whole_file(target: Target, config: str) -> Iterator[Row]:
     yield row(name, answer.seconds / answer.floor_seconds, 1.3)
 
 
-def cached_step(target: Target, shape: str, slots: int) -> Iterator[Row]:
+@cache
+def _cached_step(target: Target, sizes: Architecture, slots: int) -> tuple[Estimator, Step]:
     """A step of `dual` in which each sequence recomputes a block, with 1280 positions in view."""
-    estimator = Estimator.from_few_layers(target, SHAPES[shape], SCHEDULE, slots, 1024)
-    name = f"{shape}, {slots} × {BLOCK} tokens"
+    estimator = Estimator.from_few_layers(target, sizes, SCHEDULE, slots, 1024)
     tokens, blocks = slots * BLOCK, np.full(slots, BLOCK)
     index = next(n for n, size in enumerate(estimator.shapes) if size.recomputed >= tokens)
-    step = Step([Pass(index, blocks, blocks, np.full(slots, estimator.loop.positions))], tokens)
+    keys = np.full(slots, estimator.loop.positions)
+    return estimator, Step([Pass(index, blocks, blocks, keys)], tokens)
+
+
+def cached_step(target: Target, shape: str, slots: int) -> Iterator[Row]:
+    estimator, step = _cached_step(target, SHAPES[shape], slots)
+    name = f"{shape}, {slots} × {BLOCK} tokens"
     (cost,), least = estimator.costs(step), estimator.floor(step).bytes
     moved = cost.weight_bytes + cost.cache_bytes
     yield row(f"{name}: bytes moved, over weights and KV in view", moved / least, 1.1)
@@ -96,11 +105,28 @@ def cached_step(target: Target, shape: str, slots: int) -> Iterator[Row]:
     )
     yield row(f"{name}: waits on the host", cost.waits, 8)
     yield row(f"{name}: copies and other faults of memory", len(estimator.loop.faults()), 0)
-    grid, sizes = estimator.grid(index), estimator.sizes
+    grid, sizes = estimator.grid(step.passes[0].shape), estimator.sizes
     tiles = math.ceil(BLOCK / grid.tile)
     idle = estimator.card.cores - sizes.kv_heads * slots * tiles * grid.splits
     yield row(f"{name}: multiprocessors that attention leaves idle", max(0, idle), 0)
     yield row(f"{name}: reads of each key head", tiles, 1)
+
+
+def in_int4(target: Target) -> Iterator[Row]:
+    """The limits are a 4090's. A faster card spends more of a step waiting for the host."""
+    assert target.card
+    wide, is_4090 = SHAPES["llada-8b"], target.card is RTX_4090
+    narrow, milliseconds = wide.narrowed("int4"), []
+    for sizes in (wide, narrow):
+        estimator, step = _cached_step(target, sizes, 1)
+        milliseconds.append(1000 * estimator.costs(step)[0].seconds(target.card))
+    name = "llada-8b in int4: a cached step over bfloat16's ({1:.1f} ms, {0:.1f} ms)"
+    ratio = milliseconds[1] / milliseconds[0]
+    yield row(name.format(*milliseconds), ratio, 0.45 if is_4090 else None)
+    yield row("llada-8b in int4: widened weights and other faults", len(estimator.loop.faults()), 0)
+    slots = FullSize(target.plan(narrow), CACHES["dual"], None).slots
+    name = f"llada-8b in int4: sequences short of 11 in the planned batch under `dual` ({slots})"
+    yield row(name, max(0, 11 - slots), 0)
 
 
 def experts(target: Target) -> Iterator[Row]:
@@ -116,7 +142,7 @@ def experts(target: Target) -> Iterator[Row]:
         if kernel.kind not in {*FREE, "while", "conditional", "call"}
         if any(computation[operand].size == stack for operand in kernel.operands)
     ]
-    others = [kernel for kernel in readers if "expert_product" not in kernel.attributes]
+    others = [kernel for kernel in readers if not kernel.is_kernel("expert_product")]
     yield row(f"{name}: other kernels given all experts", len(others) if readers else math.inf, 0)
     waits = sum(
         kernel.kind in ("while", "conditional") and not kernel.known_trips

@@ -27,9 +27,7 @@ SIZES = Architecture(
 
 
 def example(kind, tokens):
-    matrix = jax.jit(partial(Matrix.random, shape=(128, 512), format=KINDS[kind]))(
-        jax.random.key(0)
-    )
+    matrix = Matrix.random(jax.random.key(0), (128, 512), KINDS[kind])
     return matrix, np.random.default_rng(0).normal(size=(tokens, 512)).astype("f4")
 
 

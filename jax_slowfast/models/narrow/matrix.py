@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import jax
@@ -24,6 +25,7 @@ class Matrix:
     format: Format | None = struct.field(pytree_node=False, default=None)
 
     @classmethod
+    @partial(jax.jit, static_argnums=(0, 2, 3))  # So that a model's like matrices are traced once.
     def random(cls, key: PRNGKeyArray, shape: tuple[int, ...], format: Format) -> Matrix:
         """Every code occurs, the scales differ, and outputs are about as large as inputs."""
         parts = format.parts(shape)
