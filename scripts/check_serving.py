@@ -227,14 +227,26 @@ class Crowd:
     def gaps(self, prompts: int, tokens: int, **fields: Any) -> tuple[float, float]:
         """A stream's usual gap in seconds, and its longest while these prompts are served."""
         ids = self._random.integers(1000, 20_000, (prompts, tokens)).tolist()
-        body = {"messages": self.chat(8), "stream": True, "min_length": 63}
-        with self._server.request(CHAT, body) as response:
+        with self._server.request(CHAT, self._bystander()) as response:
             times = (time.perf_counter() for _ in events(response))
             before = [*islice(times, 12)]
             other = self._threads.submit(self._whole, COMPLETIONS, {"prompt": ids, **fields})
             during = [before[-1], *times]
         other.result()
         return float(np.median(np.diff(before))), float(np.diff(during).max())
+
+    def prefill(self) -> tuple[float, float]:
+        """Seconds to a long prompt's first text, by itself and beside a stream."""
+
+        def wait() -> float:
+            return streamed(self._server, self.chat(LONG_PROMPT - 40), max_tokens=1).first_text
+
+        alone = wait()
+        with self._server.request(CHAT, self._bystander()) as response:
+            next(events(response))
+            beside = wait()
+        self._until(lambda: not self._running())
+        return alone, beside
 
     def turns(self) -> tuple[float, float]:
         """Seconds to a long chat's next text, by itself and after a stranger's request."""
@@ -249,7 +261,7 @@ class Crowd:
 
     def behind_many(self, stream: bool) -> tuple[float, float]:
         """Seconds to a request's first text, by itself and behind one for 128 answers."""
-        body = {"messages": self.chat(8), "n": 128, "min_length": 63, "stream": stream}
+        body = self._bystander() | {"n": 128, "stream": stream}
         alone = streamed(self._server, self.chat(8), max_tokens=1).first_text
         with self.unread(CHAT, body):
             self._until(lambda: self._running() > 1)
@@ -281,6 +293,9 @@ class Crowd:
             self._server.process.send_signal(signal.SIGTERM)
             self._server.process.wait(120)
         return time.perf_counter() - began
+
+    def _bystander(self) -> dict[str, Any]:
+        return {"messages": self.chat(8), "stream": True, "ignore_eos": True}
 
     def _whole(self, path: str, body: Any) -> None:
         with self._server.request(path, body) as response:
@@ -317,13 +332,14 @@ def fairness(arguments: argparse.Namespace, flags: list[str], folder: Path) -> i
             f"a gap, beside an echo of {LONG_PROMPT}": partial(crowd.gaps, 1, LONG_PROMPT, **echo),
         }
         waits = {
+            f"first text of a prompt of {LONG_PROMPT}, beside a stream": crowd.prefill,
             "a chat's next turn, after a stranger": crowd.turns,
             "first text, behind n = 128": partial(crowd.behind_many, False),
             "first text, behind n = 128 streamed": partial(crowd.behind_many, True),
         }
         print_table(row(what, measure) for what, measure in (gaps | waits).items())
 
-        chats = [crowd.chat(LONG_PROMPT - 40) for _ in range(arguments.requests or 8)]
+        chats = [crowd.chat(LONG_PROMPT - 40) for _ in range(arguments.requests or 4)]
         began = time.perf_counter()
         answers = list(threads.map(partial(streamed, server), chats))
         served = sum(answer.tokens for answer in answers) / (time.perf_counter() - began)
@@ -349,7 +365,7 @@ def main(argv: list[str] | None = None) -> int:
     add(
         "--requests",
         type=int,
-        help="(default: 128 for throughput, 10,000 for soak, 8 for fairness)",
+        help="(default: 128 for throughput, 10,000 for soak, 4 for fairness)",
     )
     add("--clients", type=int, default=32)
     add("--shots", type=int, default=0, help="solved examples in each prompt")

@@ -79,11 +79,11 @@ class Engine:
         """Gives the sequence no more outputs, and frees its slot. Any thread may call it."""
         sequence.aborted = True
 
-    def step(self, max_steps: int = LONGEST) -> list[Output]:
+    def step(self, max_steps: int = LONGEST, *, takes_turns: bool = False) -> list[Output]:
         """Runs until a sequence ends, for one step while any streams, or for `max_steps`."""
         if self._unplaced and not (self._scheduler and self._scheduler.has_work):
             self._grow()
-        return self._scheduler.step(max_steps) if self._scheduler else []
+        return self._scheduler.step(max_steps, takes_turns) if self._scheduler else []
 
     def accepts(self, settings: Resolved) -> bool:
         """Whether a request with these settings would run in the reserved program."""

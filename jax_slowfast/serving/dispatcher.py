@@ -78,11 +78,11 @@ class Dispatcher:
             if not busy:
                 self._woken.wait(0.1)
             for preset in busy:
-                self._step(preset)
+                self._step(preset, takes_turns=len(busy) > 1)
 
-    def _step(self, preset: str) -> None:
+    def _step(self, preset: str, takes_turns: bool) -> None:
         try:
-            if outputs := self.model.engines[preset].step(max_steps=1):
+            if outputs := self.model.engines[preset].step(max_steps=1, takes_turns=takes_turns):
                 self._on_the_loop(self._deliver, outputs)
             return
         except Exception:

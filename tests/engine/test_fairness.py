@@ -11,8 +11,9 @@ import pytest
 from support import finish, resolved, thinned, tiny
 
 from jax_slowfast.decoding.state import Status
+from jax_slowfast.engine.batch.chunks import STEPS, Chunks
 from jax_slowfast.engine.batch.queue import Queue, Ticket
-from jax_slowfast.engine.batch.scheduler import Scheduler, chunk_for
+from jax_slowfast.engine.batch.scheduler import Scheduler
 from jax_slowfast.engine.devices.replicas import Replicas
 from jax_slowfast.engine.sequence import Sequence
 from jax_slowfast.models.hardware import GPU, Hardware
@@ -39,7 +40,7 @@ def settings_of(kind):
 @contextmanager
 def server(kind="autoregressive", *, chunked=True, models=None):
     replicas = Replicas(*models or [tiny(KINDS[kind][0])[0]])
-    with patch("jax_slowfast.engine.batch.scheduler.chunk_for", return_value=CHUNK):
+    with patch.object(Chunks, "of", return_value=Chunks(CHUNK, tile=4, reach=1000)):
         made = Scheduler(replicas, settings_of(kind), context_width=256, slots=3, chunked=chunked)
     with made:
         yield made
@@ -50,7 +51,10 @@ def asking(prompt, kind="autoregressive", **options):
 
 
 def answer(scheduler, prompt, kind="autoregressive"):
-    return finish(scheduler, [asking(prompt, kind)])[0]
+    scheduler.add(asking(prompt, kind))
+    while not (outputs := scheduler.step(takes_turns=True)):
+        pass
+    return outputs[0].state
 
 
 def alone(prompt, kind="autoregressive"):
@@ -67,7 +71,7 @@ def assert_same(state, expected):
     np.testing.assert_allclose(state.confidence, expected.confidence, atol=1e-4)
 
 
-def calls_of(scheduler):
+def calls_of(scheduler, takes_turns=False):
     """Each call's outputs by sequence, and the positions that the device computed in it."""
     (runner,), calls = scheduler.runners, []
     read, before = runner._read, np.zeros(3, int)
@@ -83,7 +87,8 @@ def calls_of(scheduler):
 
     runner._read = counted
     while scheduler.has_work:
-        yield {output.sequence: output.state for output in scheduler.step(1)}, calls[-1]
+        outputs = scheduler.step(1, takes_turns)
+        yield {output.sequence: output.state for output in outputs}, calls[-1]
 
 
 @every_kind
@@ -105,19 +110,20 @@ def test_a_prefix_that_a_ring_has_lost_is_computed_in_chunks_again():
     with server("by canvas") as scheduler:
         answer(scheduler, TEXT[:120], "by canvas")
         scheduler.add(sequence := asking(prompt, "by canvas"))
-        outputs, positions = zip(*calls_of(scheduler), strict=True)
+        outputs, positions = zip(*calls_of(scheduler, takes_turns=True), strict=True)
     assert max(positions) <= CHUNK + 8
     assert_same(next(filter(None, outputs))[sequence], alone(prompt, "by canvas"))
 
 
 def test_a_stream_goes_on_while_long_prompts_share_a_chunk_in_each_call():
-    stream, first, second = asking([9], streams=True), asking(TEXT[:90]), asking(TEXT[100:190])
+    stream, first, second = asking([9], streams=True), asking(TEXT[:190]), asking(TEXT[200:390])
     with server() as scheduler:
         for sequence in (stream, first, second):
             scheduler.add(sequence)
         outputs, positions = zip(*calls_of(scheduler), strict=True)
     assert [each[stream].steps for each in outputs[:LENGTH]] == [*range(1, LENGTH + 1)]
-    assert max(positions) <= CHUNK + 2 and sum(positions) > 180
+    assert max(positions[:LENGTH]) == CHUNK and sum(positions) > 380
+    assert max(positions) == STEPS * CHUNK  # Once nobody is waiting.
     for sequence in (first, second):
         (state,) = (each[sequence] for each in outputs if sequence in each)
         assert_same(state, alone(sequence.prompt))
@@ -147,9 +153,11 @@ def test_a_prompt_that_breaks_in_a_chunk_ends_and_leaves_nothing_behind():
         assert_same(answer(scheduler, TEXT[:60]), alone(TEXT[:60]))
 
 
-def test_a_chunk_is_a_few_steps_worth():
-    assert [chunk_for(each, 1) for each in (Hardware(), GPU)] == [128, 704]
-    assert [chunk_for(each, 256) for each in (Hardware(), GPU)] == [1024, 1024]
+def test_a_chunk_fills_its_tiles_and_shrinks_as_attention_grows():
+    chunks = Chunks.of(Hardware(), width=576, block_length=1)
+    assert [chunks.budget(at, 1000, 3) for at in (0, 1000, 1400, 8000)] == [125, 125, 61, 32]
+    assert [chunks.budget(0, shortest, None) for shortest in (10, 1000)] == [128, 512]
+    assert [Chunks.of(GPU, 4096, block).tokens for block in (1, 256)] == [704, 1024]
 
 
 @every_kind

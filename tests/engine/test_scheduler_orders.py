@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import finish, resolved, tiny
 
+from jax_slowfast.engine.batch.chunks import Chunks
 from jax_slowfast.engine.batch.scheduler import Scheduler
 from jax_slowfast.engine.devices.replicas import Replicas
 from jax_slowfast.engine.sequence import Sequence
@@ -37,7 +38,7 @@ def settings_for(name, changes):
 
 
 def scheduler_for(name, chunked=False):
-    with patch("jax_slowfast.engine.batch.scheduler.chunk_for", return_value=16):
+    with patch.object(Chunks, "of", return_value=Chunks(16, 4, 30)):
         shape = {"context_width": 64, "slots": 2, "chunked": chunked}
         return Scheduler(replicas(name), settings_for(name, {}), **shape)
 

@@ -69,14 +69,9 @@ class Prefixes:
         may = 0 < len(earlier) < len(prompt) and prompt[len(earlier) - 1] == earlier[-1]
         return may and np.array_equal(prompt[: len(earlier)], earlier)
 
-    def allowances(self, prompts: Mapping[int, Sequence[int]], budget: int) -> dict[int, int]:
-        """Deals a pass's tokens to these slots' prompts, in their order."""
-        dealt, left = {}, budget
-        for slot, prompt in prompts.items():
-            needed = len(prompt) - max(self._lengths(self._of(prompt)))
-            if needed <= left or left > budget // 2:  # A small chunk is not worth its step.
-                dealt[slot], left = left, left - min(needed, left)
-        return dealt
+    def held(self, prompt: Sequence[int]) -> int:
+        """How many of its tokens need not be computed."""
+        return max(self._lengths(self._of(prompt)))
 
     def start(
         self, prompts: Mapping[int, Sequence[int]], allowances: Mapping[int, int] | None = None

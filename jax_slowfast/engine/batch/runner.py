@@ -16,6 +16,7 @@ from jaxtyping import Array, Bool, Int
 from jax_slowfast.decoding.canvas import lay_out
 from jax_slowfast.decoding.recipe import Recipe
 from jax_slowfast.decoding.state import State, Status
+from jax_slowfast.engine.batch.chunks import Chunks
 from jax_slowfast.engine.batch.prefixes import Prefixes
 from jax_slowfast.engine.batch.program import (
     Arrivals,
@@ -32,6 +33,9 @@ from jax_slowfast.engine.sequence import Output, Sequence, random_key
 from jax_slowfast.engine.usage import Usage
 from jax_slowfast.models.transformer import Transformer
 
+LOOKED_AT = 8
+"""Waiting prompts that a call compares with every slot, unless more fit. That is slow for many."""
+
 
 class Runner:
     """`launch` queues a call on the device, and `collect` reads the oldest.
@@ -40,9 +44,8 @@ class Runner:
     """
 
     def __init__(
-        self, replica: Replica, recipe: Recipe, shape: BatchShape, chunk: int | None = None
+        self, replica: Replica, recipe: Recipe, shape: BatchShape, chunks: Chunks | None = None
     ) -> None:
-        """`chunk` is the most tokens of a causal model's prompts that one call computes."""
         self.replica, self.program = replica, program_for(replica, recipe, shape)
         slots = shape.slots
         self.sequences = list[Sequence | None]([None] * slots)
@@ -52,7 +55,9 @@ class Runner:
         self._arrivals = no_arrivals(recipe, shape)
         self._unstarted: list[int] = []
         """The slots whose sequences have yet to start on their whole prompts, in turn."""
-        self._chunk, self._chunked, self._unchunked = chunk, list[int](), set[int]()
+        self._chunks, self._chunked, self._unchunked = chunks, list[int](), set[int]()
+        self.takes_turns = False
+        """Whether another batch waits for the device between this one's calls."""
         self._prefill = np.zeros((slots, 2), int)
         """The passes and the positions that each slot's chunks have taken."""
         causality, words = recipe.decoder.causality, recipe.bitmask_words
@@ -229,7 +234,7 @@ class Runner:
         prompts = {slot: sequence.prompt for slot, sequence in sequences.items()}
         ends, shared = {slot: len(prompt) for slot, prompt in prompts.items()}, None
         if self._prefixes:
-            dealt = self._prefixes.allowances(prompts, self._chunk) if self._chunk else ends
+            dealt = self._allowances(prompts)
             allowances = {slot: n for slot, n in dealt.items() if slot not in self._unchunked}
             ends, shared = self._prefixes.start({n: prompts[n] for n in dealt}, allowances)
         for slot, end in ends.items():
@@ -238,6 +243,26 @@ class Runner:
         self._unstarted = [slot for slot in prompts if slot not in ends] + self._chunked
         slots = np.isin(range(len(self.sequences)), [*ends])
         return self._arrivals._replace(slots=slots, recipe=stacked(self._recipes), shared=shared)
+
+    def _allowances(self, prompts: dict[int, list[int]]) -> dict[int, int]:
+        """Deals the call's budget to these slots' prompts, in their order."""
+        assert self._prefixes
+        if not self._chunks:
+            return {slot: len(prompt) for slot, prompt in prompts.items()}
+        held, needs = {}, {}
+        for slot, prompt in prompts.items():
+            held[slot] = self._prefixes.held(prompt)
+            needs[slot] = len(prompt) - held[slot]
+            if len(needs) >= LOOKED_AT and sum(needs.values()) >= self._chunks.tokens:
+                break
+        others = int(self._started.sum()) * self._recipes[0].block_length
+        beside = others if others or self.takes_turns else None
+        dealt = {}
+        left = budget = self._chunks.budget(max(held.values()), min(needs.values()), beside)
+        for slot, needed in needs.items():
+            if needed <= left or left > budget // 2:  # A small chunk is not worth its step.
+                dealt[slot], left = left, left - min(needed, left)
+        return dealt
 
     def _lay_out(self, slot: int, sequence: Sequence, end: int) -> None:
         arrivals = self._arrivals

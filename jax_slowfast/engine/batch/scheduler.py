@@ -10,13 +10,13 @@ from jax_slowfast.decoding.grammar import WORD
 from jax_slowfast.decoding.head.steering import with_room_to_steer
 from jax_slowfast.decoding.recipe import Recipe, build_recipe
 from jax_slowfast.decoding.resolve import Resolved
+from jax_slowfast.engine.batch.chunks import Chunks
 from jax_slowfast.engine.batch.program import BatchShape, signature
 from jax_slowfast.engine.batch.queue import Queue, Ticket
 from jax_slowfast.engine.batch.runner import Runner
 from jax_slowfast.engine.devices.replicas import Replicas
 from jax_slowfast.engine.sequence import Output, Sequence
 from jax_slowfast.errors import InputError
-from jax_slowfast.models.hardware import Hardware
 from jax_slowfast.models.tiles import round_up
 from jax_slowfast.models.transformer import Transformer
 
@@ -28,13 +28,6 @@ CONTEXT_WIDTHS = (64, 256, 512, 1024, 1536, 2048)
 def context_width_for(length: int) -> int:
     """The length bucket for a prompt and suffix. Few mean more compilation cache hits."""
     return next((width for width in CONTEXT_WIDTHS if length <= width), round_up(length, 1024))
-
-
-def chunk_for(hardware: Hardware, block_length: int) -> int:
-    """How many prompt tokens take a few times as long as a step, and still use the device well."""
-    if hardware.ridge:
-        return 4 * max(hardware.ridge, block_length)
-    return max(hardware.token_tiles[-2:][0], 4 * block_length)
 
 
 class Scheduler:
@@ -71,11 +64,13 @@ class Scheduler:
         recipe = self._recipe(settings)
         self._signature = signature(recipe)
         self._waiting, self._admitted = Queue(), list[Ticket]()
-        shape, model, chunk = BatchShape(slots, context_width, templates), replicas[0].model, None
+        shape, model, chunks = BatchShape(slots, context_width, templates), replicas[0].model, None
         if chunked and isinstance(model, Transformer):
-            chunk = chunk_for(model.hardware, recipe.block_length)
+            chunks = Chunks.of(model.hardware, model.architecture.width, recipe.block_length)
         with self._usage.compiling():
-            self.runners = [Runner(each, recipe, shape, chunk) for each in replicas[:most_replicas]]
+            self.runners = [
+                Runner(each, recipe, shape, chunks) for each in replicas[:most_replicas]
+            ]
         self._unallocated = [*self.runners]
         new = {
             runner.replica: runner.program for runner in self.runners if not runner.program.compiled
@@ -127,17 +122,19 @@ class Scheduler:
     def has_work(self) -> bool:
         return bool(self.waiting or self.running)
 
-    def step(self, max_steps: int = LONGEST) -> list[Output]:
+    def step(self, max_steps: int = LONGEST, takes_turns: bool = False) -> list[Output]:
         """Fills the free slots and runs every replica, until one of them has something to report.
 
         That is when a sequence ends, after each step while one streams, or after `max_steps`. The
-        device is left with work to do while the caller handles the outputs.
+        device is left with work to do while the caller handles the outputs. A batch that
+        `takes_turns` with another keeps its chunks small.
         """
         while self._unallocated:  # Not sooner, since a GPU's autotuner needs the room to compile.
             with self._usage.compiling():
                 self._unallocated[-1].allocate()
             self._unallocated.pop()
         for runner in self.runners:
+            runner.takes_turns = takes_turns
             self._keep_busy(runner, max_steps)
             self._run_ahead(runner, max_steps)
         if not (busy := {runner.calls[0]: runner for runner in self.runners if runner.calls}):
