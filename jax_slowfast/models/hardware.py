@@ -18,8 +18,8 @@ VMEM_MIB |= {"TPU v5e": 128, "TPU v5p": 64, "TPU v6e": 128}
 """By a chip's kind. The earlier ones have 16."""
 EXPERT_TOKEN_TILES = (2048, 512, 128)
 """On a TPU. Each tile reads nearly all experts, and gives each only a few tokens."""
-EXPERT_RIDGE = 512
-"""On a GPU, whose kernel for the experts skips the padding."""
+EXPERT_RIDGE, EXPERT_RUNG = 512, 2
+"""On a GPU. Its kernel for the experts skips the padding, and each size is slow to compile."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,6 +43,8 @@ class Hardware:
     ridge: int | None = None
     """About how many tokens take as long to compute as the weights take to read. With one, passes
     have no tiles, and come in a ladder of sizes from there up."""
+    rung: float = 1.2
+    """The ratio between the ladder's sizes. It grows if there would be too many to compile."""
     token_tiles: tuple[int, ...] = (512, 128, 32)
     """How many tokens of a tiled pass go through a dense layer at a time. Each size is compiled
     once for every layer, and the smallest sets the padding."""
@@ -94,7 +96,7 @@ class Hardware:
             tiled: dict[str, Any] = {"token_tiles": EXPERT_TOKEN_TILES, "untiled_below": 2048}
             hardware = replace(self, stacks_layers=False, ridge=None, **tiled)
         elif self.ridge and architecture.experts:
-            hardware = replace(self, ridge=EXPERT_RIDGE)
+            hardware = replace(self, ridge=EXPERT_RIDGE, rung=EXPERT_RUNG)
         elif self.ridge and (format := architecture.format_of("layers.0.up")):
             hardware = replace(self, ridge=self.ridge * format.bits // 16)
         return replace(hardware, mesh=mesh.abstract_mesh)

@@ -141,7 +141,7 @@ class Estimator:
     @cached_property
     def _step(self) -> Computation:
         module = self.loop.module
-        (steps,) = _loops(module.computations["entry"])
+        (steps,) = (loop for loop in _loops(module.computations["entry"]) if "(run)" in loop.scope)
         return module.body(steps)
 
     @cached_property

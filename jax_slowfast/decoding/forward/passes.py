@@ -28,8 +28,7 @@ TILED_TOKENS, UNTILED_TOKENS = 4096, 2048
 """The most tokens in a pass, unless one sequence has more. Those that do not fit take another."""
 LONGEST_UNTILED = 3072
 """A longer canvas goes through tiles, which are then so many that the last one hardly counts."""
-RUNG, MOST_RUNGS = 1.2, 10
-"""The ratio between a ladder's sizes. It grows if there would be too many to compile."""
+MOST_RUNGS = 10
 VERIFIED = 4
 """Under V-verify, the most tokens that a pass has room for, for each that it recomputes."""
 
@@ -91,11 +90,11 @@ def pass_shapes(hardware: Hardware, recipe: Recipe, sequences: int, length: int)
         return PassShape(tokens, size, (next(tiles, hardware.query_tiles[-1]),))
 
     if ridge := hardware.ridge:
-        top = max(length, min(everything, UNTILED_TOKENS))
+        rung, top = hardware.rung, max(length, min(everything, UNTILED_TOKENS))
         # A loop over tiles inside the loop over a stack would copy each layer's weights.
         if top <= LONGEST_UNTILED or hardware.stacks_layers:
-            return [*map(untiled, _ladder(ridge, top, typical))]
-        return [*map(untiled, _ladder(ridge, UNTILED_TOKENS, typical)), _tiled(hardware, top, top)]
+            return [*map(untiled, _ladder(ridge, rung, top, typical))]
+        return [*map(untiled, _ladder(ridge, rung, UNTILED_TOKENS, typical)), _tiled(hardware, top, top)]
 
     tiled = _tiled(hardware, max(length, min(everything, TILED_TOKENS)), length)
     if recipe.decoder.causality and typical < min(hardware.untiled_below, tiled.tokens):
@@ -104,11 +103,11 @@ def pass_shapes(hardware: Hardware, recipe: Recipe, sequences: int, length: int)
     return [tiled]
 
 
-def _ladder(ridge: int, top: int, typical: int) -> list[int]:
+def _ladder(ridge: int, rung: float, top: int, typical: int) -> list[int]:
     """Sizes in even ratios from the ridge to `top`, one that is typical, and one that is small."""
     top, typical = round_up(top, 16), round_up(min(typical, top), 16)
     span = max(1, top / ridge)
-    rungs = min(MOST_RUNGS, math.ceil(math.log(span, RUNG)))
+    rungs = min(MOST_RUNGS, math.ceil(math.log(span, rung)))
     sizes = [round_up(round(top / span ** (n / rungs)), 16) for n in range(1, rungs + 1)]
     if typical >= ridge:  # It takes the place of the nearest, unless that is the top.
         nearest = min([top, *sizes], key=lambda size: abs(size - typical))

@@ -23,8 +23,8 @@ from jax_slowfast.models.kernels.inputs import MASKED_SCORE, Attended, KeyRange,
 
 FEWEST_ROWS, MOST_ROWS = 16, 256
 """Of a product: the least that tensor cores take, and the most whose sums fit in registers."""
-USUAL_HEAD = 128
-"""Wider heads leave room for fewer rows and keys."""
+USUAL_HEAD, WIDE_ROWS = 128, 64
+"""Wider heads leave room for fewer rows."""
 
 
 class Grid(NamedTuple):
@@ -49,7 +49,7 @@ class Grid(NamedTuple):
         cores: int,
         head_size: int = USUAL_HEAD,
     ) -> Grid:
-        group, most = heads // kv_heads, MOST_ROWS * USUAL_HEAD // max(head_size, USUAL_HEAD)
+        group, most = heads // kv_heads, MOST_ROWS if head_size <= USUAL_HEAD else WIDE_ROWS
         rows = pl.next_power_of_2(max(FEWEST_ROWS, group, min(tile * group, most)))
         # A pass may be up to half padding, whose blocks end at once.
         busy = kv_heads * pl.cdiv(max(1, tokens // 2), rows // group)
@@ -78,9 +78,9 @@ def attend(
         return pl.BlockSpec((None, *shape), lambda head, tile, split: (split, *[0] * len(shape)))
 
     key_head = pl.BlockSpec((len(key_range.keys), head_size), lambda head, *_: (0, head))
-    # A tall block's queries take most of a 4090's shared memory, which leaves less for keys.
+    # A tall or wide block's queries take most of a 4090's shared memory, which leaves less for keys.
     widening = max(1, head_size // USUAL_HEAD)
-    key_tile = max(16, (32 if grid.rows * widening >= MOST_ROWS else 64) // widening)
+    key_tile = (32 if grid.rows == MOST_ROWS else 64) // widening
     warps, stages = 8 if grid.rows * widening > 64 else 4, 2 if widening <= 2 else 1
     floors_spec = None if queries.floors is None else pl.no_block_spec
     outputs, log_sums = pl.pallas_call(

@@ -85,7 +85,7 @@ def _kernel(hardware: Hardware, experts: Mlp, h: Array, load: int) -> Callable[.
     if kernel == "cuda" and all(map(suits_kernels, matrices)):
         from jax_slowfast.models.kernels import cuda_experts
 
-        return partial(cuda_experts.mix, rows=64 if load > FEWEST_ROWS else FEWEST_ROWS)
+        return partial(cuda_experts.mix, rows=rows_on_a_gpu(load))
     if hardware.platform == "tpu":
         from jax_slowfast.models.kernels import tpu_experts
 
@@ -95,6 +95,10 @@ def _kernel(hardware: Hardware, experts: Mlp, h: Array, load: int) -> Callable[.
         return tpu_experts.grouped if kernel == "tpu" and suits else tpu_experts.dense
     unit = round_up(-(-2 * load // hardware.expert_tile_sizes), FEWEST_ROWS)
     return partial(portable, sizes=range(unit, 2 * load + unit, unit))
+
+
+def rows_on_a_gpu(load: int) -> int:
+    return next((rows for rows in (FEWEST_ROWS, 32) if 2 * load <= rows), 64)
 
 
 def portable(
