@@ -20,6 +20,8 @@ EXPERT_TOKEN_TILES = (2048, 512, 128)
 """On a TPU. Each tile reads nearly all experts, and gives each only a few tokens."""
 EXPERT_RIDGE, EXPERT_RUNG = 512, 2
 """On a GPU. Its kernel for the experts skips the padding, and each size is slow to compile."""
+LARGE_VOCABULARY = 2**18
+"""From here on, an accelerator halves the head's tile, to keep the logits in the same memory."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -99,6 +101,8 @@ class Hardware:
             hardware = replace(self, ridge=EXPERT_RIDGE, rung=EXPERT_RUNG)
         elif self.ridge and (format := architecture.format_of("layers.0.up")):
             hardware = replace(self, ridge=self.ridge * format.bits // 16)
+        if self.bandwidth_bound and architecture.vocab_size >= LARGE_VOCABULARY:
+            hardware = replace(hardware, head_tile=hardware.head_tile // 2)
         return replace(hardware, mesh=mesh.abstract_mesh)
 
     @classmethod

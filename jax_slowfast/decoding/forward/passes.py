@@ -94,7 +94,10 @@ def pass_shapes(hardware: Hardware, recipe: Recipe, sequences: int, length: int)
         # A loop over tiles inside the loop over a stack would copy each layer's weights.
         if top <= LONGEST_UNTILED or hardware.stacks_layers:
             return [*map(untiled, _ladder(ridge, rung, top, typical))]
-        return [*map(untiled, _ladder(ridge, rung, UNTILED_TOKENS, typical)), _tiled(hardware, top, top)]
+        return [
+            *map(untiled, _ladder(ridge, rung, UNTILED_TOKENS, typical)),
+            _tiled(hardware, top, top),
+        ]
 
     tiled = _tiled(hardware, max(length, min(everything, TILED_TOKENS)), length)
     if recipe.decoder.causality and typical < min(hardware.untiled_below, tiled.tokens):

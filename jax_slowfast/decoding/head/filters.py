@@ -25,17 +25,13 @@ def cutoffs(
     """
     filtering = (top_k > 0) | (top_p < 1)
     top_k = jnp.where(top_k > 0, top_k, logits.shape[1] + 1)
-
-    def search() -> Float[Array, " W"]:
-        mass = jnp.where(top_p < 1, top_p * jnp.exp(logits).sum(1), jnp.inf)
-        best = _shortlist(logits)
-        enough = jnp.arange(1, best.shape[1] + 1)[None] >= top_k[:, None]
-        enough |= jnp.cumsum(jnp.exp(best), 1) >= mass[:, None]
-        found = jnp.where(enough, best, -jnp.inf).max(1)
-        high = jnp.where(enough.any(1) | ~filtering, found, best[:, -1])
-        return _bisect(logits, top_k, mass, (found, high))
-
-    return jax.lax.cond(filtering.any(), search, lambda: jnp.full_like(logits[:, 0], -jnp.inf))
+    mass = jnp.where(top_p < 1, top_p * jnp.exp(logits).sum(1), jnp.inf)
+    best = _shortlist(logits)
+    enough = jnp.arange(1, best.shape[1] + 1)[None] >= top_k[:, None]
+    enough |= jnp.cumsum(jnp.exp(best), 1) >= mass[:, None]
+    found = jnp.where(enough, best, -jnp.inf).max(1)
+    high = jnp.where(enough.any(1) | ~filtering, found, best[:, -1])
+    return _bisect(logits, top_k, mass, (found, high))
 
 
 def _shortlist(logits: Float[Array, "W V"]) -> Float[Array, "W C"]:

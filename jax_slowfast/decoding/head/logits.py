@@ -33,10 +33,18 @@ class Predictor(PyTree):
         best = logits[indices, likeliest].astype(jnp.float32)
         drawing = real & (jnp.asarray(self.temperature) > 0)
 
+        def drawn_from() -> Float[Array, "W V"]:
+            """Each use computes it anew, since XLA would write out what a branch is given."""
+            return jnp.where(allowed, self._tempered(logits, best), -jnp.inf)
+
         def draw() -> tuple[Int[Array, " W"], Float[Array, " W"]]:
-            tempered = jnp.where(allowed, self._tempered(logits, best), -jnp.inf)
             top_k, top_p = jnp.where(drawing, self.top_k, 0), jnp.where(drawing, self.top_p, 1)
-            cutoff = cutoffs(tempered, top_k, top_p)
+            cutoff = jax.lax.cond(
+                ((top_k > 0) | (top_p < 1)).any(),
+                lambda: cutoffs(drawn_from(), top_k, top_p),
+                lambda: jnp.full_like(best, -jnp.inf),
+            )
+            tempered = drawn_from()
             kept = jnp.where(tempered >= cutoff[:, None], tempered, -jnp.inf)
             return jnp.where(
                 drawing, jax.vmap(jax.random.categorical)(keys, kept), likeliest

@@ -51,8 +51,10 @@ class Grid(NamedTuple):
     ) -> Grid:
         group, most = heads // kv_heads, MOST_ROWS if head_size <= USUAL_HEAD else WIDE_ROWS
         rows = pl.next_power_of_2(max(FEWEST_ROWS, group, min(tile * group, most)))
-        # A pass may be up to half padding, whose blocks end at once.
-        busy = kv_heads * pl.cdiv(max(1, tokens // 2), rows // group)
+        # A pass may be up to half padding, whose blocks end at once. Wide heads take that risk,
+        # since each split writes out a whole result.
+        real = max(1, tokens // 2) if head_size <= USUAL_HEAD else tokens
+        busy = kv_heads * pl.cdiv(real, rows // group)
         return cls(rows, group, pl.cdiv(cores, busy))
 
 
@@ -78,7 +80,7 @@ def attend(
         return pl.BlockSpec((None, *shape), lambda head, tile, split: (split, *[0] * len(shape)))
 
     key_head = pl.BlockSpec((len(key_range.keys), head_size), lambda head, *_: (0, head))
-    # A tall or wide block's queries take most of a 4090's shared memory, which leaves less for keys.
+    # A large block's queries take most of a 4090's shared memory, which leaves less for keys.
     widening = max(1, head_size // USUAL_HEAD)
     key_tile = (32 if grid.rows == MOST_ROWS else 64) // widening
     warps, stages = 8 if grid.rows * widening > 64 else 4, 2 if widening <= 2 else 1
