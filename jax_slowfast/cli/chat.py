@@ -113,7 +113,7 @@ def _answer(conversation: Conversation, text: str, tokenizer: Tokenizer) -> None
         return
     if live:
         notice(f"answered in {result.tokens} tokens, {result.tokens / seconds:.1f} tokens a second")
-    if not result.text.strip():
+    if not (result.text.strip() or result.reasoning_content):
         why = f" {conversation.toy['note']}" if conversation.toy else ""
         notice(f"note: the model wrote nothing, so this turn is forgotten.{why}")
     elif result.finish_reason == "length":

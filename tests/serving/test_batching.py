@@ -1,11 +1,16 @@
 """Requests joining and leaving the running batch, one step at a time."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from http.client import HTTPConnection
 
+import pytest
 from served import CHAT, KEY, SLOWLY, until, user
+from support import exactly, generator
 
+from jax_slowfast.engine.request import Request
+from jax_slowfast.serving.model import ServedModel
 from scripts.check_serving import events
 
 WATCHED = {"messages": user(), "stream": True, "diffusing": True, **SLOWLY}
@@ -84,3 +89,29 @@ def test_a_full_queue_refuses_until_there_is_room(server):
             assert server.call("/health") == (200, {"status": "ok"})
         assert all(map(final_text, streams))
     assert server.call(CHAT, one | {"n": 8})[0] == 200
+
+
+def test_a_request_for_many_answers_gives_up_a_slot_to_the_next(server):
+    with ThreadPoolExecutor(1) as threads, ExitStack() as stack:
+        with server.held():
+            many = threads.submit(server.call, CHAT, {"messages": user(), "n": 6, **SLOWLY})
+            until(lambda: server.metric("sequences") == 6)
+            server.step()
+            until(lambda: server.metric("sequences", state="running") == 2)
+            late = opened(server, stack)
+            server.step()
+            server.step()
+            assert None in canvas(late)
+        texts = [choice["message"]["content"] for choice in many.result()[1]["choices"]]
+        assert texts == [final_text(late)] * 6
+
+
+@pytest.mark.slow
+def test_a_server_computes_a_causal_models_long_prompt_in_chunks():
+    model = generator("nemotron-tiny")
+    chosen = {"default": model.resolve(exactly(sampler="autoregressive", gen_length=2))}
+    (engine,) = ServedModel(model, chosen, {}, max_prompt_tokens=500).engines.values()
+    engine.add_request(Request(prompt_ids=[9] * 500))
+    while not (outputs := engine.step(max_steps=1, takes_turns=True)):
+        pass
+    assert outputs[0].state.passes[0] > 2
