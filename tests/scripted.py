@@ -112,22 +112,27 @@ def tokenizer_of(name):
     )
 
 
+@cache
+def encoded(name, text):
+    return tokenizer_of(name).encode(text, add_special_tokens=False)
+
+
 def logits_of(name, tokens):
     """Where it is kept from its script, it closes what is open."""
     tokenizer = tokenizer_of(name)
-    tokens, encode = tokens.tolist(), partial(tokenizer.encode, add_special_tokens=False)
+    tokens, encode = tokens.tolist(), partial(encoded, name)
     # No token is lost in a string of their ids, as a part of a character would be in a text.
     spelt = "".join(map(chr, tokens))
     ends = ["".join(map(chr, encode(text))) for text in PROMPT_ENDS]
     start = max((spelt.rfind(end) + len(end) for end in ends if end in spelt), default=0)
-    prompt = tokenizer.decode(tokens[:start])
+    prompt = tokenizer.backend_tokenizer.decode(tokens[:start], skip_special_tokens=False)
     script = SCRIPTS[name].get(["", *re.findall(r"user\n(\w+)", prompt)][-1], [""])
     results = re.findall(rf"(?:<tool_response>\n|value:{re.escape(Q)})([^<\n]*)", prompt)
     reply = script[min(len(results), len(script) - 1)].replace("{result}", "".join(results))
     logits = np.zeros((len(tokens), len(tokenizer)), np.float32)
     for rank, text in enumerate(["}", Q if name == "gemma" else '"', MODELS[name][1][0]], 1):
         logits[:, encode(text)[0]] = rank
-    said = [*encode(reply), *[tokenizer.eos_token_id] * len(tokens)][: len(tokens) - start]
+    said = [*encode(reply), *encode(MODELS[name][1][0]) * len(tokens)][: len(tokens) - start]
     logits[np.arange(start, len(tokens)), said] = 14
     return logits
 

@@ -178,7 +178,7 @@ class Tokenizer:
         if not self.chats:
             raise InputError("this model has no chat template: give a prompt in place of messages")
         try:
-            return self.backend.apply_chat_template(
+            text = self.backend.apply_chat_template(
                 self._as_text(list(messages)),
                 add_generation_prompt=new_turn,
                 continue_final_message=not new_turn,
@@ -186,6 +186,7 @@ class Tokenizer:
                 tools=self._as_text(tools),
                 **{**self._template_options, **self._as_text(variables or {})},
             )
+            return text.encode().decode()  # No tokenizer takes half of a surrogate pair.
         except Exception as error:  # A template can raise anything.
             raise InputError(f"the chat template refused the messages: {error}") from None
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from jax_slowfast.config.settings import Settings, shortened, without_idle_filters
+from jax_slowfast.config.settings import MOST_TOP, Settings, shortened, without_idle_filters
 from jax_slowfast.config.values import LONGEST
 from jax_slowfast.decoding.resolve import Resolved, resolve
 from jax_slowfast.engine.batch.scheduler import context_width_for
@@ -25,7 +25,7 @@ from jax_slowfast.engine.text.detokenizer import NON_FINITE
 from jax_slowfast.errors import InputError, PromptTooLong
 from jax_slowfast.models.causality import Causality
 from jax_slowfast.serving.api.logprobs import Token, tokens_of
-from jax_slowfast.serving.api.query import MOST_TOP, Query, blaming
+from jax_slowfast.serving.api.query import Query, blaming
 from jax_slowfast.serving.conversation import toy_of
 from jax_slowfast.serving.errors import ApiError
 from jax_slowfast.serving.presets import batch_sizes, prompt_limit
@@ -113,7 +113,7 @@ class ServedModel:
         with blaming(query.constraint_field):
             Constraint.of(settings, self.generator.checkpoint.tokenizer)
         encode = partial(self.engines[preset].encode, raw=not query.chat, streams=query.stream)
-        sequences = []
+        sequences: list[Sequence] = []
         for index, (request, room) in enumerate(requests):
             fitted = settings
             if room < settings.gen_length:
@@ -165,7 +165,8 @@ class ServedModel:
         if query.ignore_eos or query.min_tokens is not None:
             least = LONGEST if query.ignore_eos else query.min_tokens or 0
             changes["min_length"] = min(least, said.gen_length)
-        if changes.get("temperature", base.temperature):
+        # DiffusionGemma draws by a schedule of its own, with no temperature given.
+        if changes.get("temperature", base.temperature or base.sampler == "renoising"):
             changes.setdefault("seed", secrets.randbits(64))
         settings = resolve(said.override(changes), base.conventions)
         if engine.accepts(settings):

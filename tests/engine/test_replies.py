@@ -93,6 +93,16 @@ def test_a_call_that_cannot_be_read_stays_text(shared):
 
 
 @external
+def test_odd_calls_are_the_requests_fault(shared):
+    for arguments in ['{"city": "\\ud800"}', "[1]", '{"city":']:
+        call = {"function": {"name": "weather", "arguments": arguments}}
+        with pytest.raises(sf.InputError, match=r"surrogate|a tool call's arguments"):
+            chat_model("dream").encode([{"role": "assistant", "tool_calls": [call]}])
+    sequence = sequence_for(chat_model("dream")._generator, tools=TOOLS, tool_choice=NAMED)
+    assert "calls 'get-time'" in str(sequence.constraint.fault_in("", [OSLO, TIME]))
+
+
+@external
 def test_calls_and_thoughts_are_parts_of_a_result(shared):
     both = answer("dream", "both", TOOLS)
     assert (both.text, both.tool_calls) == ("Let me see.", [OSLO, TIME])

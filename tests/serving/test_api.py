@@ -177,7 +177,7 @@ def test_penalties_and_the_likeliest_tokens_are_those_of_generate(server):
 
 def test_max_tokens_is_a_ceiling_and_min_tokens_a_floor(server):
     plain = ask(server)
-    assert ask(server, max_tokens=2**40).choices == plain.choices
+    assert all(ask(server, max_tokens=most).choices == plain.choices for most in (2**40, -1))
     least = plain.usage.completion_tokens + 2
     assert ask(server, extra={"min_tokens": least}).usage.completion_tokens > least
     for most, extra in [(4096, {"ignore_eos": True}), (45, {"min_tokens": 4096})]:

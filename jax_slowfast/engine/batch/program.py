@@ -75,7 +75,7 @@ class Report(NamedTuple):
     @classmethod
     def of(cls, before: State, after: State) -> Report:
         responses = jax.tree.map(lambda a: a[:, -after.canvas.gen_length :], after.canvas)
-        unread = dict.fromkeys(["latest", "decoding", "grammar", "observed"])
+        unread = dict.fromkeys(["latest", "decoding", "grammar", "observed", "top"])
         state = after.replace(canvas=responses, memory=(), **unread)
         cached = getattr(after.decoding, "cached", None)
         return cls(state, after.steps - before.steps, after.padding - before.padding, cached)

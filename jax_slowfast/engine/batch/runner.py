@@ -183,6 +183,10 @@ class Runner:
             state = state.replace(status=np.int32(Status.DONE))
         if state.running and not sequence.streams:
             return None
+        if sequence.settings.top_logprobs and not state.running:
+            # They are too many for every report. A call that is queued leaves them as they are.
+            kept = jax.tree.unflatten(jax.tree.structure(self.program.batch), self._batch).state.top
+            state = state.replace(top=jax.tree.map(lambda a: np.asarray(a)[slot], kept))
         seconds, self._seconds[slot] = float(self._seconds[slot]), 0
         return Output(sequence, state, seconds)
 

@@ -36,6 +36,7 @@ def of_calls(
             raise InputError(f"in the parameters of {name}, {error}") from None
 
     def grammar(steers: bool) -> str:
+        writers: list[GrammarWriter]
         if form.quote:
             opening, closing = (f"<[{tokens[text]}]>" for text in (form.opening, form.closing))
             quote = tokens[form.quote]

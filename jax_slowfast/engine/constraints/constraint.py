@@ -78,7 +78,12 @@ class Constraint:
     def fault_in(self, answer: str, calls: Sequence[ToolCall] = ()) -> InvalidAnswer | None:
         """For an answer that has ended by itself."""
         judges = self.language.arguments
-        faults = [judges[call["name"]](json.dumps(call["arguments"])) for call in calls]
+        faults = [
+            judges[name](json.dumps(call["arguments"]))
+            if (name := call["name"]) in judges
+            else f"it calls {name!r:.80}, which is none of them"
+            for call in calls
+        ]
         if fault := next(filter(None, faults or [self.language.fault_in(answer)]), None):
             return InvalidAnswer(f"the answer does not satisfy {self.setting}: {fault}")
         return None

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from jax_slowfast.checkpoint.tokenizer import AS_TEXT, Tokenizer
+from jax_slowfast.config.values import compact_json
 from jax_slowfast.engine.request import Request, ToolCall
 from jax_slowfast.errors import InputError, Unsupported
 from jax_slowfast.io.text import parse_json
@@ -111,16 +112,12 @@ class Tools:
     @property
     def schemas(self) -> dict[str, Mapping[str, Any] | None]:
         """For each tool that may be called, the schema that it is held to, if it is."""
-        return {
-            tool["name"]: {
-                **tool.get("parameters", {"additionalProperties": False}),
-                "type": "object",
-            }
-            if self.required or tool.get("strict")
-            else None
-            for tool in (tool["function"] for tool in self.offered)
-            if not self.required or tool["name"] in self.required
-        }
+        schemas: dict[str, Mapping[str, Any] | None] = {}
+        for function in (tool["function"] for tool in self.offered):
+            parameters = function.get("parameters", {"additionalProperties": False})
+            is_held = self.required or function.get("strict")
+            schemas[function["name"]] = {**parameters, "type": "object"} if is_held else None
+        return {name: schemas[name] for name in self.required or schemas}
 
     def split(self, text: str, *, partial: bool = False) -> tuple[str, list[ToolCall]]:
         """An answer's own text, and its calls. One that is malformed or cut short stays text.
@@ -128,7 +125,7 @@ class Tools:
         Both parts of a partial answer only grow as text is added.
         """
         opening, closing = self.format.opening, self.format.closing
-        content, calls = "", []
+        content, calls = "", list[ToolCall]()
         while (start := text.find(opening)) >= 0:
             content, text = content + text[:start], text[start:]
             # A string among the arguments may hold the closing marker too.
@@ -147,33 +144,25 @@ class Tools:
             begun = max(n for n in range(len(opening)) if text.endswith(opening[:n]))
             text = text[: len(text) - begun]
         content = (content + text).replace(AS_TEXT, "")
-        return content.rstrip() if calls or partial else content, calls[
-            : None if self.parallel else 1
-        ]
+        content = content.rstrip() if calls or partial else content
+        return content, calls if self.parallel else calls[:1]
 
     def _call(self, text: str) -> ToolCall | None:
         form = self.format
         text = text.removesuffix(form.closing)
         if form.quote:  # transformers would not take a bare key such as max-age.
-            parts = text.split(form.quote)
-            parts[::2] = (
-                re.sub(rf"(?<=[{{,])\s*({BARE_KEY}?)\s*:", r'"\1":', p) for p in parts[::2]
-            )
+            parts, key = text.split(form.quote), rf"(?<=[{{,])\s*({BARE_KEY}?)\s*:"
+            parts[::2] = (re.sub(key, r'"\1":', part) for part in parts[::2])
             text = form.quote.join(parts)
-        template = {
-            "start_anchor": form.closing,
-            "fields": {"call": {**form.parsing, "content": "json"}},
-        }
+        fields = {"call": {**form.parsing, "content": "json"}}
+        template = {"start_anchor": form.closing, "fields": fields}
         with suppress(ValueError, RecursionError):
             parse = self.tokenizer.backend.parse_response
             match parse(text, template, prefix="", tools=self.offered).get("call"):
                 case {"function": {"name": str(name)} as function}:
                     # No NaN and no half of a surrogate pair, which JSON readers would refuse.
-                    written = json.dumps(
-                        function.get("arguments", {}), ensure_ascii=False, allow_nan=False
-                    )
-                    if isinstance(
-                        arguments := json.loads(written.replace(AS_TEXT, "").encode()), dict
-                    ):
+                    written = compact_json("a call", [name, function.get("arguments", {})])
+                    name, arguments = json.loads(written.replace(AS_TEXT, "").encode())
+                    if isinstance(arguments, dict):
                         return ToolCall(name=name, arguments=arguments)
         return None

@@ -155,7 +155,9 @@ class Query(Fields, extra="allow"):
 
     @field_validator(*LENGTH_FIELDS, mode="plain")
     @classmethod
-    def _check_length(cls, value: Any, info: ValidationInfo) -> int:
+    def _check_length(cls, value: Any, info: ValidationInfo) -> int | None:
+        if value == -1:  # No limit, for llama.cpp's and LM Studio's clients.
+            return None
         least = 0 if info.data.get("echo") else 1
         return Values(int, least).check(str(info.field_name), value)
 
@@ -228,10 +230,8 @@ def _messages(messages: Any) -> list[dict[str, Any]]:
     if not (isinstance(messages, list) and all(isinstance(turn, dict) for turn in messages)):
         raise InputError("messages must be a list of objects")
     messages = [*map(_message, messages)]
-    for before, turn in pairwise([{}, *messages]):
-        if turn["role"] == "tool" and not (
-            before.get("tool_calls") or before.get("role") == "tool"
-        ):
+    for before, turn in pairwise([{"role": None}, *messages]):
+        if turn["role"] == "tool" and not (before.get("tool_calls") or before["role"] == "tool"):
             raise InputError("a message with the role tool must follow one with tool_calls")
     return messages
 

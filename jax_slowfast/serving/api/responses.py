@@ -110,7 +110,8 @@ class ResponseWriter:
     def _write(self, kind: str, text: str) -> None:
         if not (self._items and self._items[-1]["type"] == kind):
             is_message = kind == "message"
-            self._open(kind, content=[], **{"role": "assistant"} if is_message else {"summary": []})
+            fields: Json = {"role": "assistant"} if is_message else {"summary": []}
+            self._open(kind, content=[], **fields)
             part: Json = {"type": "output_text" if is_message else "reasoning_text", "text": ""}
             part |= {"annotations": [], "logprobs": []} if is_message else {}
             self._items[-1]["content"] = [dict(part)]
