@@ -34,6 +34,7 @@ class Stage(NamedTuple):
 STAGES = [
     Stage("rates", "Versions, and the device's rates", 60),
     Stage("kernels", "Each kernel against the portable one", 180, "correctness"),
+    Stage("narrow", "FP8, int4 and NVFP4 weights, and their kernels", 420, "correctness"),
     Stage("logits", "Logits against the original code's", 180, "correctness"),
     Stage("traces", "Recorded runs", 300, "correctness"),
     Stage("answers", "Whole answers with the kernels, and without", 420, "correctness"),
@@ -43,6 +44,7 @@ STAGES = [
     Stage("streaming", "Whole answers at full size, streamed and not", 480),
     Stage("peer", "A real model's schedule, beside PyTorch", 480),
     Stage("memory", "A second program, in an RTX 4090's memory", 480),
+    Stage("int4", "A cached step in int4, and its largest batch in that memory", 600),
 ]
 
 

@@ -96,7 +96,7 @@ class PublishedTensors:
         elif is_stack(name):
             return np.stack([*map(self.read, members(name, self.shapes[name][0]))])
         elif (header := self._slice(name)).get_dtype() == FP8:
-            tensor = self._bytes(name, header.get_shape())
+            tensor = self._bytes(name, header.get_shape()).copy()  # Which lets go of the file.
         else:
             tensor = self._file_of(name).get_tensor(self._names[name])
         self._bytes_read += tensor.nbytes

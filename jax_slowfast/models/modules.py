@@ -76,6 +76,10 @@ class Linear(nnx.Module):
         return y if self.bias is None else y + _for_each_token(self.bias, y)
 
 
+def is_narrow(node: Any) -> bool:
+    return isinstance(node, Linear) and node.format is not None
+
+
 def linears(module: nnx.Module) -> dict[str, Linear]:
     """By their paths, such as `layers.0.query`."""
     nodes = nnx.iter_graph(module)

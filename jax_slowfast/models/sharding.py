@@ -17,7 +17,7 @@ from jax.sharding import PartitionSpec as P
 
 from jax_slowfast.errors import InputError
 from jax_slowfast.models.architecture import Architecture
-from jax_slowfast.models.modules import Linear
+from jax_slowfast.models.modules import is_narrow
 from jax_slowfast.models.narrow.products import Axes
 
 Tree = TypeVar("Tree")
@@ -90,9 +90,6 @@ def axes_of(name: str) -> Axes:
 
 def sharded(tree: Tree, mesh: Mesh) -> Tree:
     """The shapes of a model or a KV cache, each with its place on one replica's devices."""
-
-    def is_narrow(node: Any) -> bool:
-        return isinstance(node, Linear) and node.format is not None
 
     def placed(array: Any, last: Axes) -> jax.ShapeDtypeStruct:
         spec = P(*[None] * (array.ndim - len(last)), *last)

@@ -15,11 +15,10 @@ import jax.numpy as jnp
 
 from jax_slowfast.checkpoint.reader import Checkpoint
 from jax_slowfast.models.architecture import Architecture
+from jax_slowfast.models.modules import is_narrow
+from jax_slowfast.models.narrow.matrix import Matrix
 from jax_slowfast.models.transformer import Transformer
 from scripts.grow import sizes_of
-
-SCALES = (2**-11, 2**-8)
-"""Of a row of int8, and of a group of int4."""
 
 
 class RandomCheckpoint(Checkpoint):
@@ -34,20 +33,25 @@ class RandomCheckpoint(Checkpoint):
     def load(self, shapes: Sequence[Transformer]) -> list[Transformer]:
         keys = iter(jax.random.split(jax.random.key(0, impl="rbg"), len(jax.tree.leaves(shapes))))
 
-        def fill(path: Any, like: jax.ShapeDtypeStruct) -> jax.Array:
-            kind = next((n for n in ("norm", "scale") if n in jax.tree_util.keystr(path)), "weight")
-            return _random(next(keys), kind, like)
+        def fill(path: Any, node: Any) -> Any:
+            if not is_narrow(node):
+                return _random(next(keys), "norm" in jax.tree_util.keystr(path), node)
+            matrix = vars(Matrix.random(next(keys), node.matrix.shape, node.format))
 
-        return jax.tree.map_with_path(fill, list(shapes))
+            def part(path: Any, like: jax.ShapeDtypeStruct) -> jax.Array:
+                if path[0].name == "bias":
+                    return _random(next(keys), False, like)
+                return jax.device_put(matrix[path[0].name], like.sharding)
+
+            return jax.tree.map_with_path(part, node)
+
+        return jax.tree.map_with_path(fill, list(shapes), is_leaf=is_narrow)
 
 
 @partial(jax.jit, static_argnums=(1, 2))
-def _random(key: jax.Array, kind: str, like: jax.ShapeDtypeStruct) -> jax.Array:
-    if like.dtype == jnp.uint8:
-        values = jax.random.bits(key, like.shape, like.dtype)
-    elif kind == "weight":
-        scale = 32 if like.dtype == jnp.int8 else like.shape[-1] ** -0.5
-        values = scale * jax.random.normal(key, like.shape, jnp.bfloat16)
+def _random(key: jax.Array, is_norm: bool, like: jax.ShapeDtypeStruct) -> jax.Array:
+    if is_norm:
+        values = jnp.ones(like.shape)
     else:
-        values = jnp.full(like.shape, 1 if kind == "norm" else SCALES[like.ndim > 1])
+        values = like.shape[-1] ** -0.5 * jax.random.normal(key, like.shape, jnp.bfloat16)
     return jax.lax.with_sharding_constraint(values.astype(like.dtype), like.sharding)

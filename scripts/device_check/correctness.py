@@ -24,6 +24,8 @@ from jax_slowfast.jobs.tally import Tally
 from jax_slowfast.models.architecture import Experts, LayerSpec
 from jax_slowfast.models.hardware import Hardware
 from jax_slowfast.models.kernels.trials import TOLERANCE, trials_for
+from jax_slowfast.models.narrow.formats import FORMATS, Format
+from jax_slowfast.models.narrow.products import NARROW_KERNEL
 from scripts.benchmarks.shapes import SHAPES
 from scripts.grow import grow, sizes_of
 
@@ -40,6 +42,17 @@ KERNEL_SHAPES = {
     "a window, and experts": replace(_SMALL, layers=(LayerSpec(1e4, window=64),)),
     "experts in int8": replace(_SMALL, head_dim=32, kv_heads=1).narrowed("int8"),
 }
+NARROW_SHAPES = {
+    name: replace(_SMALL, experts=Experts(count=16, chosen=4, width=704), formats=((".*", format),))
+    for name, format in {
+        "int4": FORMATS["int4"],
+        "int4 with zero points": Format("int4", None, 128, "float16", zero_points=True),
+        "FP8": FORMATS["fp8"],
+        "FP8 in blocks": Format("e4m3", None, 128, "float32"),
+        "NVFP4": FORMATS["nvfp4"],
+    }.items()
+}
+"""For the GPU's own products. The experts are as wide as DiffusionGemma's."""
 
 
 def check(name: str, found: float, limit: float) -> Row:
@@ -53,6 +66,27 @@ def compare_kernels() -> Iterator[Row]:
         for kernel, trial in trials_for(hardware, sizes).items():
             for case, error in trial(hardware, sizes):
                 yield check(f"{name}: {kernel}, {case}", error, TOLERANCE)
+
+
+def compare_narrow_kernels() -> Iterator[Row]:
+    hardware = Hardware.of_device(jax.local_devices()[0])
+    for name, sizes in NARROW_SHAPES.items() if hardware.kernel == "cuda" else ():
+        for kernel in ("experts", NARROW_KERNEL):
+            errors = dict(trials_for(hardware, sizes)[kernel](hardware, sizes))
+            worst = max(errors, key=errors.__getitem__)
+            yield check(f"{name}: {kernel}, at worst with {worst}", errors[worst], TOLERANCE)
+
+
+def compare_quantized() -> Iterator[Row]:
+    """Published formats, against the float weights that their own libraries unpack."""
+    tokens = np.load(REFERENCE / "sdar-tiny-logits.npz")["token_ids"]
+    call = jax.jit(lambda model: model(tokens))
+    for name in ("sdar-fp8-block", "sdar-int4-asym", "sdar-nvfp4"):
+        found, expected = (
+            call(load(REFERENCE / "quantized" / folder, dtype="float32", mesh="data=1").network)
+            for folder in (name, f"{name}-float")
+        )
+        yield check(f"{name}: max logit error", float(abs(found - expected).max()), 1e-3)
 
 
 def compare_logits() -> Iterator[Row]:

@@ -28,7 +28,7 @@ from jax_slowfast.io.tables import print_table
 from jax_slowfast.jobs.tally import Tally
 from scripts.absent_devices.targets import TARGETS
 from scripts.benchmarks.random_weights import RandomCheckpoint
-from scripts.benchmarks.schedule import SCHEDULE, THREE_A_STEP, time_schedule
+from scripts.benchmarks.schedule import BLOCK, SCHEDULE, THREE_A_STEP, time_schedule
 from scripts.benchmarks.shapes import SHAPES
 from scripts.benchmarks.time_streaming import PROMPT, time_streaming
 from scripts.device_check import correctness
@@ -72,6 +72,10 @@ class Stages:
 
     def kernels(self) -> Iterator[Row]:
         return correctness.compare_kernels()
+
+    def narrow(self) -> Iterator[Row]:
+        yield from correctness.compare_quantized()
+        yield from correctness.compare_narrow_kernels()
 
     def logits(self) -> Iterator[Row]:
         return correctness.compare_logits()
@@ -133,6 +137,18 @@ class Stages:
             figures = {"GiB allowed": generator.plan.capacity / GIB, "peak": peak and peak / GIB}
             yield {"cache": cache, "batch": generator.latest.slots, **figures}
 
+    def int4(self) -> Iterator[Row]:
+        """On a 4090, the step should take 0.45 of bfloat16's or less, and the batch reach 11."""
+        seconds = {kind: self._cached_step(kind) for kind in (None, "int4")}
+        yield {"measure": "a cached step, ms", "found": 1000 * seconds["int4"]}
+        yield {"measure": "over the same unrounded", "found": seconds["int4"] / seconds[None]}
+        if self._device.platform != "cpu":
+            generator = Generator(self._checkpoint("int4"))
+            settings = SCHEDULE.override({"gen_length": 1024, "steps": 32})
+            Tally(generator).answer([Request(prompt_ids=[10] * 1536)] * 16, settings)
+            assert generator.latest
+            yield {"measure": "sequences of 2560 at once", "found": generator.latest.slots}
+
     def passed(self) -> None:
         if self._on_trial:
             self._on_trial.write("")
@@ -156,6 +172,19 @@ class Stages:
         hardware = replace(generator.plan.hardware, loops_in_graphs=loops_in_graphs)
         generator.plan = replace(generator.plan, hardware=hardware)
         return generator
+
+    def _cached_step(self, quantize: str | None) -> float:
+        """The median seconds of one that recomputes a block, with 1280 positions in view."""
+        generator, seconds = Generator(self._checkpoint(quantize)), []
+        with Engine(generator, SCHEDULE.override({"steps": 16 * self._arguments.rounds})) as engine:
+            engine.reserve(1024, slots=1, requests=1)
+            engine.add_request(Request(prompt_ids=[10] * 1024), streams=True)
+            while engine.has_work:
+                for _, state, taken in engine.step():
+                    if state.recomputed[state.steps - 1] == BLOCK:
+                        seconds.append(taken)
+        generator.unload()
+        return median(seconds)
 
     def _cached_answers(self, loops_in_graphs: bool) -> list[list[int]]:
         """Under the default settings, in slots that are refilled, with a return every two steps."""
@@ -206,7 +235,7 @@ if __name__ == "__main__":
     parser.add_argument("--profile")
     flags = parser.parse_args()
     prepare_jax()
-    if flags.stage == "memory":
+    if flags.stage in ("memory", "int4"):
         keep_to_a_4090()
     with tempfile.TemporaryDirectory() as folder:
         print_table(getattr(stages := Stages(flags, Path(folder)), flags.stage)())

@@ -9,12 +9,14 @@ import numpy as np
 import pytest
 import safetensors
 from safetensors.numpy import save_file
-from support import REFERENCE, load_model, sample
+from support import REFERENCE, load_model, sample, thinned
 
 import jax_slowfast as sf
 from jax_slowfast import convert
+from jax_slowfast.checkpoint.published import INDEX
 from jax_slowfast.checkpoint.reader import Checkpoint
 from jax_slowfast.engine.devices.memory import MemoryPlan, bytes_on_a_device, total_bytes
+from jax_slowfast.models.hardware import Hardware
 from jax_slowfast.models.modules import linears
 
 FOLDER = REFERENCE / "quantized"
@@ -26,6 +28,8 @@ NAMES = {
     "sdar-nvfp4": "nvfp4",
     "gemma-modelopt-nvfp4": "nvfp4",
 }
+SOME = ["sdar-int4-asym", "sdar-fp8-block", "gemma-modelopt-nvfp4"]
+"""For the tests that compile: between them they have every part of a matrix."""
 TYPES = {"BF16": jnp.bfloat16, "F32": "f4", "F8_E4M3": jnp.float8_e4m3fn, "U8": "u1"}
 TYPES |= {"I32": "i4", "I64": "i8"}
 DOWN = "model.layers.0.mlp.down_proj.weight"
@@ -75,7 +79,7 @@ def test_the_weights_are_the_references_and_stay_narrow(name):
     assert bits < (10.1 if NAMES[name] == "fp8" else 6)
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", thinned(SOME, 3))
 def test_converted_and_on_a_mesh_it_gives_the_float_model_s_logits(tmp_path, name):
     assert convert.main([str(FOLDER / name), str(tmp_path / "out"), "--dtype", "float32"]) == 0
     converted = Checkpoint(str(tmp_path / "out"))
@@ -87,10 +91,7 @@ def test_converted_and_on_a_mesh_it_gives_the_float_model_s_logits(tmp_path, nam
     np.testing.assert_allclose(call(model), call(load_model(opened(f"{name}-float"))), atol=2e-4)
 
 
-@pytest.mark.parametrize(
-    "name",
-    [pytest.param(n, marks=() if n == "sdar-int4-asym" else pytest.mark.slow) for n in NAMES],
-)
+@pytest.mark.parametrize("name", thinned(SOME, 3))
 def test_it_generates_the_float_model_s_tokens(name):
     def answers(checkpoint):
         model, prompts = load_model(checkpoint), [[5, 6, 7, 8, 9], [30, 40]]
@@ -224,6 +225,34 @@ def test_the_memory_plan_needs_the_index_and_no_shard(tmp_path):
     with safetensors.safe_open(folder / "model.safetensors", "numpy") as file:
         index = {"weight_map": dict.fromkeys(file.keys(), "absent.safetensors")}
     (folder / "model.safetensors").unlink()
-    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    (folder / INDEX).write_text(json.dumps(index))
     plan = MemoryPlan.choose(Checkpoint(str(folder)).description.architecture, mesh="data=1")
     assert plan.weight_bytes == total_bytes(load_model(opened("sdar-nvfp4")))
+
+
+def test_stacked_layers_are_the_same_model(monkeypatch):
+    call = jax.jit(lambda model: model(TOKENS))
+    expected = call(load_model(opened("sdar-nvfp4-float")))
+    monkeypatch.setattr(Hardware, "of", lambda *_: Hardware(stacks_layers=True))
+    model = load_model(opened("sdar-nvfp4"), mesh="model=2")
+    assert model.layers[0].down.group_scale[...].addressable_shards[0].data.shape == (3, 64, 3)
+    np.testing.assert_allclose(call(model), expected, atol=2e-4)
+
+
+@pytest.mark.external
+def test_diffusiongemma_with_nvfp4_experts_weighs_what_nvidia_s_does(shared, tmp_path):
+    """That is 18.8 GB, of which the vision tower, which is not loaded, is about 1.1."""
+    published = shared / "published/diffusiongemma-26B-A4B-it"
+    names = json.loads((published / INDEX).read_text())["weight_map"]
+    names = [name for name in names if ".experts." not in name] + [
+        f"model.decoder.layers.{layer}.experts.{expert}.{matrix}_proj.weight{suffix}"
+        for layer, expert in np.ndindex(30, 128)
+        for matrix in ("gate", "up", "down")
+        for suffix in ("", "_scale", "_scale_2")
+    ]
+    (tmp_path / INDEX).write_text(json.dumps({"weight_map": dict.fromkeys(names, "a.safetensors")}))
+    shutil.copy(published / "config.json", tmp_path)
+    shutil.copy(FOLDER / "gemma-modelopt-nvfp4/hf_quant_config.json", tmp_path)
+    architecture = Checkpoint(str(tmp_path)).description.architecture
+    plan = MemoryPlan.choose(architecture, dtype="bfloat16", mesh="data=1")
+    assert plan.weight_bytes == pytest.approx(17.7e9, rel=0.01)

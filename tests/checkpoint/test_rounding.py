@@ -30,7 +30,7 @@ def test_each_row_is_within_half_a_step():
 
 
 @pytest.mark.filterwarnings("error")
-def test_int4_errs_less_than_a_scale_from_each_group_s_largest_weight(monkeypatch):
+def test_int4_errs_less_than_q4_0_s_rule(monkeypatch):
     monkeypatch.setattr(rounding, "CHUNK", 2048)
     sizes = np.array([1, 1e-12, 1e9, 0], "f4")[:, None, None]
     weight = np.random.default_rng(0).standard_t(5, (4, 21, 256)).astype("f4") * sizes
@@ -41,7 +41,7 @@ def test_int4_errs_less_than_a_scale_from_each_group_s_largest_weight(monkeypatc
     step = np.take_along_axis(groups, abs(groups).argmax(2, keepdims=True), 2) / -8
     plain = ((groups / step).round().clip(-8, 7) * step).reshape(3, 21, 256)
     ours, theirs = (np.square(w - weight[:3]).sum((1, 2)) for w in (found[:3], plain))
-    assert (ours < 0.95 * theirs).all()
+    assert (ours < 0.9 * theirs).all()
 
 
 def test_groups_shrink_to_fit_a_row_and_an_odd_row_takes_int8():

@@ -70,26 +70,27 @@ def test_traces_match_with_the_layers_stacked_as_on_a_tpu(monkeypatch, mesh, cas
 
 
 @pytest.mark.parametrize(
-    ("shape", "cache", "target", "int8"),
+    ("shape", "cache", "target", "format"),
     thinned(
         [
-            ("llada-8b", "default", "v4", False),
-            ("llada-8b", "dllm", "v6e", True),
-            ("llada-8b", "none", "v6e", False),
-            ("dream-7b", "drafts", "v5e-4", False),
-            ("llada2-mini", "exact", "v5e-4", True),
-            ("llada2-mini", "exact", "v5p", False),
+            ("llada-8b", "default", "v4", None),
+            ("llada-8b", "dllm", "v6e", "int8"),
+            ("llada-8b", "none", "v6e", None),
+            ("dream-7b", "drafts", "v5e-4", None),
+            ("llada2-mini", "exact", "v5e-4", "int8"),
+            ("llada2-mini", "exact", "v5p", None),
+            ("dream-7b", "none", "v5e-4", "nvfp4"),
         ],
-        6,
+        7,
     ),
 )
-def test_the_full_size_loop_lowers_for_a_tpu(shape, cache, target, int8):
+def test_the_full_size_loop_lowers_for_a_tpu(shape, cache, target, format):
     """This goes as far as the program and kernels that a TPU's compiler is given."""
-    plan = TARGETS[target].plan(SHAPES[shape].narrowed("int8" if int8 else None), compiles=False)
+    plan = TARGETS[target].plan(SHAPES[shape].narrowed(format), compiles=False)
     program = FullSize(plan, (CACHES | CAUSAL)[cache], 2).program
     text = program.trace().lower(lowering_platforms=("tpu",)).as_text()
     assert "tpu_custom_call" in text
-    assert ("@gmm" in text) == (shape == "llada2-mini" and not int8)
+    assert ("@gmm" in text) == (shape == "llada2-mini" and not format)
     if program.cache:  # Only the keys that V-verify picks are scattered.
         keys = "x".join(map(str, program.cache.layers[0].keys.shape))
         assert bool(re.search(rf"}}\) : \(tensor<{keys}xbf16>, tensor<\d+x1xi32>", text)) == (
@@ -98,20 +99,19 @@ def test_the_full_size_loop_lowers_for_a_tpu(shape, cache, target, int8):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "int8", "cache", "block"),
+    ("dtype", "format", "cache", "block"),
     thinned(
         [
-            ("bfloat16", False, "dual", 1),
-            ("bfloat16", True, "dllm", 64),
-            ("float32", True, "none", 64),
+            ("bfloat16", None, "dual", 1),
+            ("bfloat16", "int8", "dllm", 64),
+            ("float32", "int8", "none", 64),
+            ("bfloat16", "int4", "none", 64),
         ],
         2,
     ),
 )
-def test_a_cpu_holds_no_widened_copy_of_the_layers_or_the_head(dtype, int8, cache, block):
-    architecture = dataclasses.replace(LLADA_8B, layers=LLADA_8B.layers[:2]).narrowed(
-        "int8" if int8 else None
-    )
+def test_a_cpu_holds_no_widened_copy_of_the_layers_or_the_head(dtype, format, cache, block):
+    architecture = dataclasses.replace(LLADA_8B, layers=LLADA_8B.layers[:2]).narrowed(format)
     plan = MemoryPlan.choose(architecture, dtype=dtype, mesh="data=1")
     settings = Settings(sampler="threshold", gen_length=64, cache=cache, block_length=block)
     recipe = Recipe.build(settings, SCRIPT)
@@ -127,16 +127,17 @@ def test_a_cpu_holds_no_widened_copy_of_the_layers_or_the_head(dtype, int8, cach
 
 
 @pytest.mark.parametrize(
-    ("shape", "int8", "least"),
+    ("shape", "format", "least"),
     [
-        ("llada-8b", False, [256, 3, 4]),
-        ("llada-8b", True, [256, 7, 9]),
-        ("dream-7b", False, [256, 18, 33]),
-        ("dream-7b", True, [256, 36, 74]),
+        ("llada-8b", None, [256, 3, 4]),
+        ("llada-8b", "int8", [256, 7, 9]),
+        ("llada-8b", "int4", [256, 9, 11]),
+        ("dream-7b", None, [256, 18, 33]),
+        ("dream-7b", "int8", [256, 36, 74]),
     ],
 )
-def test_a_4090_has_room_for_the_released_batches(shape, int8, least):
-    plan = TARGETS["4090"].plan(SHAPES[shape].narrowed("int8" if int8 else None), compiles=False)
+def test_a_4090_has_room_for_the_released_batches(shape, format, least):
+    plan = TARGETS["4090"].plan(SHAPES[shape].narrowed(format), compiles=False)
     for cache, slots in zip(("none", "dllm", "dual"), least, strict=True):
         assert plan.largest_batch(Recipe.build(CACHES[cache], SCRIPT), 1536) >= slots
 

@@ -1,7 +1,4 @@
-"""Rounds float weights to int8 or int4 as they are read.
-
-The scales are bfloat16 numbers, so that a model has the same weights in either dtype.
-"""
+"""Rounds float weights to int8 or int4 as they are read."""
 
 from __future__ import annotations
 
@@ -12,7 +9,7 @@ from functools import partial
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, UInt8
 
 from jax_slowfast.checkpoint.tensors import Tensors, narrow_shapes, part_name, whole_and_part
 from jax_slowfast.models.narrow.formats import Format
@@ -22,8 +19,10 @@ Parts = dict[str, np.ndarray]
 CHUNK = 2**16
 """So many weights are rounded at a time, which a core's cache holds."""
 TINY = np.finfo(np.float32).tiny
-REACHES = (8, 7, 7.5, 8.5)
-"""How many steps from zero int4 tries to put a group's largest weight."""
+STEPS = np.arange(0x7F, dtype=np.uint8).view(jnp.float8_e4m3fn).astype(np.float32)
+"""The value of each group scale, by its byte."""
+WIDEST_STEP = STEPS[-2]
+"""That of a row's widest group, which leaves a larger one to try."""
 
 
 def quantize(weight: Float[np.ndarray, "*X O I"], format: Format) -> Parts:
@@ -38,6 +37,7 @@ def quantize(weight: Float[np.ndarray, "*X O I"], format: Format) -> Parts:
 
 
 def _int8(weight: Float[np.ndarray, "O I"]) -> Parts:
+    """The scales are bfloat16 numbers, as in the checkpoints that earlier releases converted."""
     weight = weight.astype(np.float32)
     scale = np.maximum(abs(weight).max(1) / 127, TINY).astype(jnp.bfloat16)
     weight /= scale.astype(np.float32)[:, None]
@@ -45,29 +45,32 @@ def _int8(weight: Float[np.ndarray, "O I"]) -> Parts:
 
 
 def _int4(weight: Float[np.ndarray, "O I"], group: int) -> Parts:
-    """Of a few scales, each group takes the one with the least squared error.
+    """Each group has a scale of 8 bits and a zero point, so that a weight takes 4.5 bits in all.
 
-    A scale has a sign, so that the largest weight falls on the side that reaches -8.
+    Of three scales around the one that spans the group, that with the least squared error wins.
     """
-    # With a group in each column, NumPy's sums over it are vectorised.
-    groups = weight.reshape(-1, group).T.astype(np.float32, order="C")
-    low, high = groups.min(0), groups.max(0)
-    largest = np.where(high > -low, high, low)
-    largest[abs(largest) < 16 * TINY] = 16 * TINY
-    groups /= largest
+    # With a group along the first axis, NumPy's sums over it are vectorised.
+    groups = np.moveaxis(weight.reshape(len(weight), -1, group), 2, 0).astype(np.float32, order="C")
+    low, high = np.minimum(groups.min(0), 0), np.maximum(groups.max(0), 0)
+    scale = np.maximum((high - low).max(1, keepdims=True) / (15 * WIDEST_STEP), TINY)
+    groups /= scale
+    spanning = ((high - low) / (15 * scale)).astype(jnp.float8_e4m3fn).view(np.uint8)
 
-    fits, steps = [], []
-    for reach in REACHES:
-        codes = (groups * -reach).round().clip(-8, 7)
-        overlap = np.einsum("gn,gn->n", groups, codes)
-        steps.append(overlap / np.maximum(np.einsum("gn,gn->n", codes, codes), 1))
-        fits.append(overlap * steps[-1])
-    step = np.choose(np.argmax(fits, 0), steps)
-    scale = (np.where(step == 0, 1, step) * largest).astype(jnp.bfloat16)
+    def rounded(step: UInt8[np.ndarray, "O G"]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The codes, the zero points and the errors."""
+        size = STEPS[step]
+        zero = (-(high + low) / (2 * scale * size) - 0.5).round().clip(-8, 7)
+        exact = groups / size + zero
+        codes = exact.round().clip(-8, 7)
+        exact -= codes
+        return codes, zero, np.einsum("gon,gon->on", exact, exact) * size**2
 
-    codes = (groups * (largest / scale.astype(np.float32))).round().clip(-8, 7)
+    tried = [(spanning.astype(int) + offset).clip(1, len(STEPS) - 1) for offset in (-1, 0, 1)]
+    step = np.choose(np.argmin([rounded(step)[2] for step in tried], 0), tried).astype(np.uint8)
+    codes, zero, _ = rounded(step)
     halves = (codes + 8).astype(np.uint8)
-    return {"weight": (halves[::2] | halves[1::2] << 4).T, "group_scale": scale}
+    packed = np.moveaxis(halves[::2] | halves[1::2] << 4, 0, 2)
+    return {"weight": packed, "scale": scale, "group_scale": step, "zero_point": zero.astype("i1")}
 
 
 class RoundedTensors:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import subprocess
 from bisect import bisect_right
 from collections.abc import Sequence
@@ -27,7 +26,7 @@ from jax_slowfast.errors import InputError
 from jax_slowfast.models.architecture import Architecture
 from jax_slowfast.models.hardware import Hardware
 from jax_slowfast.models.kernels.portable import WIDE_KEY_TILE
-from jax_slowfast.models.modules import linears
+from jax_slowfast.models.modules import is_narrow, linears
 from jax_slowfast.models.narrow.products import widened_size
 from jax_slowfast.models.sharding import MeshShape, indivisible_sizes, sharded
 from jax_slowfast.models.transformer import Transformer, abstract_model
@@ -145,8 +144,12 @@ class MemoryPlan:
     @cached_property
     def _widened(self) -> int:
         """The most weights that a device holds widened, with the steps that lead to them."""
-        narrow = [linear for linear in linears(self.models[0]).values() if linear.format]
-        sizes = (widened_size(self.hardware, n.axes, n.matrix, self.dtype) for n in narrow)
+        sizes = (
+            widened_size(
+                self.hardware, linear.axes, jax.tree.map(_shard, linear.matrix), self.dtype
+            )
+            for linear in filter(is_narrow, linears(self.models[0]).values())
+        )
         return 2 * max(sizes, default=0)
 
     def _head_bytes(self, recipe: Recipe, slots: int) -> int:
@@ -233,8 +236,11 @@ def total_bytes(tree: Any) -> int:
 
 
 def bytes_on_a_device(tree: Any) -> int:
-    arrays = jax.tree.leaves(tree)
-    return sum(math.prod(a.sharding.shard_shape(a.shape)) * a.dtype.itemsize for a in arrays)
+    return total_bytes([*map(_shard, jax.tree.leaves(tree))])
+
+
+def _shard(array: Any) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(array.sharding.shard_shape(array.shape), array.dtype)
 
 
 def _capacity(device: Any, devices_used: int) -> int:

@@ -70,10 +70,10 @@ class Format:
 INT8 = Format("int8")
 FORMATS = {
     "int8": INT8,
-    "int4": Format("int4", None, 32),
+    "int4": Format("int4", "times", 32, E4M3, zero_points=True),
     "fp8": Format("e4m3"),
     "nvfp4": Format("e2m1", "times", 16, "e4m3"),
 }
-"""The usual form of each."""
+"""The usual form of each. That of int4 is what `--quantize` makes."""
 ROUNDINGS = ("int8", "int4")
 """Those that float weights can be rounded to."""

@@ -56,14 +56,12 @@ def has_kernel(hardware: Hardware, matrix: Matrix, dtype: DTypeLike) -> bool:
     return is_cuda and matrix.format != INT8 and suits_kernels(matrix)
 
 
-def widened_size(hardware: Hardware, axes: Axes, matrix: Matrix, dtype: DTypeLike) -> int:
-    """How many of its weights an accelerator may hold as floats at once."""
-    if hardware.platform == "cpu" or matrix.format == INT8 or has_kernel(hardware, matrix, dtype):
+def widened_size(hardware: Hardware, axes: Axes, shard: Matrix, dtype: DTypeLike) -> int:
+    """How many weights of its part of a matrix an accelerator may hold as floats at once."""
+    if hardware.platform == "cpu" or shard.format == INT8 or has_kernel(hardware, shard, dtype):
         return 0
-    size = math.prod(matrix.shape[-2:])
-    if len(axes) > 2 and hardware.platform == "tpu":  # It takes three whole stacks of experts.
-        return 3 * size * matrix.shape[-3] // hardware.shards
-    return size // hardware.shards if any(axes[-2:]) else size
+    takes_all_experts = len(axes) > 2 and hardware.platform == "tpu"
+    return 3 * math.prod(shard.shape[-3:]) if takes_all_experts else math.prod(shard.shape[-2:])
 
 
 def suits_kernels(matrix: Matrix) -> bool:
