@@ -8,6 +8,7 @@ from scripted import CLOCK, OSLO, PARAMETERS, SETTINGS, TIME, WEATHER, Q, chat_m
 from support import generator
 
 import jax_slowfast as sf
+from jax_slowfast import generate
 from jax_slowfast.checkpoint.reader import Checkpoint
 from jax_slowfast.engine.engine import Engine
 from jax_slowfast.engine.generator import Generator
@@ -169,6 +170,18 @@ def test_thinking_is_switched_in_the_prompt(shared):
     for name in ("bos_token", "messages", "tools", "chat_template", "enable_thinkin"):
         with pytest.raises(sf.InputError, match=f"takes no '{name}'"):
             prompt("gemma", chat_template_kwargs={name: "x"})
+
+
+@external
+def test_generate_keeps_the_thought_out_of_the_answer(shared, tmp_path, capfd):
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in SETTINGS.items()]
+    flags += ["--model=scripted-gemma", "--prompt=number", f"--output={tmp_path / 'rows.jsonl'}"]
+    assert generate.main([*flags, "--reasoning-effort=high"]) == 0
+    printed, row = capfd.readouterr(), json.loads((tmp_path / "rows.jsonl").read_text())
+    assert printed.out == "7\n" and "thought: Three and four." in printed.err
+    assert (row["text"], row["reasoning_content"]) == ("7", "Three and four.")
+    assert generate.main([*flags, "--overwrite", '--chat-template-kwargs={"thinks": true}']) == 2
+    assert "takes no 'thinks'" in capfd.readouterr().err
 
 
 def test_a_model_without_tools_or_thinking_says_so():

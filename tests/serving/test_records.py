@@ -7,6 +7,7 @@ import pytest
 from served import CHAT, KEY, until, user
 from starlette.testclient import TestClient
 
+from jax_slowfast import serve
 from jax_slowfast.serving.app import build_app
 from jax_slowfast.serving.service import Service
 
@@ -46,13 +47,22 @@ def client_of(*origins):
     return TestClient(build_app(Service(max_queue=1), KEY, True, origins))
 
 
-def test_a_server_that_loads_is_alive_and_probes_are_logged_only_for_debugging(caplog, monkeypatch):
-    monkeypatch.setattr(logging.getLogger("jax_slowfast"), "propagate", True)
-    caplog.set_level(logging.DEBUG, "jax_slowfast.serving")
+def test_a_server_that_loads_is_alive_and_not_ready():
     statuses = [client_of().get(path).status_code for path in ("/live", "/health", "/v1/models")]
     assert statuses == [200, 503, 401]
-    levels = [each.levelname for each in caplog.records if each.name.endswith("serving.records")]
-    assert levels == ["DEBUG", "DEBUG", "INFO"]
+
+
+@pytest.mark.parametrize(("level", "lines"), [("debug", 2), ("info", 1), ("warning", 0)])
+def test_the_log_level_chooses_the_lines(monkeypatch, capsys, level, lines):
+    def answer(*_, **__):
+        assert [client_of().get(path).status_code for path in ("/live", "/")] == [200, 200]
+
+    monkeypatch.setattr("jax_slowfast.serving.server.serve", answer)
+    log = logging.getLogger("jax_slowfast")
+    before = log.level
+    assert serve.main([f"--log-level={level}"]) == 0
+    log.setLevel(before)
+    assert capsys.readouterr().err.count("note: id=") == lines
 
 
 @pytest.mark.parametrize(
