@@ -154,7 +154,8 @@ class SlowFastLM(LM):
         requests: list[Any] = self._builder.requests(instances)
         groups = defaultdict(list)
         for index, instance in enumerate(instances):
-            groups[settings_for(instance, self._settings.said)].append(index)
+            settings = settings_for(instance, self._settings.said, self._settings.conventions)
+            groups[settings].append(index)
         responses: list[Any] = [None] * len(instances)
         with tqdm(total=len(instances), desc=method, disable=None) as bar:
             for settings, indices in groups.items():

@@ -45,6 +45,7 @@ STAGES = [
     Stage("peer", "A real model's schedule, beside PyTorch", 480),
     Stage("memory", "A second program, in an RTX 4090's memory", 480),
     Stage("int4", "A cached step in int4, and its largest batch in that memory", 600),
+    Stage("denoising", "DiffusionGemma, and its step in int4 in that memory", 900),
 ]
 
 

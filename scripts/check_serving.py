@@ -331,7 +331,7 @@ def fairness(arguments: argparse.Namespace, flags: list[str], folder: Path) -> i
             "a gap, beside 4 echoes of 10": partial(crowd.gaps, 4, 10, **echo),
             f"a gap, beside an echo of {LONG_PROMPT}": partial(crowd.gaps, 1, LONG_PROMPT, **echo),
         }
-        waits = {
+        waits: dict[str, Callable[[], tuple[float, float]]] = {
             f"first text of a prompt of {LONG_PROMPT}, beside a stream": crowd.prefill,
             "a chat's next turn, after a stranger": crowd.turns,
             "first text, behind n = 128": partial(crowd.behind_many, False),

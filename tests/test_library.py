@@ -48,7 +48,7 @@ SIGNATURES = {
     "Settings.override": "(self, changes)",
     "Conventions": "(*, mask_id, end_ids=(), shifted=False, rules='llada', "
     "tempered_confidence=False, causality=None, strict_threshold=False, defaults=<factory>, "
-    "vocab_size=None, tokens_for=None, preset=<factory>, has_layers=True)",
+    "vocab_size=None, tokens_for=None, preset=<factory>, signal_width=0, has_layers=True)",
     "intermediates": "(network, canvas, layers=None)",
     "register_model": "(name)",
     "text_model": "(network, tokenizer, *, context_length, mask_id=None, end_ids=(), "

@@ -40,12 +40,16 @@ BASE_PREFIX = "model."
 """transformers adds or drops it, to load a model without its head into one with, or back."""
 BUFFERS = ("inv_freq", "cos_cached", "sin_cached", "position_ids")
 """Tables that older code saved, and that follow from the config."""
-QUANTIZED_PARTS = ("qweight", "qzeros", "absmax", "weight_scale", "weight_scale_inv", "SCB")
-QUANTIZED_PARTS += ("weight_packed", "weight_g_idx", "pre_quant_scale", "svdquant_lora_a")
-QUANTIZED_PARTS += ("weight_zero_point", "weight_global_scale", "weight_scale_2")
+QUANTIZED_PARTS = (
+    *("qweight", "qzeros", "absmax", "weight_scale", "weight_scale_inv", "SCB"),
+    *("weight_packed", "weight_g_idx", "pre_quant_scale", "svdquant_lora_a"),
+    *("weight_zero_point", "weight_global_scale", "weight_scale_2"),
+)
 """They change a matrix, so none may be left unread."""
-UNUSED_PARTS = ("input_scale", "input_global_scale", "input_zero_point", "k_scale", "v_scale")
-UNUSED_PARTS += ("weight_shape",)
+UNUSED_PARTS = (
+    *("input_scale", "input_global_scale", "input_zero_point", "k_scale", "v_scale"),
+    "weight_shape",
+)
 """For an engine that rounds activations too. The shapes follow from the config."""
 
 log = logging.getLogger(__name__)

@@ -73,7 +73,7 @@ class Benchmarks:
 
         logging.getLogger("lm_eval").setLevel(logging.ERROR)  # It warns of flags that we lack.
         local = LocalData(name, self._files[name], self._files[f"{name}.train"], scratch)
-        return PromptSet(local, prompting, self._limit, generator.checkpoint.tokenizer)
+        return PromptSet(local, prompting, self._limit, generator.checkpoint)
 
 
 def _check(arguments: argparse.Namespace, names: Sequence[str]) -> None:

@@ -18,7 +18,7 @@ from jax_slowfast.io.terminal import notice
 SOME_ROWS_FAILED, NOTHING_RAN, INTERRUPTED, BROKEN_PIPE = 1, 2, 130, 141
 OUT_OF_MEMORY = (
     "close other programs that use the device, or try a smaller --batch-size or --gen-length, "
-    "--dtype bfloat16, or --quantize int8"
+    "--dtype bfloat16, or --quantize int8 or int4"
 )
 
 

@@ -214,15 +214,7 @@ def settings_from(given: Mapping[str, Any], from_config: bool) -> Settings:
     return settings
 
 
-def shortened(settings: Settings, gen_length: int) -> Settings:
-    """For a response that has no more than `gen_length` positions."""
-    if gen_length >= settings.gen_length:
-        return settings
-    least = settings.min_length and min(settings.min_length, gen_length)
-    return settings.override({"gen_length": gen_length, "min_length": least})
-
-
-def without_idle_filters(changes: Mapping[str, Any], settings: Settings) -> dict[str, Any]:
+def without_idle_filters(changes: Mapping[str, Any], temperature: float) -> dict[str, Any]:
     """Clients send `top_k` and `top_p` whatever the temperature, which is no mistake of theirs."""
-    draws = changes.get("temperature", settings.temperature)
+    draws = changes.get("temperature", temperature)
     return {k: v for k, v in changes.items() if draws or OPTIONS[k].needs != "temperature"}

@@ -77,6 +77,11 @@ class Resolved(CommonSettings):
     def override(self, changes: Mapping[str, Any]) -> Resolved:
         return resolve(self.said.override(changes), self.conventions)
 
+    def shortened(self, gen_length: int) -> Resolved:
+        if gen_length >= self.gen_length:
+            return self
+        return resolve(shortened(self.said, self.conventions, gen_length), self.conventions)
+
     def refuse_n(self) -> None:
         """For the callers that give one answer to each request."""
         if (self.n or 1) > 1:
@@ -157,6 +162,19 @@ def with_defaults(settings: Settings, conventions: Conventions) -> dict[str, Any
         )
         for name, option in OPTIONS.items()
     }
+
+
+def length_of(settings: Settings, conventions: Conventions) -> int:
+    """The `gen_length` that they come to on a model, which may have its own."""
+    return with_defaults(settings, conventions)["gen_length"]
+
+
+def shortened(settings: Settings, conventions: Conventions, gen_length: int) -> Settings:
+    """For a response that has no more than `gen_length` positions."""
+    if gen_length >= length_of(settings, conventions):
+        return settings
+    least = settings.min_length and min(settings.min_length, gen_length)
+    return settings.override({"gen_length": gen_length, "min_length": least})
 
 
 def why_no_drafts(sampler: Sampler) -> str | None:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from lm_eval.api.instance import Instance
 
-from jax_slowfast.checkpoint.tokenizer import Tokenizer
+from jax_slowfast.checkpoint.reader import Checkpoint
 from jax_slowfast.config.settings import Settings
 from jax_slowfast.engine.request import Continuation, Request
 from jax_slowfast.errors import InputError
@@ -41,8 +41,9 @@ class PromptSet:
     """
 
     def __init__(
-        self, local: LocalData, prompting: Prompting, limit: int | None, tokenizer: Tokenizer
+        self, local: LocalData, prompting: Prompting, limit: int | None, checkpoint: Checkpoint
     ) -> None:
+        tokenizer, self._conventions = checkpoint.tokenizer, checkpoint.conventions
         self.name, self.benchmark = local.name, benchmark_named(local.name)
         self._local, self._limit = local, limit
         self._builder = RequestBuilder(tokenizer, bool(prompting.bos), prompting.draws or DRAWS)
@@ -78,7 +79,10 @@ class PromptSet:
 
     def settings(self, asked: Settings) -> Settings:
         """The settings with the tasks' own generation options applied."""
-        ways = {(kind, settings_for(i, asked)) for (_, kind), i in self._kinds.items()}
+        ways = {
+            (kind, settings_for(instance, asked, self._conventions))
+            for (_, kind), instance in self._kinds.items()
+        }
         if len(ways) > 1:
             raise InputError(
                 f"{self.name} mixes kinds of request or lengths of answer, which one score "

@@ -8,9 +8,11 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from jax_slowfast.checkpoint.tokenizer import Tokenizer
-from jax_slowfast.config.settings import Settings, shortened
+from jax_slowfast.config.settings import Settings
 from jax_slowfast.config.values import LONGEST
+from jax_slowfast.decoding.resolve import shortened
 from jax_slowfast.engine.request import Continuation, Request
+from jax_slowfast.models.interface import Conventions
 
 if TYPE_CHECKING:
     from lm_eval.api.instance import Instance
@@ -49,7 +51,7 @@ class RequestBuilder:
         return requests
 
 
-def settings_for(instance: Instance, settings: Settings) -> Settings:
+def settings_for(instance: Instance, settings: Settings, conventions: Conventions) -> Settings:
     """A task may shorten the response, and may ask for sampling, but cannot turn sampling off."""
     if instance.request_type != "generate_until":
         return settings.override({"n": None})
@@ -61,7 +63,7 @@ def settings_for(instance: Instance, settings: Settings) -> Settings:
     if options["do_sample"] and (temperature := float(options.get("temperature", 1))):
         changes["temperature"] = temperature
         changes |= {key: options[key] for key in ("top_k", "top_p") if options.get(key, 0) > 0}
-    return shortened(settings, options["max_gen_toks"] or LONGEST).override(changes)
+    return shortened(settings, conventions, options["max_gen_toks"] or LONGEST).override(changes)
 
 
 def response_of(result: Mapping[str, Any]) -> str | tuple[float, bool]:

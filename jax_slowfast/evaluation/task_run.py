@@ -104,7 +104,7 @@ class TaskRun:
             positions += len(row["token_ids"])
         totals["requests"] = totals.pop("rows")
         answered = 0 if self.prompts.is_likelihood else totals["requests"] - totals["errors"]
-        canvas, seconds = answered * self.settings.gen_length, totals["generate_seconds"]
+        canvas, seconds = answered * self.job.resolved.gen_length, totals["generate_seconds"]
         return {
             **totals,
             "errors": totals["errors"] + unscored,

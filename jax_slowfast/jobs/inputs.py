@@ -178,7 +178,7 @@ def _changes(fields: Mapping[str, Any], settings: Resolved, is_table: bool) -> d
                 raise InputError(f"{field} is {value}, but another field says {changes[name]}")
     if str(fields.get("do_sample")).strip().lower() == "false":
         changes["temperature"] = 0.0
-    changes = without_idle_filters(changes, settings.said)
+    changes = without_idle_filters(changes, settings.temperature)
     try:
         changed = settings.override(changes)
     except Unsupported:  # The row fails by itself, and the others go on.

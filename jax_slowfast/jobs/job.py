@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from jax_slowfast.config.settings import Settings
-from jax_slowfast.decoding.resolve import resolve
+from jax_slowfast.decoding.resolve import length_of, resolve
 from jax_slowfast.engine.generator import Generator
 from jax_slowfast.engine.request import (
     Customised,
@@ -142,7 +142,8 @@ class Job:
         results = self._results(requests(), group.settings, self._longest_context(group))
         for result in self.tally.measure(results):
             index, row = in_flight.pop(result.index)
-            self._canvas_tokens += settings_of(row.request, self.settings).gen_length
+            settings = settings_of(row.request, self.settings)
+            self._canvas_tokens += length_of(settings, self.resolved.conventions)
             yield index, row, result
 
     def _rows_of(self, group: Group) -> Iterator[tuple[int, InputRow]]:

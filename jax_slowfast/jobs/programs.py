@@ -32,8 +32,9 @@ def by_program(
     fitting = []
     for said in alike:
         with suppress(InputError):
-            generator.encoder.check_room(said.gen_length)
-            fitting.append(resolve(said, settings.conventions))
+            resolved = resolve(said, settings.conventions)
+            generator.encoder.check_room(resolved.gen_length)
+            fitting.append(resolved)
     fitting.sort(key=lambda resolved: -resolved.gen_length)
     groups: dict[Hashable, Group] = {}
     for resolved in fitting:

@@ -57,7 +57,7 @@ class Conversation:
         self._turns, self.toy = count(), toy_of(generator)
         self._engine = Engine(generator, settings)
         limit = prompt_limit(generator, [self._engine.settings], max_prompt_tokens)
-        self._room = min(limit, generator.context_length - settings.gen_length)
+        self._room = min(limit, generator.context_length - self._engine.settings.gen_length)
         # Both refuse what cannot work, before any weight loads.
         self._fitted("Hello")
         batch_sizes(generator, {DEFAULT: self._engine.settings}, {}, self._room)

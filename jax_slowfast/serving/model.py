@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from jax_slowfast.config.settings import MOST_TOP, Settings, shortened, without_idle_filters
+from jax_slowfast.config.settings import MOST_TOP, without_idle_filters
 from jax_slowfast.config.values import LONGEST
-from jax_slowfast.decoding.resolve import Resolved, resolve
+from jax_slowfast.decoding.resolve import Resolved
 from jax_slowfast.engine.batch.scheduler import context_width_for
 from jax_slowfast.engine.constraints.constraint import Constraint, vocabulary
 from jax_slowfast.engine.engine import Engine
@@ -115,9 +115,7 @@ class ServedModel:
         encode = partial(self.engines[preset].encode, raw=not query.chat, streams=query.stream)
         sequences: list[Sequence] = []
         for index, (request, room) in enumerate(requests):
-            fitted = settings
-            if room < settings.gen_length:
-                fitted = resolve(shortened(settings.said, room), settings.conventions)
+            fitted = settings.shortened(room)
             sequences += (encode(replace(request, sample=n), index, fitted) for n in range(query.n))
         return sequences
 
@@ -158,20 +156,18 @@ class ServedModel:
     def _settings(self, query: Query, preset: str) -> Resolved:
         engine = self.engines[preset]
         base = engine.settings
-        said = base.said.override({"gen_length": base.gen_length})
-        changes = without_idle_filters(query.changes, said)
+        changes = without_idle_filters(query.changes, base.temperature)
         if query.length is not None:
-            said = shortened(said, max(1, query.length))
+            base = base.shortened(max(1, query.length))
         if query.ignore_eos or query.min_tokens is not None:
             least = LONGEST if query.ignore_eos else query.min_tokens or 0
-            changes["min_length"] = min(least, said.gen_length)
-        # DiffusionGemma draws by a schedule of its own, with no temperature given.
-        if changes.get("temperature", base.temperature or base.sampler == "renoising"):
+            changes["min_length"] = min(least, base.gen_length)
+        if changes.get("temperature", base.temperature):
             changes.setdefault("seed", secrets.randbits(64))
-        settings = resolve(said.override(changes), base.conventions)
+        settings = base.override(changes)
         if engine.accepts(settings):
             return settings
-        names = [k for k, v in changes.items() if _needs_compiling(engine, said, {k: v})]
+        names = [k for k, v in changes.items() if _needs_compiling(engine, base, {k: v})]
         names = names or [*changes] or ["max_tokens"]
         raise ApiError(
             f"{' and '.join(names)} would need another program than that of the preset {preset}, "
@@ -199,9 +195,8 @@ class ServedModel:
         tokenizer = generator.checkpoint.tokenizer
         after = len(tokenizer.encode_suffix(request.suffix))
         check(len(ids) + after, limit, "tokens")
-        return replace(request, prompt=None, messages=None, prompt_ids=ids), context - len(
-            ids
-        ) - after
+        room = context - len(ids) - after
+        return replace(request, prompt=None, messages=None, prompt_ids=ids), room
 
 
 def _reads_bytes(generator: Generator) -> bool:
@@ -212,7 +207,7 @@ def _reads_bytes(generator: Generator) -> bool:
     return False
 
 
-def _needs_compiling(engine: Engine, said: Settings, change: Mapping[str, Any]) -> bool:
+def _needs_compiling(engine: Engine, base: Resolved, change: Mapping[str, Any]) -> bool:
     with suppress(InputError):  # The change makes sense only beside another.
-        return not engine.accepts(resolve(said.override(change), engine.settings.conventions))
+        return not engine.accepts(base.override(change))
     return False

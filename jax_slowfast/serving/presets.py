@@ -99,7 +99,7 @@ def batch_sizes(
         raise InputError(
             f"out of memory: {least} sequences of {', '.join(chosen)} with prompts of {limit} "
             f"tokens need {gib:.1f} GiB more on a device; try a smaller --max-prompt-tokens, "
-            "--batch-size or --gen-length, fewer configs, or --quantize int8"
+            "--batch-size or --gen-length, fewer configs, or --quantize int8 or int4"
         )
     sizes = dict.fromkeys(chosen, slots)
     reserved += generator.batch_bytes(needed, limit, slots)

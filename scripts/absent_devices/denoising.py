@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from jax_slowfast.benchmark import floor
+from jax_slowfast.benchmark.floor import Pass as Work
 from jax_slowfast.config.settings import Settings
 from jax_slowfast.engine.devices.memory import GIB, total_bytes
 from jax_slowfast.engine.devices.replicas import peak_bytes
@@ -62,11 +62,11 @@ class DenoisingEstimator(Estimator):
         operations = 2 * 3 * self.sizes.width * experts.width * rows * tiles.sum()
         return Cost(weights * max(0, tiles.mean() - 1), operations)
 
-    def _work(self, keys: int) -> floor.Pass:
+    def _work(self, keys: int) -> Work:
         block = self.loop.recipe.block_length
-        return floor.Pass(block, keys, block)
+        return Work(block, keys, block)
 
-    def _bytes_in_view(self, work: floor.Pass) -> int:
+    def _bytes_in_view(self, work: Work) -> int:
         layers = self._model.layers
         return sum(2 * 2 * layer.kv_width * work.seen(self.sizes, layer.spec) for layer in layers)
 

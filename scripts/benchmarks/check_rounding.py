@@ -11,6 +11,7 @@ import json
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -34,7 +35,7 @@ def inputs(
     """Pieces of the text, and the positions to compare: a mask predictor's masked ones, or all."""
     rows = map(json.loads, path.read_text().splitlines())
     texts = ("\n".join(map(str, row.values())) + "\n\n" for row in rows)
-    backend, about, ids = checkpoint.tokenizer.backend, checkpoint.description, []
+    backend, about, ids = checkpoint.tokenizer.backend, checkpoint.description, list[int]()
     room = LENGTH - len(about.opening_ids) - len(about.closing_ids)
     for text in texts:
         if len(ids) < count * room:
@@ -70,7 +71,7 @@ def compare(name: str, path: Path, count: int) -> Iterator[Row]:
     exact, rounded = load(None), {kind: load(kind) for kind in ("int8", "int4")}
     rounded["Q4_0"] = in_q4_0(exact, rounded["int4"])
     predict = jax.jit(lambda model, tokens: jax.nn.log_softmax(model(tokens[None])[0]))
-    divergences, agreements = ({kind: [] for kind in rounded} for _ in range(2))
+    divergences, agreements = ({kind: list[Any]() for kind in rounded} for _ in range(2))
     for piece, places in zip(tokens, compared, strict=True):
         expected = np.asarray(predict(exact, piece))[places]
         for kind, model in rounded.items():

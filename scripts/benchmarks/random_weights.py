@@ -5,7 +5,7 @@ The grown demo would flatter a GPU, which multiplies its zeros sooner than other
 
 import json
 import shutil
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,20 +14,24 @@ import jax
 import jax.numpy as jnp
 
 from jax_slowfast.checkpoint.reader import Checkpoint
-from jax_slowfast.models.architecture import Architecture
 from jax_slowfast.models.modules import is_narrow
 from jax_slowfast.models.narrow.matrix import Matrix
 from jax_slowfast.models.transformer import Transformer
-from scripts.grow import sizes_of
 
 
 class RandomCheckpoint(Checkpoint):
-    """It has the demo's tokenizer, which is written to `folder` with the config."""
+    """It has another's tokenizer and config, with other `sizes`. They are written to `folder`."""
 
-    def __init__(self, folder: Path, sizes: Architecture, quantize: str | None = None) -> None:
-        demo = Checkpoint("demo")
-        shutil.copytree(demo.source.folder, folder, ignore=shutil.ignore_patterns("*.safetensors"))
-        (folder / "config.json").write_text(json.dumps({**demo.config.entries, **sizes_of(sizes)}))
+    def __init__(
+        self,
+        folder: Path,
+        sizes: Mapping[str, Any],
+        quantize: str | None = None,
+        like: str = "demo",
+    ) -> None:
+        base = Checkpoint(like)
+        shutil.copytree(base.source.folder, folder, ignore=shutil.ignore_patterns("*.safetensors*"))
+        (folder / "config.json").write_text(json.dumps({**base.config.entries, **sizes}))
         super().__init__(str(folder), quantize=quantize)
 
     def load(self, shapes: Sequence[Transformer]) -> list[Transformer]:

@@ -24,6 +24,7 @@ from jax_slowfast.io.tables import print_table, ratios
 from scripts.benchmarks.random_weights import RandomCheckpoint
 from scripts.benchmarks.schedule import SCHEDULE
 from scripts.benchmarks.shapes import SHAPES
+from scripts.grow import sizes_of
 
 if TYPE_CHECKING:
     from collections.abc import Iterator
@@ -74,5 +75,5 @@ if __name__ == "__main__":
     narrow = replace(small, width=64, mlp_width=128, heads=1, kv_heads=1, vocab_size=vocab_size)
     deep = replace(narrow, layers=small.layers[:1] * 32)
     with tempfile.TemporaryDirectory() as scratch:
-        generator = Generator(RandomCheckpoint(Path(scratch, "deep"), deep))
+        generator = Generator(RandomCheckpoint(Path(scratch, "deep"), sizes_of(deep)))
         print_table(time_streaming(generator, SCHEDULE, rounds, pattern=True))

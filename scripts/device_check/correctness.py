@@ -21,7 +21,7 @@ from jax_slowfast.engine.generator import Generator
 from jax_slowfast.engine.request import Request
 from jax_slowfast.engine.text_model import TextModel, load
 from jax_slowfast.jobs.tally import Tally
-from jax_slowfast.models.architecture import Experts, LayerSpec
+from jax_slowfast.models.architecture import Architecture, Experts, LayerSpec
 from jax_slowfast.models.hardware import Hardware
 from jax_slowfast.models.kernels.trials import TOLERANCE, trials_for
 from jax_slowfast.models.narrow.formats import FORMATS, Format
@@ -30,7 +30,7 @@ from scripts.benchmarks.shapes import SHAPES
 from scripts.grow import grow, sizes_of
 
 if TYPE_CHECKING:
-    from collections.abc import Iterator
+    from collections.abc import Iterator, Mapping
 
     from jax_slowfast.io.tables import Row
 
@@ -60,9 +60,9 @@ def check(name: str, found: float, limit: float) -> Row:
     return {"check": name, "found": f"{found:.2g}", "at most": f"{limit:.2g}", "result": result}
 
 
-def compare_kernels() -> Iterator[Row]:
+def compare_kernels(shapes: Mapping[str, Architecture]) -> Iterator[Row]:
     hardware = Hardware.of_device(jax.local_devices()[0])
-    for name, sizes in KERNEL_SHAPES.items():
+    for name, sizes in shapes.items():
         for kernel, trial in trials_for(hardware, sizes).items():
             for case, error in trial(hardware, sizes):
                 yield check(f"{name}: {kernel}, {case}", error, TOLERANCE)

@@ -32,6 +32,8 @@ from scripts.benchmarks.schedule import BLOCK, SCHEDULE, THREE_A_STEP, time_sche
 from scripts.benchmarks.shapes import SHAPES
 from scripts.benchmarks.time_streaming import PROMPT, time_streaming
 from scripts.device_check import correctness
+from scripts.device_check.denoising import check_denoising
+from scripts.grow import sizes_of
 
 if TYPE_CHECKING:
     from collections.abc import Iterator
@@ -71,7 +73,7 @@ class Stages:
         }
 
     def kernels(self) -> Iterator[Row]:
-        return correctness.compare_kernels()
+        return correctness.compare_kernels(correctness.KERNEL_SHAPES)
 
     def narrow(self) -> Iterator[Row]:
         yield from correctness.compare_quantized()
@@ -149,15 +151,17 @@ class Stages:
             assert generator.latest
             yield {"measure": "sequences of 2560 at once", "found": generator.latest.slots}
 
+    def denoising(self) -> Iterator[Row]:
+        return check_denoising(self._scratch)
+
     def passed(self) -> None:
         if self._on_trial:
             self._on_trial.write("")
 
     def _checkpoint(self, quantize: str | None = None, layers: int | None = None) -> Checkpoint:
         folder = Path(tempfile.mkdtemp(dir=self._scratch), "model")
-        return RandomCheckpoint(
-            folder, replace(self._sizes, layers=self._sizes.layers[:layers]), quantize
-        )
+        sizes = replace(self._sizes, layers=self._sizes.layers[:layers])
+        return RandomCheckpoint(folder, sizes_of(sizes), quantize)
 
     def _generator(self) -> Generator:
         """At full size. If it has loops in graphs, they stay on only once the stage has passed."""
@@ -235,7 +239,7 @@ if __name__ == "__main__":
     parser.add_argument("--profile")
     flags = parser.parse_args()
     prepare_jax()
-    if flags.stage in ("memory", "int4"):
+    if flags.stage in ("memory", "int4", "denoising"):
         keep_to_a_4090()
     with tempfile.TemporaryDirectory() as folder:
         print_table(getattr(stages := Stages(flags, Path(folder)), flags.stage)())

@@ -93,6 +93,22 @@ def test_a_regex_changes_only_an_answer_that_breaks_it(tmp_path):
     assert forced.finish_reason == "eos" and re.fullmatch(pattern, forced.text)
 
 
+def test_it_draws_without_being_asked_to(caplog):
+    generator = Generator(Checkpoint(str(GEMMA)))
+    settings = generator.resolve(sf.Settings(top_k=5, top_p=0.9))
+    assert (settings.top_k, settings.top_p) == (5, 0.9)
+    generator.encoder.sequence(sf.Request(PROMPT, sample=1), 0, settings, raw=True)
+    assert not caplog.text
+
+
+@pytest.mark.slow
+def test_another_dtype_and_int4_give_the_same_answers():
+    model = sf.load(str(GEMMA), batch_size=4, mesh="data=1", dtype="bfloat16", quantize="int4")
+    results = model.generate_many(sf.Request(prompt_ids=row["prompt_ids"]) for row in SHORT)
+    found = {result.index: result.token_ids for result in results}
+    assert found == dict(enumerate(row["token_ids"] for row in SHORT))
+
+
 def test_likelihoods_are_refused():
     with pytest.raises(Unsupported, match="likelihoods are refused"):
         next(Generator(Checkpoint(str(GEMMA))).score_many([], sf.Settings()))
@@ -130,7 +146,8 @@ def test_tune_searches_its_own_settings(prompts, tmp_path):
 def test_evaluate(tmp_path):
     flags = ["--tasks", "demo", "--shots", "0", "--limit", "2", "--output", str(tmp_path / "out")]
     assert evaluate.main([*FLAGS, *flags]) == 0
-    assert any('"renoising"' in path.read_text() for path in tmp_path.rglob("*.json"))
+    written = "".join(path.read_text() for path in tmp_path.rglob("*.json"))
+    assert '"renoising"' in written and '"canvas_tokens": 64' in written
 
 
 def test_the_published_settings_are_the_defaults(tmp_path):
@@ -139,9 +156,12 @@ def test_the_published_settings_are_the_defaults(tmp_path):
     assert Checkpoint(str(folder)).defaults == {
         **{"sampler": "renoising", "gen_length": 32, "block_length": 8, "denoising_steps": 48},
         **{"first_temperature": 0.8, "last_temperature": 0.3, "entropy_bound": 0.2},
-        **{"stable_steps": 1, "mean_entropy": 0.005},
+        **{"stable_steps": 1, "mean_entropy": 0.005, "temperature": 1},
     }
-    edit_json(folder / "generation_config.json", max_denoising_steps=0)
+    edit_json(folder / "generation_config.json", sampler_config={"_cls_name": "AnotherConfig"})
+    with pytest.raises(InputError, match=r"_cls_name .*AnotherConfig"):
+        Checkpoint(str(folder))
+    edit_json(folder / "generation_config.json", sampler_config={}, max_denoising_steps=0)
     with pytest.raises(InputError, match=r"generation_config\.json.*denoising_steps"):
         Checkpoint(str(folder))
 

@@ -91,6 +91,21 @@ def test_the_recorded_answers(mesh, slots):
     assert steps == pytest.approx(sum(row["mean_steps"] for row in ANSWERS), rel=0.1)
 
 
+def test_the_noise_is_fresh_in_each_step_and_spans_the_vocabulary():
+    conventions = tiny("gemma-tiny")[1]
+    recipe = build_recipe(resolved(conventions))
+    state = sf.init(recipe, sf.lay_out([[1]], 32, conventions.mask_id))
+
+    def noise_at(step):
+        at_step = state.replace(steps=step[None])
+        plan = recipe.vmap(plan_pass)(at_step, *recipe.vmap(choose_targets)(at_step))
+        return plan.canvas.response[0, :CANVAS]
+
+    noise = np.asarray(jax.jit(jax.vmap(noise_at))(jnp.arange(400)))
+    assert len(np.unique(noise, axis=0)) == len(noise)
+    assert np.unique(noise).tolist() == [*range(200)]
+
+
 def hot(prompts, ids, **options):
     """So hot that the noise shows in the answer."""
     options = {"first_temperature": 30.0, "last_temperature": 30.0, **options}

@@ -17,6 +17,7 @@ from jax_slowfast.errors import InputError
 from jax_slowfast.evaluation.requests import settings_for
 from jax_slowfast.evaluation.tasks import built_in
 from jax_slowfast.harness import SlowFastLM
+from jax_slowfast.models.interface import Conventions
 
 SHORT = {"sampler": "fixed", "gen_length": 16}
 
@@ -73,7 +74,16 @@ def test_each_request_has_its_own_stop_strings_and_length():
     ids=str,
 )
 def test_a_tasks_options_mean_what_they_do_in_the_harness(options, expected):
-    assert settings_for(*asking(options), Settings()) == Settings(**expected)
+    assert settings_for(*asking(options), Settings(), Conventions(mask_id=0)) == Settings(
+        **expected
+    )
+
+
+@pytest.mark.parametrize(("own", "limit", "length"), [(32, 100, None), (1024, 512, 512)])
+def test_a_task_shortens_a_models_own_length_and_never_lengthens_it(own, limit, length):
+    conventions = Conventions(mask_id=0, defaults={"gen_length": own})
+    found = settings_for(*asking({"max_gen_toks": limit}), Settings(), conventions)
+    assert found == Settings(gen_length=length)
 
 
 def test_a_greedy_task_keeps_the_config_s_temperature_and_repeats_differ():

@@ -3,12 +3,16 @@ import os
 import signal
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from scripts.benchmarks.race import break_even
+from scripts.benchmarks.random_weights import RandomCheckpoint
+from scripts.benchmarks.shapes import SHAPES
 from scripts.check_device import Stage, main
+from scripts.device_check import denoising
 
 SCRIPTS = Path(__file__).parents[2] / "scripts"
 
@@ -29,9 +33,19 @@ def test_the_device_check_runs_on_a_cpu_beside_pytorch(tmp_path, monkeypatch):
         "| a 32-token pass over its floor | ",
         "| batch 8 over PyTorch | ",
         "| default | streamed | ",
+        "gemma-tiny: answers that differ, of 20 | 0 |",
         "Every stage passed",
     ):
         assert line in report.read_text()
+
+
+@pytest.mark.slow
+def test_the_denoising_stage_has_the_published_sizes_and_can_time_a_step(tmp_path):
+    like = {"quantize": "int4", "like": str(denoising.TINY)}
+    full = RandomCheckpoint(tmp_path / "full", denoising.FULL_SIZE, **like)
+    assert replace(full.description.architecture, formats=()) == SHAPES["diffusion-gemma"]
+    row = denoising.time_step(RandomCheckpoint(tmp_path / "tiny", {}, **like), 24)
+    assert float(row["found"]) > 0
 
 
 def test_a_stage_that_aborts_hangs_or_disagrees_fails_alone(tmp_path):

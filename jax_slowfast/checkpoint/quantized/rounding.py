@@ -27,7 +27,7 @@ WIDEST_STEP = STEPS[-2]
 
 def quantize(weight: Float[np.ndarray, "*X O I"], format: Format) -> Parts:
     rows, size = weight.reshape(-1, weight.shape[-1]), max(1, CHUNK // weight.shape[-1])
-    rounding = partial(_int4, group=format.group) if format.bits == 4 else _int8
+    rounding = partial(_int4, group=format.group) if format.group else _int8
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         chunks = [*pool.map(rounding, np.split(rows, range(size, len(rows), size)))]
     return {

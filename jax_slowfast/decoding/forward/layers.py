@@ -295,7 +295,8 @@ class _LayerPass(PyTree):
         if window is not None and layout.in_block is not None:
             # A causal model's keys lie in order, and a whole block has its first token's window.
             anchors = positions - jnp.maximum(subset.read(whole, layout.in_block), 0)
-            window, floors = None, anchors - window
+            floors = anchors - window
+            window = None
         attended = attend(
             Queries(buffers.queries, subset.counts, limits, positions, floors),
             ranges,

@@ -223,7 +223,7 @@ class Runner:
         state, cached = report.state, report.cached
         assert cached is not None
         for slot in np.flatnonzero(started).tolist():
-            self._prefixes.follow(slot, state.response[slot], cached[slot])
+            self._prefixes.follow(slot, np.asarray(state.response[slot]), cached[slot])
         while self._chunked:
             slot = self._chunked.pop()
             self._prefill[slot] += state.passes[slot, 0], state.recomputed[slot, 0]

@@ -96,8 +96,10 @@ def _on_one_device(sizes: Architecture, shards: int) -> Architecture:
         return max(1, count // shards)
 
     layers = (replace(spec, kv_heads=share(sizes.of_layer(spec).kv_heads)) for spec in sizes.layers)
-    heads = {"heads": share(sizes.heads), "kv_heads": share(sizes.kv_heads)}
-    return replace(sizes, **heads, head_dim=sizes.head_size, layers=tuple(layers))
+    heads, kv_heads = share(sizes.heads), share(sizes.kv_heads)
+    return replace(
+        sizes, heads=heads, kv_heads=kv_heads, head_dim=sizes.head_size, layers=tuple(layers)
+    )
 
 
 def _verdict_on(kernel: str, sizes: Architecture, device: Any) -> Verdict:

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from jax_slowfast.checkpoint.reader import Checkpoint
-from jax_slowfast.config.settings import Settings, shortened
-from jax_slowfast.decoding.resolve import Resolved, resolve
+from jax_slowfast.config.settings import Settings
+from jax_slowfast.decoding.resolve import Resolved
 from jax_slowfast.engine.constraints.constraint import Constraint
 from jax_slowfast.engine.request import Continuation, Request
 from jax_slowfast.engine.sequence import Sequence
@@ -110,7 +110,7 @@ class Encoder:
         template = None
         if request.template:
             template = Template.encode(request.template, tokenizer, settings.gen_length)
-            settings = resolve(shortened(settings.said, len(template.tokens)), settings.conventions)
+            settings = settings.shortened(len(template.tokens))
             self._check([token for token in template.tokens if token != tokenizer.mask_id])
         self._check(prompt + suffix, settings.gen_length)
         if request.sample and not (settings.temperature or settings.measure == "random"):

@@ -107,7 +107,9 @@ def _layers(text: ConfigFile) -> tuple[LayerSpec, ...]:
 
 
 def published_settings(config: ConfigFile) -> dict[str, Any]:
-    entries = {**config.entries, **config.section("sampler_config").entries}
+    sampler = config.section("sampler_config")
+    sampler.require("_cls_name", "EntropyBoundSamplerConfig", default="EntropyBoundSamplerConfig")
+    entries = {**config.entries, **sampler.entries}
     return {
         ours: entries[key] for key, ours in DECODING_KEYS.items() if entries.get(key) is not None
     }
@@ -155,6 +157,6 @@ GEMMA = Family(
     turn_ends=("<turn|>",),
     has_mask=False,
     causality=Causality.CANVASES,
-    defaults={"sampler": "renoising"},
+    defaults={"sampler": "renoising", "temperature": 1.0},  # It multiplies the schedule.
     published_settings=published_settings,
 )

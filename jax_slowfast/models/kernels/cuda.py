@@ -136,7 +136,7 @@ def _kernel(
     vectors = places[:, None], jnp.arange(queries.shape[1])[None, :]
     query = triton.load(queries.at[vectors], mask=real[:, None], other=0)
     position = triton.load(positions.at[tokens], mask=real, other=0)
-    skipped = 0
+    skipped: Array | int = 0
     if floors is not None:
         floor = triton.load(floors.at[tokens], mask=real, other=2**30) - first
         skipped = jnp.minimum(jnp.maximum(floor.min(), 0), length)

@@ -7,6 +7,7 @@ and read it back.
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -101,7 +102,9 @@ def tile_product(
         return total + jnp.dot(x, weights.T, preferred_element_type=jnp.float32)
 
     total = jax.lax.fori_loop(0, steps, add, jnp.zeros((grid.tokens, grid.outputs), jnp.float32))
-    return total if matrix.scale is None else matrix.replace(scale=matrix.scale[rows]).scaled(total)
+    return (
+        total if matrix.scale is None else replace(matrix, scale=matrix.scale[rows]).scaled(total)
+    )
 
 
 def _widened(

@@ -72,7 +72,8 @@ def _try_attention(hardware: Hardware, sizes: Architecture, window: int | None) 
             KeyRange(*kv, *map(jnp.asarray, (starts, length, first, key_positions)))
             for kv, length, first in zip(arrays, lengths, (0 * starts, lengths[0]), strict=True)
         ]
-        queries = Queries(vectors, *map(jnp.asarray, (counts, limits, positions)), floors)
+        queries = Queries(vectors, *map(jnp.asarray, (counts, limits, positions)))
+        queries = queries._replace(floors=floors)
         options: dict[str, Any] = {"head_size": sizes.head_size, "window": window, "tiles": (tile,)}
         return packed.attend(queries, ranges, hardware=hardware, **options)[: counts.sum()]
 

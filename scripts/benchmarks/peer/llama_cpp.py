@@ -50,7 +50,7 @@ def write_gguf(checkpoint: Checkpoint, model: Transformer, path: Path) -> None:
     writer.add_add_bos_token(False)
     writer.add_chat_template("{{ messages[0].content }}")  # It is given the rendered chat.
 
-    assert model.head is not None
+    assert model.head is not None and model.final_norm.weight is not None
     # A grown head rules tokens out by weights that overflow a quantised block's float16 scale.
     # Clipping them may change a token, but not a step's time.
     head = model.head.weight[...].clip(-(2**15), 2**15)

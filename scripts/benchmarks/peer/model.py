@@ -33,7 +33,7 @@ class Dense:
 
 class Block:
     def __init__(self, layer: Layer, sizes: Architecture) -> None:
-        assert layer.attention_norm is not None
+        assert layer.attention_norm and layer.mlp_norm and layer.value
         self.sizes = sizes
         self.attention_norm = shared(layer.attention_norm.weight)
         self.mlp_norm = shared(layer.mlp_norm.weight)
