@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
+from types import SimpleNamespace
 from typing import Any, TypeVar
 
 import jax
@@ -336,7 +337,9 @@ def abstract_model(
     architecture: Architecture, dtype: DTypeLike = jnp.float32, hardware: Hardware | None = None
 ) -> Transformer:
     """A model of shapes alone, which takes no memory."""
-    model = jax.eval_shape(lambda: Transformer(architecture, nnx.Rngs(0), hardware))
+    # Under a trace, each draw from an nnx.Rngs takes longer than the last: seconds in all.
+    one_key: Any = SimpleNamespace(params=lambda: jax.random.key(0))
+    model = jax.eval_shape(lambda: Transformer(architecture, one_key, hardware))
     return cast(model, dtype, lambda array, dtype: jax.ShapeDtypeStruct(array.shape, dtype))
 
 
