@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from support import finish, on_devices, resolved, sample, thinned, tiny
 
+from jax_slowfast.checkpoint.reader import Checkpoint
 from jax_slowfast.decoding.state import Status
 from jax_slowfast.engine.batch.prefixes import Prefixes
 from jax_slowfast.engine.batch.scheduler import Scheduler
@@ -91,3 +92,24 @@ def test_a_slot_is_not_copied_from_after_it_was_overwritten():
     prefixes.start({0: a, 1: b})
     slots, (sources, lengths) = prefixes.start({0: b, 1: a})
     assert ([*slots], sources[0], lengths.tolist()) == ([0, 1], 1, [8, 0])
+
+
+@pytest.mark.external
+@pytest.mark.parametrize("effort", ["none", "low"])
+def test_a_chat_stays_in_its_slot_whatever_its_template_drops(shared, effort):
+    folder = shared / "published"
+    # Dream has SDAR's vocabulary, but for the two tokens around a thought.
+    tokenizer = Checkpoint(str(folder / "Dream-v0-Instruct-7B")).tokenizer.backend
+    tokenizer.add_tokens(["<think>", "</think>"])
+    options = {"add_generation_prompt": True, "enable_thinking": effort != "none"}
+    options["chat_template"] = (folder / "SDAR-8B-Chat" / "chat_template.jinja").read_text()
+    prefixes = Prefixes(Causality.BLOCKS, 4, slots=4)
+
+    def slot_of(*texts):
+        chat = [{"role": ("user", "assistant")[n % 2], "content": t} for n, t in enumerate(texts)]
+        prompt = tokenizer.apply_chat_template(chat, return_dict=False, **options)
+        prefixes.start({(slot := prefixes.best_slot(prompt, range(4))): prompt})
+        return slot
+
+    chats = [["Say yes"], ["Say no"], *[["Say yes", "Yes", "Again"]] * 2, ["Say no", "No", "Why?"]]
+    assert [slot_of(*chat) for chat in chats] == [0, 1, 0, 0, 1]

@@ -22,6 +22,9 @@ from jax_slowfast.models.causality import Causality
 WORTH_A_WAIT = 16
 """A sequence waits a pass for another's prefill if that saves it this many tokens, and a quarter
 of those that it would compute."""
+EMPTY_THOUGHT = 4
+"""The most tokens with which a template opens a reply, and which it then drops from the history.
+Prompts whose last messages differ part sooner, since the end of a turn takes more."""
 
 
 class Shared(NamedTuple):
@@ -64,10 +67,11 @@ class Prefixes:
         return min(free, key=self._used.__getitem__)
 
     def continues(self, prompt: Sequence[int], slot: int) -> bool:
-        """Whether it goes on from the slot's whole prompt. Strangers share only a start."""
+        """Whether it repeats or goes on from the slot's prompt. Strangers share only a start."""
         earlier = self._prompts[slot]
-        may = 0 < len(earlier) < len(prompt) and prompt[len(earlier) - 1] == earlier[-1]
-        return may and np.array_equal(prompt[: len(earlier)], earlier)
+        stem = earlier[: max(len(earlier) - EMPTY_THOUGHT, EMPTY_THOUGHT)]
+        may = 0 < len(earlier) <= len(prompt) and prompt[len(stem) - 1] == stem[-1]
+        return may and np.array_equal(prompt[: len(stem)], stem)
 
     def held(self, prompt: Sequence[int]) -> int:
         """How many of its tokens need not be computed."""
