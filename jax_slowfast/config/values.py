@@ -144,8 +144,8 @@ class Schema(Pattern):
         if not isinstance(schema, Mapping):
             raise InputError(f'{name} must be an object, such as {{"type": "integer"}}')
         # In OpenAI's wrapping, which as a schema would allow anything.
-        if isinstance(schema.get("schema"), Mapping) and schema.keys() <= SCHEMA_WRAPPING:
-            schema = schema["schema"]
+        if "schema" in schema and ("name" in schema or schema.keys() <= SCHEMA_WRAPPING):
+            return self.check(name, schema["schema"])
         text = compact_json(name, dict(schema))
         json.loads(super().check(name, text), object_hook=(objects := list[Any]()).append)
         if len(objects) > MOST_OBJECTS:

@@ -54,6 +54,8 @@ def test_a_schema_is_followed_wherever_a_client_puts_it(server):
         {"response_format": {"type": "json_object", "json_schema": wrapped}},
         {"response_format": {"type": "json_schema", **wrapped}},
         {"json_schema": wrapped},
+        {"json_schema": wrapped | {"title": "Coins"}},
+        {"json_schema": wrapped | {"schema": json.dumps(schema)}},
     ]:
         assert json.loads(answered(server, **fields)) == [3, 4]
     for unread in [{"type": "text", "schema": schema}, {"type": "json_object", "value": schema}]:
