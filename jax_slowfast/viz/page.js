@@ -99,7 +99,7 @@ function drawMap(taken) {
       if (percent >= 0 || standing(place, n)) fill(colour, x(place), y(n), cell + 0.5, rowHeight);
     }
     for (const place of step.committed.filter((place) => place < shown)) {
-      const radius = Math.max(0.8, Math.min(cell, rowHeight) / 5);
+      const radius = Math.max(0.8, Math.min(2 * cell, rowHeight) / 5);
       pen.beginPath();
       pen.arc(x(place) + cell / 2, y(n + 0.5), radius, 0, 2 * Math.PI);
       Object.assign(pen, { fillStyle: "#fff", strokeStyle: INK, lineWidth: 0.7 }).fill();

@@ -136,7 +136,7 @@ def test_errors_are_in_a_users_words_and_in_view_on_a_phone(server):
 
 def test_code_is_shown_as_code_and_all_else_as_text(server):
     with opened(server.url, KEY, permissions=["clipboard-read", "clipboard-write"]) as page:
-        text = f"Use `a<b>` **so**:\n````python\n{CODE}\n````\n{MARKUP}\n```\nnever closed"
+        text = f"Use `a<b>` **so**:\n````python\n{CODE}\n````\n{MARKUP}\n  ```\n  never closed"
         reply_with(page, text, reasoning_content="<b>Hm.</b>")
         send(page, "Code?")
         assert answer(page).startswith("Thinking<b>Hm.</b>Use a<b> **so**:python")

@@ -23,6 +23,12 @@ DEMO = ["--config", "paper", "--gen-length", "64", "--mesh", "data=1"]
 MARKUP = "</script><img src=x onerror=\"document.title='run'\"><!-- $run \x1b[2J 你好 🙂"
 
 
+WHITE_PIXELS = """() => {
+    const { buffer } = map.getContext("2d").getImageData(0, 0, map.width, map.height).data;
+    return new Uint32Array(buffer).filter((pixel) => pixel === 0xffffffff).length;
+}"""
+
+
 def frame(step, token_ids, predictions, fast=False):
     committed = [place for place in predictions if token_ids[place] is not None]
     unused = {"span": (0, 0), "horizon": None, "view": 0, "rows_computed": 0, "seconds": 0}
@@ -209,6 +215,9 @@ def test_the_page_on_a_phone(tmp_path):
         assert page.input_value("#slider") == "1"
         assert re.fullmatch(r"position 0: .*confidence \d+%", page.text_content("#detail"))
         assert page.evaluate("document.documentElement.scrollWidth") <= 360
+        page.fill("#slider", str(row["steps"]))
+        assert page.evaluate(WHITE_PIXELS) >= row["tokens"]  # The dots of what was committed.
+        page.fill("#slider", "1")
 
         page.clock.install(time=0)
         page.clock.pause_at(10**6)
