@@ -23,6 +23,7 @@ from jax_slowfast.serving.transport import Reply, read_body, while_connected
 CLIENT_LEFT = 499
 
 Api = Literal["completions", "chat", "responses"]
+Writer = CompletionWriter | responses.ResponseWriter
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ class _Exchange:
 
     async def answer(self, body: bytes) -> None:
         service, model = self._service, self._service.model
-        query = await service.encoding(self._query, body)
+        query, writer = await service.encoding(self._read, body)
         preset = self._record.notes["preset"] = model.preset_for(query)
         if query.choices > service.max_queue:  # After a 429, the client would try again in vain.
             raise ApiError(f"{query.choices} answers are over --max-queue {service.max_queue}", "n")
@@ -67,13 +68,16 @@ class _Exchange:
             running = [] if query.length == 0 else sequences
             with service.dispatcher.mailbox(preset, running) as mailbox:
                 await preparing(service.dispatcher.submit, preset, running)
-                await self._send(query, choices, self._deltas(query, choices, mailbox))
+                await self._send(query, writer, choices, self._deltas(query, choices, mailbox))
 
-    def _query(self, body: bytes) -> Query:
-        fields = read_fields(body)
-        if self._api == "responses":
-            fields = responses.as_chat(fields)
-        return read_query(fields, chat=self._api != "completions")
+    def _read(self, body: bytes) -> tuple[Query, Writer]:
+        fields, are_responses = read_fields(body), self._api == "responses"
+        translated = responses.as_chat(fields) if are_responses else fields
+        query = read_query(translated, chat=self._api != "completions")
+        head = query, query.model or self._service.model.name, self._record.id
+        if are_responses:
+            return query, responses.ResponseWriter(*head, fields)
+        return query, CompletionWriter(*head)
 
     async def _choices(self, query: Query, sequences: list[Sequence]) -> list[Choice]:
         service, model = self._service, self._service.model
@@ -113,11 +117,9 @@ class _Exchange:
                 yield delta
 
     async def _send(
-        self, query: Query, choices: list[Choice], deltas: AsyncIterator[Delta]
+        self, query: Query, writer: Writer, choices: list[Choice], deltas: AsyncIterator[Delta]
     ) -> None:
-        reply, name = self._reply, query.model or self._service.model.name
-        kind = responses.ResponseWriter if self._api == "responses" else CompletionWriter
-        writer = kind(query, name, self._record.id)
+        reply = self._reply
         if not query.stream:
             ended = sorted([delta async for delta in deltas], key=lambda delta: delta.choice)
             await reply.whole(writer.whole(ended, self._counted(choices)))

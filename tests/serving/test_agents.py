@@ -1,6 +1,8 @@
 """Whole tool loops and streamed thoughts through real clients, on models that follow a script."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import openai
@@ -8,8 +10,8 @@ import pydantic
 import pytest
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from openai.types.responses import Response, ResponseStreamEvent
-from scripted import BY_BYTE, CLOCK, OSLO, SETTINGS, TIME, WEATHER
-from served import CHAT, RESPONSES, serving, user
+from scripted import BY_BYTE, CLOCK, OSLO, SETTINGS, TIME, WEATHER, Q
+from served import CHAT, RESPONSES, serving, until, user
 
 pytestmark = pytest.mark.external
 
@@ -76,23 +78,55 @@ def test_a_tool_loop_with_the_sdk(request, name, ask):
     assert thoughts == (["Look it up.", "Now I know."] if name == "gemma" else [None, None])
 
 
-@pytest.mark.parametrize("options", [{}, {"streaming": True}, {"use_responses_api": True}])
-def test_a_tool_loop_with_langchain(dream, monkeypatch, options):
+def test_the_sdk_hears_that_each_call_is_done_though_all_came_at_once(dream):
+    fields = {"model": "plain", "messages": user("both"), "tools": [WEATHER, CLOCK]}
+    with dream.client.chat.completions.stream(**fields) as stream:
+        done = [each.name for each in stream if each.type == "tool_calls.function.arguments.done"]
+    assert done == ["weather", "get-time"]
+
+
+@pytest.fixture
+def langchain(dream, monkeypatch):
     monkeypatch.setenv("LANGSMITH_TRACING", "false")
     monkeypatch.setenv("LANGCHAIN_TRACING_V2", "false")
-    from langchain_core.tools import tool
     from langchain_openai import ChatOpenAI
+
+    return partial(ChatOpenAI, model="plain", base_url=f"{dream.url}/v1", api_key="-")
+
+
+@pytest.mark.parametrize("options", [{}, {"streaming": True}, {"use_responses_api": True}])
+def test_a_tool_loop_with_langchain(langchain, options):
+    from langchain_core.tools import tool
 
     @tool
     def weather(city: str, days: int) -> str:
         """A forecast."""
         return "sunny" if (city, days) == ("Oslo", 2) else "unknown"
 
-    chat = ChatOpenAI(model="plain", base_url=f"{dream.url}/v1", api_key="-", **options)
-    bound, messages = chat.bind_tools([weather]), [("user", "forecast")]
+    bound, messages = langchain(**options).bind_tools([weather]), [("user", "forecast")]
     reply = bound.invoke(messages)
     messages += [reply, *map(weather.invoke, reply.tool_calls)]
     assert bound.invoke(messages).text == ANSWER
+
+
+def test_langchain_parses_a_streamed_response(langchain):
+    class Nothing(pydantic.BaseModel):
+        pass
+
+    chat = langchain(use_responses_api=True, streaming=True)
+    assert chat.with_structured_output(Nothing).invoke("number") == Nothing()
+
+
+def test_free_calls_do_not_wait_while_anothers_automaton_is_built(dream):
+    marker = dream.gate.with_suffix(".regex")
+    with ThreadPoolExecutor(1) as client:
+        held = client.submit(dream.call, CHAT, {"messages": user("hello"), "regex": "held"})
+        until(marker.exists)
+        try:
+            assert calls_of(whole(dream, user("forecast"), tools=[WEATHER])) == [OSLO]
+        finally:
+            marker.unlink()
+        assert held.result()[0] == 200
 
 
 @pytest.mark.parametrize("ask", [whole, by_byte])
@@ -137,6 +171,12 @@ def test_each_byte_of_an_emoji_is_a_token_of_its_own(request, name):
         )
         assert [token.bytes for token in choice.logprobs.content] == [[n] for n in text.encode()]
         assert choice.logprobs.content[6].token == r"bytes:\xf0"
+
+
+def test_the_tokens_of_a_call_that_is_cut_short_add_up_to_its_text(gemma):
+    choice = whole(gemma, user("month"), tools=[WEATHER], logprobs=True, max_tokens=21)
+    assert choice.message.content == f"<|tool_call>call:weather{{city:{Q}O"
+    assert "".join(token.token for token in choice.logprobs.content) == choice.message.content
 
 
 def respond(server, **fields):
@@ -195,6 +235,7 @@ def test_responses_follow_a_format_and_name_their_own_fields(dream):
     for field, fields in [
         ("previous_response_id", {"previous_response_id": "resp_1"}),
         ("input", {"input": [{"type": "item_reference", "id": "msg_1"}]}),
+        ("input", {"input": [{"type": "reasoning", "summary": 5}]}),
         ("input", {"input": "long " * 500}),
         ("max_output_tokens", {"max_output_tokens": 0}),
         ("max_tokens", {"max_tokens": 5}),

@@ -83,7 +83,8 @@ class Choice:
             raise ApiError(result.error, status=status, code=result.error_code)
         self.result, tokens = result, None
         if self._query.logprobs:
-            own = answer_tokens(self._detokenizer.tokenizer, result, self.sequence.thoughts)
+            thoughts, tools = self.sequence.thoughts, self.sequence.tools
+            own = answer_tokens(self._detokenizer.tokenizer, result, thoughts, tools)
             tokens = [*self._prompt_tokens, *own]
         whole = Message(result.text, result.reasoning_content or "", result.tool_calls or [])
         return self._delta(*self._unsent(whole), result=result, tokens=tokens)

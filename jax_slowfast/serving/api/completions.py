@@ -24,7 +24,11 @@ class CompletionWriter:
         return self._head | {"choices": [*map(self._entry, deltas)], "usage": _usage(usage)}
 
     def events(self, delta: Delta) -> list[Json]:
-        return [self._head | {"choices": [self._entry(delta)]}]
+        parts = [delta]
+        if delta.calls and delta.result:  # OpenAI's client closes a call only in a later chunk.
+            end = Delta(delta.choice, False, "", result=delta.result, tokens=delta.tokens)
+            parts = [delta._replace(result=None, tokens=None), end]
+        return [self._head | {"choices": [self._entry(part)]} for part in parts]
 
     def last_events(self, usage: Usage) -> list[Json]:
         return [self.whole([], usage)] if self._query.include_usage else []

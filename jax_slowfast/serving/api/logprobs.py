@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from jax_slowfast.checkpoint.tokenizer import Tokenizer
 from jax_slowfast.engine.request import Result
 from jax_slowfast.engine.text.thoughts import Thoughts
+from jax_slowfast.engine.text.tools import Tools
 
 LEAST = -9999.0
 """As in OpenAI's API, since JSON has no infinity."""
@@ -43,12 +44,14 @@ def tokens_of(
         yield Token(own, len(piece), None if logprob is None else max(logprob, LEAST), top)
 
 
-def answer_tokens(tokenizer: Tokenizer, result: Result, thoughts: Thoughts | None) -> list[Token]:
+def answer_tokens(
+    tokenizer: Tokenizer, result: Result, thoughts: Thoughts | None, tools: Tools | None
+) -> list[Token]:
     """Those of the text, to which their bytes add up: no thought, stop string or end token."""
     ids = result.token_ids[: result.tokens]
     logprobs = [math.log(p) if p > 0 else LEAST for p in result.confidence[: len(ids)]]
     inside = thoughts.inside(ids) if thoughts else [False] * len(ids)
-    hidden = {*tokenizer.specials, *tokenizer.end_ids}
+    hidden = {*tokenizer.specials, *tokenizer.end_ids} - {*(tools.markers if tools else ())}
     candidates = (result.top_logprobs or [[]] * len(ids))[: len(ids)]
     every = zip(tokens_of(tokenizer, ids, logprobs, candidates), ids, inside, strict=True)
     tokens = [token for token, n, is_thought in every if not (is_thought or n in hidden)]

@@ -116,7 +116,10 @@ class Query(Fields, extra="allow"):
     @property
     def is_constrained(self) -> bool:
         """Whether it may need an automaton, which can take long to build."""
-        return bool(self.constraint_field or self.tools)
+        tools = self.requests[0].tools or ()
+        is_forced = self.tool_choice not in (None, "none", "auto")
+        is_strict = any(tool["function"].get("strict") for tool in tools)
+        return bool(self.constraint_field) or is_forced or is_strict
 
     @property
     def changes(self) -> dict[str, Any]:

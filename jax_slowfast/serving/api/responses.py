@@ -20,6 +20,8 @@ FIELDS = {
 """A chat's fields, with their names here."""
 NEEDS_STORAGE = ("previous_response_id", "conversation", "prompt", "background")
 ONLY_OF_CHATS = (*FIELDS, "n", "diffusing")
+ECHOED = ("instructions", "max_output_tokens", "metadata", "temperature", "text", "top_p")
+"""The reply repeats these. LangChain reads an answer as JSON only if `text` says that it is."""
 WITH_LOGPROBS = "message.output_text.logprobs"
 PREFIXES = {"message": "msg", "reasoning": "rs", "function_call": "fc"}
 
@@ -55,7 +57,7 @@ def as_chat(fields: Mapping[str, Any]) -> Json:
 class ResponseWriter:
     """Keeps the output's items, of which only the last can still grow."""
 
-    def __init__(self, query: Query, model: str, request_id: str) -> None:
+    def __init__(self, query: Query, model: str, request_id: str, fields: Json) -> None:
         self._id, self._numbers, self._is_cut = request_id, count(), False
         self._items: list[Json] = []
         self._queued: list[Json] = []
@@ -69,6 +71,7 @@ class ResponseWriter:
             "tool_choice": _flat(request.tool_choice or "auto"),
             "parallel_tool_calls": request.parallel_tool_calls is not False,
             "store": False,
+            **{name: fields.get(name) for name in ECHOED},
             **dict.fromkeys(["error", "incomplete_details", "usage"]),
         }
 
@@ -176,8 +179,7 @@ def _messages(items: Any) -> list[Json]:
     for item in items:
         match item:
             case {"type": "reasoning"}:
-                parts = item.get("content") or item.get("summary") or []
-                if thought := "".join(str(_object("a thought", p).get("text", "")) for p in parts):
+                if thought := _thought(item.get("content") or item.get("summary") or []):
                     reply()["reasoning_content"] = thought
             case {"type": "function_call"}:
                 function = {"name": item.get("name"), "arguments": item.get("arguments")}
@@ -194,6 +196,12 @@ def _messages(items: Any) -> list[Json]:
                 kinds = "a message, function_call, function_call_output or reasoning"
                 raise InputError(f"each item of input must be {kinds}")
     return messages
+
+
+def _thought(parts: Any) -> str:
+    if not isinstance(parts, list):
+        raise InputError("the content and summary of reasoning must be lists of parts")
+    return "".join(str(_object("a part of reasoning", part).get("text", "")) for part in parts)
 
 
 def _object(name: str, value: Any) -> Json:
