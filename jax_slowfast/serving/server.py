@@ -10,15 +10,13 @@ import sys
 import threading
 from collections.abc import Callable, Sequence
 
-import uvicorn
-
 from jax_slowfast.errors import InputError
 from jax_slowfast.io.terminal import notice
 from jax_slowfast.serving.app import build_app
 from jax_slowfast.serving.dispatcher import Dispatcher
 from jax_slowfast.serving.model import ServedModel
 from jax_slowfast.serving.service import Service
-from jax_slowfast.serving.transport import Connection
+from jax_slowfast.serving.transport import HttpServer
 
 SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
@@ -44,13 +42,7 @@ def serve(
         if "*" in origins and not api_key:
             notice("warning: any web site that you visit can use the model: set --api-key")
         service, loop = Service(max_queue), asyncio.new_event_loop()
-        app = build_app(service, api_key, on_loopback, origins)
-        # Its own access log is off, since a mistaken client may put its prompt or key in the URL.
-        # uvicorn's own log_config would close every handler that the process already has.
-        config = uvicorn.Config(
-            app, http=Connection, lifespan="off", ws="none", access_log=False, log_config=None
-        )
-        server = uvicorn.Server(config)
+        server = HttpServer(build_app(service, api_key, on_loopback, origins))
         thread = threading.Thread(
             target=loop.run_until_complete, args=[server.serve([listener])], daemon=True
         )
@@ -90,7 +82,7 @@ def _tune_the_interpreter() -> None:
     gc.set_threshold(700)
 
 
-def _stop_on_a_signal(server: uvicorn.Server) -> None:
+def _stop_on_a_signal(server: HttpServer) -> None:
     """The first lets the requests in flight finish, and a second ends the process at once."""
 
     def stop(*_: object) -> None:

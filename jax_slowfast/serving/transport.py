@@ -3,11 +3,13 @@
 import asyncio
 import json
 from collections.abc import Coroutine
+from functools import partial
 from typing import Any
 
+import uvicorn
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
-from starlette.types import Receive, Send
+from starlette.types import ASGIApp, Receive, Send
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from jax_slowfast.serving.errors import ApiError
@@ -20,15 +22,30 @@ STALL_SECONDS, STOPPING_SECONDS = 30, 5
 ADVICE = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "5"}}
 
 
+class HttpServer(uvicorn.Server):
+    def __init__(self, app: ASGIApp) -> None:
+        # Its own access log is off, since a mistaken client may put its prompt or key in the URL.
+        # uvicorn's own log_config would close every handler that the process already has.
+        http: Any = partial(Connection, self)
+        options: Any = {"lifespan": "off", "ws": "none", "access_log": False, "log_config": None}
+        super().__init__(uvicorn.Config(app, http=http, **options))
+
+
 class Connection(H11Protocol):
     """Cuts off a client that keeps the server waiting, for which uvicorn would wait for ever."""
 
     _waited, _is_stopping = 0, False
     _progress: object = None
 
+    def __init__(self, owner: HttpServer, **options: Any) -> None:
+        super().__init__(**options)
+        self._owner = owner
+
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
         self._look_again()
+        if self._owner.should_exit:  # uvicorn tells only those that are there when it stops.
+            self.shutdown()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._timer.cancel()

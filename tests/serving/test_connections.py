@@ -5,7 +5,6 @@ import socket
 from contextlib import asynccontextmanager
 
 import pytest
-import uvicorn
 from served import PATIENCE
 from starlette.requests import ClientDisconnect, Request
 
@@ -13,6 +12,7 @@ from jax_slowfast.serving.transport import (
     STALL_SECONDS,
     STOPPING_SECONDS,
     Connection,
+    HttpServer,
     Reply,
     read_body,
     while_connected,
@@ -78,8 +78,8 @@ async def scene():
     with socket.create_server(("127.0.0.1", 0)) as listener, socket.socket() as client:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2**14)
         client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 2**14)
-        options = {"lifespan": "off", "log_config": None, "timeout_keep_alive": PATIENCE}
-        server = uvicorn.Server(uvicorn.Config(it := Scene(), http=Connection, **options))
+        server = HttpServer(it := Scene())
+        server.config.timeout_keep_alive = PATIENCE
         serving = asyncio.create_task(server.serve([listener]))
         client.connect(listener.getsockname())
         client.setblocking(False)
@@ -161,5 +161,22 @@ def test_a_trickle_does_not_hold_up_a_shutdown(stopped_clock, request_):
                 assert it.lasts(1)
                 await (it.read_some() if it.unsent else it.send(b" "))
             assert not it.lasts(1)
+
+    asyncio.run(run())
+
+
+def test_a_connection_that_is_accepted_as_the_server_stops_is_closed_too(stopped_clock):
+    async def run():
+        async with scene() as it:
+            await it.send(post("/slow"))
+            await until(lambda: it.paths)
+            it.server.should_exit = True
+            await until(lambda: not it.connection.cycle.keep_alive)
+            config, state = it.server.config, it.server.server_state
+            late = config.http_protocol_class(config=config, server_state=state, app_state={})
+            accepted, client = socket.socketpair()
+            with client, it.client:
+                await asyncio.get_running_loop().connect_accepted_socket(lambda: late, accepted)
+                assert late.transport.is_closing()
 
     asyncio.run(run())
