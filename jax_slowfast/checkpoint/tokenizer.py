@@ -143,7 +143,7 @@ class Tokenizer:
             return found
         pieces = ", ".join(repr(self.decode([n], keep=[n])) for n in forms[0][:8])
         raise InputError(
-            f"cannot ban {text[:80]!r}, which is not one token: it is read as {pieces}"
+            f"cannot ban {text[:80]!r}, which is not one token: it is read as {pieces}", "ban"
         )
 
     def with_bos(self, text: str) -> str:

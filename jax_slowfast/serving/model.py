@@ -109,14 +109,15 @@ class ServedModel:
         if query.echo and query.logprobs and not self.scorer:
             raise ApiError(NO_PROMPT_LOGPROBS, "logprobs", code="unsupported_parameter")
         settings = self._settings(query, preset)
-        requests = [self._tokenised(request, settings, query.chat) for request in query.requests]
+        requests = [self._tokenised(request, settings, query) for request in query.requests]
         with blaming(query.constraint_field):
             Constraint.of(settings, self.generator.checkpoint.tokenizer)
         encode = partial(self.engines[preset].encode, raw=not query.chat, streams=query.stream)
         sequences: list[Sequence] = []
         for index, (request, room) in enumerate(requests):
-            fitted = settings.shortened(room)
-            sequences += (encode(replace(request, sample=n), index, fitted) for n in range(query.n))
+            fitted, samples = settings.shortened(room), range(query.n)
+            with blaming("tools" if request.tools else query.prompt_field):
+                sequences += (encode(replace(request, sample=n), index, fitted) for n in samples)
         return sequences
 
     def _preset_in(self, name: str | None) -> str | None:
@@ -164,7 +165,12 @@ class ServedModel:
             changes["min_length"] = min(least, base.gen_length)
         if changes.get("temperature", base.temperature):
             changes.setdefault("seed", secrets.randbits(64))
-        settings = base.override(changes)
+        try:
+            settings = base.override(changes)
+        except InputError as error:  # Of settings that clash, the message names each.
+            named = (name for name in query.model_extra or () if name in str(error))
+            error.field = error.field or next(named, query.constraint_field)
+            raise
         if engine.accepts(settings):
             return settings
         names = [k for k, v in changes.items() if _needs_compiling(engine, base, {k: v})]
@@ -176,9 +182,9 @@ class ServedModel:
             names[0],
         )
 
-    def _tokenised(self, request: Request, settings: Resolved, chat: bool) -> tuple[Request, int]:
+    def _tokenised(self, request: Request, settings: Resolved, query: Query) -> tuple[Request, int]:
         """The request with its prompt as tokens, and the room that it leaves for an answer."""
-        field, generator = "messages" if chat else "prompt", self.generator
+        field, generator = query.prompt_field, self.generator
         limit, context = self.prompt_limit, generator.context_length
         cause = "the model's context" if limit == context - 1 else "--max-prompt-tokens"
 
@@ -191,7 +197,7 @@ class ServedModel:
         texts += [turn["role"] + turn["content"] for turn in request.messages or ()]
         check(sum(map(len, texts)), limit * CHARACTERS_A_TOKEN, "characters")
         with blaming(field):
-            ids = generator.encoder.prompt(request, settings, raw=not chat)
+            ids = generator.encoder.prompt(request, settings, raw=not query.chat)
         tokenizer = generator.checkpoint.tokenizer
         after = len(tokenizer.encode_suffix(request.suffix))
         check(len(ids) + after, limit, "tokens")

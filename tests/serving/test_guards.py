@@ -50,8 +50,10 @@ REFUSED = [
     ("echo", "not supported", {"echo": True}),
     ("diffusing", "needs stream", {"diffusing": True}),
     ("response_format", "must have the type", {"response_format": {"type": "xml"}}),
-    (None, "outside the model's vocabulary", {"logit_bias": {"640": 1}}),
-    (None, "over 512 tokens", {"logit_bias": dict.fromkeys(range(513), 1)}),
+    ("logit_bias", "outside the model's vocabulary", {"logit_bias": {"640": 1}}),
+    ("logit_bias", "over 512 tokens", {"logit_bias": dict.fromkeys(range(513), 1)}),
+    ("min_length", "above gen_length", {"temperature": 1, "min_length": 49}),
+    ("ban", "not one token", {"ban": ["two words"]}),
     ("messages", "is missing", {"messages": []}),
     ("messages", "list of objects", {"messages": "text"}),
     ("messages", "role must be", {"messages": [{"role": "function", "content": "4"}]}),
@@ -63,7 +65,7 @@ REFUSED = [
 ]
 REFUSED_COMPLETIONS = [
     ("prompt", "must be text", {"prompt": 7}),
-    (None, "outside the model's vocabulary", {"prompt": [640]}),
+    ("prompt", "outside the model's vocabulary", {"prompt": [640]}),
     ("prompt", "too long", {"prompt": "a", "suffix": " secret" * 64}),
     ("suffix", "must be text", {"prompt": "a", "suffix": 1}),
     ("messages", "not supported", {"prompt": "a", "messages": user()}),

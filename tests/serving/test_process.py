@@ -94,6 +94,7 @@ def test_a_servers_life(tmp_path):
         for message, fields in [("byte-level", {"regex": "a"}), ("suffix", {"suffix": "a"})]:
             status, reply = server.call(COMPLETIONS, ASKED | fields)
             assert status == 400 and message in reply["error"]["message"]
+            assert [reply["error"]["param"]] == [*fields]
         answer = server.call(COMPLETIONS, ASKED)[1]["choices"][0]["text"]
         assert server.notes() == log
         check_a_failed_step(server, answer)

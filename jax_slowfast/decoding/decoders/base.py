@@ -58,7 +58,8 @@ class Decoder(PyTree):
     def check_context(self, *, has_prompt: bool, has_suffix: bool) -> None:
         if self.causality and has_suffix:
             raise InputError(
-                "a suffix is refused: a causal model cannot see text that follows its answer"
+                "a suffix is refused: a causal model cannot see text that follows its answer",
+                "suffix",
             )
         if (self.shifted or self.causality is Causality.TOKENS) and not has_prompt:
             raise InputError("the prompt is empty, and this model predicts from the token before")

@@ -58,7 +58,8 @@ def token_bias(settings: Resolved) -> TokenBias | None:
     biases, size = dict(settings.logit_bias or ()), conventions.vocab_size
     if size and (token := max(biases, default=0)) >= size:
         raise InputError(
-            f"logit_bias names token {token}, outside the model's vocabulary of {size}"
+            f"logit_bias names token {token}, outside the model's vocabulary of {size}",
+            "logit_bias",
         )
     for text in settings.ban or ():
         if conventions.tokens_for is None:
@@ -75,7 +76,8 @@ def with_room_to_steer(recipe: Recipe) -> Recipe:
     """The same recipe, in a form whose program no steering and no `top_logprobs` changes."""
     tokens, values = recipe.bias or (np.zeros(0, np.int32), np.zeros(0, np.float32))
     if len(tokens) > MOST_BIASES:
-        raise InputError(f"logit_bias and ban together name over {MOST_BIASES} tokens, the limit")
+        message = f"logit_bias and ban together name over {MOST_BIASES} tokens, the limit"
+        raise InputError(message, "logit_bias")
     padding = 0, MOST_BIASES - len(tokens)
     # Updates outside the vocabulary are dropped, where those of one token would run in series.
     tokens = np.pad(tokens, padding, constant_values=np.iinfo(np.int32).max)

@@ -46,7 +46,7 @@ ROLES = {role: role for role in ("system", "user", "assistant", "tool")} | {"dev
 OF_COMPLETIONS, OF_CHATS = ("prompt", "suffix", "echo"), ("messages", "top_logprobs", *TOOL_FIELDS)
 """Fields that only one endpoint knows."""
 
-OWN_FIELDS = (*TOOL_FIELDS, "reasoning_effort", "chat_template_kwargs")
+OWN_FIELDS = (*TOOL_FIELDS, "suffix", "reasoning_effort", "chat_template_kwargs")
 
 Stop = Annotated[str, Field(max_length=LONGEST_STOP)]
 Stops = Annotated[
@@ -100,6 +100,10 @@ class Query(Fields, extra="allow"):
         return self.messages is not None
 
     @property
+    def prompt_field(self) -> str:
+        return "messages" if self.chat else "prompt"
+
+    @property
     def include_usage(self) -> bool:
         return bool(self.stream_options and self.stream_options.include_usage)
 
@@ -134,7 +138,7 @@ class Query(Fields, extra="allow"):
     @cached_property
     def requests(self) -> list[Request]:
         """One for each prompt."""
-        with blaming("messages" if self.chat else "prompt"):
+        with blaming(self.prompt_field):
             if self.chat:
                 tools = self._given(*TOOL_FIELDS)
                 return [Request(messages=_messages(self.messages), stop=self.stop, **tools)]
