@@ -45,9 +45,6 @@ class Thoughts:
             is_open &= token != self.closing
         return flags
 
-    def is_open_after(self, ids: Sequence[int]) -> bool:
-        return self.inside([*ids, self.closing])[-1]
-
     def answer(self, ids: Sequence[int]) -> list[int]:
         return [token for token, inside in zip(ids, self.inside(ids), strict=True) if not inside]
 
