@@ -38,15 +38,22 @@ def interpreted(monkeypatch):
     products.multiply.clear_cache()
 
 
-@pytest.mark.parametrize(("kind", "tokens"), [(kind, 5) for kind in KINDS] + [("zero points", 200)])
-def test_each_product_is_that_with_the_widened_matrix(kind, tokens, monkeypatch):
+@pytest.mark.parametrize(
+    ("kind", "tokens", "cores", "tile", "splits"),
+    [(kind, 5, 4, 32, 2) for kind in KINDS]
+    + [("zero points", 200, 16, 128, 8), ("zero points", 200, 4, 64, 1)],
+)
+def test_each_product_is_that_with_the_widened_matrix(
+    kind, tokens, cores, tile, splits, monkeypatch
+):
     monkeypatch.setattr(products, "WIDENED_ROWS", 48)
     matrix, x = example(kind, tokens)
-    assert cuda_narrow.Grid.of(matrix, tokens, cores=4).splits == 2
+    grid = cuda_narrow.Grid.of(matrix, tokens, cores)
+    assert (grid.tokens, grid.splits) == (tile, splits)
 
     @jax.jit
     def all_ways(matrix, x):
-        by_kernel = cuda_narrow.multiply(matrix, x, cores=4, interpret=True)
+        by_kernel = cuda_narrow.multiply(matrix, x, cores=cores, interpret=True)
         return x @ matrix.widened(jnp.float32).T, by_kernel, products.portable(matrix, x)
 
     expected, *others = all_ways(matrix, x)

@@ -36,9 +36,15 @@ class Grid(NamedTuple):
 
     @classmethod
     def of(cls, matrix: Matrix, tokens: int, cores: int) -> Grid:
+        """The largest tile that needs no split, whose partial sums would go to memory and back."""
+        first = next((size for size in TOKEN_TILES if size >= tokens), TOKEN_TILES[-1])
+        grids = [cls._of_tile(tile, matrix, tokens, cores) for tile in (first, min(first, 64))]
+        return next((grid for grid in grids if grid.splits == 1), grids[0])
+
+    @classmethod
+    def _of_tile(cls, tile: int, matrix: Matrix, tokens: int, cores: int) -> Grid:
         """With few tokens there are few tiles, and the split gives every multiprocessor one."""
         outputs, inputs = matrix.shape
-        tile = next((size for size in TOKEN_TILES if size >= tokens), TOKEN_TILES[-1])
         is_large = tile == TOKEN_TILES[-1]
         width = 2 * CHANNELS if is_large and outputs % (2 * CHANNELS) == 0 else CHANNELS
         depth = CHANNELS if is_large else inputs_at_a_time(matrix)
