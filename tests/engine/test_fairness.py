@@ -217,8 +217,8 @@ def test_owners_with_the_fewest_slots_go_first_and_equals_take_turns():
     assert (order, len(queue)) == ("ababad", 0)
 
 
-@pytest.mark.parametrize(("streams", "most_calls"), [(False, 2), (True, LENGTH)])
-def test_a_request_for_many_answers_makes_room_for_the_next(streams, most_calls):
+@pytest.mark.parametrize("streams", [False, True])
+def test_a_request_for_many_answers_makes_room_for_the_next(streams):
     many, late = [asking([9 + n], streams=streams) for n in range(12)], asking([5], streams=True)
     with server() as scheduler:
         for sequence in many:
@@ -227,11 +227,19 @@ def test_a_request_for_many_answers_makes_room_for_the_next(streams, most_calls)
         scheduler.add(late, "late")
         while scheduler.has_work:
             calls.append(scheduler.step(1))
-    assert late in [output.sequence for call in calls[2 : 2 + most_calls] for output in call]
+    assert late in [output.sequence for call in calls[2:4] for output in call]
     for sequence in many:
         states = [output.state for call in calls for output in call if output.sequence is sequence]
         assert len(states) == (LENGTH if streams else 1)
         assert_same(states[-1], alone(sequence.prompt))
+
+
+@pytest.mark.parametrize(("owner", "count"), [("few", 3), (None, 12)])
+def test_streams_fill_the_batch_if_they_all_fit_or_have_no_owner(owner, count):
+    with server() as scheduler:
+        for n in range(count):
+            scheduler.add(asking([9 + n], streams=True), owner)
+        assert len(scheduler.step(1)) == 3
 
 
 def test_an_owners_only_slot_is_never_taken():

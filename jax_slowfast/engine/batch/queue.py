@@ -26,6 +26,10 @@ class Queue:
         with self._lock:
             return sum(map(len, self._by_owner.values()))
 
+    def count(self, owner: Hashable) -> int:
+        with self._lock:
+            return len(self._by_owner.get(owner, ()))
+
     def add(self, ticket: Ticket, *, first: bool = False) -> None:
         """`first` puts it before its owner's others."""
         with self._lock:

@@ -190,6 +190,8 @@ class Scheduler:
         if not (ticket := self._waiting.peek(slots)):
             return None
         if with_room := [each for each in self.runners if each.free]:
+            if self._leaves_the_last_slot(ticket, slots[ticket.owner]):
+                return None
             homes = [each for each in with_room if each.awaits(ticket.sequence)] or with_room
             return (ticket, None) if runner in homes else None
         # An owner with no slot takes the latest of one that has several. That sequence starts anew
@@ -199,6 +201,12 @@ class Scheduler:
             displaced = max(reversed(spare), key=lambda each: slots[each.owner])
             return (ticket, displaced) if displaced.sequence in runner.sequences else None
         return None
+
+    def _leaves_the_last_slot(self, ticket: Ticket, held: int) -> bool:
+        """A stream's slot cannot be taken, so an owner with many more to come leaves one free."""
+        is_last = sum(len(runner.free) for runner in self.runners) == 1
+        has_others = ticket.owner is not None and held > 0 and self._waiting.count(ticket.owner) > 1
+        return is_last and ticket.sequence.streams and has_others
 
     def _run_ahead(self, runner: Runner, max_steps: int) -> None:
         """Queues a short call before the last one is read, unless it would delay an arrival.
