@@ -4,7 +4,18 @@ import json
 
 import jsonschema
 import pytest
-from scripted import CLOCK, OSLO, PARAMETERS, SETTINGS, TIME, WEATHER, Q, chat_model, hermes
+from scripted import (
+    CLOCK,
+    GEMMA_OSLO,
+    OSLO,
+    PARAMETERS,
+    SETTINGS,
+    TIME,
+    WEATHER,
+    Q,
+    chat_model,
+    hermes,
+)
 from support import generator
 
 import jax_slowfast as sf
@@ -77,6 +88,20 @@ def test_what_a_template_writes_is_read_back_and_only_valid_calls_pass(shared, n
             text, _, found = read(sequence, ids[:end], partial=True)
             assert not text and found == calls[: len(found)]
             assert read(sequence, ids[:end]).tool_calls == found
+
+
+@external
+def test_gemmas_turn_goes_on_after_a_message_with_both_text_and_a_call(shared):
+    model = chat_model("gemma")._generator
+    said = {"role": "assistant", "content": "Let me see.", "reasoning_content": "Hm."}
+    call, result = {"id": "a", "function": OSLO}, {"tool_call_id": "a", "content": "dry"}
+    messages = [{"role": "user", "content": "forecast"}, said | {"tool_calls": [call]}]
+    request = sf.Request(messages=[*messages, {"role": "tool", **result}], tools=TOOLS)
+    prompt = model.checkpoint.tokenizer.backend.decode(model.encoder.prompt(request))
+    assert prompt.partition("<|turn>model\n")[2] == (
+        f"<|channel>thought\nHm.\n<channel|>Let me see.{GEMMA_OSLO}"
+        f"<|tool_response>response:weather{{value:{Q}dry{Q}}}<tool_response|>"
+    )
 
 
 @external

@@ -93,7 +93,8 @@ class Encoder:
         tokenizer, name = self.checkpoint.tokenizer, self.checkpoint.name
         tools = Tools.of(request, tokenizer, name)
         if any(turn.get("tool_calls") for turn in messages):  # Its template would drop them unseen.
-            call_format(tokenizer, name, "messages")
+            in_order = call_format(tokenizer, name, "messages").in_order
+            messages = [part for turn in messages for part in in_order(turn)]
         return tokenizer.render_chat(
             [*map(with_arguments_read, messages)],
             new_turn=not (begun and continues),

@@ -26,6 +26,15 @@ class CallFormat:
     """The field of a response template, by which transformers reads one call."""
     quote: str | None = None
     """The token around a string, where keys are bare and nothing is escaped. None for JSON."""
+    ends_turn_after_text: bool = False
+    """Its template puts a message's text after its calls' results, and then ends the turn."""
+
+    def in_order(self, message: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+        """As the messages that the template writes in the model's own order, in one turn."""
+        if not (self.ends_turn_after_text and message.get("tool_calls") and message["content"]):
+            return [message]
+        calls = {"role": message["role"], "content": "", "tool_calls": message["tool_calls"]}
+        return [{**message, "tool_calls": None}, calls]
 
 
 GEMMA_QUOTE = '<|"|>'
@@ -39,6 +48,7 @@ GEMMA = CallFormat(
         "transform": {"function": {"name": "{name}", "arguments": "{content}"}},
     },
     GEMMA_QUOTE,
+    ends_turn_after_text=True,
 )
 HERMES = CallFormat(
     "<tool_call>",
