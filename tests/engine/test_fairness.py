@@ -155,7 +155,7 @@ def test_a_prompt_that_breaks_in_a_chunk_ends_and_leaves_nothing_behind():
 
 def test_a_chunk_fills_its_tiles_and_shrinks_as_attention_grows():
     chunks = Chunks.of(Hardware(), width=576, block_length=1)
-    assert [chunks.budget(at, 1000, 3) for at in (0, 1000, 1400, 8000)] == [125, 125, 61, 32]
+    assert [chunks.budget(at, 1000, 3) for at in (0, 400, 1400, 8000)] == [125, 125, 61, 32]
     assert [chunks.budget(0, shortest, None) for shortest in (10, 1000)] == [128, 512]
     assert [Chunks.of(GPU, 4096, block).tokens for block in (1, 256)] == [704, 1024]
 

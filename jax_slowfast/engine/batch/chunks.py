@@ -7,7 +7,7 @@ from jax_slowfast.models.hardware import Hardware
 STEPS = 4
 """A chunk has the tokens of this many steps, and one that nobody waits for this many times more."""
 
-DEAREST = 1.6
+DEAREST = 1.25
 """A chunk is halved once attention makes it cost this many times what the first one did."""
 
 
