@@ -113,6 +113,7 @@ def hot(prompts, ids, **options):
     return [(state.response.tolist(), state.confidence.round(4).tolist()) for state in states]
 
 
+@pytest.mark.slow
 def test_draws_follow_from_the_seed_and_the_id():
     prompt = max(PROMPTS, key=len)
     [alone] = hot([prompt], ["a"])

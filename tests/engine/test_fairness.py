@@ -242,6 +242,13 @@ def test_streams_fill_the_batch_if_they_all_fit_or_have_no_owner(owner, count):
         assert len(scheduler.step(1)) == 3
 
 
+def test_no_slot_idles_on_a_cpu_while_streams_wait():
+    with server() as scheduler:
+        for n in range(6):
+            scheduler.add(asking([9 + n], streams=True))
+        assert [len(scheduler.step(1)) for _ in range(2 * LENGTH)] == [3] * 2 * LENGTH
+
+
 def test_an_owners_only_slot_is_never_taken():
     with server() as scheduler:
         for owner in range(3):
