@@ -110,17 +110,15 @@ def follows_the_plain_rules(family, sampler, cache, **more):
         assert_matches(row, record)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("hardware", "family", "sampler", "cache", "more"),
-    thinned(
-        [
-            (GPU, "llada-tiny", "slowfast", "dllm", {"cfg_scale": 0.5}),
-            (GPU, "dream-tiny", "threshold", "dual", {"block_length": 9, "suffix_window": 4}),
-            (TPU, "dream-tiny", "fixed", "dllm", {}),
-            (TPU, "llada-tiny", "threshold", "prefix", {"block_length": 16}),
-        ],
-        3,
-    ),
+    [
+        (GPU, "llada-tiny", "slowfast", "dllm", {"cfg_scale": 0.5}),
+        (GPU, "dream-tiny", "threshold", "dual", {"block_length": 9, "suffix_window": 4}),
+        (TPU, "dream-tiny", "fixed", "dllm", {}),
+        (TPU, "llada-tiny", "threshold", "prefix", {"block_length": 16}),
+    ],
     ids=["gpu-dllm", "gpu-dual", "tpu-dllm", "tpu-prefix"],
 )
 def test_an_accelerator_s_passes_follow_the_plain_rules(
@@ -237,7 +235,8 @@ def test_the_kv_cache_is_consumed_and_comes_back_in_the_same_memory():
     assert buffers(returned) == before
 
 
-@pytest.mark.parametrize("cache", thinned(["dllm", "prefix", "dual"], 3))
+@pytest.mark.slow
+@pytest.mark.parametrize("cache", ["dllm", "prefix", "dual"])
 def test_temporaries_hold_no_second_kv_cache(cache, monkeypatch):
     monkeypatch.setattr(passes, "TILED_TOKENS", 128)  # Else a pass outweighs so small a cache.
     sizes = {"vocab_size": 64, "width": 128, "mlp_width": 32, "heads": 1, "kv_heads": 1}

@@ -91,7 +91,8 @@ def test_converted_and_on_a_mesh_it_gives_the_float_model_s_logits(tmp_path, nam
     np.testing.assert_allclose(call(model), call(load_model(opened(f"{name}-float"))), atol=2e-4)
 
 
-@pytest.mark.parametrize("name", thinned(SOME, 3))
+@pytest.mark.slow
+@pytest.mark.parametrize("name", SOME)
 def test_it_generates_the_float_model_s_tokens(name):
     def answers(checkpoint):
         model, prompts = load_model(checkpoint), [[5, 6, 7, 8, 9], [30, 40]]

@@ -11,6 +11,7 @@ from jax_slowfast.benchmark.floor import Rates
 TINY = ["--model", str(REFERENCE / "llada-tiny"), "--gen-length", "64", "--mesh", "data=1"]
 
 
+@pytest.mark.slow
 def test_a_comparison_with_a_profile(tmp_path, capsys, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(Rates, "measure", lambda model: Rates(1e9, 1e15))

@@ -36,6 +36,7 @@ from jax_slowfast.io import progress
 DEMO = ["--tasks", "demo", "--gen-length", "64", "--mesh", "data=1", "--limit", "8"]
 
 
+@pytest.mark.slow
 def test_a_comparison_loads_the_model_once_and_writes_everything(tmp_path, capsys):
     found = results(tmp_path, *DEMO, "--config", "baseline", "--config", "fast", plot=True)
     slow, fast = found["tasks"]["demo"], found["compared"]["fast"]["demo"]

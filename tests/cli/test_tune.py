@@ -4,7 +4,7 @@ import json
 
 import pytest
 from evaluating import answer_with
-from support import REFERENCE, thinned
+from support import REFERENCE
 
 from jax_slowfast import tune
 from jax_slowfast.config.presets import load_settings
@@ -22,7 +22,8 @@ def prompts(tmp_path, monkeypatch):
 ONE_PROGRAM = "--gen-length 48 --sampler threshold --cache none --batch-size 2 --mesh data=1"
 
 
-@pytest.mark.parametrize("rows", thinned(["--tasks demo --limit 6", "--input p.txt"], 2))
+@pytest.mark.slow
+@pytest.mark.parametrize("rows", ["--tasks demo --limit 6", "--input p.txt"])
 def test_the_command_writes_a_config_and_resumes(prompts, tmp_path, capsys, rows):
     flags = f"{rows} --output t.json --max-loss 50 {ONE_PROGRAM}".split()
     assert tune.main([*flags, "--trials", "2"]) == 0

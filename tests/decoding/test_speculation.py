@@ -13,7 +13,6 @@ from support import (
     generator,
     random_script,
     sample,
-    thinned,
     tiny,
 )
 
@@ -50,22 +49,20 @@ def test_four_drafts_replay_the_original_code_in_far_fewer_passes(name):
     assert steps_a_pass(rows) >= 1.8
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "options"),
-    thinned(
-        [
-            (
-                "dream-tiny",
-                {"sampler": "slowfast", "slow_steps": 2, "cache": "dual", "cfg_scale": 0.5},
-            ),
-            (
-                "llada-tiny",
-                {"sampler": "threshold", "threshold": 0.98, "cache": "prefix", "suffix_window": 3},
-            ),
-            ("dream-tiny", {"sampler": "fixed", "steps": 25, "cache": "rolling"}),
-        ],
-        3,
-    ),
+    [
+        (
+            "dream-tiny",
+            {"sampler": "slowfast", "slow_steps": 2, "cache": "dual", "cfg_scale": 0.5},
+        ),
+        (
+            "llada-tiny",
+            {"sampler": "threshold", "threshold": 0.98, "cache": "prefix", "suffix_window": 3},
+        ),
+        ("dream-tiny", {"sampler": "fixed", "steps": 25, "cache": "rolling"}),
+    ],
     ids=["dual", "prefix", "rolling"],
 )
 def test_drafts_share_a_kv_cache_without_changing_it(family, options):

@@ -101,6 +101,7 @@ def test_steering_that_is_off_is_not_in_the_program():
     assert not steers(settings) and steers(settings.override({"min_length": 1}))
 
 
+@pytest.mark.slow
 def test_a_template_gives_each_holes_text_and_probability(demo):
     requests = [sf.Request(QUESTION, template=TEMPLATE, stop="."), QUESTION]
     requests.append(sf.Request(QUESTION, template=[" Tom begins with 9.", 30, 2], stop=" Then"))

@@ -150,7 +150,8 @@ def demo():
     return sf.TextModel(generator("demo"))
 
 
-@pytest.mark.parametrize("preset", thinned(["balanced", "slowfast", "fast-dllm"], 3))
+@pytest.mark.slow
+@pytest.mark.parametrize("preset", ["balanced", "slowfast", "fast-dllm"])
 def test_an_answer_that_matches_anyway_is_the_same_and_takes_no_more_steps(demo, preset):
     chats = [sf.Request(messages=chat) for chat, _ in unseen_chats(8, shots=0)]
     pattern = r"[^#]+#### [0-9]{1,2}"
@@ -213,6 +214,7 @@ def test_a_valid_answer_stands_and_an_invalid_one_never_ends_as_eos(demo):
     assert error.value.code == "invalid_answer"
 
 
+@pytest.mark.slow
 def test_the_command_takes_a_schema_as_a_file_as_json_or_in_a_row(tmp_path, capsys):
     schema, flags = tmp_path / "schema.json", ["--gen-length", "64", "--config", "balanced"]
     schema.write_text(json.dumps(ANSWER, indent=2), encoding="utf-8-sig", newline="\r\n")

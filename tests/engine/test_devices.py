@@ -52,6 +52,7 @@ def test_traces_match_on_replicas_with_refill(mesh, case):
         assert_matches(row, trace)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("mesh", "case"), [("model=2", "dream-27"), ("data=1", "llada-16")])
 def test_traces_match_with_the_layers_stacked_as_on_a_tpu(monkeypatch, mesh, case):
     traces = [trace for trace in TRACES if trace["id"].startswith(case)]
@@ -69,20 +70,18 @@ def test_traces_match_with_the_layers_stacked_as_on_a_tpu(monkeypatch, mesh, cas
         assert_matches(row, trace)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("shape", "cache", "target", "format"),
-    thinned(
-        [
-            ("llada-8b", "default", "v4", None),
-            ("llada-8b", "dllm", "v6e", "int8"),
-            ("llada-8b", "none", "v6e", None),
-            ("dream-7b", "drafts", "v5e-4", None),
-            ("llada2-mini", "exact", "v5e-4", "int8"),
-            ("llada2-mini", "exact", "v5p", None),
-            ("dream-7b", "none", "v5e-4", "nvfp4"),
-        ],
-        7,
-    ),
+    [
+        ("llada-8b", "default", "v4", None),
+        ("llada-8b", "dllm", "v6e", "int8"),
+        ("llada-8b", "none", "v6e", None),
+        ("dream-7b", "drafts", "v5e-4", None),
+        ("llada2-mini", "exact", "v5e-4", "int8"),
+        ("llada2-mini", "exact", "v5p", None),
+        ("dream-7b", "none", "v5e-4", "nvfp4"),
+    ],
 )
 def test_the_full_size_loop_lowers_for_a_tpu(shape, cache, target, format):
     """This goes as far as the program and kernels that a TPU's compiler is given."""

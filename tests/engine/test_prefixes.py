@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 import pytest
-from support import finish, on_devices, resolved, sample, thinned, tiny
+from support import finish, on_devices, resolved, sample, tiny
 
 from jax_slowfast.checkpoint.reader import Checkpoint
 from jax_slowfast.decoding.state import Status
@@ -19,16 +19,14 @@ SHOTS = RNG.integers(0, 196, 5 * 55).tolist()
 PROMPTS = [SHOTS + RNG.integers(0, 196, RNG.integers(30, 60)).tolist() for _ in range(64)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "sampler", "mesh"),
-    thinned(
-        [
-            ("sdar-tiny", "threshold", "data=1"),
-            ("nemotron-tiny", "autoregressive", "model=2"),
-            ("nemotron-tiny", "threshold", "stacked"),
-        ],
-        3,
-    ),
+    [
+        ("sdar-tiny", "threshold", "data=1"),
+        ("nemotron-tiny", "autoregressive", "model=2"),
+        ("nemotron-tiny", "threshold", "stacked"),
+    ],
 )
 def test_64_five_shot_prompts_compute_under_a_third_with_the_same_tokens(
     name, sampler, mesh, monkeypatch

@@ -35,6 +35,7 @@ def in_a_new_process(hardware=HARDWARE, sizes=SIZES):
     return verdicts.vetted(hardware, sizes, "bfloat16", jax.devices()[0])
 
 
+@pytest.mark.slow
 def test_kernels_that_agree_are_tried_once(monkeypatch, caplog):
     sizes = replace(SIZES, experts=Experts(count=8, chosen=2, width=64))
     with monkeypatch.context() as patch:

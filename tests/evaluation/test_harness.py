@@ -31,6 +31,7 @@ def asking(*options):
     return [Instance("generate_until", {}, ("w1 w2", asked), 0) for asked in options]
 
 
+@pytest.mark.slow
 def test_the_harness_and_the_command_give_the_same_prompts_answers_and_score(tmp_path):
     found = lm_eval.simple_evaluate(
         model="slowfast",

@@ -70,6 +70,7 @@ def test_an_answer_stays_text_in_a_terminal(capsys, monkeypatch):
         assert "\x07" not in text
 
 
+@pytest.mark.slow
 def test_a_terminal_shows_the_canvas_filling_in():
     ours, theirs = pty.openpty()
     command = [sys.executable, "-m", "jax_slowfast.generate", *DEMO]
@@ -95,6 +96,7 @@ def traced(tmp_path, *flags):
     return page, [json.loads(line) for line in rows.read_text().splitlines()]
 
 
+@pytest.mark.slow
 def test_a_trace_changes_no_row_and_replaces_only_a_trace(tmp_path, capsys):
     source = tmp_path / "in.txt"
     source.write_text(f"{SAMPLE_QUESTION}\n{MARKUP}\n", "utf-8")
