@@ -1,6 +1,7 @@
 """A plugin that lets a test hold the server's engine, so that no test races with a step.
 
-While the folder $GATE exists, each step waits for a file in it. One named "fail" makes it fail.
+While the folder $GATE exists, each step waits for a file in it, and removes that as it ends. One
+named "fail" makes it fail.
 The regex "held" makes the file $GATE.regex, and its automaton is built once that file has gone.
 """
 
@@ -21,12 +22,20 @@ def wait_for_a_ticket():
     with suppress(FileNotFoundError):
         while not (ticket := next(Path(os.environ["GATE"]).iterdir(), None)):
             time.sleep(0.002)
-        ticket.unlink()
-        return ticket.name
+        return ticket
 
 
 def gated_step(self, *arguments):
-    if wait_for_a_ticket() == "fail":
+    ticket = wait_for_a_ticket()
+    try:
+        return one_step(self, *arguments, fails=ticket and ticket.name == "fail")
+    finally:
+        if ticket:
+            ticket.unlink(missing_ok=True)
+
+
+def one_step(self, *arguments, fails):
+    if fails:
         for runner in self.runners:
             wait(runner.calls)
             runner._cache = []  # As when the program fails, to which it was donated.
