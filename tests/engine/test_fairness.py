@@ -18,6 +18,8 @@ from jax_slowfast.engine.devices.replicas import Replicas
 from jax_slowfast.engine.sequence import Sequence
 from jax_slowfast.models.hardware import GPU, Hardware
 
+pytestmark = pytest.mark.slow
+
 TEXT = np.random.default_rng(0).integers(8, 196, 400).tolist()
 CHUNK, BLOCK, LENGTH = 16, 4, 12
 KINDS = {
@@ -104,7 +106,6 @@ def test_a_chunked_prefill_gives_the_same_tokens(kind, length):
     assert 0 < extra <= chunks * settings_of(kind).block_length
 
 
-@pytest.mark.slow
 def test_a_prefix_that_a_ring_has_lost_is_computed_in_chunks_again():
     prompt = [*TEXT[:80], 9]
     with server("by canvas") as scheduler:

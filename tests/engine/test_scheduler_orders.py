@@ -13,6 +13,8 @@ from jax_slowfast.engine.batch.scheduler import Scheduler
 from jax_slowfast.engine.devices.replicas import Replicas
 from jax_slowfast.engine.sequence import Sequence
 
+pytestmark = pytest.mark.slow
+
 SHARED = [*range(10, 40)]
 """Long enough that a causal model's sequence waits for another's prefill of it."""
 PROMPTS = [[1], [5, 6, 7], SHARED, [*SHARED, 3, 4], [*SHARED, 8]]
