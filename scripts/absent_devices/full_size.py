@@ -13,6 +13,7 @@ from jax_slowfast.engine.devices.memory import GIB, MemoryPlan, bytes_on_a_devic
 from jax_slowfast.engine.devices.replicas import peak_bytes
 from jax_slowfast.models.architecture import Architecture
 from jax_slowfast.models.causality import Causality
+from jax_slowfast.models.families.gemma import GEMMA
 from jax_slowfast.models.interface import Conventions
 from jax_slowfast.models.modules import linears
 from scripts.absent_devices.hlo import FREE, Module, is_blank
@@ -40,7 +41,7 @@ def conventions_for(architecture: Architecture) -> Conventions:
             vocab_size=architecture.vocab_size,
             end_ids=(0,),
             causality=Causality.CANVASES,
-            defaults={"sampler": "renoising", "block_length": 256},
+            defaults={**GEMMA.defaults, "block_length": 256},
             signal_width=architecture.width,
         )
     if not (block := architecture.causal_block):
