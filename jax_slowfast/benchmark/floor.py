@@ -86,19 +86,22 @@ class Rates:
     def best(self, other: Rates) -> Rates:
         return Rates(*map(max, vars(self).values(), vars(other).values()))
 
-    def floors(self, model: Transformer, operations: float) -> dict[str, float]:
-        """The seconds that a step needs for each. Its floor is the larger."""
-        # Of an embedding that is not also the head, a pass reads only a few rows.
-        weights = total_bytes(model) - (0 if model.head is None else total_bytes(model.embedding))
-        if sizes := model.architecture.experts:  # And at least one token's experts.
-            experts = total_bytes(
-                [layer.mixture.experts for layer in model.layers if layer.spec.routed]
-            )
-            weights -= experts - experts * sizes.chosen // sizes.count
+    def floors(self, model: Transformer, operations: float, tokens: int = 1) -> dict[str, float]:
+        """The seconds that a step of at least `tokens` needs for each. Its floor is the larger."""
         return {
             "arithmetic": operations / self.operations_per_second,
-            "bandwidth": weights / self.bytes_per_second,
+            "bandwidth": weights_read(model, tokens) / self.bytes_per_second,
         }
+
+
+def weights_read(model: Transformer, tokens: int) -> int:
+    """In bytes, by a pass whose tokens choose their experts at random."""
+    # Of an embedding that is not also the head, a pass reads only a few rows.
+    weights = total_bytes(model) - (0 if model.head is None else total_bytes(model.embedding))
+    if sizes := model.architecture.experts:
+        experts = [layer.mixture.experts for layer in model.layers if layer.spec.routed]
+        weights -= round(total_bytes(experts) * (1 - sizes.chosen / sizes.count) ** tokens)
+    return weights
 
 
 def wait_seconds() -> float:

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from jax_slowfast.benchmark.floor import Pass as Work
+from jax_slowfast.benchmark.floor import weights_read
 from jax_slowfast.config.settings import Settings
 from jax_slowfast.engine.devices.memory import GIB, total_bytes
 from jax_slowfast.engine.devices.replicas import peak_bytes
@@ -30,8 +31,7 @@ class DenoisingEstimator(Estimator):
     draws = True
 
     def floor(self, step: Step) -> Cost:
-        """With one read of every weight: a block's tokens leave hardly an expert unchosen."""
-        total = Cost(total_bytes(self._model))
+        total = Cost(weights_read(self._model, int(step.passes[0].recomputed.sum())))
         for keys in step.passes[0].keys.tolist():
             work = self._work(keys)
             total += Cost(self._bytes_in_view(work), work.operations(self.sizes))

@@ -11,7 +11,6 @@ import jax
 from jax_slowfast.benchmark.floor import Pass, Rates
 from jax_slowfast.checkpoint.reader import Checkpoint
 from jax_slowfast.config.settings import Settings
-from jax_slowfast.engine.devices.memory import total_bytes
 from jax_slowfast.engine.engine import Engine
 from jax_slowfast.engine.generator import Generator
 from jax_slowfast.engine.request import Request
@@ -52,16 +51,13 @@ def check_denoising(scratch: Path) -> Iterator[Row]:
 
 
 def time_step(checkpoint: Checkpoint, prompt: int) -> Row:
-    """Its floor has one read of every weight, since a block leaves hardly an expert unchosen."""
     generator, block = Generator(checkpoint), checkpoint.defaults["block_length"]
     with Engine(generator, Settings(gen_length=block, mean_entropy=0)) as engine:
         engine.reserve(prompt, slots=1, requests=1)
         engine.add_request(Request(prompt_ids=[10] * prompt), streams=True)
         seconds = median(output.seconds for _ in range(16) for output in engine.step())
     rates, work = Rates.measure(generator.model), Pass(block, prompt + block, block)
-    floor = max(
-        work.operations(generator.plan.architecture) / rates.operations_per_second,
-        total_bytes(generator.model) / rates.bytes_per_second,
-    )
+    operations = work.operations(generator.plan.architecture)
+    floor = max(rates.floors(generator.model, operations, block).values())
     name = f"a step after {prompt} tokens ({1000 * seconds:.1f} ms), over its floor"
-    return {"check": name, "found": f"{seconds / floor:.2f}", "at most": "", "result": "ok"}
+    return {"check": name, "found": f"{seconds / floor:.2f}", "at most": "", "result": "measured"}

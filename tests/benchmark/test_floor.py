@@ -4,8 +4,9 @@ import jax
 import pytest
 from support import tiny
 
-from jax_slowfast.benchmark.floor import Pass, Rates
+from jax_slowfast.benchmark.floor import Pass, Rates, weights_read
 from jax_slowfast.benchmark.rounds import interleaved
+from jax_slowfast.engine.devices.memory import total_bytes
 
 
 @pytest.mark.parametrize("name", ["dream-tiny", "a2d-qwen3"])
@@ -29,6 +30,14 @@ def test_a_floor_counts_the_weights_that_a_pass_reads():
     weights = 4 * (176_576 - 200 * 64)
     assert Rates(2, 8).floors(model, 10) == {"arithmetic": 5, "bandwidth": weights / 8}
     assert min(vars(Rates.measure(model)).values()) > 0
+
+
+def test_one_token_reads_its_own_experts_and_many_read_them_all():
+    model, _ = tiny("gemma-tiny")
+    sizes, whole = model.architecture, total_bytes(model)
+    unchosen = len(sizes.layers) * (sizes.experts.count - sizes.experts.chosen)
+    assert weights_read(model, 1) == whole - unchosen * 4 * 3 * sizes.width * sizes.experts.width
+    assert weights_read(model, 256) == whole
 
 
 def test_runs_take_turns():
