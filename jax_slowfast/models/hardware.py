@@ -68,6 +68,11 @@ class Hardware:
         return self.platform != "cpu"
 
     @property
+    def beside_the_host(self) -> bool:
+        """Whether it computes while the host works, and takes no core from it."""
+        return self.platform != "cpu"
+
+    @property
     def shards(self) -> int:
         """How many devices share a replica's weights."""
         return self.mesh.size if self.mesh else 1

@@ -5,8 +5,6 @@ from collections.abc import Hashable
 from concurrent.futures import FIRST_COMPLETED, wait
 from typing import Self
 
-import jax
-
 from jax_slowfast.config.values import LONGEST
 from jax_slowfast.decoding.grammar import WORD
 from jax_slowfast.decoding.head.steering import with_room_to_steer
@@ -62,7 +60,7 @@ class Scheduler:
         """The same, for a regex or a schema."""
         self.steerable = steerable
         """Whether its sequences may each have their own `ban`, `logit_bias` and `min_length`."""
-        self._usage, self._on_a_cpu = replicas.usage, jax.default_backend() == "cpu"
+        self._usage, self._hardware = replicas.usage, replicas[0].hardware
         recipe = self._recipe(settings)
         self._signature = signature(recipe)
         self._waiting, self._admitted = Queue(), list[Ticket]()
@@ -219,7 +217,7 @@ class Scheduler:
         is_short = steps <= STOP_CHECK_STEPS and any(runner.sequences)
         is_due = len(runner.calls) == 1 and is_short and runner.may_run_ahead
         # A slot that comes free then idles for a call, which costs a CPU more than it gains.
-        wastes_slots = self.waiting and self._on_a_cpu
+        wastes_slots = self.waiting and not self._hardware.beside_the_host
         if is_due and not wastes_slots and not self._next_for(runner):
             runner.launch(steps)
 
