@@ -49,6 +49,14 @@ class Unsupported(InputError):
     """A setting that would make sense on another kind of model, and not on this one."""
 
 
+class Conflict(InputError):
+    """Settings that could not go together on any model."""
+
+    def __init__(self, message: str, *names: str) -> None:
+        super().__init__(message)
+        self.names = names
+
+
 def suggestion(word: str, known: Iterable[str]) -> str:
     """A "did you mean" to end a message with, or nothing where no known word is close."""
     if ours := OTHER_NAMES.get(word.removeprefix("--").replace("-", "_")):

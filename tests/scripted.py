@@ -61,6 +61,7 @@ SCRIPTS = {
     "dream": {
         "forecast": [hermes(OSLO), "It is {result} in Oslo."],
         "both": [f"Let me see.\n{hermes(OSLO, TIME)}"],
+        "around": [f"Så, Oslo.\n{hermes(OSLO)} Oslo{hermes(TIME)}!"],
         "broken": ['<tool_call>\n{"name": weather}\n</tool_call>'],
         "month": [hermes({"name": "weather", "arguments": {"city": "Oslo", "days": 30}})],
         "hello": ["Hello 🌍!"],

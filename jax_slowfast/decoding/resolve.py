@@ -16,7 +16,7 @@ from jax_slowfast.decoding.decoders.bidirectional import Bidirectional
 from jax_slowfast.decoding.decoders.by_block import ByBlock
 from jax_slowfast.decoding.decoders.by_canvas import Renoising
 from jax_slowfast.decoding.decoders.by_token import Autoregressive, ByToken, SelfSpeculative
-from jax_slowfast.errors import InputError, Unsupported
+from jax_slowfast.errors import Conflict, InputError, Unsupported
 from jax_slowfast.models.causality import Causality
 from jax_slowfast.models.interface import Conventions
 from jax_slowfast.samplers.base import Sampler
@@ -62,6 +62,11 @@ class Resolved(CommonSettings):
     def measure(self) -> str:
         """The measure of confidence that was asked for, or else the sampler's default."""
         return self.confidence or self._default_measure
+
+    @property
+    def draws(self) -> bool:
+        """Whether the seed has a part in the answer."""
+        return bool(self.temperature) or self.measure == "random" or self.decoder.always_draws
 
     @property
     def constraint(self) -> str | None:
@@ -131,15 +136,15 @@ class Resolved(CommonSettings):
 
 
 def resolve(settings: Settings, conventions: Conventions) -> Resolved:
-    """Raises `Unsupported` for what this model cannot do, and `InputError` for other mistakes."""
+    """Raises `Unsupported` for what this model cannot do, and `Conflict` for other mistakes."""
     values = with_defaults(settings, conventions)
     common = {field.name: values[field.name] for field in dataclasses.fields(CommonSettings)}
     resolved = Resolved(**common, said=settings, conventions=conventions, values=values)
     for name, reason in _unsupported(resolved):
         shown = f"{name} {values[name]}" if name in ("sampler", "cache", "confidence") else name
-        raise Unsupported(f"{shown:.80} is refused: {reason}")
-    if conflict := next(_conflicts(resolved), None):
-        raise InputError(conflict)
+        raise Unsupported(f"{shown:.80} is refused: {reason}", name)
+    for conflict in _conflicts(resolved):
+        raise conflict
     return resolved
 
 
@@ -189,30 +194,33 @@ def caches_that_allow_drafts() -> list[str]:
     return [name for name, rule in CACHES.classes.items() if rule.allows_drafts]
 
 
-def _conflicts(settings: Resolved) -> Iterator[str]:
-    """What could not go together on any model."""
+def _conflicts(settings: Resolved) -> Iterator[Conflict]:
     values = settings.values
     for name, option in OPTIONS.items():
         if values[name] is not None and not option.applies(values):
-            yield f"{name} would have no effect: {option.why_idle(values)}"
+            yield Conflict(f"{name} would have no effect: {option.why_idle(values)}", name)
     if (settings.min_length or 0) > settings.gen_length:
-        yield f"min_length {settings.min_length} is above gen_length {settings.gen_length}"
+        message = f"min_length {settings.min_length} is above gen_length {settings.gen_length}"
+        yield Conflict(message, "min_length", "gen_length")
     if settings.regex and settings.json_schema:
-        yield "give regex or json_schema, and not both"
-    if not settings.speculate:
-        return
+        yield Conflict("give regex or json_schema, and not both", "regex", "json_schema")
+    if settings.speculate:
+        for name, message in _against_speculation(settings):
+            yield Conflict(message, "speculate", name)
+
+
+def _against_speculation(settings: Resolved) -> Iterator[tuple[str, str]]:
     context = settings.context(settings.gen_length + (settings.block_length or 0))
     if reason := why_no_drafts(settings.rules["sampler"].build(context)):
-        yield f"speculate cannot go with sampler {settings.sampler}: {reason}"
-    if settings.constraint:
-        yield f"speculate cannot go with {settings.constraint}, which checks each step"
+        yield "sampler", f"speculate cannot go with sampler {settings.sampler}: {reason}"
+    if constraint := settings.constraint:
+        yield constraint, f"speculate cannot go with {constraint}, which checks each step"
     if settings.temperature:
-        yield "speculate is for greedy sampling: it cannot go with a temperature"
+        yield "temperature", "speculate is for greedy sampling: it cannot go with a temperature"
     if settings.cache not in (EXACT, *(others := caches_that_allow_drafts())):
-        yield (
-            f"speculate cannot go with cache {settings.cache}, where each step changes what the "
-            f"next one reads: use cache {', '.join(others[:-1])} or {others[-1]}"
-        )
+        why = "where each step changes what the next one reads"
+        advice = f"use cache {', '.join(others[:-1])} or {others[-1]}"
+        yield "cache", f"speculate cannot go with cache {settings.cache}, {why}: {advice}"
 
 
 def _unsupported(settings: Resolved) -> Iterator[tuple[str, str]]:

@@ -18,7 +18,13 @@ from jax_slowfast.serving.dispatcher import Mailbox
 from jax_slowfast.serving.errors import ApiError
 from jax_slowfast.serving.records import Record
 from jax_slowfast.serving.service import Service
-from jax_slowfast.serving.transport import Reply, read_body, while_connected
+from jax_slowfast.serving.transport import (
+    Reply,
+    error_response,
+    json_response,
+    read_body,
+    while_connected,
+)
 
 CLIENT_LEFT = 499
 
@@ -35,7 +41,7 @@ class Endpoint:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request, record = Request(scope, receive), scope["record"]
-        exchange = _Exchange(self.service, self.api, reply := Reply(request, send), record)
+        exchange = _Exchange(self.service, self.api, Reply(request, send), record)
         try:
             with self.service.places(1):
                 body = await read_body(request)
@@ -46,7 +52,7 @@ class Endpoint:
             error = ApiError.of(cause)
             if self.api == "responses" and error.code != "unsupported_parameter":
                 error.param = responses.FIELDS.get(str(error.param), error.param)
-            await reply.refuse(error)
+            await exchange.refuse(error)
             record.refused(error)
         self.service.metrics.requests.labels(record.status).inc()
 
@@ -54,6 +60,7 @@ class Endpoint:
 class _Exchange:
     def __init__(self, service: Service, api: Api, reply: Reply, record: Record) -> None:
         self._service, self._api, self._reply, self._record = service, api, reply, record
+        self._streaming: Writer | None = None
 
     async def answer(self, body: bytes) -> None:
         service, model = self._service, self._service.model
@@ -69,6 +76,12 @@ class _Exchange:
             with service.dispatcher.mailbox(preset, running) as mailbox:
                 await preparing(service.dispatcher.submit, preset, running)
                 await self._send(query, writer, choices, self._deltas(query, choices, mailbox))
+
+    async def refuse(self, error: ApiError) -> None:
+        if self._streaming:  # Its status has been sent.
+            await self._reply.close_stream(self._streaming.failure_events(error))
+        else:
+            await self._reply.whole(error_response(error))
 
     def _read(self, body: bytes) -> tuple[Query, Writer]:
         fields, are_responses = read_fields(body), self._api == "responses"
@@ -122,15 +135,15 @@ class _Exchange:
         reply = self._reply
         if not query.stream:
             ended = sorted([delta async for delta in deltas], key=lambda delta: delta.choice)
-            await reply.whole(writer.whole(ended, self._counted(choices)))
+            body = await self._service.writing(writer.whole, ended, self._counted(choices))
+            await reply.whole(await self._service.writing(json_response, body))
             return
         await reply.open_stream()
+        self._streaming = writer
         async for delta in deltas:
             for event in writer.events(delta):
                 await reply.event(event)
-        for event in writer.last_events(self._counted(choices)):
-            await reply.event(event)
-        await reply.close_stream()
+        await reply.close_stream(writer.last_events(self._counted(choices)))
 
     def _counted(self, choices: list[Choice]) -> Usage:
         usage, record = Usage.of(choices), self._record

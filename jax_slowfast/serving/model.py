@@ -22,7 +22,7 @@ from jax_slowfast.engine.likelihood.prompts import PromptScorer
 from jax_slowfast.engine.request import Request
 from jax_slowfast.engine.sequence import Sequence
 from jax_slowfast.engine.text.detokenizer import NON_FINITE
-from jax_slowfast.errors import InputError, PromptTooLong
+from jax_slowfast.errors import Conflict, InputError, PromptTooLong
 from jax_slowfast.models.causality import Causality
 from jax_slowfast.serving.api.logprobs import Token, tokens_of
 from jax_slowfast.serving.api.query import Query, blaming
@@ -167,9 +167,9 @@ class ServedModel:
             changes.setdefault("seed", secrets.randbits(64))
         try:
             settings = base.override(changes)
-        except InputError as error:  # Of settings that clash, the message names each.
-            named = (name for name in query.model_extra or () if name in str(error))
-            error.field = error.field or next(named, query.constraint_field)
+        except InputError as error:
+            names = error.names if isinstance(error, Conflict) else [error.field]
+            error.field = next(filter(None, map(query.field_giving, names)), names[0])
             raise
         if engine.accepts(settings):
             return settings

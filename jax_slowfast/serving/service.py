@@ -85,7 +85,7 @@ class Service:
         self._dispatcher: Dispatcher | None = None
         # One for each kind of work, so that a slow schema holds up no plain request or stream.
         self.encoding, self.constraining = Worker(), Worker()
-        self.scoring, self.decoding = Worker(), Worker()
+        self.scoring, self.decoding, self.writing = Worker(), Worker(), Worker()
 
     def start(self, dispatcher: Dispatcher) -> None:
         self._dispatcher = dispatcher

@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Iterable
 from functools import partial
 from typing import Any
 
@@ -124,17 +124,10 @@ class Reply:
     """To one request: a whole body, or else a stream of events."""
 
     def __init__(self, request: Request, send: Send) -> None:
-        self._request, self._send, self._is_stream = request, send, False
+        self._request, self._send = request, send
 
-    async def whole(self, body: Any, status: int = 200) -> None:
-        await json_response(body, status)(self._request.scope, self._request.receive, self._send)
-
-    async def refuse(self, error: ApiError) -> None:
-        if self._is_stream:  # Its status has been sent.
-            await self.event(error.body)
-            await self.close_stream()
-        else:
-            await self.whole(error.body, error.status)
+    async def whole(self, response: Response) -> None:
+        await response(self._request.scope, self._request.receive, self._send)
 
     async def open_stream(self) -> None:
         headers = [
@@ -143,14 +136,15 @@ class Reply:
             (b"x-accel-buffering", b"no"),  # Or nginx would hold the chunks back.
         ]
         await self._send({"type": "http.response.start", "status": 200, "headers": headers})
-        self._is_stream = True
 
     async def event(self, event: Any) -> None:
         name = f"event: {event['type']}\n" if "type" in event else ""
         body = f"{name}data: {_json(event)}\n\n".encode()
         await self._send({"type": "http.response.body", "body": body, "more_body": True})
 
-    async def close_stream(self) -> None:
+    async def close_stream(self, last_events: Iterable[Any]) -> None:
+        for event in last_events:
+            await self.event(event)
         await self._send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
 
 

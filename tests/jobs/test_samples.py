@@ -8,6 +8,7 @@ from support import generator
 
 import jax_slowfast as sf
 from jax_slowfast import evaluate, generate
+from jax_slowfast.engine.text.encoder import GREEDY, Encoder
 
 DRAWN = [*TINY, "--gen-length", "16", "--temperature", "3", "--batch-size", "2"]
 
@@ -42,6 +43,15 @@ def test_samples_differ_and_the_first_is_the_answer_without_n(tmp_path, capsys):
     printed = capsys.readouterr()
     assert len({json.loads(line)["text"] for line in printed.out.splitlines()}) == 1
     assert "answers do not differ" in printed.err
+
+
+@pytest.mark.parametrize(("name", "draws"), [("llada-tiny", False), ("gemma-tiny", True)])
+def test_only_a_model_that_draws_nothing_is_said_to_repeat_its_answer(name, draws, caplog):
+    model = generator(name)
+    encoder = Encoder(model.checkpoint, model.context_length)
+    settings = model.resolve(sf.Settings(temperature=0, gen_length=8))
+    encoder.sequence(sf.Request(prompt_ids=[9], sample=1), 0, settings, raw=True)
+    assert (GREEDY in caplog.text) is not draws
 
 
 def test_the_library_numbers_prompts_and_samples():

@@ -13,6 +13,8 @@ from openai.types.responses import Response, ResponseStreamEvent
 from scripted import BY_BYTE, CLOCK, OSLO, SETTINGS, TIME, WEATHER, Q
 from served import CHAT, RESPONSES, serving, until, user
 
+from scripts.check_serving import events
+
 pytestmark = pytest.mark.external
 
 ANSWER = "It is sunny in Oslo."
@@ -177,6 +179,22 @@ def test_the_tokens_of_a_call_that_is_cut_short_add_up_to_its_text(gemma):
     choice = whole(gemma, user("month"), tools=[WEATHER], logprobs=True, max_tokens=21)
     assert choice.message.content == f"<|tool_call>call:weather{{city:{Q}O"
     assert "".join(token.token for token in choice.logprobs.content) == choice.message.content
+
+
+def test_the_tokens_on_both_sides_of_a_call_add_up_to_the_text(dream):
+    choice = whole(dream, user("around"), tools=[WEATHER, CLOCK], logprobs=True)
+    assert (choice.message.content, calls_of(choice)) == (text := "Så, Oslo. Oslo!", [OSLO, TIME])
+    assert [token.bytes for token in choice.logprobs.content] == [[n] for n in text.encode()]
+
+
+def test_a_thought_on_the_canvas_is_no_part_of_what_is_settled(gemma):
+    fields = {"messages": user("number"), "stream": True, "diffusing": True, **BY_BYTE}
+    with gemma.held(), gemma.request(CHAT, fields) as response:
+        chunks, shown = events(response), {"canvas": []}
+        while "T" not in shown["canvas"]:
+            gemma.step()
+            (shown,) = next(chunks)["choices"]
+            assert shown["settled"] == ""
 
 
 def respond(server, **fields):

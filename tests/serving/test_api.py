@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
+from openai.types.responses import ResponseFailedEvent
 from served import CHAT, QUESTION, SETTINGS, SLOWLY, user
 from support import generator
 
@@ -132,6 +133,21 @@ def test_a_diffusing_stream_shows_the_canvas_after_each_step(server):
     for shown in canvases:
         assert len(shown.canvas) == SETTINGS["gen_length"]
         assert shown.delta.content == "".join("░" if p is None else p for p in shown.canvas)
+        assert whole.message.content.startswith(shown.settled)
+    assert canvases[-1].settled
+
+
+def test_a_streamed_response_that_fails_says_so_and_raises_in_the_client(server):
+    ask = {"model": "demo", "input": QUESTION, "extra_body": {"regex": "a", "min_length": 9}}
+    events = []
+    with (
+        pytest.raises(openai.APIError, match="regex contradicts min_length") as raised,
+        server.client.responses.stream(**ask) as stream,
+    ):
+        events += stream
+    failed = ResponseFailedEvent.model_validate(events[-1].to_dict())
+    assert (failed.response.status, raised.value.code) == ("failed", "constraint_dead_end")
+    assert [event.sequence_number for event in events] == [*range(len(events))]
 
 
 def test_a_request_steers_only_its_own_answer(server):

@@ -14,6 +14,7 @@ from jax_slowfast.serving.transport import (
     Connection,
     HttpServer,
     Reply,
+    json_response,
     read_body,
     while_connected,
 )
@@ -47,7 +48,7 @@ class Scene:
 
     async def _answer(self, path, reply):
         if path == "/short":
-            return await reply.whole({})
+            return await reply.whole(json_response({}))
         await reply.open_stream()
         while path == "/endless":
             await reply.event("x" * 2**20)

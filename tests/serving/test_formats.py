@@ -122,6 +122,12 @@ def test_a_preset_that_speculates_is_served_and_refuses_a_regex():
     )
     model = ServedModel(generator("demo"), {"drafts": settings}, {}, max_prompt_tokens=64)
     assert not model.engines["drafts"]._scheduler.constraints
-    query = read_query({"messages": user(), "regex": "a"}, chat=True)
-    with pytest.raises(sf.InputError, match="speculate cannot go with regex"):
-        model.sequences(query, "drafts")
+    for message, fields in [
+        ("speculate cannot go with regex", {"regex": "a"}),
+        ("speculate cannot go with json_schema", as_format({"type": "null"})),
+        ("cannot go with a temperature", {"temperature": 1}),
+    ]:
+        query = read_query({"messages": user(), **fields}, chat=True)
+        with pytest.raises(sf.InputError, match=message) as raised:
+            model.sequences(query, "drafts")
+        assert [raised.value.field] == [*fields]

@@ -53,6 +53,7 @@ REFUSED = [
     ("logit_bias", "outside the model's vocabulary", {"logit_bias": {"640": 1}}),
     ("logit_bias", "over 512 tokens", {"logit_bias": dict.fromkeys(range(513), 1)}),
     ("min_length", "above gen_length", {"temperature": 1, "min_length": 49}),
+    ("refresh_ratio", "no effect", {"cache": "none", "refresh_ratio": 0.5}),
     ("ban", "not one token", {"ban": ["two words"]}),
     ("messages", "is missing", {"messages": []}),
     ("messages", "list of objects", {"messages": "text"}),

@@ -158,6 +158,20 @@ def test_code_is_shown_as_code_and_all_else_as_text(server):
         assert page.sent()[1]["messages"][1]["content"] == text
 
 
+def test_an_answer_that_breaks_off_goes_on_only_from_what_was_settled(server):
+    def break_off(settled):
+        choice = {"canvas": ["A thought. ", settled, None], "settled": settled}
+        body = f"data: {json.dumps({'choices': [choice]})}\n\n"
+        page.route(f"**{CHAT}", lambda route: route.fulfill(body=body))
+        send(page, "Why?")
+        assert answer(page).startswith("A thought.")
+        return [message["content"] for message in page.sent()[-1]["messages"]]
+
+    with opened(server.url, KEY) as page:
+        assert break_off("") == break_off("So") == ["Why?"]
+        assert break_off("") == ["Why?", "So", "Why?"]
+
+
 def check_that_the_demo_says_what_it_is(page):
     page.get_by_role("button", name="New chat").click()
     assert page.get_by_text("The demo is a toy").is_visible()

@@ -13,6 +13,7 @@ HOT = {"first_temperature": 50, "last_temperature": 50}
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:deprecated")  # OpenAI's word for completions.
 def test_it_answers_by_its_published_settings_and_draws_anew(tmp_path):
     flags = f"--model={REFERENCE / 'gemma-tiny'}", "--batch-size=2", "--max-prompt-tokens=64"
     with serving(tmp_path, *flags) as server:

@@ -7,7 +7,7 @@ response's start. Only `plan` has no default.
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
@@ -34,6 +34,8 @@ class Decoder(PyTree):
     causality: Causality | None = static(default=None, kw_only=True)
     shifted: bool = static(default=False, kw_only=True)
     """Whether, outside a causal pass, each position is predicted by the output before it."""
+    always_draws: ClassVar[bool] = False
+    """Whether it draws tokens without a temperature too."""
 
     # On the host: shapes and checks.
 

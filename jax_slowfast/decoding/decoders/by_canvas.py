@@ -10,7 +10,7 @@ The state holds a mask wherever there is noise, as it does for any model. Only t
 from __future__ import annotations
 
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple, Self
+from typing import TYPE_CHECKING, ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -71,6 +71,7 @@ class Denoising(NamedTuple):
 class Renoising(ByBlock, SamplerSettings):
     causality: Causality = static(default=Causality.CANVASES, kw_only=True)
     width: int = static(default=0, kw_only=True)
+    always_draws: ClassVar[bool] = True
 
     denoising_steps: int = setting(
         48, Values(int, 1, MOST_STEPS), "the most steps that a block takes", static=True

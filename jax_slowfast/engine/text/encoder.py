@@ -114,7 +114,7 @@ class Encoder:
             settings = settings.shortened(len(template.tokens))
             self._check([token for token in template.tokens if token != tokenizer.mask_id])
         self._check(prompt + suffix, settings.gen_length)
-        if request.sample and not (settings.temperature or settings.measure == "random"):
+        if request.sample and not settings.draws:
             self._note(GREEDY)
         stops = request.stops + tokenizer.end_texts
         thoughts = None if template else Thoughts.after(prompt, tokenizer, raw=raw)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -134,28 +134,30 @@ class Tools:
 
         Both parts of a partial answer only grow as text is added.
         """
-        opening, closing = self.format.opening, self.format.closing
-        content, calls = "", list[ToolCall]()
-        while (start := text.find(opening)) >= 0:
-            content, text = content + text[:start], text[start:]
-            # A string among the arguments may hold the closing marker too.
-            ends = [found.end() for found in re.finditer(re.escape(closing), text)]
-            parsed = ((end, call) for end in ends if (call := self._call(text[:end])))
-            end, call = next(parsed, (0, None))
+        content, calls, done = "", list[ToolCall](), 0
+        for start, end, call in self.calls_in(text):
             if call:
-                content, calls = content.rstrip(), [*calls, call]
+                content, calls, done = (content + text[done:start]).rstrip(), [*calls, call], end
             elif partial:
-                text = ""
-            else:
-                end = ends[0] if ends else len(text)
-                content += text[:end]
-            text = text[end:]
+                content, done = content + text[done:start], len(text)
+                break
+        text, opening = text[done:], self.format.opening
         if partial:
             begun = max(n for n in range(len(opening)) if text.endswith(opening[:n]))
             text = text[: len(text) - begun]
         content = (content + text).replace(AS_TEXT, "")
         content = content.rstrip() if calls or partial else content
         return content, calls if self.parallel else calls[:1]
+
+    def calls_in(self, text: str) -> Iterator[tuple[int, int, ToolCall | None]]:
+        """Where each starts and ends, and the call unless it is malformed or cut short."""
+        closing, end = re.compile(re.escape(self.format.closing)), 0
+        while (start := text.find(self.format.opening, end)) >= 0:
+            # A string among the arguments may hold the closing marker too.
+            ends = [found.end() for found in closing.finditer(text, start)]
+            parsed = ((end, call) for end in ends if (call := self._call(text[start:end])))
+            end, call = next(parsed, (ends[0] if ends else len(text), None))
+            yield start, end, call
 
     def _call(self, text: str) -> ToolCall | None:
         form = self.format

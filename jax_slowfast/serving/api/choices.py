@@ -39,6 +39,8 @@ class Delta(NamedTuple):
     reasoning: str = ""
     calls: Items[Call] = ()
     canvas: list[str | None] | None = None
+    settled: str = ""
+    """Beside a canvas: the answer's text as far as it is final, without any thought."""
     result: Result | None = None
     """Only in the last, as are the tokens if they were asked for."""
     tokens: list[Token] | None = None
@@ -72,7 +74,7 @@ class Choice:
             *_, frame = self._detokenizer.frames(output)
             pieces = self._detokenizer.tokenizer.pieces(frame.token_ids)
             text = "".join(MASK if piece is None else piece for piece in pieces)
-            return self._delta(self._echo + text, canvas=pieces)
+            return self._delta(self._echo + text, canvas=pieces, settled=frame.text)
         unsent = self._unsent(self._detokenizer.so_far(sequence, state))
         return self._delta(*unsent) if any(unsent) else None
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from jax_slowfast.serving.api import logprobs
 from jax_slowfast.serving.api.choices import Delta, Json, Usage
 from jax_slowfast.serving.api.query import Query
+from jax_slowfast.serving.errors import ApiError
 
 
 class CompletionWriter:
@@ -33,6 +34,9 @@ class CompletionWriter:
     def last_events(self, usage: Usage) -> list[Json]:
         return [self.whole([], usage)] if self._query.include_usage else []
 
+    def failure_events(self, error: ApiError) -> list[Json]:
+        return [error.body]
+
     def _entry(self, delta: Delta) -> Json:
         query = self._query
         entry: Json = {"index": delta.choice, "logprobs": None, "finish_reason": None}
@@ -44,7 +48,7 @@ class CompletionWriter:
             listed = logprobs.for_a_chat if query.chat else logprobs.for_a_completion
             entry["logprobs"] = listed(delta.tokens)
         if delta.canvas is not None:
-            entry["canvas"] = delta.canvas
+            entry |= {"canvas": delta.canvas, "settled": delta.settled}
         thought = {"reasoning_content": delta.reasoning} if delta.reasoning else {}
         if not query.chat:
             return entry | {"text": delta.text, **thought}

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Iterator, Sequence
-from itertools import accumulate
+from itertools import accumulate, groupby
 from typing import Any, NamedTuple
 
 from jax_slowfast.checkpoint.tokenizer import Tokenizer
@@ -47,7 +47,7 @@ def tokens_of(
 def answer_tokens(
     tokenizer: Tokenizer, result: Result, thoughts: Thoughts | None, tools: Tools | None
 ) -> list[Token]:
-    """Those of the text, to which their bytes add up: no thought, stop string or end token."""
+    """Those of the text, to which their bytes add up: no thought, call, stop or end token."""
     ids = result.token_ids[: result.tokens]
     logprobs = [math.log(p) if p > 0 else LEAST for p in result.confidence[: len(ids)]]
     inside = thoughts.inside(ids) if thoughts else [False] * len(ids)
@@ -55,15 +55,16 @@ def answer_tokens(
     candidates = (result.top_logprobs or [[]] * len(ids))[: len(ids)]
     every = zip(tokens_of(tokenizer, ids, logprobs, candidates), ids, inside, strict=True)
     tokens = [token for token, n, is_thought in every if not (is_thought or n in hidden)]
-    start = b"".join(token.spelling for token in tokens).find(text := result.text.encode())
-    if start < 0:  # The text lies on both sides of a call, or its bytes are not UTF-8.
+    spelt, text = b"".join(token.spelling for token in tokens), result.text.encode()
+    owners = [n for n, token in enumerate(tokens) for _ in token.spelling]
+    places = _outside_calls(spelt, tools) if tools and result.tool_calls else range(len(spelt))
+    start = bytes(spelt[place] for place in places).find(text)
+    if start < 0:  # Its bytes are not UTF-8.
         return tokens
-    offsets = accumulate((len(token.spelling) for token in tokens), initial=-start)
-    cut = (
-        token._replace(spelling=text[max(at, 0) : max(at + len(token.spelling), 0)])
-        for token, at in zip(tokens, offsets, strict=False)
-    )
-    return [token for token in cut if token.spelling]
+    return [
+        tokens[owner]._replace(spelling=bytes(spelt[place] for place in own))
+        for owner, own in groupby(places[start : start + len(text)], owners.__getitem__)
+    ]
 
 
 def for_a_chat(tokens: Sequence[Token]) -> dict[str, Any]:
@@ -89,6 +90,16 @@ def for_a_completion(tokens: Sequence[Token]) -> dict[str, Any]:
         "top_logprobs": [None if token.logprob is None else top(token) for token in tokens],
         "text_offset": [*accumulate((token.length for token in tokens), initial=0)][:-1],
     }
+
+
+def _outside_calls(spelt: bytes, tools: Tools) -> Sequence[int]:
+    """The places of the bytes that belong neither to a call nor to the white space before one."""
+    text, inside = spelt.decode(errors="surrogateescape"), set[int]()
+    for start, end, call in tools.calls_in(text):
+        if call:
+            edges = text[:start].rstrip(), text[:end]
+            inside.update(range(*(len(edge.encode(errors="surrogateescape")) for edge in edges)))
+    return [place for place in range(len(spelt)) if place not in inside]
 
 
 def _name(token: Token) -> str:

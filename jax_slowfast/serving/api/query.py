@@ -135,6 +135,12 @@ class Query(Fields, extra="allow"):
             changes["top_logprobs"] = self.top_logprobs
         return changes | self._given("seed")
 
+    def field_giving(self, setting: str | None) -> str | None:
+        """The field by which this request gave a setting, if it did."""
+        given = self._given(*LENGTH_FIELDS, *CONSTRAINT_FIELDS) | (self.model_extra or {})
+        settings = dict.fromkeys(LENGTH_FIELDS, "gen_length") | CONSTRAINT_FIELDS
+        return next((field for field in given if settings.get(field, field) == setting), None)
+
     @cached_property
     def requests(self) -> list[Request]:
         """One for each prompt."""

@@ -58,7 +58,8 @@ class ResponseWriter:
     """Keeps the output's items, of which only the last can still grow."""
 
     def __init__(self, query: Query, model: str, request_id: str, fields: Json) -> None:
-        self._id, self._numbers, self._is_cut = request_id, count(), False
+        self._id, self._numbers = request_id, count()
+        self._has_begun = self._is_cut = False
         self._items: list[Json] = []
         self._queued: list[Json] = []
         (request,) = query.requests
@@ -80,9 +81,7 @@ class ResponseWriter:
         return self.last_events(usage)[-1]["response"]
 
     def events(self, delta: Delta) -> list[Json]:
-        if delta.is_first:
-            for kind in ("created", "in_progress"):
-                self._say(kind, response=self._head | {"status": "in_progress", "output": []})
+        self._begin()
         if delta.reasoning:
             self._write("reasoning", delta.reasoning)
         if delta.text or (delta.result and not (self._items or delta.calls)):
@@ -109,6 +108,22 @@ class ResponseWriter:
             response["incomplete_details"] = {"reason": "max_output_tokens"}
         self._say(status, response=response)
         return self._taken()
+
+    def failure_events(self, error: ApiError) -> list[Json]:
+        """The last one has the field `error`, at which OpenAI's client raises."""
+        self._begin()
+        self._close("incomplete")
+        said = error.body["error"]
+        code = "server_error" if error.status >= 500 else "invalid_prompt"  # From a closed list.
+        failed = {"status": "failed", "error": {"code": code, "message": said["message"]}}
+        self._say("failed", response=self._head | failed | {"output": self._items})
+        last = said | error.body | {"type": "error", "sequence_number": next(self._numbers)}
+        return [*self._taken(), last]
+
+    def _begin(self) -> None:
+        for kind in () if self._has_begun else ("created", "in_progress"):
+            self._say(kind, response=self._head | {"status": "in_progress", "output": []})
+        self._has_begun = True
 
     def _write(self, kind: str, text: str) -> None:
         if not (self._items and self._items[-1]["type"] == kind):
