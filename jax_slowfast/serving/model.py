@@ -168,8 +168,8 @@ class ServedModel:
         try:
             settings = base.override(changes)
         except InputError as error:
-            names = error.names if isinstance(error, Conflict) else [error.field]
-            error.field = next(filter(None, map(query.field_giving, names)), names[0])
+            blamed = error.names if isinstance(error, Conflict) else [error.field]
+            error.field = next(filter(None, map(query.field_giving, blamed)), blamed[0])
             raise
         if engine.accepts(settings):
             return settings
