@@ -1,4 +1,5 @@
 import gc
+import logging
 import os
 import shutil
 import sys
@@ -81,6 +82,14 @@ def bucket(tmp_path_factory, monkeypatch):
 def no_notice_of_compiling(monkeypatch):
     """Whether it comes depends on the clock."""
     monkeypatch.setattr("jax_slowfast.engine.devices.replicas.QUIET_SECONDS", None)
+
+
+@pytest.fixture(autouse=True)
+def the_librarys_log():
+    """A command that an earlier test ran has turned it into notices, which `caplog` may not see."""
+    log = logging.getLogger("jax_slowfast")
+    log.handlers, log.propagate = [], True
+    log.setLevel(logging.NOTSET)
 
 
 @pytest.fixture

@@ -1,7 +1,6 @@
 """PEFT LoRA adapters. `test_pytorch.py` compares them with peft's own modules."""
 
 import json
-import logging
 import shutil
 
 import huggingface_hub
@@ -119,7 +118,6 @@ def test_an_adapter_of_another_base_is_not_merged_in_silence(
     lora, monkeypatch, caplog, model, base, is_other
 ):
     monkeypatch.setattr(huggingface_hub, "snapshot_download", lambda *_, **__: BASE)
-    monkeypatch.setattr(logging.getLogger("jax_slowfast"), "propagate", True)
     edit_json(lora / "adapter_config.json", base_model_name_or_path=base)
     Checkpoint(model, adapter=str(lora))
     assert (f"trained on {base}, and is merged into {model}" in caplog.text) == is_other

@@ -1,6 +1,5 @@
 """Users' text stays text, and is refused early where it is far too long."""
 
-import logging
 import shutil
 
 import pytest
@@ -102,8 +101,7 @@ def test_a_models_own_canvas_has_its_closing_token(tmp_path):
     assert canvas.tokens[0][canvas.positions[0].argsort()].tolist() == [5, 1, mask, mask, 2, 6]
 
 
-def test_a_base_model_with_a_template_gets_a_notice(tmp_path, caplog, monkeypatch):
-    monkeypatch.setattr(logging.getLogger("jax_slowfast"), "propagate", True)
+def test_a_base_model_with_a_template_gets_a_notice(tmp_path, caplog):
     for name in ("Toy-Instruct", "Toy-Base-7B"):
         sf.load(shutil.copytree(DEMO_FOLDER, tmp_path / "code-base" / name)).encode("Hi")
         assert ("--raw leaves it out" in caplog.text) == ("Base" in name)

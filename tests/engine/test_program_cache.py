@@ -17,7 +17,6 @@ from jax_slowfast.engine.devices.replicas import Replicas
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
     """An empty cache that takes every program."""
-    monkeypatch.setattr(logging.getLogger("jax_slowfast"), "propagate", True)
 
     def update(options):
         for name, value in options.items():

@@ -1,6 +1,5 @@
 """A kernel's first meeting with a device. The CPU stands in, with kernels that are interpreted."""
 
-import logging
 import subprocess
 import sys
 from dataclasses import replace
@@ -25,7 +24,6 @@ interpreted = partial(cuda.attend, interpret=True)
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
     monkeypatch.setenv("SLOWFAST_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(logging.getLogger("jax_slowfast"), "propagate", True)
     monkeypatch.setattr(trials, "try_padded_attention", lambda *_: [])  # It has no interpreter.
     return tmp_path
 
