@@ -253,6 +253,7 @@ def test_temporaries_hold_no_second_kv_cache(cache, monkeypatch):
 
 
 @pytest.mark.parametrize("cache", ["none", "prefix"])
+@pytest.mark.slow
 def test_no_tile_s_work_is_hoisted_out_of_its_loop(cache):
     """XLA would then always run it. It does that to whatever depends on neither tile nor carry."""
     arguments = start(*tiny("modernbert"), [[2] * 20], gen_length=128, sampler="fixed", cache=cache)
@@ -265,6 +266,7 @@ def test_no_tile_s_work_is_hoisted_out_of_its_loop(cache):
 
 
 @pytest.mark.parametrize("cache", ["none", "dllm", "dual"])
+@pytest.mark.slow
 def test_a_request_after_a_non_finite_one_is_clean(cache):
     model, conventions = tiny("llada-tiny")
     traces = {"none": "llada-16-1", "dllm": "llada-08-1", "dual": "llada-18-2"}

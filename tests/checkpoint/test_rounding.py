@@ -53,6 +53,7 @@ def test_groups_shrink_to_fit_a_row_and_an_odd_row_takes_int8():
     ("name", "kind", "limit"),
     [("llada-tiny", "int8", 0.05), ("dream-tiny", "int8", 0.05), ("llada2-tiny", "int4", 0.8)],
 )
+@pytest.mark.slow
 def test_converted_or_on_load_it_is_the_same_model(tmp_path, name, kind, limit):
     source, output = str(REFERENCE / name), str(tmp_path / "out")
     assert convert.main([source, output, "--quantize", kind]) == 0

@@ -55,6 +55,7 @@ def test_a_comparison_loads_the_model_once_and_writes_everything(tmp_path, capsy
     assert read_rows(tmp_path / "demo.again.samples.jsonl") == samples
 
 
+@pytest.mark.slow
 def test_an_interrupted_run_computes_only_the_rest(tmp_path, monkeypatch, capsys):
     flags, answers = [*DEMO, "--config", "fast"], tmp_path / "demo.fast.answers.jsonl"
     real, asked = Generator.generate_many, []

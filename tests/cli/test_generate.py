@@ -128,6 +128,7 @@ def test_rows_and_stats():
     assert sorted(path.name for path in Path().iterdir()) == ["in.jsonl", "out.jsonl", "stats.json"]
 
 
+@pytest.mark.slow
 def test_a_pipe_carries_rows_alone_and_never_imports_torch():
     # An import of a module that is None in sys.modules fails.
     code = "import sys; sys.modules['torch'] = None; from jax_slowfast.__main__ import main; main()"
@@ -289,6 +290,7 @@ def test_results_of_format_version_1_still_resume():
     ("sent", "status"),
     [(signal.SIGINT, 130), pytest.param(signal.SIGKILL, -9, marks=pytest.mark.slow)],
 )
+@pytest.mark.slow
 def test_an_interrupted_run_keeps_its_rows(sent, status):
     write_rows("in.jsonl", [{"prompt": f"w{index % 190}"} for index in range(2000)])
     output = Path("out.jsonl")

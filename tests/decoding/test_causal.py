@@ -155,6 +155,7 @@ def assert_exact(name, prompt, state, block):
         3,
     ),
 )
+@pytest.mark.slow
 def test_other_samplers_work_inside_a_block_and_the_cache_is_exact(name, options):
     # The answer ends with a block, so that no token beyond it takes part.
     prompt = PROMPT[: 16 if name == "sdar-tiny" and "speculate" not in options else 13]

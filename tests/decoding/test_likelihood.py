@@ -45,6 +45,7 @@ def exact(name, text, cfg_scale):
 @pytest.mark.parametrize(
     ("name", "cfg_scale"), [("llada-tiny", 0), ("llada-tiny", 0.5), ("dream-tiny", 0)]
 )
+@pytest.mark.slow
 def test_the_estimate_nears_the_exact_sum(name, cfg_scale):
     texts = [" w7", " w7 w90", " w11 w5 w160 w42"]
     found = score(generator(name), texts, 100_000, cfg_scale=cfg_scale)

@@ -129,6 +129,7 @@ def in_bytes(tmp_path_factory):
         8,
     ),
 )
+@pytest.mark.slow
 def test_every_answer_that_ends_by_itself_is_valid(in_bytes, name, options):
     """These models are random, so nearly every token that they want is refused."""
     assert_keeps_to_random_constraints(in_bytes(name), "the 12 of them", 40, **options)
@@ -182,6 +183,7 @@ def test_a_stop_string_need_not_match(demo):
     assert found.text == " Tom begins with 9!"
 
 
+@pytest.mark.slow
 def test_an_answer_with_no_way_on_fails_alone_and_one_without_room_says_so(demo):
     changes = [{"regex": "ab", "min_length": 9}, {"regex": "(ab){90}"}, {"regex": "^(yes|no)$"}]
     requests = [Customised(QUESTION, changes=each) for each in changes]

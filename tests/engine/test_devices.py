@@ -109,6 +109,7 @@ def test_the_full_size_loop_lowers_for_a_tpu(shape, cache, target, format):
         2,
     ),
 )
+@pytest.mark.slow
 def test_a_cpu_holds_no_widened_copy_of_the_layers_or_the_head(dtype, format, cache, block):
     architecture = dataclasses.replace(LLADA_8B, layers=LLADA_8B.layers[:2]).narrowed(format)
     plan = MemoryPlan.choose(architecture, dtype=dtype, mesh="data=1")
@@ -149,6 +150,7 @@ def test_each_device_holds_its_own_shard_alone():
         assert share == (1 if "norm" in name else 0.5), name
 
 
+@pytest.mark.slow
 def test_the_kv_cache_is_sharded_and_never_gathered():
     (model,) = on_devices("llada-tiny", "model=2")
     recipe = Recipe.build(Settings(sampler="threshold", cache="dual"), tiny("llada-tiny")[1])

@@ -139,6 +139,7 @@ def test_one_program_serves_a_whole_file_of_mixed_lengths(monkeypatch, tmp_path,
     assert compiled == ["the sampling loop for 2 × 576 positions"]
 
 
+@pytest.mark.slow
 def test_a_longer_prompt_late_in_an_iterator_gets_a_wider_program(monkeypatch, compiled):
     monkeypatch.setattr(generating, "READ_AHEAD", 1)
     short = Request(prompt_ids=CASES[0]["prompt_ids"])

@@ -15,7 +15,7 @@ from jax_slowfast.engine.devices.replicas import Replicas
 
 
 @pytest.fixture
-def folder(tmp_path, monkeypatch):
+def folder(tmp_path):
     """An empty cache that takes every program."""
 
     def update(options):

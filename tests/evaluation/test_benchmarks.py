@@ -51,6 +51,7 @@ def right_then_wrong(folder, monkeypatch, task, flags, right=None):
 
 
 @pytest.mark.parametrize("task", thinned(ROWS, 3))
+@pytest.mark.slow
 def test_each_benchmark_runs_and_tells_right_from_wrong(tmp_path, monkeypatch, task):
     flags = [*data_flags(task, tmp_path), *SHORT]
     real = results(tmp_path / "out", *TINY, *flags)["tasks"][task]

@@ -27,6 +27,7 @@ def test_logits_match_the_original_model(name):
 
 
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.slow
 def test_bfloat16_stays_close_and_samples(name):
     reference = np.load(REFERENCE / f"{name}-logits.npz")
     model = load_model(Checkpoint(str(REFERENCE / name)), "bfloat16")

@@ -66,6 +66,7 @@ def random_options(sampler, rng):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_random_scripts_follow_the_plain_rules(shape):
     for seed in range(25):
         model = random_script(seed)

@@ -1,6 +1,5 @@
 """What an operator sees: the log, the probes, and which web sites may call."""
 
-import logging
 import re
 
 import pytest
@@ -58,10 +57,7 @@ def test_the_log_level_chooses_the_lines(monkeypatch, capsys, level, lines):
         assert [client_of().get(path).status_code for path in ("/live", "/")] == [200, 200]
 
     monkeypatch.setattr("jax_slowfast.serving.server.serve", answer)
-    log = logging.getLogger("jax_slowfast")
-    before = log.level
     assert serve.main([f"--log-level={level}"]) == 0
-    log.setLevel(before)
     assert capsys.readouterr().err.count("note: id=") == lines
 
 
