@@ -90,7 +90,11 @@ def commit(
 
     edited = jnp.where(edits, predictions.tokens, sequence.response)
     response = written(predictions.tokens, recipe.predictor.mask_id, edited)
-    entry = predictions, changes.phase
+    entry, recomputed = (predictions, changes.phase), recomputed * recipe.slots_per_sequence
+
+    def recorded(ring: Array, latest: Array) -> Array:
+        return ring.at[step % len(ring)].set(jnp.asarray(latest, ring.dtype))
+
     after = sequence.replace(
         canvas=sequence.canvas.with_response(response),
         steps=jnp.where(changes.is_step | broken, step + 1, step),
@@ -98,10 +102,10 @@ def commit(
         final_step=jnp.where(finished, step, sequence.final_step),
         revised=block.written & (response != sequence.response),
         confidence=written(predictions.confidence, 0, sequence.confidence),
-        views=sequence.views.at[step].set(targets.view),
-        recomputed=sequence.recomputed.at[step].add(recomputed * recipe.slots_per_sequence),
+        views=sequence.views.at[step].set(jnp.int32(targets.view)),
+        recomputed=sequence.recomputed.at[step].add(jnp.int32(recomputed)),
         passes=sequence.passes.at[step].add(1),
-        record=jax.tree.map(lambda a, b: a.at[step % len(a)].set(b), sequence.record, entry),
+        record=jax.tree.map(recorded, sequence.record, entry),
     )
     if top:
         after = after.replace(

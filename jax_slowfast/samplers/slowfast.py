@@ -160,7 +160,7 @@ class SlowFast(Sampler):
     def _explore(self, cycle: Cycle, confidence: Float[Array, " G"]) -> Cycle:
         """Adds this step's horizon to the window, and sets the span's end from the window."""
         horizon = self._horizon(cycle, confidence)
-        horizons = jnp.roll(cycle.horizons, 1).at[0].set(horizon)
+        horizons = jnp.roll(cycle.horizons, 1).at[0].set(horizon.astype(jnp.int32))
 
         # Whole numbers throughout, so that no backend's division can move a tie.
         n = jnp.minimum(cycle.phase_step, self.window)

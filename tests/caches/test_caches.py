@@ -213,6 +213,7 @@ def start(model, conventions, prompts, **options):
     ],
     ids=str,
 )
+@pytest.mark.filterwarnings("error::FutureWarning")  # JAX will refuse a scatter that narrows.
 def test_the_loop_traces_where_a_user_has_turned_on_64_bits(options, default_promotion):
     model, conventions = tiny("dream-tiny")
     with jax.enable_x64(True):

@@ -118,7 +118,7 @@ def _predict(
             rings, found = history.observe(recipe, state, rings, sequences, found)
         scores = tiled.vmap(_score)(found, score_keys)
         predictions = jax.tree.map(
-            lambda a, new: a.at[sequences, positions].set(new, mode="drop"),
+            lambda a, new: a.at[sequences, positions].set(new.astype(a.dtype), mode="drop"),
             predictions,
             Predictions(found.token, found.confidence, scores, top),
         )
