@@ -24,5 +24,12 @@ def test_it_answers_by_its_published_settings_and_draws_anew(tmp_path):
         assert (
             "".join(chunk.choices[0].text for chunk in ask(seed=0, stream=True)).strip() == ANSWER
         )
-        texts = [ask(seed=seed, extra_body=HOT).choices[0].text for seed in (1, 1, None, None)]
-        assert texts[0] == texts[1] and texts[2] != texts[3]
+
+        def drawn(seed):
+            return ask(seed=seed, extra_body=HOT).choices[0].text
+
+        # It ends with its likeliest tokens, so about three draws in four give one answer.
+        seeded = [*map(drawn, range(8))]
+        assert seeded == [*map(drawn, range(8))] and len(set(seeded)) > 1
+        first = drawn(None)
+        assert any(drawn(None) != first for _ in range(100))
