@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int
 
 from jax_slowfast.errors import InputError
+from jax_slowfast.models.hardware import Hardware
 from jax_slowfast.models.interface import MaskPredictor
 from jax_slowfast.models.transformer import Transformer
 from jax_slowfast.pytrees import PyTree, static
@@ -91,6 +92,13 @@ class HostModel(_InReadingOrder):
                 _check_shape(found.shape, (int(length), self.vocab_size))
                 out[:length] = found
         return logits
+
+
+def hardware_of(model: MaskPredictor) -> Hardware:
+    """A model that is a function runs on the default device."""
+    if isinstance(model, Transformer):
+        return model.hardware
+    return Hardware.of_device(jax.local_devices()[0])
 
 
 def vocab_size_of(model: MaskPredictor) -> int:

@@ -18,11 +18,10 @@ from jax_slowfast.decoding.grammar import restricted
 from jax_slowfast.decoding.head.steering import steer
 from jax_slowfast.decoding.recipe import Recipe
 from jax_slowfast.decoding.state import Predictions, State, Top
-from jax_slowfast.models.functions import vocab_size_of
+from jax_slowfast.models.functions import hardware_of, vocab_size_of
 from jax_slowfast.models.hardware import Hardware
 from jax_slowfast.models.interface import MaskPredictor
 from jax_slowfast.models.tiles import Tile, for_tiles, indices_of, round_up
-from jax_slowfast.models.transformer import Transformer
 from jax_slowfast.samplers.base import Block, Distribution, Targets, key_at
 
 Carry = tuple[Predictions, Any, Any]
@@ -80,10 +79,7 @@ def _predict(
 ) -> Predicted:
     """Packs the whole batch's candidates, and runs the head on those alone."""
     batch, length = candidates.shape
-    hardware = (
-        model.hardware if isinstance(model, Transformer) else Hardware.of_device(jax.devices()[0])
-    )
-    size, most = head_tile(hardware, recipe, batch), batch * recipe.watched_length
+    size, most = head_tile(hardware_of(model), recipe, batch), batch * recipe.watched_length
     order = indices_of(candidates.ravel(), round_up(most, size))
 
     def keys_for(sequence: Int[Array, ""], position: Int[Array, ""]) -> PRNGKeyArray:

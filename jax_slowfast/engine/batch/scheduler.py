@@ -17,6 +17,7 @@ from jax_slowfast.engine.batch.runner import Runner
 from jax_slowfast.engine.devices.replicas import Replicas
 from jax_slowfast.engine.sequence import Output, Sequence
 from jax_slowfast.errors import InputError
+from jax_slowfast.models.functions import hardware_of
 from jax_slowfast.models.tiles import round_up
 from jax_slowfast.models.transformer import Transformer
 
@@ -60,7 +61,7 @@ class Scheduler:
         """The same, for a regex or a schema."""
         self.steerable = steerable
         """Whether its sequences may each have their own `ban`, `logit_bias` and `min_length`."""
-        self._usage, self._hardware = replicas.usage, replicas[0].hardware
+        self._usage, self._hardware = replicas.usage, hardware_of(replicas[0].model)
         recipe = self._recipe(settings)
         self._signature = signature(recipe)
         self._waiting, self._admitted = Queue(), list[Ticket]()

@@ -10,10 +10,8 @@ import jax
 
 from jax_slowfast.engine.devices.program_cache import compile_program
 from jax_slowfast.engine.usage import Usage
-from jax_slowfast.models.hardware import Hardware
 from jax_slowfast.models.interface import MaskPredictor
 from jax_slowfast.models.sharding import shape_of
-from jax_slowfast.models.transformer import Transformer
 
 QUIET_SECONDS = 1.0
 """Compiling is logged only if it takes longer than this. A cache hit usually does not."""
@@ -36,12 +34,6 @@ class Replica:
     def signature(self) -> Hashable:
         """What two replicas must share to run one compiled program."""
         return self._structure, tuple(map(shape_of, self.weights))
-
-    @property
-    def hardware(self) -> Hardware:
-        if isinstance(self.model, Transformer):
-            return self.model.hardware
-        return Hardware.of_device(jax.local_devices()[0])
 
     def take_spare_cache(self, shapes: Sequence[jax.ShapeDtypeStruct] = ()) -> list[jax.Array]:
         """Gives it if it has these shapes, and otherwise frees it."""

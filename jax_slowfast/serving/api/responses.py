@@ -121,9 +121,11 @@ class ResponseWriter:
         return [*self._taken(), last]
 
     def _begin(self) -> None:
-        for kind in () if self._has_begun else ("created", "in_progress"):
-            self._say(kind, response=self._head | {"status": "in_progress", "output": []})
+        if self._has_begun:
+            return
         self._has_begun = True
+        for kind in ("created", "in_progress"):
+            self._say(kind, response=self._head | {"status": "in_progress", "output": []})
 
     def _write(self, kind: str, text: str) -> None:
         if not (self._items and self._items[-1]["type"] == kind):
