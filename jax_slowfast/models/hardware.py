@@ -63,13 +63,8 @@ class Hardware:
     tiled one."""
 
     @property
-    def bandwidth_bound(self) -> bool:
-        """Whether a small pass is limited by reading the weights, so they must be read once."""
-        return self.platform != "cpu"
-
-    @property
-    def beside_the_host(self) -> bool:
-        """Whether it computes while the host works, and takes no core from it."""
+    def is_accelerator(self) -> bool:
+        """One takes no core from the host, and spends a small pass on reading the weights."""
         return self.platform != "cpu"
 
     @property
@@ -106,7 +101,7 @@ class Hardware:
             hardware = replace(self, ridge=EXPERT_RIDGE, rung=EXPERT_RUNG)
         elif self.ridge and (format := architecture.format_of("layers.0.up")):
             hardware = replace(self, ridge=self.ridge * format.bits // 16)
-        if self.bandwidth_bound and architecture.vocab_size >= LARGE_VOCABULARY:
+        if self.is_accelerator and architecture.vocab_size >= LARGE_VOCABULARY:
             hardware = replace(hardware, head_tile=hardware.head_tile // 2)
         return replace(hardware, mesh=mesh.abstract_mesh)
 

@@ -101,7 +101,7 @@ def pass_shapes(hardware: Hardware, recipe: Recipe, sequences: int, length: int)
 
     tiled = _tiled(hardware, max(length, min(everything, TILED_TOKENS)), length)
     if recipe.decoder.causality and typical < min(hardware.untiled_below, tiled.tokens):
-        query_tile = max(recipe.block_length, hardware.query_tiles[-1] * hardware.bandwidth_bound)
+        query_tile = max(recipe.block_length, hardware.query_tiles[-1] * hardware.is_accelerator)
         return [PassShape(typical, typical, (query_tile,)), tiled]
     return [tiled]
 

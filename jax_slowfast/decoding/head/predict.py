@@ -40,7 +40,7 @@ def head_tile(hardware: Hardware, recipe: Recipe, sequences: int) -> int:
     most = sequences * recipe.watched_length
     # With small blocks, use a larger tile, so that the head's weights are read only once.
     is_narrow = (
-        hardware.bandwidth_bound
+        hardware.is_accelerator
         and recipe.cache.uses_kv_cache
         and recipe.block_length <= NARROW_TOKENS
     )

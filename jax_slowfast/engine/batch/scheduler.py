@@ -218,7 +218,7 @@ class Scheduler:
         is_short = steps <= STOP_CHECK_STEPS and any(runner.sequences)
         is_due = len(runner.calls) == 1 and is_short and runner.may_run_ahead
         # A slot that comes free then idles for a call, which costs a CPU more than it gains.
-        wastes_slots = self.waiting and not self._hardware.beside_the_host
+        wastes_slots = self.waiting and not self._hardware.is_accelerator
         if is_due and not wastes_slots and not self._next_for(runner):
             runner.launch(steps)
 
