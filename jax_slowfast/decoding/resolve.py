@@ -65,7 +65,7 @@ class Resolved(CommonSettings):
 
     @property
     def draws(self) -> bool:
-        """Whether the seed has a part in the answer."""
+        """Whether the tokens or their confidences are drawn. A sampler may have draws too."""
         return bool(self.temperature) or self.measure == "random" or self.decoder.always_draws
 
     @property

@@ -163,7 +163,8 @@ class ServedModel:
         if query.ignore_eos or query.min_tokens is not None:
             least = LONGEST if query.ignore_eos else query.min_tokens or 0
             changes["min_length"] = min(least, base.gen_length)
-        if changes.get("temperature", base.temperature):
+        # Any sampler may draw. A client that sends a temperature of 0 wants one answer each time.
+        if changes.get("temperature") != 0:
             changes.setdefault("seed", secrets.randbits(64))
         try:
             settings = base.override(changes)

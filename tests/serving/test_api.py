@@ -13,6 +13,8 @@ import jax_slowfast as sf
 from jax_slowfast.config.settings import OPTIONS
 from jax_slowfast.demo.problems import unseen_chats
 from jax_slowfast.engine.request import Customised
+from jax_slowfast.serving.api.query import read_query
+from jax_slowfast.serving.model import ServedModel
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # OpenAI's word for completions.
 
@@ -256,3 +258,21 @@ def test_lm_evals_chat_client(server, monkeypatch, clients):
     asked = [Instance("generate_until", {}, (lm.apply_chat_template(c), options), 0) for c in chats]
     expected = generated(sf.Request(messages=chat, stop="####") for chat in chats)
     assert lm.generate_until(asked) == [result.text for result in expected]
+
+
+def test_a_sampler_that_draws_without_a_temperature_draws_anew_too():
+    demo = generator("demo")
+    said = sf.Settings(sampler="fixed", confidence="random", steps=4, gen_length=16)
+    model = ServedModel(demo, {"random": demo.resolve(said)}, {}, max_prompt_tokens=64)
+    (engine,) = model.engines.values()
+
+    def order(**fields):
+        (sequence,) = model.sequences(read_query({"prompt": RAW, **fields}, chat=False), "random")
+        engine.add(sequence)
+        while not (outputs := engine.step()):
+            pass
+        return tuple(demo.detokenizer.result(outputs[0]).unmask_step)
+
+    assert len({order(ignore_eos=True) for _ in range(3)}) == 3
+    for repeatable in ({"seed": 5}, {"temperature": 0}):
+        assert order(ignore_eos=True, **repeatable) == order(ignore_eos=True, **repeatable)

@@ -31,5 +31,7 @@ def test_it_answers_by_its_published_settings_and_draws_anew(tmp_path):
         # It ends with its likeliest tokens, so about three draws in four give one answer.
         seeded = [*map(drawn, range(8))]
         assert seeded == [*map(drawn, range(8))] and len(set(seeded)) > 1
+        cold = {ask(temperature=0, extra_body=HOT).choices[0].text for _ in range(8)}
+        assert cold == {seeded[0]}
         first = drawn(None)
         assert any(drawn(None) != first for _ in range(100))

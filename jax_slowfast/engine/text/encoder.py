@@ -24,7 +24,7 @@ NEW_TURN = (
 )
 BASE_MODEL = "this base model has a chat template, but may not be tuned for it: --raw leaves it out"
 NO_TEMPLATE = "reasoning_effort and chat_template_kwargs change nothing in a prompt that is raw"
-GREEDY = "without a temperature no token is drawn, so a prompt's answers do not differ"
+GREEDY = "without a temperature no token is drawn, so a prompt's answers may all be the same"
 
 log = logging.getLogger(__name__)
 
