@@ -5,7 +5,7 @@ import random
 import re
 from decimal import Decimal
 from functools import cache
-from itertools import permutations
+from itertools import permutations, product
 
 import jsonschema
 import numpy as np
@@ -58,6 +58,9 @@ CASES = [
     (NUMBER | {"minimum": -1.7976931348623157e308, "maximum": 1e308}, "0 -3.5 1e300", "1.1e308"),
     (NUMBER | {"minimum": 1e-300, "multipleOf": 0.25}, "0.5 1.750 3", "0.3 0"),
     (NUMBER | {"multipleOf": 0.001}, "0.125 1.5000", "0.1255"),
+    (NUMBER | {"enum": [0.5, 1.0, 1.5, -2]}, "1 1.0 1.50 -2.0", "1.2 2"),
+    (NUMBER | {"minimum": -1, "maximum": 1}, "-0.0 -0 -0.5", "-1.1"),
+    (NUMBER | {"minimum": -1, "exclusiveMaximum": 0}, "-0.01", "-0.0 0"),
     (INTEGER | {"multipleOf": 7, "maximum": 100}, "0 -14 98", "15 105"),
     (INTEGER | {"exclusiveMinimum": 2**60}, str(2**60 + 1), str(2**60)),
     ({"enum": [12345678901234567, 0.5, None]}, "12345678901234567 0.50 null", "12345678901234568"),
@@ -107,6 +110,17 @@ CASES = [
     (STRING | {"pattern": "^[a-zà-ÿ]+$"}, r'"caf\u00e9" "café"', r'"caf\u0119" "a1" ""'),
     (STRING | {"pattern": r"\d{2}|^x$"}, '"a12b" "x" "12"', '"ax" "1a2" "٣٤"'),
     (STRING | {"pattern": '^(^a"$|^b.$)$'}, r'"a\"" "b\\"', r'"a" "b\n"'),
+    (STRING | {"pattern": r"^\d+(\.\d+)?(k|m)??$"}, '"1" "1.5" "1k" "1.5m"', '"1." "k"'),
+    (
+        {"enum": [{"type": "text", "required": True, "$schema": "x"}]},
+        '{"type":"text","required":true,"$schema":"x"}',
+        '{"type":"text"} {"type":"text","required":true}',
+    ),
+    (
+        {"properties": {"required": False, "enum": {"items": [INTEGER], "required": True}}},
+        '{"enum":[1,"a"]}',
+        '{"enum":["a"]} {"required":1}',
+    ),
     ({"const": "é\n"}, r'"\u00e9\u000A" "é\n"', '"é"'),
     ({"const": {"a": [1], "b": True}}, '{"b":true,"a":[1]}', '{"a":[1]} {"a":[],"b":true}'),
     (PERSON, '{"city":"x","age":3} {"z":[],"\\u0061ge":3} {}', '{"\\u0061ge":"x"} {"age":1,}'),
@@ -228,6 +242,34 @@ def test_a_number_is_let_through_just_where_it_lies_in_the_range():
                 )
 
 
+def test_a_string_is_let_through_wherever_its_pattern_is_found():
+    rng, exact = random.Random(0), 0
+    texts = ["".join(letters) for count in range(4) for letters in product("ab1", repeat=count)]
+
+    def pattern(depth):
+        def piece():
+            atoms = ["a", "b", ".", r"\d", "[^a]", "[a1]"]
+            if depth and rng.random() < 0.4:
+                atoms = [f"{opening}{pattern(depth - 1)})" for opening in ("(", "(?:")]
+            return rng.choice(atoms) + rng.choice(["", "", "", "?", "*", "+?", "{2}", "{0,2}"])
+
+        def way():
+            pieces = "".join(piece() for _ in range(rng.randint(1, 2)))
+            return "^" * (rng.random() < 0.1 + 0.3 * depth) + pieces + "$" * (rng.random() < 0.4)
+
+        return "|".join(way() for _ in range(rng.choice([1, 1, 2])))
+
+    for _ in range(80):
+        found = re.compile(pattern(2)).search
+        if not (valid := {*filter(found, texts)}):
+            continue
+        constraint = constraint_of(json_schema=STRING | {"pattern": found.__self__.pattern})
+        let = {text for text in texts if lets_through(constraint, f'"{text}"')}
+        assert valid <= let, found.__self__.pattern
+        exact += valid == let
+    assert exact > 40
+
+
 def test_properties_come_in_any_order_once_each_and_in_any_layout():
     names = ["a", "b", "c", "d"]
     schema = CLOSED | {"properties": dict.fromkeys(names, INTEGER), "required": ["b", "d"]}
@@ -281,6 +323,7 @@ def test_an_object_may_have_more_properties_than_the_grammar_has_bits():
         ({"oneOf": [NUMBER, INTEGER]}, "1.5", "1", "oneOf"),
         ({"type": "array", "contains": STRING}, '[1,"a"]', "[1]", "None of"),
         ({"properties": {"a": {"pattern": r"^(?=.*\d)"}}}, '{"a":"b1"}', '{"a":"b"}', "at /a, "),
+        (STRING | {"pattern": "^([a-z]+(,|$))+$"}, '"red,blue"', '"red,1"', "does not match"),
         (STRING | {"format": "json-pointer"}, '"/a"', '"a"', "json-pointer"),
         (
             PERSON

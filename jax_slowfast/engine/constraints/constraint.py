@@ -102,6 +102,9 @@ class Constraint:
         allowed = set(np.flatnonzero(bits).tolist())
         if allowed.difference(*ruled_out.values()):
             return None
+        if not allowed:
+            cause = "after a thought, no text starts with a line break"
+            return DeadEnd(f"{self.setting} cannot be followed: {cause}")
         names = " and ".join(name for name, tokens in ruled_out.items() if allowed & {*tokens})
         return DeadEnd(
             f"{self.setting} contradicts {names}: after {len(ids)} tokens, "
@@ -112,12 +115,13 @@ class Constraint:
 class Matcher:
     """Reads an answer by its grammar, and says what a forced position may hold.
 
-    A thought before the answer is free.
+    A thought before the answer is free, and so are the line breaks after it, which are no text.
     """
 
     def __init__(self, tokenizer: Tokenizer, language: Language, thoughts: Thoughts | None) -> None:
         self._tokenizer, self._language, self._thoughts = tokenizer, language, thoughts
         self._is_thinking, self._has_begun = bool(thoughts and thoughts.begun), False
+        self._has_thought = self._is_thinking
         self._reader = _automaton(tokenizer, language.grammar, FOLLOWING)
         self._ids: list[int] = []
         self._steerer: LLMatcher | None = None
@@ -131,7 +135,11 @@ class Matcher:
             self._has_begun = True
             if not (opens or self._is_thinking):
                 break
-            self._is_thinking, ids = ids[0] != thoughts.closing, ids[1:]
+            self._is_thinking, self._has_thought, ids = ids[0] != thoughts.closing, True, ids[1:]
+        while ids and self._drops_breaks and (piece := _line_breaks(self._tokenizer).get(ids[0])):
+            if piece.strip(b"\n"):
+                return False
+            ids = ids[1:]
         count = self._reader.try_consume_tokens(list(ids))
         self._ids += ids[:count]
         return count == len(ids)
@@ -145,16 +153,20 @@ class Matcher:
     def bitmask(self) -> UInt32[np.ndarray, " words"]:
         allowed = np.frombuffer(self._reader.compute_bitmask(), np.uint32)
         if self._is_thinking:
-            bits = np.ones(len(allowed) * 32, bool)
-            bits[[*self._tokenizer.end_ids]] = False
-            return np.packbits(bits, bitorder="little").view(np.uint32)
+            return _all_but(self._tokenizer.end_ids, len(allowed))
         if self._reader.is_error():  # Having run into its limits, it would allow an end token.
             return np.zeros_like(allowed)
+        if self._drops_breaks:
+            allowed = allowed & _all_but(_line_breaks(self._tokenizer), len(allowed))
         if steerer := self._steering():
             narrower = allowed & np.frombuffer(steerer.compute_bitmask(), np.uint32)
             if narrower.any() and not steerer.is_error():
                 return narrower
         return allowed
+
+    @property
+    def _drops_breaks(self) -> bool:
+        return self._has_thought and not self._ids
 
     def _steering(self) -> LLMatcher | None:
         """The steering automaton after the tokens so far, if it can follow them."""
@@ -175,6 +187,20 @@ class Matcher:
                     return steerer
         self._steered = 0
         return None
+
+
+def _all_but(tokens: Collection[int], words: int) -> UInt32[np.ndarray, " words"]:
+    bits = np.ones(words * 32, bool)
+    bits[[*tokens]] = False
+    return np.packbits(bits, bitorder="little").view(np.uint32)
+
+
+@lru_cache(maxsize=4)
+def _line_breaks(tokenizer: Tokenizer) -> dict[int, bytes]:
+    """The tokens that start with one."""
+    words = vocabulary(tokenizer)
+    pieces = ((token, words.decode_bytes([token])) for token in range(words.vocab_size))
+    return {token: piece for token, piece in pieces if piece.startswith(b"\n")}
 
 
 @lru_cache(maxsize=4)

@@ -184,6 +184,9 @@ class GrammarWriter:
         return self._terminal(bodies[kind])
 
     def _constants(self, values: Sequence[Any]) -> Iterator[str]:
+        # Beside 1.5, a 1.0 that was refused at its last digit would become that other number.
+        if any(isinstance(value, float) for value in values):
+            values = [Decimal(value) if type(value) is int else value for value in values]
         if scalars := [_scalar(v, self._steers) for v in values if not isinstance(v, list | dict)]:
             yield self._terminal(any_of(scalars))
         for value in values:

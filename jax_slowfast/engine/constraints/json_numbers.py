@@ -44,7 +44,8 @@ class Range(NamedTuple):
         mirrored = Range(low, high, self.excludes_high, self.excludes_low)
         if not (sizes := self.within(Range(Decimal(0)))).is_empty:
             yield "", sizes
-        if not (sizes := mirrored.within(Range(Decimal(0), excludes_low=True))).is_empty:
+        # Once its minus sign stands, a -0.0 that was refused would become another number.
+        if self.low < 0 and not (sizes := mirrored.within(Range(Decimal(0)))).is_empty:
             yield "-", sizes
 
 

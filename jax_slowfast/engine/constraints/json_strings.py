@@ -5,8 +5,9 @@ With `plain`, a character is escaped only if it must be.
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cache, lru_cache
+from itertools import zip_longest
 
 import numpy as np
 import regex
@@ -21,7 +22,8 @@ BEYOND_PLANE = r"[\x{10000}-\x{10ffff}]|\\u(?i:d[89ab][0-9a-f]{2})\\u(?i:d[c-f][
 _PIECES = re.compile(
     r"""(?P<beyond> \(\?(?!:|P?<\w) | \\[1-9bBkAZz] | \\u[dD][89a-fA-F] )
       | (?P<group> \((?:\?:|\?P?<\w+>)? )
-      | (?P<operator> [)|] | [*+?] | \{\d+,?\d*\} ) \??
+      | (?P<operator> [)|] )
+      | (?P<repeat> [*+?] | \{\d+,?\d*\} ) \??
       | (?P<anchor> [$^] )
       | (?P<character> \[\^?(?:\\.|[^\]\\])*\] | \\[pP](?:\{[^}]*\}|\w)
                      | \\u\w{4} | \\x\w{2} | \\?. )""",
@@ -50,18 +52,40 @@ def matching(pattern: str, plain: bool = False) -> str | None:
     The two quotes are the only ones that are not escaped, so they stand for the anchors.
     """
     parts, ignores_case, pattern = [], pattern.startswith("(?i)"), pattern.removeprefix("(?i)")
-    # A quote can be matched only once.
-    for piece in _PIECES.finditer(re.sub(r"^\^(?=\((\?:)?\^)|(?<=\$\))\$$", "", pattern)):
-        if piece["beyond"]:
-            return None
+    # A quote can be matched only once, so ^(^a$)$ loses its outer anchors.
+    pieces = [*_PIECES.finditer(re.sub(r"^\^(?=\((\?:)?\^)|(?<=\$\))\$$", "", pattern))]
+    if any(piece["beyond"] for piece in pieces) or _repeats_an_anchor(pieces):
+        return None
+    for piece in pieces:
         if characters := piece["character"]:
             try:
                 parts.append(_one_of(f"(?i:{characters})" if ignores_case else characters, plain))
             except regex.error:
                 return None
         else:
-            parts.append(piece["operator"] or ("(?:" if piece["group"] else '"'))
+            parts.append(piece["operator"] or piece["repeat"] or ("(?:" if piece["group"] else '"'))
     return f'({of_length()} & ((/"/ CHARACTER*)? /(?:{"".join(parts)})/ (CHARACTER* /"/)?))'
+
+
+def _repeats_an_anchor(pieces: Sequence[re.Match[str]]) -> bool:
+    """Whether one way through a pattern may pass the same anchor twice."""
+    passed: frozenset[str] = frozenset()
+    groups = [(passed, passed)]  # What was passed before each open one, and in its earlier ways.
+    for piece, following in zip_longest(pieces, pieces[1:]):
+        before, earlier = groups[-1]
+        if piece["anchor"] in passed:
+            return True
+        if piece["anchor"]:
+            passed |= {piece["anchor"]}
+        elif piece["group"]:
+            groups.append((passed, passed))
+        elif piece["operator"] == "|":
+            passed, groups[-1] = before, (before, earlier | passed)
+        elif piece["operator"] and groups[1:]:
+            passed |= groups.pop()[1]
+            if passed > before and following and following[0].startswith("{"):
+                return True
+    return False
 
 
 def with_plain_escapes(text: str) -> str:

@@ -16,6 +16,10 @@ from jax_slowfast.errors import InputError
 
 COMBINING = {"allOf", "anyOf", "oneOf", "not", "if", "unevaluatedItems", "unevaluatedProperties"}
 COMBINING |= {"dependencies", "dependentRequired", "dependentSchemas"}
+VALUES = {"const", "enum", "default", "examples"}
+BY_NAME = {"properties", "patternProperties", "$defs", "definitions"}
+BY_NAME |= {"dependencies", "dependentRequired", "dependentSchemas"}
+"""Keywords whose own keys are names, and no keywords."""
 REGEX_BYTES = 2**25
 """The most that the validator may take for one compiled regex."""
 OPTIONS: dict[str, Any] = {
@@ -58,7 +62,8 @@ def of_schema(text: str) -> Language:
 
 
 def read_schema(text: str) -> tuple[schemas.CanonicalSchema, Judge]:
-    schema, declared = _parsed(text, _modernised), _parsed(text, dict)
+    declared = _parsed(text)
+    schema = _rewritten(declared, _modernised)
     validators = []
     if "$schema" in declared:  # An answer must also satisfy that draft, where it differs.
         with suppress(ValueError, schemas.ReferencingError):
@@ -85,7 +90,7 @@ def _canonical(schema: Entries) -> schemas.CanonicalSchema:
     try:
         canonical = schemas.canonicalize(schema, **OPTIONS)
         if isinstance(canonical.view(), schemas.canonical.RawView):  # It has too many cases.
-            canonical = schemas.canonicalize(_parsed(json.dumps(schema), _plainer), **OPTIONS)
+            canonical = schemas.canonicalize(_rewritten(schema, _plainer), **OPTIONS)
     except ValueError as error:
         raise InputError(_described(error)) from None
     if isinstance(canonical.view(), schemas.canonical.FalseView):
@@ -93,12 +98,27 @@ def _canonical(schema: Entries) -> schemas.CanonicalSchema:
     return canonical
 
 
-def _parsed(text: str, rewrite: Callable[[Entries], Entries]) -> Entries:
+def _parsed(text: str) -> Entries:
     def number(digits: str) -> float:
         """Old drafts refuse a count that is written as 2.0."""
         return int(value) if (value := float(digits)).is_integer() and abs(value) < 2**53 else value
 
-    return json.loads(text, parse_float=number, object_hook=rewrite)
+    return json.loads(text, parse_float=number)
+
+
+def _rewritten(schema: Any, rewrite: Callable[[Entries], Entries]) -> Any:
+    """With each schema in it rewritten. One may stand under any keyword, for a `$ref` to find."""
+    if isinstance(schema, list):
+        return [_rewritten(part, rewrite) for part in schema]
+    if not isinstance(schema, dict):
+        return schema
+    keywords = {}
+    for key, value in schema.items():
+        if key in BY_NAME and isinstance(value, dict):
+            keywords[key] = {name: _rewritten(part, rewrite) for name, part in value.items()}
+        else:
+            keywords[key] = value if key in VALUES else _rewritten(value, rewrite)
+    return rewrite(keywords)
 
 
 def _plainer(keywords: Entries) -> Entries:
@@ -114,8 +134,6 @@ def _modernised(keywords: Entries) -> Entries:
         is_flag = isinstance(keywords.get(exclusive), bool)
         if is_flag and keywords.pop(exclusive) and bound in keywords:
             keywords[exclusive] = keywords.pop(bound)
-    if not isinstance(keywords.get("type"), str | list):  # It may be no schema, but a value in one.
-        return keywords
     if isinstance(keywords.get("items"), list):
         keywords["prefixItems"] = keywords["items"]
         keywords["items"] = keywords.pop("additionalItems", True)
