@@ -38,7 +38,7 @@ from jax_slowfast.models.families import (
     VARIANT_KEY,
     check_variant,
     family_of,
-    own_name,
+    own_variants,
     variant_named,
 )
 from jax_slowfast.models.families.base import Family
@@ -306,13 +306,13 @@ class Checkpoint:
                 log.warning("%s runs with %s's defaults; --variant chooses", self.name, usual)
             return name
 
-        base, *adapter = (variant_named(family, [own_name(origin)]) for origin in origins)
+        named = [own_variants(family, origin) for origin in origins]
+        named[0] = {recorded} if recorded else named[0]
         # Conversions before 0.3.0 recorded only an unusual variant.
-        said = {recorded or base, *adapter} - {None} or {usual if self._manifest else None}
-        if len(said) > 1 or None in said:
-            cause = (
-                "and its adapter disagree" if len(said) > 1 else "says neither by files nor by name"
-            )
+        said = set[str]().union(*named) or ({usual} if self._manifest else set())
+        if len(said) != 1:
+            cause = "and its adapter disagree" if said else "says neither by files nor by name"
+            cause = "has a name that leaves open" if max(map(len, named)) > 1 else cause
             flags = " or ".join(f"--variant {name}" for name in family.variants)
             raise InputError(f"{self.name} {cause} whether attention is block-causal: give {flags}")
         return said.pop()

@@ -63,7 +63,15 @@ def test_each_model_has_its_authors_defaults(tmp_path):
     ]
 
 
-@pytest.mark.parametrize("path", ["Qwen3-0.6B-diffusion-bd3lm-v0.1", "mdlm/BD3LM/checkpoint-9"])
+@pytest.mark.parametrize(
+    "path",
+    [
+        "Qwen3-0.6B-diffusion-bd3lm-v0.1",
+        "mdlm/BD3LM/checkpoint-9",
+        "mdlm/final-bd3lm",
+        "best_bd3lm",
+    ],
+)
 def test_a_sibling_is_told_by_its_path_unless_the_user_says(tmp_path, monkeypatch, path):
     monkeypatch.chdir(publish(tmp_path / path, "a2d-qwen3", A2D_SIZES))
     assert Checkpoint(".").family.causality is Causality.RESPONSE_BLOCKS
@@ -97,6 +105,8 @@ def test_where_nothing_tells_the_attention_the_variant_is_asked_for(tmp_path):
     source = str(publish(tmp_path / "mdlm" / "models" / "renamed", "a2d-qwen3", A2D_SIZES))
     with pytest.raises(sf.InputError, match="give --variant mdlm or --variant bd3lm"):
         sf.load(source)
+    with pytest.raises(sf.InputError, match="a name that leaves open"):
+        sf.load(publish(tmp_path / "bd3lm-from-mdlm", "a2d-qwen3", A2D_SIZES))
     copy = tmp_path / "copy"
     assert convert.main([source, str(copy), "--variant", "mdlm"]) == 0
     adapter = save_adapter(tmp_path / "bd3lm", {"model.norm.weight": np.ones(24, np.float32)})

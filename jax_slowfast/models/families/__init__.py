@@ -81,8 +81,20 @@ def variant_named(family: Family, origins: Iterable[str]) -> str | None:
 
 def own_name(origin: str) -> str:
     """A model's part of its hub id or path, as the folders above it may be named for anything."""
-    parts = origin.replace("\\", "/").split("/")
-    return next((part for part in reversed(parts) if not SAVED_STEP.fullmatch(part)), "")
+    return _own_parts(origin)[-1]
+
+
+def own_variants(family: Family, origin: str) -> set[str]:
+    """Those that a model's own name gives, or that of a saved step within it."""
+    named = ({v for v in family.variants if v in part.lower()} for part in _own_parts(origin))
+    return next(filter(None, named), set())
+
+
+def _own_parts(origin: str) -> list[str]:
+    """From the innermost folder out to the model's own."""
+    parts = origin.replace("\\", "/").split("/")[::-1]
+    own = next((n for n, part in enumerate(parts) if not SAVED_STEP.fullmatch(part)), len(parts))
+    return parts[: own + 1]
 
 
 def check_variant(family: Family, name: str) -> None:
