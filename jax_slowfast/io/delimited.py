@@ -44,16 +44,18 @@ def layout_of_text(head: Sequence[str], name: str, needed: Sequence[str]) -> Lay
     """None for a file that has a prompt on each line, which may hold tabs or the word "prompt"."""
     rows = _rows_in(head, "\t")
     header = _header_among(rows, name, needed)
-    # A spreadsheet pads a title with tabs, and a column's name is no sentence.
+    # A spreadsheet pads a title with tabs.
     is_padded = header and all(len(row.cells) > 1 for row in rows[: rows.index(header)])
-    if header and is_padded and not any(cell.endswith((":", ".")) for cell in header.filled):
+    if header and is_padded and not any(map(_is_sentence, header.filled)):
         return Layout("\t", header.line)
     for delimiter in ",;":
-        first = _rows_in(head, delimiter)[:1]
-        are_names = first and all(re.fullmatch(r"\w[\w -]*", cell) for cell in first[0].filled)
-        if are_names and _header_among(first, name, needed):
-            return Layout(delimiter)
-    has_title = any(row.line > 1 and _names(row, needed) for row in rows[1:2])
+        split = _rows_in(head, delimiter)
+        if _header_among(split[:1], name, needed) and not any(map(_is_sentence, split[0].filled)):
+            # Prose has spaces after its commas too, but not as many commas on the next line.
+            is_spaced = any(cell.startswith(" ") for cell in split[0].cells)
+            if not is_spaced or _heads_a_table(split[:2]):
+                return Layout(delimiter)
+    has_title = any(_names(row, needed) for row in rows[1:2])
     if header or has_title or any(_heads_a_table(rows[n:]) for n in range(3)):
         raise InputError(
             f"{name} looks like a table with no header on its first line that names {needed[0]}: "
@@ -82,6 +84,8 @@ def rows(
                 raise csv.Error(f'a " joins the {len(tabs)} lines from here, which look like rows')
             if header and any(map(str.strip, cells[len(header) :])):
                 raise csv.Error(f"{len(cells)} cells under a header of {len(header)}")
+            if header and [*map(str.strip, cells)] == header:
+                raise InputError(f"{name}, line {skipped + first} repeats the header: delete it")
             if header and any(map(str.strip, cells)):
                 row = dict.fromkeys(header) | {
                     k: v or None for k, v in zip(header, cells, strict=False)
@@ -105,6 +109,11 @@ class _Row(NamedTuple):
     @property
     def filled(self) -> list[str]:
         return [*filter(str.strip, self.cells)]
+
+    @property
+    def width(self) -> int:
+        """Up to its last cell with text. pandas leaves the first of a header empty."""
+        return max(n for n, cell in enumerate(self.cells, 1) if cell.strip())
 
 
 def _rows_in(head: Sequence[str], delimiter: str) -> list[_Row]:
@@ -130,6 +139,7 @@ def _header_among(rows: Sequence[_Row], name: str, needed: Sequence[str]) -> _Ro
         for n, row in enumerate(rows[:TITLE_ROWS])
         if _names(row, needed) and all(len(title.filled) < len(row.filled) for title in rows[:n])
     ]
+    found[1:] = [row for row in found[1:] if row.width > found[0].width]
     if len(found) > 1:
         lines = " or ".join(f"line {row.line + 1}" for row in found)
         raise InputError(f"the header of {name} could be {lines}: delete what stands above it")
@@ -141,7 +151,12 @@ def _heads_a_table(rows: Sequence[_Row]) -> bool:
     if len(rows) < 2 or len({len(row.cells) for row in rows[: max(2, len(rows) - 1)]}) > 1:
         return False  # The last may be cut off.
     names = rows[0].filled
-    return len(names) > 1 and all(len(n) <= 40 and not n.endswith((":", ".")) for n in names)
+    return len(names) > 1 and all(len(n) <= 40 and not _is_sentence(n) for n in names)
+
+
+def _is_sentence(cell: str) -> bool:
+    """A column's name is none, though it may be cut short, as in "Ref. no."."""
+    return cell.endswith(":") or (cell.endswith(".") and len(cell.split()) > 2)
 
 
 def _header(cells: list[str], name: str) -> list[str]:
