@@ -140,7 +140,9 @@ def read_candidates(
         )
     if unused:  # Resolving refuses the flag, and says why.
         resolve(found[0].settings.override(unused), conventions)
-    return Prompting(**agreed), found
+    # A swept value can give a run the label of a config that pins that value.
+    labelled = zip(found, unique(candidate.label for candidate in found), strict=True)
+    return Prompting(**agreed), [replace(candidate, label=label) for candidate, label in labelled]
 
 
 def _runs(

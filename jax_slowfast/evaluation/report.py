@@ -52,7 +52,7 @@ def markdown(model: str, tasks: Mapping[str, Sequence[Row]]) -> str:
     notes = [
         LEGEND,
         any(figures.get("interval") for _, figures in rows) and ALIKE,
-        any(_other_filters(figures) for _, figures in rows) and FILTERS,
+        any(other_filters(figures) for _, figures in rows) and FILTERS,
         any(figures["repeats"] is not None for _, figures in rows) and WORDING,
         any("pass_at_k" in figures for _, figures in rows) and ATTEMPTS,
         len(setups) > 1 and MIXED_SETUPS,
@@ -84,8 +84,7 @@ def plot(tasks: Mapping[str, Sequence[Row]], path: Path) -> None:
         axes = figure.add_subplot(down, across, place, title=task, xscale="log")
         for number, figures in enumerate(configs):
             scale = 100 if figures["is_share"] else 1
-            score, error = figures["score"] or 0, figures["stderr"] or 0
-            low, high = figures.get("interval") or (score - error, score + error)
+            score, (low, high) = figures["score"] or 0, error_bar(figures)
             axes.errorbar(
                 figures["speed_up"] or math.nan,
                 scale * score,
@@ -96,12 +95,18 @@ def plot(tasks: Mapping[str, Sequence[Row]], path: Path) -> None:
                 label=f" {drawable(figures['config'], number)}",
             )
         unit = " (%)" if configs[0]["is_share"] else ""
-        if _other_filters(configs[0]):
+        if other_filters(configs[0]):
             unit = f" under {configs[0]['metric'].rpartition(',')[2]}{unit}"
         axes.set(xlabel=f"speed-up over {drawable(configs[0]['config'], 0)}", ylabel=f"score{unit}")
         if not any(figures["speed_up"] for figures in configs):
             axes.set_xlim(1, 10)  # A log scale needs a positive range.
     save_speed_up_plot(figure, path)
+
+
+def error_bar(figures: Row) -> tuple[float, float]:
+    """Its two ends: one standard error over the rows or, where they score alike, the interval."""
+    score, error = figures["score"] or 0, figures["stderr"] or 0
+    return figures.get("interval") or (score - error, score + error)
 
 
 def save_speed_up_plot(figure: Figure, path: Path) -> None:
@@ -140,7 +145,7 @@ def _cells(task: str, figures: Row) -> dict[str, str]:
             *(100 * x for x in (figures["score"], *interval))
         )
     metric, _, filter_name = figures["metric"].rpartition(",")
-    others = _other_filters(figures)
+    others = other_filters(figures)
     difference = {name: 100 * value for name, value in (figures["difference"] or {}).items()}
     published = figures["published"]
     return {
@@ -150,7 +155,7 @@ def _cells(task: str, figures: Row) -> dict[str, str]:
         "metric": escaped(metric.replace("_", " ")),
         "filter": "" if filter_name == "none" and not others else escaped(filter_name),
         "score": score,
-        "other filters": ", ".join(f"{escaped(k)} {scale * v:.2f}" for k, v in others.items()),
+        "other filters": listed(others, scale),
         "difference": "{mean:+.2f} ({low:+.2f} to {high:+.2f})".format(**difference)
         if difference
         else "",
@@ -171,12 +176,16 @@ def _cells(task: str, figures: Row) -> dict[str, str]:
     }
 
 
-def _other_filters(figures: Row) -> dict[str, float]:
+def other_filters(figures: Row) -> dict[str, float]:
     """The same metric under the task's other filters, unless they all give the same score."""
     metric, _, main = figures["metric"].rpartition(",")
     found = ((*key.rpartition(",")[::2], score) for key, score in figures["metrics"].items())
     scores = {k: v for name, k, v in found if name == metric and k != main and v is not None}
     return scores if {*scores.values()} - {figures["score"]} else {}
+
+
+def listed(scores: Mapping[str, float], scale: int) -> str:
+    return ", ".join(f"{escaped(name)} {scale * score:.2f}" for name, score in scores.items())
 
 
 def _percent(share: float | None) -> str:

@@ -9,16 +9,26 @@ from statistics import fmean, stdev
 from typing import Any
 
 import matplotlib
+import numpy as np
 from matplotlib.figure import Figure
 
-from jax_slowfast.evaluation.report import drawable, escaped
+from jax_slowfast.evaluation.report import (
+    FILTERS,
+    drawable,
+    error_bar,
+    escaped,
+    listed,
+    other_filters,
+)
 from jax_slowfast.io import tables
 from jax_slowfast.io.tables import Row
 
 LEGEND = (
-    "A score is the mean over the seeds, ± their standard deviation. Steps and positions are means "
-    "for an answer. The figure's bars are that deviation or, with one seed, the standard error "
-    "over the rows. results.md has each run."
+    "A score is the mean over the seeds, ± their standard deviation where they differ. Its range "
+    "over the rows is one standard error each way or, where all rows score alike, the 95% "
+    "interval. The figure's bars are the deviation, or else that range. Repeats are the percentage "
+    "of answers that say a word twice in a row. Steps and positions are means for an answer. "
+    "results.md has each run."
 )
 COSTS = {"steps": "steps per answer", "rows_computed": "positions computed per answer"}
 FOR_A_PAPER: Any = {
@@ -51,7 +61,7 @@ class SweepReport:
         # The column steps is the answers' mean, so a swept setting of that name needs another.
         rows = [
             {f"{k}_setting" if k in COSTS else k: v for k, v in point["values"].items()}
-            | {name: value for name, value in point.items() if name != "values"}
+            | {name: value for name, value in point.items() if name not in ("values", "runs")}
             for point in self._points
         ]
         writer = csv.DictWriter(text := io.StringIO(), rows[0], lineterminator="\n")
@@ -63,7 +73,8 @@ class SweepReport:
         cells = [*map(self._cells, self._points)]
         shown = [name for name in cells[0] if any(row[name] for row in cells)]
         table = tables.markdown({name: row[name] for name in shown} for row in cells)
-        return "\n".join([*table, "", LEGEND, ""])
+        legend = f"{LEGEND} {FILTERS}" if "other filters" in shown else LEGEND
+        return "\n".join([*table, "", legend, ""])
 
     def plot(self, paths: Mapping[str, Path]) -> None:
         """Writes the figure in each format."""
@@ -89,8 +100,10 @@ class SweepReport:
         scores = [run["score"] for run in runs if run["score"] is not None]
         return {
             "values": dict(zip(self._settings, values, strict=True)),
+            "runs": runs,
             "config": config,
             "task": task,
+            "metric": runs[0]["metric"],
             "score": fmean(scores) if scores else None,
             "score_std": stdev(scores) if len(scores) > 1 else None,
             **{cost: fmean(run[f"{cost}_per_answer"] or 0 for run in runs) for cost in COSTS},
@@ -105,7 +118,16 @@ class SweepReport:
         return metric.replace("_", " ") + ("" if filter_name == "none" else f", {filter_name}")
 
     def _cells(self, point: Row) -> dict[str, str]:
-        scale, figures = self._scales[point["task"]], (point["score"], point["score_std"])
+        scale, runs = self._scales[point["task"]], point["runs"]
+        figures = point["score"], point["score_std"] or None
+        low, high = (scale * end for end in _over_rows(point))
+        metric = point["metric"].rpartition(",")[0]
+        others = {
+            name: fmean(run["metrics"][f"{metric},{name}"] or 0 for run in runs)
+            for run in runs
+            for name in other_filters(run)
+        }
+        repeats = [run["repeats"] for run in runs if run["repeats"] is not None]
         return {
             "task": point["task"],
             "metric": escaped(self._metric(point["task"])),
@@ -115,6 +137,9 @@ class SweepReport:
             "score": " ± ".join(f"{scale * value:.2f}" for value in figures if value is not None),
             "mean steps": f"{point['steps']:.1f}",
             "positions computed": f"{point['rows_computed']:.0f}",
+            "over the rows": f"{low:.2f} to {high:.2f}" if low < high else "",
+            "other filters": listed(others, scale),
+            "repeats": f"{100 * fmean(repeats):.1f}" if repeats else "",
             "errors": str(point["errors"] or ""),
         }
 
@@ -135,12 +160,10 @@ class SweepReport:
         for number, (name, pairs) in enumerate(self._curves(task).items()):
             values, points = zip(*pairs, strict=True)
             x, y = [point[cost] for point in points], [scale * point["score"] for point in points]
-            bars = [p["stderr"] if p["score_std"] is None else p["score_std"] for p in points]
+            bars = scale * np.transpose([*map(_bar, points)])
             label = f" {drawable(name, number)}"  # One that starts with _ would be left out.
             marker = "osD^vP*X"[number % 8]
-            line, *_ = axes.errorbar(
-                x, y, [scale * b for b in bars], label=label, marker=marker, capsize=2
-            )
+            line, *_ = axes.errorbar(x, y, bars, label=label, marker=marker, capsize=2)
             # Curves mostly rise to the right, so these two corners are clear.
             corner = LABEL_CORNERS[number % 2] | {"textcoords": "offset points", "fontsize": 6}
             for value, place in zip(values, zip(x, y, strict=True), strict=True):
@@ -148,3 +171,12 @@ class SweepReport:
                     "" if value is None else str(value), place, color=line.get_color(), **corner
                 )
         axes.margins(x=0.12, y=0.1)
+
+
+def _over_rows(point: Row) -> list[float]:
+    return np.mean([*map(error_bar, point["runs"])], 0).tolist()
+
+
+def _bar(point: Row) -> list[float]:
+    """Its lengths below and above. Seeds that agree, as greedy ones do, give no certainty."""
+    return [point["score_std"] or abs(end - point["score"]) for end in _over_rows(point)]

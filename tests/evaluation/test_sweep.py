@@ -13,6 +13,7 @@ from jax_slowfast.engine.batch import program
 from jax_slowfast.engine.generator import Generator
 from jax_slowfast.evaluation.configs import Prompting, as_baselines, read_candidates
 from jax_slowfast.evaluation.sweep import read_sweep
+from jax_slowfast.evaluation.sweep_report import SweepReport
 from jax_slowfast.serving.presets import served_settings
 
 
@@ -46,6 +47,7 @@ def test_a_label_never_names_a_value_that_did_not_run():
         "balanced.threshold-0.9",
         "slowfast.sampler-local-leap.threshold-0.8",
     ]
+    assert len({*labels(["balanced", "balanced --threshold 0.9"], "threshold=0.5,0.9")}) == 3
     assert len(labels(["balanced"], "temperature=0,1", top_p=0.9)) == 2
     assert len(labels(["fast"], "sampler=threshold,klass", threshold=0.8)) == 2
     with pytest.raises(sf.InputError, match="threshold is given twice"):
@@ -106,6 +108,22 @@ def test_a_repeated_flag_points_to_sweep(capsys):
     ]
 
 
+@pytest.mark.parametrize(
+    ("figures", "shown"),
+    [
+        ({"score": 1.0, "stderr": 0.0, "interval": (0.72, 1.0)}, "| 72.00 to 100.00 | flexible"),
+        ({"score": 0.133, "stderr": 0.01}, "| 12.30 to 14.30 | flexible 82.70 | 25.0 |"),
+    ],
+)
+def test_seeds_that_agree_claim_no_certainty_and_every_filter_is_shown(figures, shown):
+    run = {"metric": "exact_match,strict", "is_share": True, "rows": 10, "errors": 0, **figures}
+    run |= {"steps_per_answer": 4, "rows_computed_per_answer": 9, "repeats": 0.25}
+    run["metrics"] = {"exact_match,strict": run["score"], "exact_match,flexible": 0.827}
+    runs = [run | {"sweep": {"config": "fast", "values": {"seed": seed}}} for seed in (1, 2)]
+    table = SweepReport({"gsm8k": runs}).markdown()
+    assert shown in table and "± 0" not in table and "filters disagree" in table
+
+
 @pytest.mark.slow
 def test_a_sweep_compiles_once_resumes_and_gives_its_table_and_figure(
     tmp_path, monkeypatch, capsys
@@ -130,7 +148,8 @@ def test_a_sweep_compiles_once_resumes_and_gives_its_table_and_figure(
         assert (float(row["score"]), float(row["score_std"])) == (mean, deviation)
         for cost in ("steps", "rows_computed"):
             assert float(row[cost]) == pytest.approx(sum(run[cost] for run in three) / 24)
-        assert f"| {100 * mean:.2f} ± {100 * deviation:.2f} | {float(row['steps']):.1f} |" in table
+        spread = f" ± {100 * deviation:.2f}" if deviation else ""
+        assert f"| {100 * mean:.2f}{spread} | {float(row['steps']):.1f} |" in table
     assert float(rows[0]["steps"]) < float(rows[1]["steps"])
     assert (tmp_path / "sweep.png").read_bytes()[1:4] == b"PNG"
     assert b"/Type3" not in (pdf := (tmp_path / "sweep.pdf").read_bytes()) and pdf[:4] == b"%PDF"
