@@ -73,7 +73,9 @@ def rows_in(path: Path) -> Iterator[dict[str, Any]]:
         except ValueError as error:
             raise sf.InputError(f"{path}, line {number}: {error}") from None
         match row:
-            case {"messages": [*_, _, {"role": "assistant"}]} | {"text": str()}:
+            case {"messages": [*_, _, {"role": "assistant"}]}:
+                yield row
+            case {"text": str()} if not row.get("messages"):
                 yield row
             case _ if row is not None:
                 raise sf.InputError(
@@ -132,7 +134,7 @@ def main(arguments: argparse.Namespace) -> None:
         raise sf.InputError("this model is causal: see slowfast convert --to-diffusion")
     if model.network.architecture.formats:
         raise sf.InputError("this model is quantized: start from the float weights")
-    if arguments.lora and (Path(arguments.model) / "adapter_config.json").exists():
+    if arguments.lora and model.adapter:
         raise sf.InputError("this model is an adapter: merge it first, with slowfast convert")
     rows = list(rows_in(arguments.data) if arguments.data else demo_rows())
     found = [examples_of(model, row, most, arguments.answer_tokens) for row in rows]

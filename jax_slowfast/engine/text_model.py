@@ -74,6 +74,11 @@ class TextModel:
     def conventions(self) -> Conventions:
         return self._generator.checkpoint.conventions
 
+    @property
+    def adapter(self) -> str | None:
+        """The name of the adapter that is merged into the weights, if any."""
+        return self._generator.checkpoint.adapter
+
     def with_network(self, network: Transformer) -> TextModel:
         """This model with other weights, such as trained ones. It compiles nothing anew."""
         return TextModel(self._generator.with_network(network))

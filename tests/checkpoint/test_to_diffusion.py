@@ -1,6 +1,7 @@
 """From an autoregressive checkpoint to a diffusion model, and a LoRA on it as an adapter."""
 
 import json
+import runpy
 import shutil
 import subprocess
 import sys
@@ -98,3 +99,10 @@ def test_the_example_trains_on_chats_and_texts_and_resumes_to_the_same_adapter(t
     assert files[0] == files[1]
     assert json.loads((tmp_path / "whole" / "adapter_config.json").read_text())["r"] == 4
     assert sf.load(tmp_path / "whole").conventions.shifted
+
+
+def test_the_example_never_takes_a_users_turn_for_the_answer(tmp_path):
+    turns = [{"role": role, "content": "w1"} for role in ("system", "user")]
+    data = write_rows(tmp_path / "rows.jsonl", [{"text": "w1", "messages": turns}])
+    with pytest.raises(sf.InputError, match="messages that end with the assistant's"):
+        [*runpy.run_path(str(FINETUNE))["rows_in"](Path(data))]
