@@ -212,9 +212,3 @@ def settings_from(given: Mapping[str, Any], from_config: bool) -> Settings:
     settings = Settings(**given)
     vars(settings)["from_config"] = from_config
     return settings
-
-
-def without_idle_filters(changes: Mapping[str, Any], temperature: float) -> dict[str, Any]:
-    """Clients send `top_k` and `top_p` whatever the temperature, which is no mistake of theirs."""
-    draws = changes.get("temperature", temperature)
-    return {k: v for k, v in changes.items() if draws or OPTIONS[k].needs != "temperature"}

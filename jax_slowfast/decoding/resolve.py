@@ -66,7 +66,7 @@ class Resolved(CommonSettings):
     @property
     def draws(self) -> bool:
         """Whether the tokens or their confidences are drawn. A sampler may have draws too."""
-        return bool(self.temperature) or self.measure == "random" or self.decoder.always_draws
+        return bool(self.temperature) or self.measure == "random"
 
     @property
     def constraint(self) -> str | None:
@@ -81,6 +81,11 @@ class Resolved(CommonSettings):
 
     def override(self, changes: Mapping[str, Any]) -> Resolved:
         return resolve(self.said.override(changes), self.conventions)
+
+    def without_idle_filters(self, changes: Mapping[str, Any]) -> dict[str, Any]:
+        """Clients send `top_k` and `top_p` at any temperature, which is no mistake of theirs."""
+        draws = changes.get("temperature", self.temperature) or self.decoder.always_draws
+        return {k: v for k, v in changes.items() if draws or OPTIONS[k].needs != "temperature"}
 
     def shortened(self, gen_length: int) -> Resolved:
         if gen_length >= self.gen_length:
@@ -159,6 +164,8 @@ def with_defaults(settings: Settings, conventions: Conventions) -> dict[str, Any
     values = {**defaults, **conventions.defaults, **given}
     if values["sampler"] == "autoregressive":
         values["block_length"] = given.get("block_length", 1)
+    if values["sampler"] == "renoising":  # It has no greedy mode.
+        values["temperature"] = values.get("temperature") or 1.0
     if conventions.causality and values["cache"] == "none":  # Both give the same tokens.
         values["cache"] = EXACT
     return {

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from jax_slowfast.config.registry import OPTIONS
-from jax_slowfast.config.settings import without_idle_filters
 from jax_slowfast.decoding.resolve import Resolved
 from jax_slowfast.engine.request import PROMPT_FIELDS, Customised, Request, field_for
 from jax_slowfast.errors import LENGTH_LIMITS, InputError, Unsupported
@@ -178,7 +177,7 @@ def _changes(fields: Mapping[str, Any], settings: Resolved, is_table: bool) -> d
                 raise InputError(f"{field} is {value}, but another field says {changes[name]}")
     if str(fields.get("do_sample")).strip().lower() == "false":
         changes["temperature"] = 0.0
-    changes = without_idle_filters(changes, settings.temperature)
+    changes = settings.without_idle_filters(changes)
     try:
         changed = settings.override(changes)
     except Unsupported:  # The row fails by itself, and the others go on.

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from jax_slowfast.config.settings import MOST_TOP, without_idle_filters
+from jax_slowfast.config.settings import MOST_TOP
 from jax_slowfast.config.values import LONGEST
 from jax_slowfast.decoding.resolve import Resolved
 from jax_slowfast.engine.batch.scheduler import context_width_for
@@ -157,7 +157,7 @@ class ServedModel:
     def _settings(self, query: Query, preset: str) -> Resolved:
         engine = self.engines[preset]
         base = engine.settings
-        changes = without_idle_filters(query.changes, base.temperature)
+        changes = base.without_idle_filters(query.changes)
         if query.length is not None:
             base = base.shortened(max(1, query.length))
         if query.ignore_eos or query.min_tokens is not None:

@@ -169,7 +169,7 @@ def test_diffusion_gemmas_config_and_index(shared):
     assert {part.shape for part in fused.values()} == {(128, 1408, 2816), (128, 2816, 704)}
     assert round(sum(map(math.prod, shapes.values())) / 1e9, 2) == 25.25
     found = resolve(Settings(), conventions_for(SHAPES["diffusion-gemma"])).in_force()
-    assert checkpoint.defaults.items() <= found.items() and len(checkpoint.defaults) == 10
+    assert checkpoint.defaults.items() <= found.items() and len(checkpoint.defaults) == 9
 
 
 def test_diffusion_gemmas_template_and_end_tokens(shared, tmp_path):

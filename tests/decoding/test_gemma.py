@@ -12,6 +12,7 @@ import jax_slowfast as sf
 from jax_slowfast.decoding.commit import choose_targets, plan_pass
 from jax_slowfast.decoding.forward.features import forward
 from jax_slowfast.decoding.recipe import build_recipe
+from jax_slowfast.decoding.resolve import resolve
 from jax_slowfast.engine.batch.scheduler import Scheduler
 from jax_slowfast.engine.devices.replicas import Replicas
 from jax_slowfast.engine.sequence import Sequence
@@ -111,6 +112,12 @@ def hot(prompts, ids, **options):
     options = {"first_temperature": 30.0, "last_temperature": 30.0, **options}
     states = sample(*tiny("gemma-tiny"), prompts, ids=ids, slots=4, **options)
     return [(state.response.tolist(), state.confidence.round(4).tolist()) for state in states]
+
+
+def test_a_temperature_of_0_counts_as_1_and_keeps_its_filters():
+    settings = resolve(sf.Settings(), tiny("gemma-tiny")[1])
+    cold = settings.override(settings.without_idle_filters({"temperature": 0, "top_k": 1}))
+    assert cold.in_force() == settings.in_force() | {"top_k": 1}
 
 
 @pytest.mark.slow

@@ -137,7 +137,7 @@ class Renoising(ByBlock, SamplerSettings):
         assert isinstance(model, Transformer)
         left = 1 - state.decoding.taken[sequences].astype(jnp.float32) / self.denoising_steps
         scheduled = self.last_temperature + (self.first_temperature - self.last_temperature) * left
-        temperature = scheduled * jnp.where(predictor.temperature > 0, predictor.temperature, 1)
+        temperature = scheduled * predictor.temperature
         found, _ = super().predict(
             model,
             predictor.replace(temperature=1.0),

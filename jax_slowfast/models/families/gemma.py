@@ -157,6 +157,6 @@ GEMMA = Family(
     turn_ends=("<turn|>",),
     has_mask=False,
     causality=Causality.CANVASES,
-    defaults={"sampler": "renoising", "temperature": 1.0},  # It multiplies the schedule.
+    defaults={"sampler": "renoising"},
     published_settings=published_settings,
 )
