@@ -4,8 +4,8 @@ import inspect
 import json
 import re
 import threading
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from functools import cached_property, partial
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
@@ -200,10 +200,7 @@ class Tokenizer:
 
     def pieces(self, ids: Sequence[int | None]) -> list[str | None]:
         """What each token adds to the text. A character of several tokens comes with the last."""
-        from tokenizers.decoders import DecodeStream
-
-        step = partial(DecodeStream(skip_special_tokens=True).step, self.backend.backend_tokenizer)
-        pieces = [None if token is None else step(token) or "" for token in ids]
+        pieces = [*self._decoded_in_turn(ids)]
         channel, label = self.added.get(CHANNEL[0], -1), ""
         for place, (token, piece) in enumerate(zip(ids, pieces, strict=True)):
             if token == channel:
@@ -221,6 +218,17 @@ class Tokenizer:
         described = json.loads(decoder.__getstate__()) if decoder else {"type": None}
         kinds = [part["type"] for part in described.get("decoders", [described])]
         return kinds in (["ByteLevel"], ["Replace", "ByteFallback", "Fuse"])
+
+    def _decoded_in_turn(self, ids: Sequence[int | None]) -> Iterator[str | None]:
+        from tokenizers.decoders import DecodeStream
+
+        backend, stream = self.backend.backend_tokenizer, DecodeStream(skip_special_tokens=True)
+        for token in ids:
+            try:
+                yield None if token is None else stream.step(backend, token) or ""
+            except Exception:  # Under byte fallback, one stray byte undoes the characters before.
+                stream = DecodeStream(skip_special_tokens=True)
+                yield f"\ufffd{stream.step(backend, token) or ''}"
 
     def _as_text(self, value: Any) -> Any:
         """With every special token that its texts spell marked as ordinary text."""

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from itertools import count
 from typing import TypedDict
 
@@ -96,10 +97,12 @@ class Conversation:
         free half the room, and the next turns find their history cached.
         """
         checkpoint, room = self._generator.checkpoint, self._room
+        encode = partial(self._generator.encoder.prompt, settings=self._engine.settings)
+        encode(Request(messages=[{"role": "user", "content": text}]))  # It refuses a huge one.
         for start in range(0, len(self._history) + 1, 2):
             history = self._history[start:]
             messages = [*self._system, *history, {"role": "user", "content": text}]
-            ids = self._generator.encoder.prompt(Request(messages=messages), self._engine.settings)
+            ids = encode(Request(messages=messages), any_length=True)
             length = len(ids) + len(checkpoint.tokenizer.closing_ids)
             # The last turn, to which the message most likely refers, stays if it can.
             if length <= (room if len(history) > 2 else self._room):

@@ -110,6 +110,7 @@ def test_a_call_that_cannot_be_read_stays_text(shared):
     for text in ["[1]", '{"name": 3}', '{"name": "a", "arguments": [NaN]}', "[" * 5000, ""]:
         text = f"Hm. <tool_call>{text}</tool_call>"
         assert tools.split(f"{text}\n{hermes(OSLO)}") == (text, [OSLO])
+    assert tools.split(f"A <tool_call> tag.\n{hermes(OSLO)}") == ("A <tool_call> tag.", [OSLO])
     assert tools.split(hermes(OSLO).replace("2", '"2"')) == ("", [OSLO])
 
     gemma = chat_model("gemma")._generator
@@ -179,6 +180,38 @@ def test_a_schema_holds_for_the_answer_and_leaves_the_thought_free(shared, name)
     settings = {"json_schema": {"enum": [8]}, "reasoning_effort": "low"}
     result = answer(name, "number", TOOLS, settings)
     assert (result.reasoning_content, json.loads(result.text)) == ("Three and four.", 8)
+
+
+@external
+def test_the_line_breaks_after_a_thought_are_no_part_of_a_regex(shared):
+    for regex in (r"\d", "(?s).", r"7|\s+x"):
+        result = answer("sdar", "number", settings={"regex": regex})
+        assert (result.text, result.finish_reason) == ("7", "eos")
+    with pytest.raises(sf.InputError, match="no text starts with a line break"):
+        answer("sdar", "number", settings={"regex": r"\n7"})
+
+
+@external
+def test_a_character_whose_bytes_are_partly_masked_is_drawn(shared):
+    tokenizer = chat_model("gemma")._generator.checkpoint.tokenizer
+    ids = [*tokenizer.encode("🌍🌍"), 256, *b"a"]
+    for masked in range(8):
+        pieces = tokenizer.pieces([None if n == masked else token for n, token in enumerate(ids)])
+        assert pieces[masked] is None and "".join(filter(None, pieces)).endswith(" a")
+
+
+@external
+def test_an_argument_that_is_valid_as_it_stands_is_not_converted(shared):
+    code = {"$ref": "#/$defs/Code"}
+    named = {kind: {"anyOf": [code, {"type": kind}]} for kind in ("null", "integer")}
+    parameters = {
+        "properties": named | {"odd": {"anyOf": 3}},
+        "$defs": {"Code": {"type": "string"}},
+    }
+    tool = {"type": "function", "function": {"name": "f", "parameters": parameters}}
+    tools = sequence_for(chat_model("dream")._generator, tools=[tool]).tools
+    call = {"name": "f", "arguments": {"null": "None", "integer": "00501", "odd": "1"}}
+    assert tools.split(hermes(call)) == ("", [call])
 
 
 @external

@@ -247,6 +247,19 @@ def test_a_tool_loop_with_responses(gemma, ask):
     assert [item.type for item in cut.output] == ["message"] and cut.output_text == "Hell"
 
 
+def test_responses_take_back_a_stream_that_has_text_around_its_calls(dream):
+    fields = {"tools": [{"type": "function", **tool["function"]} for tool in (WEATHER, CLOCK)]}
+    counts = set()
+    for ask, kinds in [(respond_in_a_stream, "mfm"), (respond, "mff")]:
+        output = ask(dream, input="around", **fields).output
+        assert "".join(item.type[0] for item in output[:3]) == kinds
+        called = (item.call_id for item in output if item.type == "function_call")
+        results = [{"type": "function_call_output", "call_id": c, "output": "x"} for c in called]
+        again = respond(dream, input=[*user("around"), *output, *results], **fields)
+        counts.add(again.usage.input_tokens)
+    assert len(counts) == 1
+
+
 def test_responses_follow_a_format_and_name_their_own_fields(dream):
     format = {"type": "json_schema", "name": "n", "strict": True, "schema": {"enum": [8]}}
     assert json.loads(respond(dream, input="number", text={"format": format}).output_text) == 8

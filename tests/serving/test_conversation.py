@@ -4,6 +4,7 @@ import pytest
 from support import exactly, generator
 
 from jax_slowfast.demo.problems import MOST_SHOTS, final_number, unseen_chats
+from jax_slowfast.errors import PromptTooLong
 from jax_slowfast.serving.conversation import Conversation
 
 
@@ -27,6 +28,16 @@ def test_a_full_chat_with_a_causal_model_seldom_computes_its_history_anew(monkey
     anew = [turn for turn, positions in enumerate(computed) if positions > 6]
     assert anew == [11, 17, 23, 29] and max(computed) <= 32 + 3
     assert caplog.text.count("no longer fits") == len(anew)
+
+
+def test_a_chat_too_long_to_tokenise_drops_turns_and_only_a_huge_message_is_refused():
+    settings = exactly(sampler="threshold", threshold=0.95, gen_length=48)
+    conversation = Conversation(generator("demo"), settings, max_prompt_tokens=1024)
+    huge = "Tom has 9 coins. " * 5000
+    conversation._history = [{"role": role, "content": huge} for role in ("user", "assistant")]
+    assert conversation._fitted("Hi")[0] == []
+    with pytest.raises(PromptTooLong, match="characters exceed"):
+        conversation._fitted(huge)
 
 
 @pytest.mark.slow

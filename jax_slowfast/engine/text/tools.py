@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from jax_slowfast.checkpoint.tokenizer import AS_TEXT, Tokenizer
@@ -156,8 +157,27 @@ class Tools:
             # A string among the arguments may hold the closing marker too.
             ends = [found.end() for found in closing.finditer(text, start)]
             parsed = ((end, call) for end in ends if (call := self._call(text[start:end])))
-            end, call = next(parsed, (ends[0] if ends else len(text), None))
+            # One that is never closed must not swallow the next.
+            following = text.find(self.format.opening, start + 1)
+            limits = [*ends[:1], following if following >= 0 else len(text)]
+            end, call = next(parsed, (min(limits), None))
             yield start, end, call
+
+    @cached_property
+    def _plain_types(self) -> list[dict[str, Any]]:
+        """The arguments of one type, to which transformers may convert a string such as "2".
+
+        Given a choice of types, it would also convert a string that is valid as it stands.
+        """
+        tools = []
+        for function in (tool["function"] for tool in self.offered):
+            named, typed = function.get("parameters", {}).get("properties"), {}
+            for name, schema in named.items() if isinstance(named, Mapping) else ():
+                if isinstance(schema, Mapping) and isinstance(schema.get("type"), str):
+                    typed[name] = {"type": schema["type"]}
+            plain = {"name": function["name"], "parameters": {"properties": typed}}
+            tools.append({"type": "function", "function": plain})
+        return tools
 
     def _call(self, text: str) -> ToolCall | None:
         form = self.format
@@ -170,7 +190,7 @@ class Tools:
         template = {"start_anchor": form.closing, "fields": fields}
         with suppress(ValueError, RecursionError):
             parse = self.tokenizer.backend.parse_response
-            match parse(text, template, prefix="", tools=self.offered).get("call"):
+            match parse(text, template, prefix="", tools=self._plain_types).get("call"):
                 case {"function": {"name": str(name)} as function}:
                     # No NaN and no half of a surrogate pair, which JSON readers would refuse.
                     written = compact_json("a call", [name, function.get("arguments", {})])

@@ -206,13 +206,20 @@ def _messages(items: Any) -> list[Json]:
                 called = item.get("call_id")
                 messages.append({"role": "tool", "tool_call_id": called, "content": output})
             case {"role": "assistant", "content": content} if "content" not in reply():
-                messages[-1]["content"] = content
+                reply()["content"] = content
+            case {"role": "assistant", "content": content} if "tool_calls" in reply():
+                # As a message of its own, it would part the calls from their results.
+                reply()["content"] = [*_parts(reply()["content"]), *_parts(content)]
             case {"role": role, "content": content}:
                 messages.append({"role": role, "content": content})
             case _:
                 kinds = "a message, function_call, function_call_output or reasoning"
                 raise InputError(f"each item of input must be {kinds}")
     return messages
+
+
+def _parts(content: Any) -> list[Any]:
+    return content if isinstance(content, list) else [content or ""]
 
 
 def _thought(parts: Any) -> str:
