@@ -2,11 +2,13 @@
 
 import subprocess
 import sys
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 
 import jax
 import pytest
+from filelock import FileLock
 
 from jax_slowfast.engine.batch.program import compiler_options
 from jax_slowfast.engine.devices import verdicts
@@ -104,6 +106,20 @@ def test_on_a_gpu_a_crash_costs_only_the_trial_s_own_process(folder, monkeypatch
     (folder / "verdicts").write_text("")  # So it cannot be told through a file.
     assert in_a_new_process(replace(HARDWARE, platform="gpu")).rejected == {"attention"}
     assert verdicts.UNFINISHED in caplog.text
+
+
+def test_a_lock_that_is_never_released_stops_no_run(folder, monkeypatch):
+    assert in_a_new_process().rejected == {"attention"}
+    paths = [*(folder / "verdicts").glob("*.json")]
+    with ExitStack() as stack:
+        for path in paths:
+            stack.enter_context(FileLock(path.with_suffix(".lock")))
+        assert in_a_new_process().rejected == {"attention"}
+        for path in paths:
+            path.unlink()
+        monkeypatch.setattr(verdicts, "TRIAL_SECONDS", 0.1)
+        assert in_a_new_process().rejected == {"attention"}
+    assert paths and all(path.exists() for path in paths)
 
 
 def test_a_folder_that_cannot_be_written_costs_only_the_memory_of_it(folder, monkeypatch):

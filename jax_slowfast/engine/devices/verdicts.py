@@ -113,9 +113,12 @@ def _verdict_on(kernel: str, sizes: Architecture, device: Any) -> Verdict:
 def _judged(
     verdict: Verdict, kernel: str, hardware: Hardware, sizes: Architecture, device: Any
 ) -> str:
+    if (fault := verdict.read()) is not None and fault != UNFINISHED:
+        return fault
     with ExitStack() as stack:
-        with suppress(OSError):  # Another process may be in the middle of this trial.
-            stack.callback(acquired(verdict.path.with_suffix(".lock"), seconds=-1).release)
+        # Another process may be in the middle of this trial, or may have been killed in it.
+        with suppress(OSError):
+            stack.callback(acquired(verdict.path.with_suffix(".lock"), TRIAL_SECONDS).release)
         if (fault := verdict.read()) is not None:
             return fault
         log.info("trying the kernel for %s, which is new to this device", kernel)
