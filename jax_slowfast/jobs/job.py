@@ -58,27 +58,28 @@ class Job:
     def resume(self, output: ResultFile) -> None:
         """Keeps the rows that `output` holds, if all are of this model, input and settings.
 
-        Rows that failed are tried again, since more memory or a longer context may now be there.
+        Rows that failed count for nothing, since the user may have mended or deleted their input.
         """
-        earlier: dict[str, tuple[int, str, bool]] = {}
+        earlier: dict[str, tuple[int, str]] = {}
         for offset, row in output.earlier_rows():
-            fingerprint, failed = str(row["fingerprint"]), row["finish_reason"] == "error"
+            if row["finish_reason"] == "error":
+                continue
+            fingerprint = str(row["fingerprint"])
             # Without --n, a field named sample is the input's own.
             sample = row.get("sample") if fingerprint.count("-") == len(PARTS) else None
-            earlier[_name(row["id"], sample)] = offset, fingerprint, failed
+            earlier[_name(row["id"], sample)] = offset, fingerprint
         for index, input_row in enumerate(self.rows):
             name = _name(input_row.request.id, input_row.request.sample)
             if found := earlier.pop(name, None):
-                offset, fingerprint, failed = found
+                offset, fingerprint = found
                 ours = self._fingerprints.of(*input_row)
                 if cause := self._fingerprints.mismatch(fingerprint, ours):
                     raise InputError(
                         f"cannot resume: the row with {name} in {output.file.name} came from "
                         f"{cause}, delete the file, or use --overwrite or another output"
                     )
-                if not failed:
-                    output.keep(index, offset)
-                    self._finished.add(index)
+                output.keep(index, offset)
+                self._finished.add(index)
         if earlier:
             name = next(iter(earlier))
             raise InputError(

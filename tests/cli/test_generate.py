@@ -250,6 +250,13 @@ def test_a_resumed_run_tries_failed_rows_again():
     rows = parse_rows(Path("out.jsonl").read_text())
     assert [(row["id"], "error" in row) for row in rows] == [(0, False), (1, False)]
 
+    kept, long = {"id": "a", "prompt": "w2"}, {"prompt": "w1 " * 40}
+    write_rows("in.jsonl", [kept, long | {"id": "mended"}, long | {"id": "deleted"}])
+    assert run("--context-length", "80", "--overwrite") == 1
+    write_rows("in.jsonl", [kept, {"id": "mended", "prompt": "w1"}])
+    assert run("--context-length", "80", "--resume") == 0
+    assert [row["id"] for row in parse_rows(Path("out.jsonl").read_text())] == ["a", "mended"]
+
 
 @pytest.mark.parametrize(
     ("flags", "cause"),
