@@ -161,7 +161,10 @@ def with_defaults(settings: Settings, conventions: Conventions) -> dict[str, Any
             name for key, names in DROPPED_FROM_PRESET.items() if given.get(key) for name in names
         }
         defaults |= {k: v for k, v in conventions.preset.items() if k not in unset}
-    values = {**defaults, **conventions.defaults, **given}
+    own = conventions.defaults
+    if given.get("sampler") not in (None, own.get("sampler")):  # They were chosen for that one.
+        own = {name: value for name, value in own.items() if OPTIONS[name].kind != "sampler"}
+    values = {**defaults, **own, **given}
     if values["sampler"] == "autoregressive":
         values["block_length"] = given.get("block_length", 1)
     if values["sampler"] == "renoising":  # It has no greedy mode.

@@ -44,6 +44,12 @@ def test_logits_match_the_original_code(name):
         assert abs(model(tokens) - recorded["logits"]).max() < 1e-4
 
 
+def test_a_models_threshold_goes_to_no_other_sampler():
+    model = generator("sdar-tiny")
+    found = (model.resolve(sf.Settings(sampler=name)) for name in ("threshold", "klass"))
+    assert [settings.in_force()["threshold"] for settings in found] == [0.85, 0.9]
+
+
 def test_each_model_has_its_authors_defaults(tmp_path):
     assert defaults(generator("llada2-tiny").checkpoint) == ["threshold", 32, 0.95]
     assert defaults(generator("sdar-tiny").checkpoint) == ["threshold", 4, 0.85]
