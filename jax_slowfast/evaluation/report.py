@@ -21,7 +21,7 @@ LEGEND = (
 ALIKE = "Where all rows score alike, the score has its 95% interval in place of the error."
 FILTERS = "**A filter finds the answer in the text, and this task's filters disagree.**"
 WORDING = (
-    "Repeats are the percentage of answers that say a word twice in a row, and same answers the "
+    "Repeats are the percentage of answers that repeat a word or a phrase, and same answers the "
     "percentage that equal the first config's."
 )
 ATTEMPTS = (
@@ -130,7 +130,7 @@ def _warnings(tasks: Mapping[str, Sequence[Row]]) -> Iterator[str]:
         for figures in filter(score_hides_repeats, others):
             yield (
                 f"**Warning: on {task}, the score of {figures['config']} hides worse text.** "
-                f"{_percent(figures['repeats'])}% of its answers say a word twice in a row, and "
+                f"{_percent(figures['repeats'])}% of its answers repeat a word or a phrase, and "
                 f"{_percent(first['repeats'])}% under {first['config']}. Read its samples."
             )
 

@@ -27,7 +27,7 @@ LEGEND = (
     "A score is the mean over the seeds, ± their standard deviation where they differ. Its range "
     "over the rows is one standard error each way or, where all rows score alike, the 95% "
     "interval. The figure's bars are the deviation, or else that range. Repeats are the percentage "
-    "of answers that say a word twice in a row. Steps and positions are means for an answer. "
+    "of answers that repeat a word or a phrase. Steps and positions are means for an answer. "
     "results.md has each run."
 )
 COSTS = {"steps": "steps per answer", "rows_computed": "positions computed per answer"}

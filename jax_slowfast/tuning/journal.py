@@ -24,7 +24,7 @@ class Run(Fields):
     seconds: list[float] = Field(default_factory=list)
     """Of each round, without compiling."""
     repeats: list[bool] = Field(default_factory=list)
-    """Whether each row's answer says a word twice in a row."""
+    """Whether each row's answer repeats a word or a phrase."""
 
     @property
     def knows_repeats(self) -> bool:

@@ -42,7 +42,7 @@ class Losses(NamedTuple):
 
     score: Loss
     repeats: Loss | None
-    """The rise in answers that say a word twice in a row, if that was measured."""
+    """The rise in answers that repeat a word or a phrase, if that was measured."""
 
     @property
     def measured(self) -> list[Loss]:

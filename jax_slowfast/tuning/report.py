@@ -62,7 +62,7 @@ class Report:
             f"as fast as the plain sampler, and loses {_in_points(score)}."
         )
         yield (
-            f"Answers that say a word twice in a row rise by {_in_points(repeats)}."
+            f"Answers that repeat a word or a phrase rise by {_in_points(repeats)}."
             if repeats
             else "The release that began this search did not count repeats: --overwrite would."
         )

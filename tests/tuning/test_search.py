@@ -103,7 +103,7 @@ class FirstWord(Agreement):
 def test_repeats_are_held_to_the_budget_where_the_score_misses_them(search, text, least, most):
     report = search(Model(spread(900), wrong=text), objective=FirstWord)
     assert least <= report.settings.threshold <= most
-    assert "twice in a row rise by 0.00 points" in said(report)
+    assert "a word or a phrase rise by 0.00 points" in said(report)
 
 
 def test_a_search_from_before_repeats_were_counted_says_so(search, tmp_path):
