@@ -42,6 +42,8 @@ class OwnCheckpoint(Checkpoint):
         mask_id: int | None = None,
         end_ids: Sequence[int] = (),
         shifted: bool = False,
+        mesh: str | None = None,
+        batch_size: int | None = None,
     ) -> None:
         if not hasattr(tokenizer, "save_pretrained"):
             raise InputError(
@@ -50,6 +52,8 @@ class OwnCheckpoint(Checkpoint):
             )
         self.name, self.code_digest = "your model", uuid.uuid4().hex
         """Only a registered model's code is known, so any other is never taken for the same."""
+        self.mesh, self.batch_size = mesh, batch_size
+        """They stay with a registered model, unless a command's flags give others."""
         self._scratch = tempfile.TemporaryDirectory()
         tokenizer.save_pretrained(self._scratch.name)
         self.source = Source(Path(self._scratch.name))
@@ -61,6 +65,12 @@ class OwnCheckpoint(Checkpoint):
         # The engine sizes things by an architecture. Only the vocabulary of this one is true.
         sizes = dict.fromkeys(["width", "mlp_width"], 2) | dict.fromkeys(["heads", "kv_heads"], 1)
         vocab_size = vocab_size_of(self.network)
+        if (
+            mask_id is None
+            and tokenizer.mask_token_id is None
+            and "<|mask|>" not in tokenizer.vocab
+        ):
+            raise InputError("nothing is the mask: give the tokenizer a mask_token, or mask_id")
         # What the tokenizer puts around a text, such as [CLS] and [SEP], the model was trained on.
         around = tokenizer("a", return_special_tokens_mask=True)
         ids = around["input_ids"]
@@ -101,6 +111,8 @@ class OwnCheckpoint(Checkpoint):
     def with_network(self, network: Any) -> "OwnCheckpoint":
         other = copy.copy(self)
         other.network = self._checked(network)
+        if vocab_size_of(other.network) != (size := self.description.architecture.vocab_size):
+            raise InputError(f"the network must give logits for {size} tokens, as the first did")
         return other
 
     def fingerprint(self) -> str:

@@ -11,6 +11,7 @@ from functools import cached_property, partial
 from typing import Any, NamedTuple, Self
 
 import jax
+import numpy as np
 
 from jax_slowfast.checkpoint.own import OwnCheckpoint
 from jax_slowfast.checkpoint.reader import Checkpoint
@@ -57,6 +58,8 @@ class LoadedModel:
         if isinstance(checkpoint, OwnCheckpoint):
             if (context_length or 0) > checkpoint.description.context_length:
                 raise InputError("context_length is above the one that text_model was given")
+            mesh = mesh or checkpoint.mesh
+            batch_size = checkpoint.batch_size if batch_size is None else batch_size
             plan: MemoryPlan = FunctionPlan.of(checkpoint.network, architecture, dtype, mesh)
         else:
             plan = MemoryPlan.choose(architecture, dtype=dtype, mesh=mesh)
@@ -99,7 +102,7 @@ class LoadedModel:
                 (network,) = self.checkpoint.load(replace(self.plan, hardware=hardware).models[:1])
         else:
             network = self.model
-        self._weights = [*map(weakref.ref, jax.tree.leaves(network))]
+        self._weights = [*map(weakref.ref, _arrays_of(network))]
         return network
 
     @property
@@ -117,7 +120,7 @@ class LoadedModel:
     def follow_network(self) -> None:
         """Takes up the changes that were made to `network` in place, as by `nnx.Optimizer`."""
         if "network" in vars(self):
-            now = map(id, jax.tree.leaves(self.network))
+            now = map(id, _arrays_of(self.network))
             if [*now] != [id(reference()) for reference in self._weights]:
                 self._take_weights()
 
@@ -131,7 +134,9 @@ class LoadedModel:
     def _take_weights(self) -> None:
         self.checkpoint = self.checkpoint.with_network(self.network)
         self.encoder = Encoder(self.checkpoint, self.context_length)
-        self._weights = [*map(weakref.ref, jax.tree.leaves(self.network))]
+        if isinstance(self.checkpoint, OwnCheckpoint) and isinstance(self.plan, FunctionPlan):
+            self.plan = replace(self.plan, network=self.checkpoint.network)
+        self._weights = [*map(weakref.ref, _arrays_of(self.network))]
         for name in ("_replicas", "scorer"):
             vars(self).pop(name, None)
 
@@ -209,3 +214,8 @@ class LoadedModel:
         except Exception as error:  # The user's code can raise anything.
             names = " with the ".join(settings.plugins)
             raise InputError(f"cannot run the {names}: {described(error)}") from error
+
+
+def _arrays_of(network: Any) -> list[jax.Array | np.ndarray]:
+    """A user's own parameters may hold plain numbers too."""
+    return [leaf for leaf in jax.tree.leaves(network) if isinstance(leaf, jax.Array | np.ndarray)]

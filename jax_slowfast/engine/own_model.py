@@ -29,8 +29,8 @@ def text_model(
 ) -> TextModel:
     """By default, the mask and the end token are those of the tokenizer, which is transformers'."""
     said: dict[str, Any] = {"mask_id": mask_id, "end_ids": end_ids, "shifted": shifted}
-    checkpoint = OwnCheckpoint(network, tokenizer, context_length=context_length, **said)
-    return TextModel(Generator(checkpoint, mesh=mesh, batch_size=batch_size))
+    said |= {"context_length": context_length, "mesh": mesh, "batch_size": batch_size}
+    return TextModel(Generator(OwnCheckpoint(network, tokenizer, **said)))
 
 
 def register_model(name: str) -> Callable[[Maker], Maker]:

@@ -1,5 +1,6 @@
 """A user's own function, with text, in the library and in the commands."""
 
+import copy
 import json
 from pathlib import Path
 
@@ -43,7 +44,7 @@ def counter():
         tokenizer_object=backend, mask_token="<mask>", eos_token="<end>"
     )
     network = sf.JaxModel(count, {"next": 9 * jnp.eye(8)[jnp.array([0, 2, 3, 4, 5, 6, 6, 6])]})
-    return sf.text_model(network, tokenizer, context_length=32)
+    return sf.text_model(network, tokenizer, context_length=32, batch_size=3)
 """
 FLAGS = ["--plugin", "counter.py", "--model", "counter", "--gen-length", "8", "--mesh", "data=1"]
 
@@ -64,6 +65,15 @@ def test_it_gets_text_streaming_other_weights_and_the_harness():
     assert frames[0].text == "three"
     skipping = jax.tree.map(lambda table: np.roll(table, -1, 0), model.network)
     assert model.with_network(skipping).generate("one", gen_length=8).text == "three five"
+    scaled = sf.JaxModel(
+        lambda params, *rest: params["scale"] * model.network.apply(params, *rest),
+        skipping.params | {"scale": 2.0},
+    )
+    assert model.with_network(scaled).generate("one", gen_length=8).text == "three five"
+    assert (
+        model._generator.most_slots,
+        sf.load("counter", batch_size=2)._generator.most_slots,
+    ) == (3, 2)
     lm = SlowFastLM(model, gen_length=8)
     assert lm.generate_until([Instance("generate_until", {}, ("three", {}), 0)]) == ["four five"]
     pairs = [Instance("loglikelihood", {}, ("one", word), 0) for word in (" two", " five")]
@@ -72,10 +82,15 @@ def test_it_gets_text_streaming_other_weights_and_the_harness():
 
 def test_what_a_function_cannot_do_is_named(tmp_path):
     model = sf.load("counter")
+    maskless = copy.deepcopy(model._generator.checkpoint.tokenizer.backend)
+    maskless.mask_token = None
     for attempt, cause in [
         (lambda: model.generate("one", "balanced", gen_length=8), "this one is a function"),
         (lambda: model.generate("one " * 30, gen_length=8), "context of 32"),
         (lambda: model.save(tmp_path / "out"), "no published tensors"),
+        (lambda: model.save_adapter(tmp_path / "out"), "no published tensors"),
+        (lambda: model.with_network(sf.HostModel(np.eye(9).__getitem__, 9)), "for 8 tokens"),
+        (lambda: sf.text_model(model.network, maskless, context_length=8), "or mask_id"),
         (lambda: sf.load("counter", quantize="int8"), "quantize would have no effect"),
         (lambda: sf.load("counter", dtype="bfloat16"), "dtype would have no effect"),
         (lambda: sf.load("counter", context_length=64), "above the one that text_model"),

@@ -17,14 +17,12 @@ from jax_slowfast.errors import InputError
 
 
 def write_adapter(checkpoint: Checkpoint, output: str) -> None:
-    network, placements = checkpoint.in_memory, checkpoint.placements
+    stored, network, placements = checkpoint.stored, checkpoint.in_memory, checkpoint.placements
     if not (network and network.adapters):
         raise InputError("the network has no nnx.LoRA layers: give it to with_network first")
     if checkpoint.adapter:
         raise InputError("the base has an adapter merged in: save it, and train on the saved one")
-    if changed := [
-        n for n in placements if not _are_equal(network.unmerged(n), checkpoint.stored.read(n))
-    ]:
+    if changed := [n for n in placements if not _are_equal(network.unmerged(n), stored.read(n))]:
         raise InputError(f"an adapter would lose the changes to {some(changed)}: use save")
 
     tensors: dict[str, np.ndarray] = {}

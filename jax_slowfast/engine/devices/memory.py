@@ -173,16 +173,18 @@ class MemoryPlan:
         needed = self.bytes_needed(recipe, width, slots)
         largest = self.largest_batch(recipe, width)
         weights_fit = self.weight_bytes < self.capacity
+        has_layers = not isinstance(self, FunctionPlan)
         remedies = {
             f"--batch-size {largest}": largest > 0,
-            "--dtype bfloat16": self.dtype == "float32",
-            "--quantize int8 or int4": not self.architecture.formats,
+            "--dtype bfloat16": has_layers and self.dtype == "float32",
+            "--quantize int8 or int4": has_layers and not self.architecture.formats,
             "--cache none": weights_fit
             and recipe.cache.uses_kv_cache
             and not recipe.decoder.causality,
             "--speculate 0": weights_fit and recipe.drafts > 0,
             "a shorter prompt or --gen-length": weights_fit,
-            "more devices for --mesh model=N": True,
+            "more devices for --mesh model=N": has_layers,
+            "smaller parameters": not (has_layers or weights_fit),
         }
         return InputError(
             f"out of memory: {slots} × {width + recipe.gen_length} positions need about "
