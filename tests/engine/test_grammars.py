@@ -121,6 +121,18 @@ CASES = [
         '{"enum":[1,"a"]}',
         '{"enum":["a"]} {"required":1}',
     ),
+    (STRING | {"pattern": r"^[\w-\.]+@[\w-]{,3}\Z"}, '"a-b.c@d-e" "a@"', '"a,@d" "a@defg"'),
+    (STRING | {"pattern": r"(?s)^\${[^]].}$"}, r'"${a\n}"', '"${]a}" "$aa"'),
+    (STRING | {"pattern": r"^[\d\s]+\p{Regional_Indicator}?$"}, r'"1\u202f0" "1🇳"', '"٣"'),
+    (
+        {
+            "$defs": {"List<é>": {"$id": "#/$defs/List", "enum": ["r", "g"]}},
+            "type": "object",
+            "propertyNames": {"$ref": "#/$defs/List<é>"},
+        },
+        '{"r":1,"g":2}',
+        '{"x":1}',
+    ),
     ({"const": "é\n"}, r'"\u00e9\u000A" "é\n"', '"é"'),
     ({"const": {"a": [1], "b": True}}, '{"b":true,"a":[1]}', '{"a":[1]} {"a":[],"b":true}'),
     (PERSON, '{"city":"x","age":3} {"z":[],"\\u0061ge":3} {}', '{"\\u0061ge":"x"} {"age":1,}'),

@@ -91,6 +91,19 @@ def test_what_a_template_writes_is_read_back_and_only_valid_calls_pass(shared, n
 
 
 @external
+def test_gemma_can_write_odd_keys_and_the_unnamed_ones_that_a_schema_asks_for(shared):
+    arguments = {"filter[name]": 1, "xml:lang": "a\x01", "a\\b": None, "x-more": 2}
+    parameters = {"properties": {name: {"maxLength": 9} for name in [*arguments][:3]}}
+    parameters["patternProperties"] = {"^x-": {"type": "integer"}}
+    tool = {"type": "function", "function": {"name": "f", "parameters": parameters}}
+    model, call = chat_model("gemma")._generator, {"name": "f", "arguments": arguments}
+    sequence = sequence_for(model, tools=[tool], tool_choice="required")
+    ids, matcher = as_rendered(model, call), sequence.constraint.matcher()
+    assert matcher.consume(ids) and matcher.is_accepting()
+    assert model.detokenizer._message(sequence, ids).tool_calls == [call]
+
+
+@external
 def test_gemmas_turn_goes_on_after_a_message_with_both_text_and_a_call(shared):
     model = chat_model("gemma")._generator
     said = {"role": "assistant", "content": "Let me see.", "reasoning_content": "Hm."}

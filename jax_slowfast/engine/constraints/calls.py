@@ -121,12 +121,15 @@ class _BareWriter(GrammarWriter):
         return Member(self._terminal(_literal(name)), self._rule(value))
 
     def _others(self, view: views.ObjectView, names: Sequence[str]) -> list[Member]:
-        """None beside named ones, since a model that is kept from its words makes them up."""
-        if view.properties or not super()._others(view, names):
+        """Beside named ones only if the schema asks, since a model may make them up for ever."""
+        is_short = (view.min_properties or 0) > len(names)
+        is_asked = view.pattern_properties or view.additional_properties or is_short
+        if (view.properties and not is_asked) or not super()._others(view, names):
             return []
         value = None if view.pattern_properties else view.additional_properties
-        return [Member(self._terminal(f"/{BARE_KEY}/"), self._rule(value))]
+        key = " & ".join([f"/{BARE_KEY}/", *(f"~{_literal(name)}" for name in names)])
+        return [Member(self._terminal(key), self._rule(value))]
 
 
 def _literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")

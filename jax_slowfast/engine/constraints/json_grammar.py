@@ -251,7 +251,7 @@ class GrammarWriter:
         return f"OPEN_ARRAY {rest} CLOSE_ARRAY"
 
     def _object(self, view: views.ObjectView) -> str:
-        keys = view.property_names and self._resolved(view.property_names)
+        keys = self._names(view)
         listed, patterns = _listed(keys) if keys else [], view.pattern_properties
 
         def value_of(name: str) -> CanonicalSchema | None:
@@ -265,10 +265,17 @@ class GrammarWriter:
         counts = view.min_properties or 0, view.max_properties
         return self._members(Members(required, [*named.values()], others, *counts))
 
+    def _names(self, view: views.ObjectView) -> CanonicalSchema | None:
+        """Its `propertyNames`. The canonical form puts a reference there inside an `allOf`."""
+        keys = view.property_names and self._resolved(view.property_names)
+        if keys and isinstance(both := keys.view(), views.AllOfView):
+            return reduce(_both, map(self._resolved, both.branches))
+        return keys
+
     def _others(self, view: views.ObjectView, names: Sequence[str]) -> list[Member]:
         """The kinds of property that an object may have besides those with these names."""
-        keys, patterns = view.property_names, view.pattern_properties
-        if not _can_be(keys := keys and self._resolved(keys)):
+        keys, patterns = self._names(view), view.pattern_properties
+        if not _can_be(keys):
             return []
         unnamed = " & ".join([_keys(keys), *(f"~{strings.exactly(name)}" for name in names)])
         found = {pattern: strings.matching(pattern) for pattern in patterns}

@@ -10,8 +10,8 @@ from functools import cache, lru_cache
 from itertools import zip_longest
 
 import numpy as np
-import regex
 from jaxtyping import Bool
+from jsonschema_rs import ValidationError, validator_for
 
 SHORT_ESCAPES = dict(zip('"\\/\b\f\n\r\t', '"\\/bfnrt', strict=True))
 SURROGATES = range(0xD800, 0xE000)
@@ -33,7 +33,7 @@ _PIECES = re.compile(
 
 
 def any_character() -> str:
-    return f"/{_one_of('(?s:.)', plain=False)}/"
+    return "/" + _one_of(r"[\s\S]", plain=False) + "/"
 
 
 def exactly(text: str, plain: bool = False) -> str:
@@ -60,7 +60,7 @@ def matching(pattern: str, plain: bool = False) -> str | None:
         if characters := piece["character"]:
             try:
                 parts.append(_one_of(f"(?i:{characters})" if ignores_case else characters, plain))
-            except regex.error:
+            except ValidationError:
                 return None
         else:
             parts.append(piece["operator"] or piece["repeat"] or ("(?:" if piece["group"] else '"'))
@@ -115,22 +115,32 @@ def _one_of(characters: str, plain: bool) -> str:
     """For a piece of a pattern that matches one character. Beyond the plane, it is all or none."""
     if len(characters) == 1 and characters != ".":
         return _spellings(characters, plain)
-    # In JSON Schema's dialect, these four know only ASCII.
-    flags = regex.ASCII if re.search(r"\\[dDwW]", characters) and "\\p" not in characters else 0
-    runs, allowed = regex.compile(f"(?:{characters})+", flags), np.zeros(PLANE, bool)
-    for run in runs.finditer(_code_points(0, PLANE, 1)):
-        allowed[run.start() : run.end()] = True
-    allowed[SURROGATES] = False
+    allowed, goes_beyond = _members(characters)
     escaped = allowed & (np.arange(PLANE) < ord(" ")) if plain else allowed
     ways = [rf"\\u(?i:{_hexadecimal(escaped)})"] if escaped.any() else []
     ways += [rf"\\{_literal(ord(k))}" for c, k in SHORT_ESCAPES.items() if allowed[ord(c)]]
     allowed[[*range(ord(" ")), *b'"\\']] = False
     if allowed.any():
         ways.append(f"[{''.join(_ranges(allowed))}]")
-    named = "".join(character for character in characters if ord(character) >= PLANE)
-    if runs.search(_code_points(PLANE, 17 * PLANE, 256) + named):
+    if goes_beyond:
         ways.append(BEYOND_PLANE)
     return f"(?:{'|'.join(ways)})" if ways else r"[^\s\S]"
+
+
+def _members(characters: str) -> tuple[Bool[np.ndarray, " codes"], bool]:
+    """A class's characters in the first plane, and whether it has any beyond.
+
+    Dialects differ on those, so the validator is asked, about whole runs where it can be.
+    """
+    has_any = validator_for({"pattern": characters}).is_valid
+    has_only = validator_for({"pattern": f"^(?:{characters})+$"}).is_valid
+    allowed, runs = np.zeros(PLANE, bool), [(0, SURROGATES.start), (SURROGATES.stop, PLANE)]
+    for start, stop in runs:
+        if has_only(run := _code_points(0, PLANE)[start:stop]):
+            allowed[start:stop] = True
+        elif has_any(run) and len(run) > 1:
+            runs += [(start, middle := (start + stop) // 2), (middle, stop)]
+    return allowed, has_any(_code_points(PLANE, 17 * PLANE))
 
 
 def _ranges(allowed: Bool[np.ndarray, " codes"]) -> Iterator[str]:
@@ -156,5 +166,5 @@ def _literal(code: int) -> str:
 
 
 @cache
-def _code_points(start: int, stop: int, step: int) -> str:
-    return "".join(map(chr, range(start, stop, step)))
+def _code_points(start: int, stop: int) -> str:
+    return "".join(map(chr, range(start, stop)))

@@ -11,15 +11,12 @@ from typing import Any, NamedTuple
 import jsonschema_rs as schemas
 from llguidance import LLMatcher
 
+from jax_slowfast.engine.constraints.dialects import Entries, modernised, respelt, rewritten
 from jax_slowfast.engine.constraints.json_grammar import json_grammar
 from jax_slowfast.errors import InputError
 
 COMBINING = {"allOf", "anyOf", "oneOf", "not", "if", "unevaluatedItems", "unevaluatedProperties"}
 COMBINING |= {"dependencies", "dependentRequired", "dependentSchemas"}
-VALUES = {"const", "enum", "default", "examples"}
-BY_NAME = {"properties", "patternProperties", "$defs", "definitions"}
-BY_NAME |= {"dependencies", "dependentRequired", "dependentSchemas"}
-"""Keywords whose own keys are names, and no keywords."""
 REGEX_BYTES = 2**25
 """The most that the validator may take for one compiled regex."""
 OPTIONS: dict[str, Any] = {
@@ -29,7 +26,6 @@ OPTIONS: dict[str, Any] = {
 }
 
 
-Entries = dict[str, Any]
 Judge = Callable[[str], str | None]
 """Says why a whole text is not valid, if it is not."""
 
@@ -62,8 +58,8 @@ def of_schema(text: str) -> Language:
 
 
 def read_schema(text: str) -> tuple[schemas.CanonicalSchema, Judge]:
-    declared = _parsed(text)
-    schema = _rewritten(declared, _modernised)
+    declared = rewritten(_parsed(text), respelt)
+    schema = rewritten(declared, modernised)
     validators = []
     if "$schema" in declared:  # An answer must also satisfy that draft, where it differs.
         with suppress(ValueError, schemas.ReferencingError):
@@ -90,7 +86,7 @@ def _canonical(schema: Entries) -> schemas.CanonicalSchema:
     try:
         canonical = schemas.canonicalize(schema, **OPTIONS)
         if isinstance(canonical.view(), schemas.canonical.RawView):  # It has too many cases.
-            canonical = schemas.canonicalize(_rewritten(schema, _plainer), **OPTIONS)
+            canonical = schemas.canonicalize(rewritten(schema, _plainer), **OPTIONS)
     except ValueError as error:
         raise InputError(_described(error)) from None
     if isinstance(canonical.view(), schemas.canonical.FalseView):
@@ -106,42 +102,8 @@ def _parsed(text: str) -> Entries:
     return json.loads(text, parse_float=number)
 
 
-def _rewritten(schema: Any, rewrite: Callable[[Entries], Entries]) -> Any:
-    """With each schema in it rewritten. One may stand under any keyword, for a `$ref` to find."""
-    if isinstance(schema, list):
-        return [_rewritten(part, rewrite) for part in schema]
-    if not isinstance(schema, dict):
-        return schema
-    keywords = {}
-    for key, value in schema.items():
-        if key in BY_NAME and isinstance(value, dict):
-            keywords[key] = {name: _rewritten(part, rewrite) for name, part in value.items()}
-        else:
-            keywords[key] = value if key in VALUES else _rewritten(value, rewrite)
-    return rewrite(keywords)
-
-
 def _plainer(keywords: Entries) -> Entries:
     return {key: value for key, value in keywords.items() if key not in COMBINING}
-
-
-def _modernised(keywords: Entries) -> Entries:
-    """In draft 2020-12. Real schemas mix the drafts, and under an old one `const` means nothing."""
-    if isinstance(keywords.get("$schema"), str):
-        del keywords["$schema"]
-    for bound in ("minimum", "maximum"):
-        exclusive = f"exclusive{bound.title()}"
-        is_flag = isinstance(keywords.get(exclusive), bool)
-        if is_flag and keywords.pop(exclusive) and bound in keywords:
-            keywords[exclusive] = keywords.pop(bound)
-    if isinstance(keywords.get("items"), list):
-        keywords["prefixItems"] = keywords["items"]
-        keywords["items"] = keywords.pop("additionalItems", True)
-    if isinstance(required := keywords.get("required"), bool):
-        del keywords["required"]
-    elif isinstance(required, list) and all(isinstance(name, str) for name in required):
-        keywords["required"] = list(dict.fromkeys(required))
-    return {k: v for k, v in keywords.items() if v is not None or k not in ("title", "description")}
 
 
 def _described(error: Exception) -> str:

@@ -45,7 +45,6 @@ GEMMA = CallFormat(
     GEMMA_QUOTE,
     {
         "open_pattern": r"<\|tool_call>\s*call:(?P<name>[^\s{]+)\s*(?=\{)",
-        "content_args": {"string_delims": [[GEMMA_QUOTE, GEMMA_QUOTE]]},
         "transform": {"function": {"name": "{name}", "arguments": "{content}"}},
     },
     GEMMA_QUOTE,
@@ -59,6 +58,9 @@ HERMES = CallFormat(
 )
 """Qwen's, and so Dream's and SDAR's."""
 BARE_KEY = r'[^\s{}\[\],:"<][^{}\[\],:"<]*'
+
+_KEY = re.compile(r'(?<=[{,])\s*([^\s{},"][^{},"]*?)\s*:(?=\s*(?:$|[{\["]|[\w.+-]+\s*[,}]))')
+"""Outside Gemma's strings. It runs to the colon that a value follows, as in xml:lang:1."""
 
 
 def call_format(tokenizer: Tokenizer, name: str, field: str) -> CallFormat:
@@ -183,9 +185,10 @@ class Tools:
         form = self.format
         text = text.removesuffix(form.closing)
         if form.quote:  # transformers would not take a bare key such as max-age.
-            parts, key = text.split(form.quote), rf"(?<=[{{,])\s*({BARE_KEY}?)\s*:"
-            parts[::2] = (re.sub(key, r'"\1":', part) for part in parts[::2])
-            text = form.quote.join(parts)
+            parts = text.split(form.quote)
+            parts[::2] = (_KEY.sub(lambda key: f"{json.dumps(key[1])}:", p) for p in parts[::2])
+            parts[1::2] = map(json.dumps, parts[1::2])
+            text = "".join(parts)
         fields = {"call": {**form.parsing, "content": "json"}}
         template = {"start_anchor": form.closing, "fields": fields}
         with suppress(ValueError, RecursionError):
