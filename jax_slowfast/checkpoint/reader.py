@@ -307,7 +307,8 @@ class Checkpoint:
             return name
 
         named = [own_variants(family, origin) for origin in origins]
-        named[0] = {recorded} if recorded else named[0]
+        if recorded or (self._manifest and len(named[0]) > 1):
+            named[0] = {recorded or usual}
         # Conversions before 0.3.0 recorded only an unusual variant.
         said = set[str]().union(*named) or ({usual} if self._manifest else set())
         if len(said) != 1:

@@ -51,9 +51,10 @@ def layout_of_text(head: Sequence[str], name: str, needed: Sequence[str]) -> Lay
     for delimiter in ",;":
         split = _rows_in(head, delimiter)
         if _header_among(split[:1], name, needed) and not any(map(_is_sentence, split[0].filled)):
-            # Prose has spaces after its commas too, but not as many commas on the next line.
+            # Prose has spaces after its commas too, but it has a stop, or its lines differ.
             is_spaced = any(cell.startswith(" ") for cell in split[0].cells)
-            if not is_spaced or _heads_a_table(split[:2]):
+            has_a_stop = split[0].filled[-1].rstrip().endswith((".", "?", "!"))
+            if not is_spaced or (_heads_a_table(split[:2]) and not has_a_stop):
                 return Layout(delimiter)
     has_title = any(_names(row, needed) for row in rows[1:2])
     if header or has_title or any(_heads_a_table(rows[n:]) for n in range(3)):

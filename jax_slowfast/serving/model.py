@@ -174,6 +174,7 @@ class ServedModel:
             raise
         if engine.accepts(settings):
             return settings
+        changes.pop("seed", None)  # It never compiles, and may not be the client's.
         names = [k for k, v in changes.items() if _needs_compiling(engine, base, {k: v})]
         names = names or [*changes] or ["max_tokens"]
         raise ApiError(

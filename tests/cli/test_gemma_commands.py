@@ -156,7 +156,7 @@ def test_the_published_settings_are_the_defaults(tmp_path):
     assert Checkpoint(str(folder)).defaults == {
         **{"sampler": "renoising", "gen_length": 32, "block_length": 8, "denoising_steps": 48},
         **{"first_temperature": 0.8, "last_temperature": 0.3, "entropy_bound": 0.2},
-        **{"stable_steps": 1, "mean_entropy": 0.005, "temperature": 1},
+        **{"stable_steps": 1, "mean_entropy": 0.005},
     }
     edit_json(folder / "generation_config.json", sampler_config={"_cls_name": "AnotherConfig"})
     with pytest.raises(InputError, match=r"_cls_name .*AnotherConfig"):

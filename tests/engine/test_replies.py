@@ -130,6 +130,8 @@ def test_a_call_that_cannot_be_read_stays_text(shared):
     quoted = f"<|tool_call>call:weather{{city:{Q}Oslo{Q}}}<tool_call|>"
     read = gemma.detokenizer._message(sequence_for(gemma, tools=TOOLS), [*quoted.encode()])
     assert read == (quoted, "", [])
+    unquoted = "<|tool_call>call:weather{time:12:30}<tool_call|>"
+    assert sequence_for(gemma, tools=TOOLS).tools.split(unquoted) == (unquoted, [])
 
 
 @external
@@ -217,6 +219,7 @@ def test_a_character_whose_bytes_are_partly_masked_is_drawn(shared):
 def test_an_argument_that_is_valid_as_it_stands_is_not_converted(shared):
     code = {"$ref": "#/$defs/Code"}
     named = {kind: {"anyOf": [code, {"type": kind}]} for kind in ("null", "integer")}
+    named["days"] = {"anyOf": [{"type": "integer"}, {"type": "null"}]}
     parameters = {
         "properties": named | {"odd": {"anyOf": 3}},
         "$defs": {"Code": {"type": "string"}},
@@ -225,6 +228,8 @@ def test_an_argument_that_is_valid_as_it_stands_is_not_converted(shared):
     tools = sequence_for(chat_model("dream")._generator, tools=[tool]).tools
     call = {"name": "f", "arguments": {"null": "None", "integer": "00501", "odd": "1"}}
     assert tools.split(hermes(call)) == ("", [call])
+    (converted,) = tools.split(hermes({"name": "f", "arguments": {"days": "2"}}))[1]
+    assert converted["arguments"] == {"days": 2}
 
 
 @external

@@ -257,6 +257,11 @@ def test_lines_of_prose_are_not_taken_for_a_table_and_a_doubt_is_named(tmp_path)
         ("a.txt", "No.,Prompt,score (%)\n1,Why?,3", ["Why?"]),
         ("a.txt", "id, prompt\n1, Why?", ["Why?"]),
         ("a.txt", "Define quick, prompt\nWhy?", ["Define quick, prompt", "Why?"]),
+        (
+            "a.txt",
+            "Be brief, prompt, kind.\nAdd 1, 2, 3.",
+            ["Be brief, prompt, kind.", "Add 1, 2, 3."],
+        ),
         ("a.csv", ",prompt,type\n0,Why?,prompt", ["Why?"]),
         ("a.csv", "ID,Prompt\n1,Why?\n\ufeffID,Prompt\n2,How?", "line 3 repeats the header"),
         ("a.txt", "Title\nPrompt\nWhy?", "looks like a table"),

@@ -120,6 +120,7 @@ def test_where_nothing_tells_the_attention_the_variant_is_asked_for(tmp_path):
         sf.load(copy, adapter=adapter)
     edit_json(copy / "config.json", slowfast_variant=...)  # As earlier releases converted it.
     assert Checkpoint(str(copy)).family.causality is None
+    assert Checkpoint(str(copy.rename(tmp_path / "bd3lm-vs-mdlm"))).family.causality is None
 
 
 def test_an_autoregressive_model_has_no_mask_and_no_other_sampler(tmp_path):

@@ -59,7 +59,9 @@ HERMES = CallFormat(
 """Qwen's, and so Dream's and SDAR's."""
 BARE_KEY = r'[^\s{}\[\],:"<][^{}\[\],:"<]*'
 
-_KEY = re.compile(r'(?<=[{,])\s*([^\s{},"][^{},"]*?)\s*:(?=\s*(?:$|[{\["]|[\w.+-]+\s*[,}]))')
+_KEY = re.compile(
+    r'(?<=[{,])\s*([^\s{},"](?:[^{},":]|:(?!\s*\d))*?)\s*:(?=\s*(?:$|[{\["]|[\w.+-]+\s*[,}]))'
+)
 """Outside Gemma's strings. It runs to the colon that a value follows, as in xml:lang:1."""
 
 
@@ -86,6 +88,18 @@ def with_arguments_read(message: Mapping[str, Any]) -> Mapping[str, Any]:
             raise InputError(f"{name} must be a JSON object")
         calls.append({**call, "function": {**call["function"], "arguments": arguments}})
     return {**message, "tool_calls": calls} if calls else message
+
+
+def _types(schema: Any) -> list[str]:
+    """Where the schema does not say, the value may be a string."""
+    match schema:
+        case {"type": str(kind)}:
+            return [kind]
+        case {"type": [*kinds]}:
+            return [*map(str, kinds)]
+        case {"anyOf": [*cases]} | {"oneOf": [*cases]}:
+            return [kind for case in cases for kind in _types(case)]
+    return ["string"]
 
 
 @dataclass(frozen=True)
@@ -167,16 +181,13 @@ class Tools:
 
     @cached_property
     def _plain_types(self) -> list[dict[str, Any]]:
-        """The arguments of one type, to which transformers may convert a string such as "2".
-
-        Given a choice of types, it would also convert a string that is valid as it stands.
-        """
+        """For transformers, which converts a string such as "2" to its argument's type."""
         tools = []
         for function in (tool["function"] for tool in self.offered):
             named, typed = function.get("parameters", {}).get("properties"), {}
             for name, schema in named.items() if isinstance(named, Mapping) else ():
-                if isinstance(schema, Mapping) and isinstance(schema.get("type"), str):
-                    typed[name] = {"type": schema["type"]}
+                if "string" not in (kinds := _types(schema)):  # Or it may be valid as it stands.
+                    typed[name] = {"type": kinds}
             plain = {"name": function["name"], "parameters": {"properties": typed}}
             tools.append({"type": "function", "function": plain})
         return tools
