@@ -88,10 +88,8 @@ def commit(
     def written(new: ArrayLike, blank: ArrayLike, old: Array) -> Array:
         return jnp.where(commits, new, jnp.where(remasks, blank, old))
 
-    def predicted(new: Array, blank: ArrayLike, old: Array) -> Array:
-        return written(new, blank, jnp.where(edits, new, old))
-
-    response = predicted(predictions.tokens, recipe.predictor.mask_id, sequence.response)
+    edited = jnp.where(edits, predictions.tokens, sequence.response)
+    response = written(predictions.tokens, recipe.predictor.mask_id, edited)
     entry, recomputed = (predictions, changes.phase), recomputed * recipe.slots_per_sequence
 
     def recorded(ring: Array, latest: Array) -> Array:
@@ -103,7 +101,7 @@ def commit(
         unmask_step=written(step, -1, sequence.unmask_step),
         final_step=jnp.where(finished, step, sequence.final_step),
         revised=block.written & (response != sequence.response),
-        confidence=predicted(predictions.confidence, 0, sequence.confidence),
+        confidence=written(predictions.confidence, 0, sequence.confidence),
         views=sequence.views.at[step].set(jnp.int32(targets.view)),
         recomputed=sequence.recomputed.at[step].add(jnp.int32(recomputed)),
         passes=sequence.passes.at[step].add(1),
@@ -111,7 +109,7 @@ def commit(
     )
     if top:
         after = after.replace(
-            top=jax.tree.map(partial(jnp.where, (commits | edits)[:, None]), top, after.top)
+            top=jax.tree.map(partial(jnp.where, commits[:, None]), top, after.top)
         )
     after = after.replace(decoding=decoder.advance(recipe, sequence, after, block, predictions))
 

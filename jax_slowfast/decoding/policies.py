@@ -26,7 +26,7 @@ class Changes(NamedTuple):
 
     commit: Bool[Array, " G"]
     edit: Bool[Array, " G"]
-    """Overwritten with their predictions, but they keep their first step."""
+    """Overwritten with their predictions, but they keep their first step and confidence."""
     remask: Bool[Array, " G"]
     stay: Bool[Array, ""]
     """Whether the block stays open though it is full."""

@@ -184,17 +184,6 @@ def test_a_step_computes_its_block_and_at_most_the_one_before_whatever_gen_lengt
     assert state.recomputed[1 : state.steps].tolist() == (4 + 4 * starts[1:]).tolist()
 
 
-def test_an_edited_token_has_its_own_confidence_and_likeliest_tokens():
-    model = sf.TextModel(generator("llada2-tiny"))
-    options = {"sampler": "threshold", "threshold": 0.1, "edit_threshold": 0.5, "top_logprobs": 3}
-    frames = [*model.stream("w5 w9 w21 w30 w33", gen_length=16, early_stop=False, **options)]
-    result = frames[-1].result
-    assert sum(len(frame.committed) for frame in frames) > 16
-    tokens, logprobs = zip(*(top[0] for top in result.top_logprobs), strict=True)
-    assert [*tokens] == result.token_ids
-    assert np.exp(logprobs) == pytest.approx(result.confidence, abs=1e-5)
-
-
 def test_a_threshold_of_1_is_never_passed_where_the_authors_compare_strictly():
     settings = sf.Settings(sampler="threshold", threshold=1)
     strict, usual = (sf.Recipe.build(settings, tiny(n)[1]) for n in ("sdar-tiny", "nemotron-tiny"))
