@@ -37,12 +37,13 @@ class Fingerprints:
 
     def __init__(self, generator: Generator, settings: Resolved, raw: bool) -> None:
         self._settings, self._raw = settings, raw
-        self._run = f"v{FORMAT_VERSION}-{model_digest(generator)}-{self._digest_of(settings)}"
+        self.run = f"v{FORMAT_VERSION}-{model_digest(generator)}-{self._digest_of(settings)}"
+        """The parts that all its rows share."""
 
     def of(self, request: Request, extras: Mapping[str, Any]) -> str:
         fields = stored_fields(request)
         sample = f"-{fields.pop('sample')}" if "sample" in fields else ""
-        return f"{self._run}-{digest([fields, extras])}{sample}"
+        return f"{self.run}-{digest([fields, extras])}{sample}"
 
     def mismatch(self, stored: str, ours: str) -> str | None:
         """What a stored row came from and how to go on, if that is not this run."""

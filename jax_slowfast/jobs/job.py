@@ -58,30 +58,29 @@ class Job:
     def resume(self, output: ResultFile) -> None:
         """Keeps the rows that `output` holds, if all are of this model, input and settings.
 
-        Rows that failed count for nothing, since the user may have mended or deleted their input.
+        Rows that failed are tried again, and their input may have been mended or deleted.
         """
-        earlier: dict[str, tuple[int, str]] = {}
+        earlier: dict[str, tuple[int, str, bool]] = {}
         for offset, row in output.earlier_rows():
-            if row["finish_reason"] == "error":
-                continue
-            fingerprint = str(row["fingerprint"])
+            fingerprint, failed = str(row["fingerprint"]), row["finish_reason"] == "error"
             # Without --n, a field named sample is the input's own.
             sample = row.get("sample") if fingerprint.count("-") == len(PARTS) else None
-            earlier[_name(row["id"], sample)] = offset, fingerprint
+            earlier[_name(row["id"], sample)] = offset, fingerprint, failed
         for index, input_row in enumerate(self.rows):
             name = _name(input_row.request.id, input_row.request.sample)
             if found := earlier.pop(name, None):
-                offset, fingerprint = found
-                ours = self._fingerprints.of(*input_row)
+                offset, fingerprint, failed = found
+                ours = self._fingerprints.run if failed else self._fingerprints.of(*input_row)
                 if cause := self._fingerprints.mismatch(fingerprint, ours):
                     raise InputError(
                         f"cannot resume: the row with {name} in {output.file.name} came from "
                         f"{cause}, delete the file, or use --overwrite or another output"
                     )
-                output.keep(index, offset)
-                self._finished.add(index)
-        if earlier:
-            name = next(iter(earlier))
+                if not failed:
+                    output.keep(index, offset)
+                    self._finished.add(index)
+        if lacking := [name for name, (*_, failed) in earlier.items() if not failed]:
+            name = lacking[0]
             raise InputError(
                 f"cannot resume: {output.file.name} holds the row with {name}, which this run's "
                 "input lacks; restore that row, the higher --limit or the earlier --n (rows with "
