@@ -17,6 +17,7 @@ import numpy as np
 from jax_slowfast.checkpoint.reader import Checkpoint
 from jax_slowfast.checkpoint.source import Source
 from jax_slowfast.checkpoint.tensors import Tensors
+from jax_slowfast.checkpoint.tokenizer import NoMask
 from jax_slowfast.config.registry import OPTIONS
 from jax_slowfast.config.values import COUNT
 from jax_slowfast.errors import InputError
@@ -65,12 +66,6 @@ class OwnCheckpoint(Checkpoint):
         # The engine sizes things by an architecture. Only the vocabulary of this one is true.
         sizes = dict.fromkeys(["width", "mlp_width"], 2) | dict.fromkeys(["heads", "kv_heads"], 1)
         vocab_size = vocab_size_of(self.network)
-        if (
-            mask_id is None
-            and tokenizer.mask_token_id is None
-            and "<|mask|>" not in tokenizer.vocab
-        ):
-            raise InputError("nothing is the mask: give the tokenizer a mask_token, or mask_id")
         # What the tokenizer puts around a text, such as [CLS] and [SEP], the model was trained on.
         around = tokenizer("a", return_special_tokens_mask=True)
         ids = around["input_ids"]
@@ -95,7 +90,13 @@ class OwnCheckpoint(Checkpoint):
             shifted=shifted,
         )
         self.defaults = {}
-        if not self.tokenizer.end_ids:
+        try:
+            end_ids = self.tokenizer.end_ids
+        except NoMask:  # Its message names the scratch folder.
+            raise NoMask(
+                "no token of the model's is the mask: give the tokenizer a mask_token, or mask_id"
+            ) from None
+        if not end_ids:
             raise InputError("nothing ends an answer: give the tokenizer an eos_token, or end_ids")
 
     @cached_property

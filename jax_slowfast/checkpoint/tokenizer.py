@@ -40,6 +40,10 @@ CHUNK_CHARACTERS, TOKENS_PER_CUT = 65_536, 16
 """Characters that are counted at a time, and the most tokens that a cut between them may add."""
 
 
+class NoMask(InputError):
+    """Neither the config nor the tokenizer names a mask that the model knows."""
+
+
 class Tokenizer:
     def __init__(
         self,
@@ -95,7 +99,7 @@ class Tokenizer:
         named = description.mask_id, self.backend.mask_token_id, added.get("<|mask|>")
         mask_id = next((token for token in named if token is not None), vocab_size)
         if family.has_mask and mask_id >= vocab_size:
-            raise InputError(f"{folder} names no mask token within the model's vocabulary")
+            raise NoMask(f"{folder} names no mask token within the model's vocabulary")
         self.mask_id: int = mask_id if family.has_mask else vocab_size
         self._mask_text: str | None = self.backend.convert_ids_to_tokens(self.mask_id)
         reserved = {*self.specials, *self.end_ids, self.mask_id}

@@ -98,11 +98,11 @@ class Conversation:
         """
         checkpoint, room = self._generator.checkpoint, self._room
         encode = partial(self._generator.encoder.prompt, settings=self._engine.settings)
-        encode(Request(messages=[{"role": "user", "content": text}]))  # It refuses a huge one.
+        said = {"role": "user", "content": text}
+        encode(Request(messages=[*self._system, said]))  # It refuses a huge one.
         for start in range(0, len(self._history) + 1, 2):
             history = self._history[start:]
-            messages = [*self._system, *history, {"role": "user", "content": text}]
-            ids = encode(Request(messages=messages), any_length=True)
+            ids = encode(Request(messages=[*self._system, *history, said]), any_length=True)
             length = len(ids) + len(checkpoint.tokenizer.closing_ids)
             # The last turn, to which the message most likely refers, stays if it can.
             if length <= (room if len(history) > 2 else self._room):

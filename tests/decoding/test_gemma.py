@@ -118,6 +118,7 @@ def test_a_temperature_of_0_counts_as_1_and_keeps_its_filters():
     settings = resolve(sf.Settings(), tiny("gemma-tiny")[1])
     cold = settings.override(settings.without_idle_filters({"temperature": 0, "top_k": 1}))
     assert cold.in_force() == settings.in_force() | {"top_k": 1}
+    assert settings.temperature == cold.temperature == 1
 
 
 @pytest.mark.slow

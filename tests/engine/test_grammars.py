@@ -272,12 +272,12 @@ def test_a_string_is_let_through_wherever_its_pattern_is_found():
         return "|".join(way() for _ in range(rng.choice([1, 1, 2])))
 
     for _ in range(80):
-        found = re.compile(pattern(2)).search
-        if not (valid := {*filter(found, texts)}):
+        drawn = pattern(2)
+        if not (valid := {text for text in texts if re.search(drawn, text)}):
             continue
-        constraint = constraint_of(json_schema=STRING | {"pattern": found.__self__.pattern})
+        constraint = constraint_of(json_schema=STRING | {"pattern": drawn})
         let = {text for text in texts if lets_through(constraint, f'"{text}"')}
-        assert valid <= let, found.__self__.pattern
+        assert valid <= let, drawn
         exact += valid == let
     assert exact > 40
 

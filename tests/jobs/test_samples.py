@@ -42,7 +42,7 @@ def test_samples_differ_and_the_first_is_the_answer_without_n(tmp_path, capsys):
     assert generate.main([*DRAWN, "--prompt", "w1", "--n", "2", "--temperature", "0"]) == 0
     printed = capsys.readouterr()
     assert len({json.loads(line)["text"] for line in printed.out.splitlines()}) == 1
-    assert GREEDY in printed.err
+    assert "answers may all be the same" in printed.err
 
 
 @pytest.mark.parametrize(("name", "draws"), [("llada-tiny", False), ("gemma-tiny", True)])

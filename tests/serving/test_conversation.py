@@ -38,6 +38,8 @@ def test_a_chat_too_long_to_tokenise_drops_turns_and_only_a_huge_message_is_refu
     assert conversation._fitted("Hi")[0] == []
     with pytest.raises(PromptTooLong, match="characters exceed"):
         conversation._fitted(huge)
+    with pytest.raises(PromptTooLong, match="characters exceed"):
+        Conversation(generator("demo"), settings, system=huge, max_prompt_tokens=1024)
 
 
 @pytest.mark.slow

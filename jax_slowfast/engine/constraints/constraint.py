@@ -136,7 +136,9 @@ class Matcher:
             if not (opens or self._is_thinking):
                 break
             self._is_thinking, self._has_thought, ids = ids[0] != thoughts.closing, True, ids[1:]
-        while ids and self._drops_breaks and (piece := _line_breaks(self._tokenizer).get(ids[0])):
+        while ids and self._drops_breaks:
+            if not (piece := vocabulary(self._tokenizer).decode_bytes([ids[0]])).startswith(b"\n"):
+                break
             if piece.strip(b"\n"):
                 return False
             ids = ids[1:]
@@ -196,11 +198,10 @@ def _all_but(tokens: Collection[int], words: int) -> UInt32[np.ndarray, " words"
 
 
 @lru_cache(maxsize=4)
-def _line_breaks(tokenizer: Tokenizer) -> dict[int, bytes]:
+def _line_breaks(tokenizer: Tokenizer) -> list[int]:
     """The tokens that start with one."""
     words = vocabulary(tokenizer)
-    pieces = ((token, words.decode_bytes([token])) for token in range(words.vocab_size))
-    return {token: piece for token, piece in pieces if piece.startswith(b"\n")}
+    return [n for n in range(words.vocab_size) if words.decode_bytes([n]).startswith(b"\n")]
 
 
 @lru_cache(maxsize=4)

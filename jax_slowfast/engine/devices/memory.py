@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import jax
 import numpy as np
@@ -52,6 +52,7 @@ class MemoryPlan:
     hardware: Hardware
     capacity: int
     """Bytes of memory on each device."""
+    has_layers: ClassVar[bool] = True
 
     @classmethod
     def choose(
@@ -173,18 +174,17 @@ class MemoryPlan:
         needed = self.bytes_needed(recipe, width, slots)
         largest = self.largest_batch(recipe, width)
         weights_fit = self.weight_bytes < self.capacity
-        has_layers = not isinstance(self, FunctionPlan)
         remedies = {
             f"--batch-size {largest}": largest > 0,
-            "--dtype bfloat16": has_layers and self.dtype == "float32",
-            "--quantize int8 or int4": has_layers and not self.architecture.formats,
+            "--dtype bfloat16": self.has_layers and self.dtype == "float32",
+            "--quantize int8 or int4": self.has_layers and not self.architecture.formats,
             "--cache none": weights_fit
             and recipe.cache.uses_kv_cache
             and not recipe.decoder.causality,
             "--speculate 0": weights_fit and recipe.drafts > 0,
             "a shorter prompt or --gen-length": weights_fit,
-            "more devices for --mesh model=N": has_layers,
-            "smaller parameters": not (has_layers or weights_fit),
+            "more devices for --mesh model=N": self.has_layers,
+            "smaller parameters": not (self.has_layers or weights_fit),
         }
         return InputError(
             f"out of memory: {slots} × {width + recipe.gen_length} positions need about "
@@ -199,6 +199,7 @@ class FunctionPlan(MemoryPlan):
     """For a user's own function, whose temporaries are unknown. Each replica is one device."""
 
     network: Any
+    has_layers: ClassVar[bool] = False
 
     @classmethod
     def of(cls, network: Any, sizes: Architecture, dtype: str | None, mesh: str | None) -> Self:
