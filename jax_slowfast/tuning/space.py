@@ -1,6 +1,7 @@
 """The settings that a search may try."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import optuna
@@ -11,7 +12,7 @@ from jax_slowfast.config.registry import OPTIONS, SAMPLERS, declared
 from jax_slowfast.config.settings import Settings
 from jax_slowfast.config.values import LONGEST
 from jax_slowfast.decoding.decoders.by_token import ByToken
-from jax_slowfast.decoding.resolve import caches_that_allow_drafts, resolve
+from jax_slowfast.decoding.resolve import Resolved, caches_that_allow_drafts, resolve
 from jax_slowfast.errors import InputError
 from jax_slowfast.models.interface import Conventions
 
@@ -85,9 +86,9 @@ class Space:
         # Fixing a sampler's setting also fixes the sampler.
         options = [OPTIONS[name] for name in held]
         self.held = {**{option.kind: option.owners[0] for option in options if option.kind}, **held}
-        anywhere = Settings(**{"sampler": "slowfast", "block_length": LONGEST} | self.held)
-        self.fixed = checked = resolve(anywhere, conventions)
-        """The held settings, and defaults for the rest."""
+        anywhere = {"sampler": "slowfast", "block_length": LONGEST} | self.held
+        self.fixed = checked = _with_a_start(anywhere, conventions)
+        """The held settings, and for the rest where the search starts."""
         if checked.sampler == "fixed":
             raise InputError("the fixed sampler is what tune compares with, and is not searched")
         if isinstance(checked.rules["sampler"], ByToken):
@@ -99,7 +100,7 @@ class Space:
         self.plain = Settings(**common | off | {"sampler": sampler, "cache": "none"})
         ranges, starts = RANGES, STARTS
         if all(start["sampler"] != checked.sampler for start in STARTS):
-            ranges, starts = _for_another_sampler(checked.sampler)
+            ranges, starts = _for_another_sampler(checked.sampler, checked.said)
         # With the cache held, the other caches' settings have nothing to belong to.
         caches = {**self.held, "cache": self.held.get("cache", "dllm")}
         idle = {n for n in ranges if OPTIONS[n].kind == "cache" and not OPTIONS[n].applies(caches)}
@@ -146,10 +147,26 @@ class Space:
         return name in self.ranges and value in getattr(self.ranges[name], "choices", [value])
 
 
-def _for_another_sampler(sampler: str) -> tuple[dict[str, BaseDistribution], list[Point]]:
-    """Its own settings are searched where it lists values for them, from their defaults on."""
+def _with_a_start(held: Point, conventions: Conventions) -> Resolved:
+    """A default that clashes with a held setting gives way to a value that its sampler lists."""
+    try:
+        return resolve(Settings(**held), conventions)
+    except InputError:
+        sampler = SAMPLERS.classes.get(held["sampler"])
+        for name, (_, option) in declared(sampler).items() if sampler else ():
+            for value in option.search:
+                with suppress(InputError):
+                    return resolve(Settings(**{name: value} | held), conventions)
+        raise
+
+
+def _for_another_sampler(
+    sampler: str, first: Settings
+) -> tuple[dict[str, BaseDistribution], list[Point]]:
+    """Its own settings are searched where it lists values for them, from `first` on."""
     options = {name: option for name, (_, option) in declared(SAMPLERS.classes[sampler]).items()}
     listed = {name: _one_of(*option.search) for name, option in options.items() if option.search}
     shared = {name: values for name, values in RANGES.items() if OPTIONS[name].kind != "sampler"}
-    start = _NEAR | {name: options[name].default for name in listed} | {"sampler": sampler}
+    own = {name: first.given.get(name, options[name].default) for name in listed}
+    start = _NEAR | own | {"sampler": sampler}
     return shared | listed, [start, start | _PROMPT_ONLY, start | {"cache": "none"}]

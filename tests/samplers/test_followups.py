@@ -157,6 +157,21 @@ def test_tune_searches_their_own_settings(name):
     assert all(sf.Recipe.build(space.settings(start), SCRIPT) for start in space.starts)
 
 
+@pytest.mark.parametrize(
+    ("held", "start"),
+    [({"threshold": 0.7}, (0.7, 0.6)), ({"relaxed_threshold": 0.93}, (0.95, 0.93))],
+)
+def test_tune_starts_from_a_value_that_goes_with_the_held_one(held, start):
+    space = Space({"sampler": "local-leap", **held}, SCRIPT)
+    samplers = [sf.Recipe.build(space.settings(point), SCRIPT).sampler for point in space.starts]
+    assert {(one.threshold, one.relaxed_threshold) for one in samplers} == {start}
+
+
+def test_tune_refuses_a_held_value_that_no_searched_one_goes_with():
+    with pytest.raises(sf.InputError, match=r"is above threshold 0\.5"):
+        Space({"sampler": "local-leap", "threshold": 0.5}, SCRIPT)
+
+
 class Repeats(sf.Sampler):
     """Commits what was predicted twice running."""
 
