@@ -131,7 +131,10 @@ def main(arguments: argparse.Namespace) -> None:
     model = sf.load(arguments.model, dtype=dtype, mesh="data=1", variant=arguments.variant)
     conventions, most, size = model.conventions, arguments.prompt_tokens, arguments.batch_size
     if conventions.causality:
-        raise sf.InputError("this model is causal: see slowfast convert --to-diffusion")
+        raise sf.InputError(
+            "this model is causal, and training needs a bidirectional one: "
+            "slowfast convert --to-diffusion makes one from a Llama or a Qwen"
+        )
     if model.network.architecture.formats:
         raise sf.InputError("this model is quantized: start from the float weights")
     if arguments.lora and model.adapter:
@@ -194,13 +197,13 @@ def main(arguments: argparse.Namespace) -> None:
     folder = arguments.output.resolve().with_name(f"{arguments.output.resolve().name}.state")
     flags = {name: str(value) for name, value in vars(arguments).items() if name != "output"}
     flags["data"] = hashlib.sha256(json.dumps(rows).encode()).hexdigest()
-    with ocp.CheckpointManager(
-        folder, options=ocp.CheckpointManagerOptions(max_to_keep=1)
-    ) as saved:
+    flags["model"] = model.fingerprint()
+    options, handler = ocp.CheckpointManagerOptions(max_to_keep=1), ocp.StandardCheckpointHandler()
+    with ocp.CheckpointManager(folder, options=options, item_handlers=handler) as saved:
         if first := saved.latest_step() or 0:
             if saved.metadata(first).custom_metadata != flags:
                 raise sf.InputError(
-                    f"{folder} is from other flags or data: restore them, or delete it"
+                    f"{folder} is from other flags, data or weights: restore them, or delete it"
                 )
             state = saved.restore(first, args=ocp.args.StandardRestore(state))
         print(f"step {first}: held-out loss {held_out_loss(state['weights']):.3f}", flush=True)

@@ -79,6 +79,11 @@ class TextModel:
         """The name of the adapter that is merged into the weights, if any."""
         return self._generator.checkpoint.adapter
 
+    def fingerprint(self) -> str:
+        """Tells models apart by their config, tokenizer and a sample of their weights."""
+        self._generator.follow_network()
+        return self._generator.checkpoint.fingerprint()
+
     def with_network(self, network: Transformer) -> TextModel:
         """This model with other weights, such as trained ones. It compiles nothing anew."""
         return TextModel(self._generator.with_network(network))

@@ -80,9 +80,9 @@ def test_the_example_trains_on_chats_and_texts_and_resumes_to_the_same_adapter(t
     flags = f"--model {base} --data {data} --lora 4 --steps 40 --save-every 20 --learning-rate 0.02"
     flags += " --prompt-tokens 7 --answer-tokens 8"
 
-    def start(name):
+    def start(name, **streams):
         command = [sys.executable, FINETUNE, tmp_path / name, *flags.split()]
-        return subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
+        return subprocess.Popen(command, stdout=subprocess.PIPE, text=True, **streams)
 
     whole = start("whole").communicate()[0].splitlines()
     first, last = (float(line.split()[-1]) for line in (whole[0], whole[-1]))
@@ -99,6 +99,12 @@ def test_the_example_trains_on_chats_and_texts_and_resumes_to_the_same_adapter(t
     assert files[0] == files[1]
     assert json.loads((tmp_path / "whole" / "adapter_config.json").read_text())["r"] == 4
     assert sf.load(tmp_path / "whole").conventions.shifted
+
+    for folder in (base, tmp_path / "resumed"):
+        shutil.rmtree(folder)
+    assert convert.main([str(source), str(base), "--to-diffusion"]) == 0
+    unshifted = start("resumed", stderr=subprocess.STDOUT).communicate()[0]
+    assert "other flags, data or weights" in unshifted and "WARNING" not in unshifted
 
 
 def test_the_example_never_takes_a_users_turn_for_the_answer(tmp_path):
