@@ -176,6 +176,14 @@ class Listing:
             return file.get_slice(stored).get_dtype()
 
 
+def skipped_tensors(source: Source, family: Family) -> Iterator[tuple[str, np.ndarray]]:
+    """Those that text does not need, one at a time."""
+    for name, path in _find_tensors(source).items():
+        if name.startswith(family.skipped):
+            with open_file(path) as file:
+                yield name, file.get_tensor(name)
+
+
 def _index_of(source: Source) -> dict[str, str] | None:
     """None if there is a single file, which goes before an index, as in transformers."""
     folder = source.folder

@@ -1,11 +1,13 @@
 """Writes a checkpoint in either format, so that the folder appears whole or not at all."""
 
 import errno
+import logging
 import os
 import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
 
 import jax.numpy as jnp
@@ -16,6 +18,7 @@ from jax_slowfast.checkpoint.export import copy_code, write_json, write_shards
 from jax_slowfast.checkpoint.fused import as_published, fused_parts
 from jax_slowfast.checkpoint.manifest import MANIFEST, Manifest
 from jax_slowfast.checkpoint.network import restored
+from jax_slowfast.checkpoint.published import skipped_tensors
 from jax_slowfast.checkpoint.reader import GENERATION_CONFIG, Checkpoint
 from jax_slowfast.checkpoint.tensors import ROUTER_BIAS, some, whole_and_part
 from jax_slowfast.errors import InputError
@@ -23,6 +26,8 @@ from jax_slowfast.io import gcs
 from jax_slowfast.io.locks import lock_beside, locked
 from jax_slowfast.io.text import expanded, read_json_object
 from jax_slowfast.models.families import VARIANT_KEY
+
+log = logging.getLogger(__name__)
 
 
 def write(
@@ -146,7 +151,8 @@ def _write(checkpoint: Checkpoint, folder: Path, dtype: str | None, published: b
         if published:
             copy_code(checkpoint.source, folder)
             fused = fused_parts(checkpoint.tensors.shapes, checkpoint.family)
-            write_shards(folder, as_published(checkpoint.placements, read, fused))
+            tensors = as_published(checkpoint.placements, read, fused)
+            write_shards(folder, chain(tensors, _beside_text(checkpoint, dtype)))
             return
         # Orbax is slow to import.
         from jax_slowfast.checkpoint.converted import write_tensors
@@ -155,3 +161,16 @@ def _write(checkpoint: Checkpoint, folder: Path, dtype: str | None, published: b
     Manifest(checkpoint.tensors.fingerprint(), checkpoint.quantize, checkpoint.formats).write(
         folder
     )
+
+
+def _beside_text(checkpoint: Checkpoint, dtype: str | None) -> Iterator[tuple[str, np.ndarray]]:
+    """Such as a vision tower, which transformers would otherwise fill with random weights."""
+    source, family = checkpoint.source, checkpoint.family
+    if not family.skipped:
+        return
+    if Manifest.read(source.folder):
+        missing = some(f"{start}*" for start in family.skipped)
+        log.warning("transformers will need %s, which a converted checkpoint lacks", missing)
+        return
+    for name, tensor in skipped_tensors(source, family):
+        yield name, tensor.astype(jnp.dtype(dtype or tensor.dtype), copy=False)

@@ -7,7 +7,8 @@ import shutil
 import numpy as np
 import pytest
 import tokenizers
-from safetensors.numpy import load_file
+from flax import nnx
+from safetensors.numpy import load_file, save_file
 from support import REFERENCE, edit_json
 from tokenizers import decoders
 
@@ -167,14 +168,42 @@ def test_the_published_settings_are_the_defaults(tmp_path):
 
 
 @pytest.mark.parametrize("layout", ["orbax", "safetensors"])
-def test_a_conversion_has_the_same_weights(tmp_path, layout, caplog):
+def test_a_conversion_has_the_same_weights(tmp_path, layout, capsys):
     assert convert.main([str(GEMMA), str(tmp_path / "out"), "--format", layout]) == 0
     source, converted = Checkpoint(str(GEMMA)), Checkpoint(str(tmp_path / "out"))
     assert converted.fingerprint() == source.fingerprint()
-    assert converted.defaults == source.defaults and "no use" not in caplog.text
+    assert converted.defaults == source.defaults and "note:" not in capsys.readouterr().err
     for name in source.placements:
         assert np.array_equal(converted.tensors.read(name), source.tensors.read(name))
     if layout == "safetensors":
-        published = {name for path in GEMMA.glob("*.safetensors") for name in load_file(path)}
-        text = {name for name in published if "vision" not in name}
-        assert load_file(tmp_path / "out" / "model.safetensors").keys() == text
+        published = {k: v for p in GEMMA.glob("*.safetensors") for k, v in load_file(p).items()}
+        assert any("vision" in name for name in published)
+        np.testing.assert_equal(load_file(tmp_path / "out" / "model.safetensors"), published)
+    else:
+        folders = [str(tmp_path / name) for name in ("out", "back")]
+        assert convert.main([*folders, "--format", "safetensors"]) == 0
+        assert "model.encoder.vision_tower.*, which a converted" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("stack", ["decoder", "encoder.language_model"])
+def test_an_adapter_for_the_shared_layers_is_refused(tmp_path, stack):
+    module = f"model.{stack}.layers.0.self_attn.q_proj"
+    outputs, inputs = Checkpoint(str(GEMMA)).tensors.shapes[
+        "model.decoder.layers.0.self_attn.q_proj.weight"
+    ]
+    factors = {"A": np.ones((2, inputs), np.float32), "B": np.ones((outputs, 2), np.float32)}
+    tensors = {f"base_model.model.{module}.lora_{k}.weight": v for k, v in factors.items()}
+    save_file(tensors, tmp_path / "adapter_model.safetensors")
+    (tmp_path / "adapter_config.json").write_text('{"peft_type": "LORA", "r": 2, "lora_alpha": 2}')
+    with pytest.raises(InputError, match="encoder and decoder share their layers"):
+        sf.load(GEMMA, adapter=tmp_path)
+
+
+def test_a_lora_is_not_saved_as_an_adapter_that_peft_would_give_to_the_decoder_alone(tmp_path):
+    model = sf.load(GEMMA, mesh="data=1")
+    layer = model.network.layers[0]
+    outputs, inputs = layer.query.weight.shape
+    layer.query = nnx.LoRA(inputs, 2, outputs, base_module=layer.query, rngs=nnx.Rngs(0))
+    with pytest.raises(InputError, match="encoder and decoder share their layers"):
+        model.save_adapter(tmp_path / "adapter")
+    assert not (tmp_path / "adapter").exists()

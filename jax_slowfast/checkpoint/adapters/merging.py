@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -58,6 +58,7 @@ class Changes:
             raise InputError(f"{self._path} holds no tensors")
         if family.head_name not in shapes:
             self._refuse_tied(family.head_name, family.embedding_name)
+        refuse_tied_layers(self._unplaced, family)
 
         self._replacements: dict[str, str] = {}
         self._updates: dict[str, Update] = {}
@@ -153,6 +154,15 @@ class Changes:
         # Opened anew each time, so that the pages of tensors already read are let go.
         with open_file(self._path) as file:
             return file.get_tensor(stored).astype(np.float32, copy=False)
+
+
+def refuse_tied_layers(tensors: Iterable[str], family: Family) -> None:
+    """peft adapts each copy alone, other trainers both at once, and the files do not say which."""
+    if found := [n for n in tensors if n.removeprefix(PREFIX).startswith(family.tied_layers)]:
+        raise InputError(
+            "the model's encoder and decoder share their layers, so an adapter cannot change "
+            f"either alone, and this one holds {some(found)}: use the model with it merged in"
+        )
 
 
 class MergedTensors:

@@ -6,7 +6,7 @@ import numpy as np
 from jaxtyping import Float
 from safetensors.numpy import save
 
-from jax_slowfast.checkpoint.adapters.merging import ADAPTER_WEIGHTS, PREFIX
+from jax_slowfast.checkpoint.adapters.merging import ADAPTER_WEIGHTS, PREFIX, refuse_tied_layers
 from jax_slowfast.checkpoint.export import write_json
 from jax_slowfast.checkpoint.network import Factors
 from jax_slowfast.checkpoint.reader import Checkpoint
@@ -32,6 +32,7 @@ def write_adapter(checkpoint: Checkpoint, output: str) -> None:
             module, (a, b) = name.removesuffix(".weight"), _factors(placement, network.adapters)
             tensors |= {f"{PREFIX}{module}.lora_A.weight": a, f"{PREFIX}{module}.lora_B.weight": b}
             ranks[module] = len(a)
+    refuse_tied_layers(tensors, checkpoint.family)
     rank = min(ranks.values())
     others = {re.escape(module): other for module, other in ranks.items() if other != rank}
     config = {

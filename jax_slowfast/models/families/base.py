@@ -52,6 +52,8 @@ class Family:
     """Float tensors that hold all of a layer's experts, and the matrices that make their rows."""
     skipped: tuple[str, ...] = ()
     """How the names begin of tensors that text does not need."""
+    tied_layers: tuple[str, ...] = ()
+    """How the names begin of layers that transformers holds twice, on the same weights."""
     turn_ends: tuple[str, ...]
     """Markers that end a chat model's reply, besides the config's end token."""
     spare_templates: Mapping[str, str] = field(default_factory=dict)

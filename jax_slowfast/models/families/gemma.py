@@ -154,6 +154,7 @@ GEMMA = Family(
     },
     fused_experts={"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)},
     skipped=("model.encoder.vision_tower.", "model.encoder.embed_vision."),
+    tied_layers=("model.decoder.layers.", "model.encoder.language_model.layers."),
     turn_ends=("<turn|>",),
     has_mask=False,
     causality=Causality.CANVASES,
