@@ -236,10 +236,21 @@ def _with_calls_checked(message: Any) -> Any:
     if not isinstance(message, Mapping):
         return message
     calls = message.get("tool_calls") or []
-    if not (isinstance(calls, list | tuple) and all(map(_function_name, calls))):
-        raise InputError("tool_calls must be a list of objects that each have a function.name")
+    if not (isinstance(calls, list | tuple) and all(map(_is_call, calls))):
+        raise InputError(
+            "tool_calls must be a list of objects that each have a name and arguments, "
+            "or a function.name"
+        )
     is_silent = (calls or message.get("reasoning_content")) and message.get("content") is None
     return {**message, "content": ""} if is_silent else message
+
+
+def _is_call(value: Any) -> bool:
+    """As a `Result` has one, or in OpenAI's wrapping."""
+    match value:
+        case {"name": str(), "arguments": _} if "function" not in value:
+            return True
+    return bool(_function_name(value))
 
 
 def _function_name(value: Any) -> str | None:

@@ -118,6 +118,23 @@ def test_gemmas_turn_goes_on_after_a_message_with_both_text_and_a_call(shared):
 
 
 @external
+@pytest.mark.parametrize("family", ["dream", "gemma"])
+def test_a_results_call_goes_back_into_a_history_as_it_is(shared, family):
+    def tokens(call):
+        turns = [
+            {"role": "user", "content": "forecast"},
+            {"role": "assistant", "tool_calls": [call]},
+        ]
+        return chat_model(family).encode(
+            [*turns, {"role": "tool", "name": "weather", "content": "dry"}]
+        )
+
+    assert tokens(OSLO) == tokens({"type": "function", "function": OSLO}) != tokens(TIME)
+    with pytest.raises(sf.InputError, match="a name and arguments"):
+        tokens({"name": "weather", "args": OSLO["arguments"]})
+
+
+@external
 def test_a_call_that_cannot_be_read_stays_text(shared):
     tools = sequence_for(chat_model("dream")._generator, tools=TOOLS).tools
     for text in ["[1]", '{"name": 3}', '{"name": "a", "arguments": [NaN]}', "[" * 5000, ""]:

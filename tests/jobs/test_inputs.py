@@ -198,6 +198,13 @@ def test_cells_may_hold_lists_as_json(tmp_path):
     assert [row.extras.get("template") for row in lines] == [None, "t0", ["x"]]
 
 
+def test_only_a_tables_template_matches_in_any_case(tmp_path):
+    (cell,) = read(tmp_path, "a.csv", 'prompt,Template\na,"[""x"", 2]"')
+    (line,) = read(tmp_path, "a.jsonl", '{"prompt": "a", "Template": ["x", 2]}')
+    assert (cell.request.template, cell.extras) == (["x", 2], {})
+    assert (line.request.template, line.extras) == (None, {"Template": ["x", 2]})
+
+
 def test_a_stray_quote_does_not_swallow_rows(tmp_path):
     with pytest.raises(InputError, match=r'line 2: a " joins the 3 lines'):
         read(tmp_path, "a.tsv", 'id\tprompt\n1\t"Hello\n2\tb\n3\tBye"\n')

@@ -82,11 +82,12 @@ def with_arguments_read(message: Mapping[str, Any]) -> Mapping[str, Any]:
     """OpenAI's API gives a call's arguments as JSON text, and templates take an object."""
     calls = []
     for call in message.get("tool_calls") or ():
-        arguments, name = call["function"].get("arguments") or {}, "a tool call's arguments"
+        function = call.get("function", call)
+        arguments, name = function.get("arguments") or {}, "a tool call's arguments"
         arguments = parse_json(arguments, name) if isinstance(arguments, str) else arguments
         if not isinstance(arguments, Mapping):
             raise InputError(f"{name} must be a JSON object")
-        calls.append({**call, "function": {**call["function"], "arguments": arguments}})
+        calls.append({**call, "function": {**function, "arguments": arguments}})
     return {**message, "tool_calls": calls} if calls else message
 
 
