@@ -74,7 +74,7 @@ class InputFile:
             extras = {"id": fields["custom_id"], "custom_id": fields["custom_id"], **fields["body"]}
             field = field and field.removeprefix("body.")
         given = _take_prompt(extras, field, is_table)
-        for header in [k for k in extras if (k.casefold() if is_table else k) == "template"]:
+        for header in [k for k in extras if (column_name(k) if is_table else k) == "template"]:
             if _is_template(template := _read("template", extras[header], is_table)):
                 given["template"] = template
                 del extras[header]

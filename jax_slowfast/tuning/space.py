@@ -8,7 +8,7 @@ import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution
 
 from jax_slowfast.caches.base import EXACT
-from jax_slowfast.config.registry import OPTIONS, SAMPLERS, declared
+from jax_slowfast.config.registry import OPTIONS, SAMPLERS, Option, declared
 from jax_slowfast.config.settings import Settings
 from jax_slowfast.config.values import LONGEST
 from jax_slowfast.decoding.decoders.by_token import ByToken
@@ -147,13 +147,18 @@ class Space:
         return name in self.ranges and value in getattr(self.ranges[name], "choices", [value])
 
 
+def _searched(sampler: str) -> dict[str, Option]:
+    """A sampler's own settings that list values to try. An unknown sampler has none."""
+    own = declared(SAMPLERS.classes[sampler]) if sampler in SAMPLERS.classes else {}
+    return {name: option for name, (_, option) in own.items() if option.search}
+
+
 def _with_a_start(held: Point, conventions: Conventions) -> Resolved:
     """A default that clashes with a held setting gives way to a value that its sampler lists."""
     try:
         return resolve(Settings(**held), conventions)
     except InputError:
-        sampler = SAMPLERS.classes.get(held["sampler"])
-        for name, (_, option) in declared(sampler).items() if sampler else ():
+        for name, option in _searched(held["sampler"]).items():
             for value in option.search:
                 with suppress(InputError):
                     return resolve(Settings(**{name: value} | held), conventions)
@@ -164,9 +169,9 @@ def _for_another_sampler(
     sampler: str, first: Settings
 ) -> tuple[dict[str, BaseDistribution], list[Point]]:
     """Its own settings are searched where it lists values for them, from `first` on."""
-    options = {name: option for name, (_, option) in declared(SAMPLERS.classes[sampler]).items()}
-    listed = {name: _one_of(*option.search) for name, option in options.items() if option.search}
+    options = _searched(sampler)
+    listed = {name: _one_of(*option.search) for name, option in options.items()}
     shared = {name: values for name, values in RANGES.items() if OPTIONS[name].kind != "sampler"}
-    own = {name: first.given.get(name, options[name].default) for name in listed}
+    own = {name: first.given.get(name, option.default) for name, option in options.items()}
     start = _NEAR | own | {"sampler": sampler}
     return shared | listed, [start, start | _PROMPT_ONLY, start | {"cache": "none"}]
